@@ -1,0 +1,107 @@
+"""The package's error and warning, and how they reach the user."""
+
+import difflib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_pending: ContextVar[list[str] | None] = ContextVar("pending_warnings", default=None)
+
+
+class ConformalError(ValueError):
+    """Input that cannot be used. The message names the cause and the way out.
+
+    Examples
+    --------
+    >>> try:
+    ...     cs.conformal("y ~ x", {"x": [1, 2, 3], "y": [2, 4, 7]}, method="bootstrap")
+    ... except cs.ConformalError as error:
+    ...     print(error)
+    method='bootstrap' is not known. Use 'jackknife+', 'split', 'cv+' or 'full'.
+    """
+
+
+class ConformalWarning(UserWarning):
+    """A result that is right but may surprise, such as an unbounded interval.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=cs.ConformalWarning):
+    ...     cs.conformal("y ~ 1", {"y": [2, 4, 7]}).predict()["upper"].tolist()
+    [inf, inf, inf]
+    """
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """Return the nearest frame outside the package, and its stack level from the caller."""
+    frame, level = sys._getframe(1), 1
+    inside = ("conformal_stats", "functools")
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in inside:
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, once per public call."""
+    pending = _pending.get()
+    if pending is None:
+        warnings.warn(message, ConformalWarning, stacklevel=user_frame()[1])
+    elif message not in pending:
+        pending.append(message)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Collect the package's warnings instead of showing them."""
+    messages: list[str] = []
+    token = _pending.set(messages)
+    try:
+        yield messages
+    finally:
+        _pending.reset(token)
+
+
+def public(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a call that users make: each of its warnings shows once, when it returns."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        with held_warnings() as messages:
+            result = function(*args, **kwargs)
+        for message in messages:
+            warn(message)
+        return result
+
+    return wrapper
+
+
+def listing(items: Sequence[Any], last: str = "and", most: int = 5) -> str:
+    """Join items as a sentence does, counting those past `most`."""
+    shown = [repr(str(item)) if isinstance(item, str) else str(item) for item in items[:most]]
+    if len(items) > most:
+        return f"{', '.join(shown)} and {len(items) - most:,} more"
+    return f"{', '.join(shown[:-1])} {last} {shown[-1]}" if len(shown) > 1 else "".join(shown)
+
+
+def did_you_mean(name: object, known: Iterable[object]) -> str:
+    """Return a sentence with the nearest known names, or nothing if none is near."""
+    folded = {str(item).strip().casefold(): item for item in known}
+    near = difflib.get_close_matches(str(name).strip().casefold(), folded, n=3)
+    return f" Did you mean {listing([folded[key] for key in near], 'or')}?" if near else ""
+
+
+def check_choice(argument: str, value: object, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`, else raise an error that shows them."""
+    if isinstance(value, str) and value in choices:
+        return value
+    valid = listing(list(choices), "or", most=12)
+    raise ConformalError(f"{argument}={value!r} is not known. Use {valid}.")
