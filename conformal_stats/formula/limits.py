@@ -1,0 +1,31 @@
+"""Sizes that are refused before anything is allocated."""
+
+from conformal_stats.errors import ConformalError
+
+MOST_COLUMNS = 5_000
+MOST_CELLS = 2 * 10**9
+MOST_CHARACTERS = 100_000
+MOST_DEPTH = 50
+
+
+def check_length(formula: str, subject: str) -> None:
+    """Refuse a formula that is too long."""
+    if len(formula) > MOST_CHARACTERS:
+        raise ConformalError(
+            f"{subject} has {len(formula):,} characters, and the limit is {MOST_CHARACTERS:,}. "
+            "Use fewer terms or shorter column names."
+        )
+
+
+def check_size(rows: int, columns: int, cause: str) -> None:
+    """Refuse a design that is too large. `cause` names its widest part and the way out."""
+    if columns > MOST_COLUMNS:
+        raise ConformalError(
+            f"The design needs at least {columns:,} columns, and the limit is {MOST_COLUMNS:,}. "
+            f"{cause}"
+        )
+    if rows * columns > MOST_CELLS:
+        raise ConformalError(
+            f"The design needs {rows:,} rows by {columns:,} columns, and the limit is "
+            f"{MOST_CELLS:,} cells. Use fewer rows at a time, or fewer columns. {cause}"
+        )

@@ -1,0 +1,275 @@
+"""The algebra of a formula's right side: which variables enter, and in which products.
+
+patsy parses the operators. Its own evaluator recurses once per term and cannot be stopped while
+a product explodes, so the tree is expanded here.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from patsy import Origin, PatsyError, infix_parser
+from patsy.infix_parser import Operator, ParseNode
+
+from conformal_stats.errors import ConformalError
+from conformal_stats.formula.limits import MOST_COLUMNS, MOST_DEPTH
+from conformal_stats.formula.tokens import Token, quote, syntax_error, tokenize
+
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "^": 5, "**": 5}
+_OPERATORS = [Operator(symbol, 2, rank) for symbol, rank in _PRECEDENCE.items()]
+_OPERATORS += [Operator("+", 1, 1), Operator("-", 1, 1)]
+_BRACKETS = {"(": infix_parser.Token.LPAREN, ")": infix_parser.Token.RPAREN}
+_LOGIC = {"<", ">", "<=", ">=", "==", "!=", "&", "&&", "!"}
+# Products of products can take long to find few terms, so the work has a bound of its own.
+_MOST_WORK = 100 * MOST_COLUMNS
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The text of one variable, such as `x` or `log(x)`. Spacing and quoting do not count."""
+
+    key: tuple[str, ...]
+    text: str = field(compare=False)
+    tokens: tuple[Token, ...] = field(compare=False)
+
+    @classmethod
+    def cut(cls, formula: str, tokens: Sequence[Token]) -> "Piece":
+        key = tuple(quote(t.name) if t.kind in ("name", "quoted") else t.text for t in tokens)
+        if len(key) == 4 and key[:2] == ("Q", "(") and tokens[2].kind == "string":
+            key = (quote(key[2][1:-1]),)
+        return cls(key, formula[tokens[0].start : tokens[-1].end], tuple(tokens))
+
+    @property
+    def is_offset(self) -> bool:
+        return self.key[:2] == ("offset", "(")
+
+
+Term = tuple[Piece, ...]
+
+
+@dataclass
+class _Sum:
+    terms: dict[frozenset[Piece], Term] = field(default_factory=dict)
+    intercept: bool | None = None
+
+    def add(self, terms: Iterable[Term]) -> None:
+        for term in terms:
+            self.terms.setdefault(frozenset(term), term)
+            if len(self.terms) > MOST_COLUMNS:
+                raise _too_many_terms()
+
+
+def _too_many_terms() -> ConformalError:
+    return ConformalError(
+        f"The formula expands to too many terms: the limit is {MOST_COLUMNS:,} columns. "
+        "Use fewer variables, or interactions of a lower order."
+    )
+
+
+class RightSide:
+    """A right side with its operators worked out, and its terms in R's order."""
+
+    def __init__(self, formula: str, tokens: Sequence[Token], dot: Sequence[str]) -> None:
+        self.mentioned: dict[Piece, Piece] = {}
+        self.warnings: list[str] = []
+        self._formula, self._dot, self._work = formula, dot, 0
+        if not tokens:
+            raise syntax_error(formula, len(formula), "Put predictors, or 1 for none, after '~'")
+        try:
+            tree = infix_parser.infix_parse(self._operands(tokens), _OPERATORS, ["piece"])
+        except PatsyError as error:
+            problem = "A term or an operator is missing here. Put arithmetic inside I()"
+            raise syntax_error(formula, error.origin.start, problem) from None
+        total = self._expand(tree, 0)
+        self.intercept = total.intercept is not False
+        terms = sorted(total.terms.values(), key=len)
+        self.terms = [term for term in terms if not term[0].is_offset]
+        self.offsets = [term[0] for term in terms if term[0].is_offset]
+        self.used = dict.fromkeys([*(p for term in self.terms for p in term), *self.offsets])
+
+    def __str__(self) -> str:
+        parts = [":".join(piece.text for piece in term) for term in self.terms]
+        parts += [piece.text for piece in self.offsets]
+        return " + ".join(parts if self.intercept else ["0", *parts]) or "1"
+
+    def _operands(self, tokens: Sequence[Token]) -> Iterator[infix_parser.Token]:
+        """Group the tokens into operators, brackets and the pieces between them."""
+        first = 0
+        while first < len(tokens):
+            token, stop = tokens[first], first + 1
+            origin = Origin(self._formula, token.start, token.end)
+            if token.text in _PRECEDENCE or token.text in _BRACKETS:
+                yield infix_parser.Token(_BRACKETS.get(token.text, token.text), origin)
+            else:
+                while stop < len(tokens) and not _ends_piece(tokens[stop], token.depth):
+                    stop += 1
+                yield infix_parser.Token("piece", origin, self._piece(tokens, first, stop))
+            first = stop
+
+    def _piece(self, tokens: Sequence[Token], first: int, stop: int) -> Piece:
+        outer = {t.text: t.start for t in tokens[first:stop] if t.depth == tokens[first].depth}
+        for bar in outer.keys() & {"|", "||"}:
+            problem = "Random effects are not supported. Enter the group as a factor, or use by="
+            raise syntax_error(self._formula, outer[bar], problem)
+        if outer.keys() & _LOGIC:
+            # R would take the whole sum around a comparison for its operands.
+            before, after = tokens[max(first - 1, 0)], tokens[min(stop, len(tokens) - 1)]
+            if (before.text, after.text) != ("(", ")") and stop - first < len(tokens):
+                problem = "Put this comparison inside I(), as in I(x > 0)"
+                raise syntax_error(self._formula, tokens[first].start, problem)
+            if first:
+                first, stop = first - 1, stop + 1
+        return Piece.cut(self._formula, tokens[first:stop])
+
+    def _expand(self, node: ParseNode, depth: int) -> _Sum:
+        if depth > 6 * MOST_DEPTH:
+            raise self._error(node, f"The formula is nested over {MOST_DEPTH} deep. Simplify it")
+        chain = []
+        while len(node.args) == 2:
+            chain.append(node)
+            node = node.args[0]
+        if node.args:
+            total = _Sum()
+            chain.append(node)
+        else:
+            total = self._leaf(node)
+        for link in reversed(chain):
+            if link.type in ("^", "**"):
+                self._power(total, link)
+            else:
+                self._combine(total, link, self._expand(link.args[-1], depth + 1))
+        return total
+
+    def _leaf(self, node: ParseNode) -> _Sum:
+        piece, total = node.token.extra, _Sum()
+        if piece.text in ("0", "1"):
+            total.intercept = piece.text == "1"
+        elif piece.tokens[0].kind == "number" and len(piece.tokens) == 1:
+            raise self._error(node, "A number is not a term. Put arithmetic inside I(), as I(2*x)")
+        else:
+            pieces = [piece]
+            if piece.text == ".":
+                pieces = [Piece.cut(text, tokenize(text)) for text in map(quote, self._dot)]
+            self._spend(len(pieces))
+            total.add((self.mentioned.setdefault(piece, piece),) for piece in pieces)
+        return total
+
+    def _combine(self, total: _Sum, link: ParseNode, right: _Sum) -> None:
+        if link.type == "-":
+            for key in right.terms:
+                total.terms.pop(key, None)
+        elif link.type == "+":
+            total.add(right.terms.values())
+        else:
+            lefts, rights = self._crossable(total, link), self._crossable(right, link)
+            if link.type == "/":
+                lefts = [tuple(piece for term in lefts for piece in term)]
+            elif link.type == "%in%":
+                rights = [tuple(piece for term in rights for piece in term)]
+            if link.type in (":", "%in%"):
+                total.terms = {key: t for key, t in total.terms.items() if t[0].is_offset}
+            total.add(t for t in right.terms.values() if link.type == "*" or t[0].is_offset)
+            total.add(self._products(lefts, rights))
+        if right.intercept is not None:
+            total.intercept = right.intercept != (link.type == "-")
+
+    def _power(self, total: _Sum, link: ParseNode) -> None:
+        exponent = "" if link.args[1].args else link.args[1].token.extra.text
+        if not (exponent.isdecimal() and len(exponent) < 10 and int(exponent)):
+            problem = "'^' crosses terms and needs a whole number. For a power write I(x^0.5)"
+            raise self._error(link, problem)
+        base = newest = self._crossable(total, link)
+        if len(base) == 1:
+            term = ":".join(piece.text for piece in base[0])
+            self.warnings.append(
+                f"In a formula, {term}{link.type}{exponent} is just {term}, as in R. "
+                f"For the power, write I({term}{link.type}{exponent})."
+            )
+        for _ in range(min(int(exponent), len(base)) - 1):
+            known = len(total.terms)
+            total.add(self._products(base, newest))
+            newest = list(total.terms.values())[known:]
+
+    def _crossable(self, side: _Sum, link: ParseNode) -> list[Term]:
+        self._spend(len(side.terms))
+        terms = [term for term in side.terms.values() if not term[0].is_offset]
+        if not terms:
+            problem = f"{link.type!r} crosses variables, not 0, 1 or an offset. Use '+', or I()"
+            raise self._error(link, problem)
+        return terms
+
+    def _products(self, lefts: list[Term], rights: list[Term]) -> Iterator[Term]:
+        for left in lefts:
+            for right in rights:
+                self._spend(len(left) + len(right))
+                yield tuple(dict.fromkeys(left + right))
+
+    def _spend(self, work: int) -> None:
+        self._work += work
+        if self._work > _MOST_WORK:
+            raise _too_many_terms()
+
+    def _error(self, node: ParseNode, problem: str) -> ConformalError:
+        return syntax_error(self._formula, node.token.origin.start, problem)
+
+
+def _ends_piece(token: Token, depth: int) -> bool:
+    return token.depth < depth or (token.depth == depth and token.text in _PRECEDENCE)
+
+
+def split_sides(formula: str) -> tuple[list[Token], list[Token]]:
+    """Return the tokens on each side of the formula's '~'."""
+    tokens = tokenize(formula)
+    tildes = [i for i, token in enumerate(tokens) if token.text == "~" and not token.depth]
+    if len(tildes) != 1:
+        position = tokens[tildes[1]].start if tildes else 0
+        raise syntax_error(formula, position, "A formula needs exactly one '~', as in 'y ~ x'")
+    return tokens[: tildes[0]], tokens[tildes[0] + 1 :]
+
+
+def left_side(formula: str, tokens: Sequence[Token]) -> Piece:
+    """Return the response, which must be one variable."""
+    piece = Piece.cut(formula, tokens)
+    if any(_ends_piece(token, 0) for token in tokens):
+        raise ConformalError(
+            f"The response must be one variable, and {piece.text!r} is not. For arithmetic write "
+            f"I({piece.text}); put a column name that holds such signs in backticks."
+        )
+    return piece
+
+
+def check_text(formula: object, argument: str) -> str:
+    """Return the formula if it is text."""
+    if not isinstance(formula, str):
+        raise ConformalError(
+            f"{argument} must be text such as 'y ~ x + z' or '~ x', not {type(formula).__name__}."
+        )
+    return formula
+
+
+def update_formula(old_expanded: str, new: str) -> str:
+    """Put each side of the old formula in place of the dots on that side of the new, as R does."""
+    left, right = split_sides(check_text(new, "formula"))
+    old_left, old_right = split_sides(old_expanded)
+    old = RightSide(old_expanded, old_right, ())
+    response = old_expanded[: old_left[-1].end].strip() if old_left else ""
+    if left:
+        response = _fill_dots(new, left, response)
+    if all(token.text != "." for token in right):
+        return f"{response} ~ {_fill_dots(new, right, '')}".strip()
+    text = _fill_dots(new, right, f"({old})")
+    side = RightSide(text, tokenize(text), ())
+    # What was removed without being there stays in the text, where a misspelling is caught.
+    strays = [p.text for p in side.mentioned if p not in side.used and p not in old.used]
+    return (
+        " - ".join([f"{response} ~ {side}".strip(), *strays])
+        if not side.warnings
+        else (f"{response} ~ {text}".strip())
+    )
+
+
+def _fill_dots(formula: str, tokens: Sequence[Token], filling: str) -> str:
+    parts, end = [], tokens[0].start if tokens else 0
+    for token in tokens:
+        parts += [formula[end : token.start], filling if token.text == "." else token.text]
+        end = token.end
+    return "".join(parts)

@@ -1,0 +1,168 @@
+"""Transforms that learn from the fitted rows: each takes those rows and returns a function."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from conformal_stats.arrays import Floats
+from conformal_stats.errors import warn
+from conformal_stats.formula.limits import check_size
+
+Transform = Callable[..., Floats]
+
+
+def _count(value: Any, argument: str, least: int, rows: int) -> int:
+    """Check an argument that sets the number of columns."""
+    if not (isinstance(value, Real) and float(value).is_integer() and float(value) >= least):
+        raise ValueError(f"{argument} must be a whole number, at least {least}")
+    count = int(float(value))
+    check_size(rows, count, f"Lower {argument}.")
+    return count
+
+
+def center(x: Floats) -> Transform:
+    mean = x.mean(axis=0)
+    return lambda new: new - mean
+
+
+def scale(x: Floats, center: Any = True, scale: Any = True) -> Transform:
+    """Standardise as R does. Each of `center` and `scale` is a switch or the number to use."""
+    middle = x.mean(axis=0) * center if isinstance(center, bool) else float(center)
+    if isinstance(scale, bool):
+        spread = np.sqrt(((x - middle) ** 2).sum(axis=0) / max(len(x) - 1, 1)) if scale else 1.0
+    else:
+        spread = float(scale)
+    if not np.all(spread) or (center is True and scale is True and np.all(x == x[0])):
+        raise ValueError("a constant cannot be scaled")
+    return lambda new: (new - middle) / spread
+
+
+def poly(x: Floats, degree: Any = 1, *, raw: bool = False) -> Transform:
+    """Polynomials that are orthonormal over the fitted rows, by their three-term recurrence."""
+    degree = _count(degree, "degree", 1, len(x))
+    if raw:
+        return lambda new: new[:, None] ** np.arange(1, degree + 1)
+    if degree >= len(np.unique(x)):
+        raise ValueError("degree must be less than the number of distinct values")
+    mean, first = x.mean(), len(x) ** -0.5
+    steps: list[tuple[float, float]] = []
+
+    def basis(new: Floats) -> Floats:
+        new = new - mean
+        columns = np.empty((degree, len(new)))
+        before, current, norm = np.zeros(len(new)), np.full(len(new), first), 0.0
+        for k in range(degree):
+            following = new * current - norm * before
+            if k == len(steps):
+                shift = following @ current
+                steps.append((shift, float(np.linalg.norm(following - shift * current))))
+            shift, norm = steps[k]
+            columns[k] = (following - shift * current) / norm
+            before, current = current, columns[k]
+        return columns.T
+
+    basis(x)
+    return basis
+
+
+def _knots(x: Floats, df: Any, knots: Any, free: int, bounds: Any, degree: int) -> Floats:
+    """Return the whole knot sequence. `free` is the number of columns without inner knots."""
+    low, high = np.sort(np.asarray(bounds, float))
+    if not low < high:
+        raise ValueError("a spline needs at least two distinct values")
+    if knots is not None:
+        inner = np.sort(np.asarray(knots, float).ravel())
+        _count(len(inner) + free, "the number of knots", 0, len(x))
+        if not np.all((low <= inner) & (inner <= high)):
+            raise ValueError(f"the knots must lie between the boundary knots, {low:g} and {high:g}")
+    else:
+        count = 0 if df is None else _count(df, "df", free, len(x)) - free
+        inner = np.quantile(x[(low <= x) & (x <= high)], np.linspace(0, 1, count + 2)[1:-1])
+    return np.concatenate([[low] * (degree + 1), inner, [high] * (degree + 1)])
+
+
+def _spline(knots: Floats, degree: int, first: int) -> Any:
+    """Return the B-splines from the `first` on, as one function with a column for each."""
+    from scipy.interpolate import BSpline
+
+    return BSpline(knots, np.eye(len(knots) - degree - 1)[:, first:], degree)
+
+
+def bs(
+    x: Floats,
+    df: Any = None,
+    knots: Any = None,
+    degree: Any = 3,
+    intercept: bool = False,
+    Boundary_knots: Any = None,
+    *,
+    include_intercept: bool = False,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+) -> Transform:
+    """B-splines, with R's arguments or patsy's. Beyond the boundary the end pieces go on."""
+    degree = _count(degree, "degree", 0, len(x))
+    intercept = bool(intercept or include_intercept)
+    if Boundary_knots is None:
+        low = x.min() if lower_bound is None else lower_bound
+        Boundary_knots = low, x.max() if upper_bound is None else upper_bound
+    sequence = _knots(x, df, knots, degree + intercept, Boundary_knots, degree)
+    spline, (low, high) = _spline(sequence, degree, 1 - intercept), sequence[[0, -1]]
+
+    def basis(new: Floats) -> Floats:
+        if new.min() < low or new.max() > high:
+            warn(
+                f"some values lie beyond the boundary knots, {low:g} and {high:g}, where the "
+                "spline is extrapolated and may be far off. ns() is linear there."
+            )
+        return spline(new)
+
+    return basis
+
+
+def ns(
+    x: Floats,
+    df: Any = None,
+    knots: Any = None,
+    intercept: bool = False,
+    Boundary_knots: Any = None,
+) -> Transform:
+    """Natural cubic splines, in R's basis. Beyond the boundary they are straight lines."""
+    bounds = (x.min(), x.max()) if Boundary_knots is None else Boundary_knots
+    sequence = _knots(x, df, knots, 1 + bool(intercept), bounds, 3)
+    spline, ends = _spline(sequence, 3, 1 - bool(intercept)), sequence[[0, -1]]
+    # Keep the combinations that have no curvature at either end.
+    spline.c = spline.c @ np.linalg.qr(spline(ends, 2).T, mode="complete")[0][:, 2:]
+    slopes = spline(ends, 1)
+
+    def basis(new: Floats) -> Floats:
+        inside = np.clip(new, *ends)
+        columns = spline(inside)
+        beyond = np.flatnonzero(new != inside)
+        step = (new - inside)[beyond]
+        columns[beyond] += step[:, None] * slopes[(step > 0).astype(int)]
+        return columns
+
+    return basis
+
+
+def from_patsy(kind: Any, arrays: list[Any], rest: list[Any], options: dict[str, Any]) -> Transform:
+    """Learn one of patsy's stateful transforms, or one that the caller made with patsy."""
+    for df in [*rest[:1], options.get("df")]:
+        if isinstance(df, int):
+            check_size(len(arrays[0]), df, "Lower df.")
+    state = kind()
+    state.memorize_chunk(*arrays, *rest, **options)
+    state.memorize_finish()
+    return lambda *new: state.transform(*new, *rest, **options)
+
+
+LEARNERS: dict[str, Callable[..., Transform]] = {
+    "center": center,
+    "scale": scale,
+    "poly": poly,
+    "bs": bs,
+    "ns": ns,
+}
