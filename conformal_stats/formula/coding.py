@@ -16,7 +16,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.columns import Values
 from conformal_stats.formula.levels import Levels
-from conformal_stats.formula.limits import check_size
+from conformal_stats.formula.limits import MOST_FACTORS, check_size
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,14 @@ def _codings(
             f"The widest term is {widest!r}, with {max(sizes):,}. Leave out an id column, as in "
             "'y ~ . - id', merge rare levels, or use fewer interactions."
         )
-        # The design spans each term in full, and patsy's work doubles with every factor in one.
+        # The design spans each term in full.
         check_size(rows, max(sizes), cause)
+    for term in terms:
+        if len(set(term) - numeric) > MOST_FACTORS:
+            raise ConformalError(
+                f"{':'.join(labels[i] for i in term)!r} crosses more factors than the limit of "
+                f"{MOST_FACTORS}. Use interactions of a lower order, or join them in one column."
+            )
     spanned: dict[frozenset[int], set[Any]] = defaultdict(set)
     codings, total = [], 0
     for term in terms:
@@ -92,7 +98,7 @@ def _codings(
 def _contrast(levels: Levels, full: bool, label: str) -> tuple[Floats, list[str]]:
     try:
         coded = code_contrast_matrix(full, levels.labels, levels.contrast, default=Treatment)
-        matrix = np.asarray(coded.matrix, float).T
+        matrix = np.ascontiguousarray(coded.matrix.T, float)
         if matrix.shape[1] != len(levels.labels) or not np.isfinite(matrix).all():
             raise ValueError(f"they need one finite row for each of {len(levels.labels)} levels")
     except Exception as error:
@@ -121,21 +127,22 @@ def fill(blocks: Sequence[Block], values: Sequence[Values], rows: int) -> Floats
         out = columns[block.start : block.stop]
         if not block.parts:
             out[:] = 1
-            continue
-        done = 0
-        for i, contrast in block.parts:
+        done = 1
+        for position, (i, contrast) in enumerate(block.parts):
             value: Any = values[i]
-            if not done:
-                done = _width(value) if contrast is None else len(contrast)
-                if contrast is None:
-                    out[:done] = value.T
-                else:
-                    contrast.take(value.codes, axis=1, out=out[:done], mode="clip")
-                continue
             width = _width(value) if contrast is None else len(contrast)
-            # Backwards, since the first columns are both a factor and a product.
-            for j in reversed(range(width)):
-                by = value.reshape(rows, -1)[:, j] if contrast is None else contrast[j][value.codes]
-                np.multiply(out[:done], by, out=out[j * done : (j + 1) * done])
+            if position:
+                # Backwards, since the first columns are needed until the last product.
+                for j in reversed(range(width)):
+                    by = (
+                        value.reshape(rows, -1)[:, j]
+                        if contrast is None
+                        else contrast[j][value.codes]
+                    )
+                    np.multiply(out[:done], by, out=out[j * done : (j + 1) * done])
+            elif contrast is None:
+                out[:width] = value.T
+            else:
+                contrast.take(value.codes, axis=1, out=out[:width], mode="clip")
             done *= width
     return columns.T

@@ -11,7 +11,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.formula.frames import column_values, name_rows
-from conformal_stats.formula.levels import Levels, as_levels, odd_label
+from conformal_stats.formula.levels import Levels, as_levels, bare_array, odd_label
 
 Values = Floats | Levels
 Labels = tuple[Any, Any]
@@ -19,6 +19,7 @@ Labels = tuple[Any, Any]
 
 def normalise(values: Any, name: Hashable) -> Values:
     """Read an array as float64 (numbers, and times in days) or as a factor (all else)."""
+    values = bare_array(values)
     kind = values.dtype.kind
     if kind in "fiub":
         if not isinstance(values, np.ndarray):
@@ -97,12 +98,10 @@ def holds_dates(values: Any) -> bool:
 def binary_labels(values: Values, name: Hashable, role: str) -> Labels:
     """Find the two outcomes of a binary variable. The later is the event."""
     levels = as_levels(values).used()
-    if levels.is_boolean:
-        return False, True
-    if set(levels.labels) <= {0, 1}:
-        return 0, 1
     if isinstance(values, Levels) and len(levels.labels) == 2:
         return levels.labels[0], levels.labels[1]
+    if set(levels.labels) <= {0, 1}:
+        return (False, True) if levels.is_boolean else (0, 1)
     raise ConformalError(
         f"{role} {name!r} must be binary (0 and 1, booleans, or two labels), but has "
         f"{listing(levels.labels)}. Recode it so that 1 or True is the event, as the "

@@ -271,5 +271,7 @@ def _back_transform(
 ) -> Callable[[Floats], Floats] | None:
     name = (target and target.expression.function_of_column) or ""
     module, _, function = name.rpartition(".")
-    ours = target.names.get(module) is np if target and module else name not in constants
+    ours = (
+        target.names.get(module) is np if target and module else not callable(constants.get(name))
+    )
     return _INVERSES.get(function) if ours else None

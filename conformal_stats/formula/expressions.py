@@ -5,6 +5,8 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.frames import unknown_column
 from conformal_stats.formula.functions import FACTOR_MAKERS, KNOWN, ROW_WISE, VALUES
@@ -15,6 +17,8 @@ from conformal_stats.formula.tokens import Token
 _SYMBOLS = {"^": "**", "%%": "%", "%/%": "//", "%in%": "in", "!": "not"}
 _SYMBOLS |= {"&": "and", "&&": "and", "|": "or", "||": "or"}
 _SEES_MISSING = {"is.na", "isna", "isnull", "notna", "notnull", "isnan", "fillna", "nan_to_num"}
+# R's dotted function names, by identifiers that Python can parse.
+_DOTTED = {"_" + name.replace(".", "_"): name for name in KNOWN if "." in name}
 _NUMPY_ROW_WISE = re.compile(r"np\.(log|log1p|log2|log10|exp|sqrt|abs|sin|cos)")
 
 
@@ -27,12 +31,16 @@ class Expression:
         self.columns: dict[str, Hashable] = {}
         self.names: dict[str, str] = {}
         self.called: set[str] = set()
-        # Columns that go straight into factor(), that do so at any depth or not at all, and
-        # whose missing values the expression deals with itself.
+        # A dotted name in full, by its first part, for messages.
+        self.spelling: dict[str, str] = {}
+        # Columns that go straight into factor().
         self.as_labels: set[str] = set()
+        # Columns that appear outside any factor().
         self.outside_factors: set[str] = set()
+        # Columns whose missing values the expression deals with itself.
         self.sees_missing: set[str] = set()
         self.row_wise = True
+        # None for a bare column.
         self.code: Any = None
         self.function_of_column: str | None = None
         tokens = piece.tokens
@@ -69,13 +77,11 @@ class Expression:
             ):
                 words.append(self._column(ast.literal_eval(after[1]), columns))
                 position += 3
-            elif token.kind == "quoted":
+            elif token.kind == "quoted" or (token.kind == "name" and len(tokens) == 1):
                 words.append(self._column(token.name, columns))
             elif token.kind == "name" and after[0] == "=":
                 words.append(token.text.replace(".", "_"))
-            elif token.kind == "name" and texts[position - 1][-1:] not in (")", "]", "`"):
-                words.append(self._name(token.text, after[0] == "(", columns))
-            elif token.kind == "name" and not token.text.startswith("."):
+            elif token.kind == "name":
                 words.append(self._name(token.text, after[0] == "(", columns))
             elif token.kind == "number":
                 words.append(token.text.removesuffix("L"))
@@ -96,21 +102,22 @@ class Expression:
         if name in columns and not called:
             return self._column(name, columns)
         if called and name in KNOWN and "." in name:
-            self.names[identifier := f"_{name.replace('.', '_')}_"] = name
-            return identifier
+            return next(identifier for identifier in _DOTTED if _DOTTED[identifier] == name)
         head = name
-        while "." in head and not name.startswith(("np.", "pd.")):
-            head = head.rpartition(".")[0]
-            if head in columns:
+        while (head := head.rpartition(".")[0]) and not name.startswith(("np.", "pd.")):
+            if head in columns and hasattr(pd.Series, name[len(head) + 1 :].partition(".")[0]):
                 return self._column(head, columns) + name[len(head) :]
+        self.spelling[name.partition(".")[0]] = name
         return name
 
     def _outer_function(self, node: ast.expr) -> str | None:
-        """Name the function, if the whole expression is a call with one argument."""
+        """Name the function, if the whole expression is one call on one bare column."""
         if not (isinstance(node, ast.Call) and len(node.args) == 1 and not node.keywords):
             return None
         name = ast.unparse(node.func)
-        return self._outer_function(node.args[0]) if name == "I" else name
+        if name == "I":
+            return self._outer_function(node.args[0])
+        return name if getattr(node.args[0], "id", None) in self.columns else None
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.Call:
@@ -150,9 +157,12 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         found, name = self.expression, getattr(node.func, "attr", "")
-        if isinstance(node.func, ast.Name):
+        if isinstance(node.func, ast.Name) and node.func.id not in {*self.local, *found.columns}:
+            # A name of its own, since the c of c(1, 2) is not the caller's constant c.
+            name = _DOTTED.get(node.func.id, node.func.id)
+            node.func.id = f"_function_{name}"
+            found.names[node.func.id] = name
             found.called.add(node.func.id)
-            name = found.names.get(node.func.id, node.func.id)
         if name == "offset" and node is not self.top:
             raise ConformalError(f"In {found.text!r}, offset() must be a term of its own.")
         first = getattr(node.args[0], "id", None) if node.args else None
@@ -171,6 +181,15 @@ class _Rewriter(ast.NodeTransformer):
         return numbered
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        if (
+            isinstance(node.op, ast.Mod | ast.FloorDiv)
+            and isinstance(getattr(node.left, "op", None), ast.Mult | ast.Div)
+            and node.left.col_offset == node.col_offset
+        ):
+            raise ConformalError(
+                f"R and Python would work out {self.expression.text!r} in different orders. "
+                "Add brackets."
+            )
         left, right = self.visit(node.left), self.visit(node.right)
         if isinstance(node.op, ast.Pow):
             return _call("_power_", left, right)
@@ -188,11 +207,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.ops[0], ast.In | ast.NotIn) and len(node.ops) == 1:
-            self.expression.row_wise = False
-            test = _call("_in_", node.left, node.comparators[0])
-            return test if isinstance(node.ops[0], ast.In) else _call("_not_", test)
-        return node
+        test = type(node.ops[0]).__name__
+        if len(node.ops) > 1 or test.startswith("Is"):
+            return node
+        self.expression.row_wise &= not test.endswith("In")
+        name = ast.Constant(test.replace("NotIn", "In"))
+        result = _call("_compare_", name, node.left, node.comparators[0])
+        return _call("_not_", result) if test == "NotIn" else result
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         if getattr(node.value, "id", None) == "_labels_":

@@ -46,11 +46,11 @@ def _convert(data: Any) -> pd.DataFrame:
     return frame
 
 
-def unknown_column(name: object, known: Iterable[Hashable], remedy: str = "") -> ConformalError:
+def unknown_column(name: object, known: Iterable[Hashable]) -> ConformalError:
     """Make the error for a column that is not there."""
     names = list(known)
     hint = did_you_mean(name, names) or f" Its columns are {listing(names, most=10) or 'none'}."
-    return ConformalError(f"The data has no column {name!r}.{hint}{remedy}")
+    return ConformalError(f"The data has no column {name!r}.{hint}")
 
 
 def column_values(frame: pd.DataFrame, name: Hashable) -> Any:
@@ -59,7 +59,7 @@ def column_values(frame: pd.DataFrame, name: Hashable) -> Any:
         position = frame.columns.get_loc(name)
     except (KeyError, TypeError, pd.errors.InvalidIndexError):
         raise unknown_column(name, frame.columns) from None
-    if not isinstance(position, int):
+    if not isinstance(position, int | np.integer):
         raise ConformalError(f"The data has several columns named {name!r}. Rename all but one.")
     # frame[name] builds a Series, which takes longer than all else in predicting one row.
     return frame._get_column_array(position)

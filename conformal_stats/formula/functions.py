@@ -5,6 +5,7 @@ import copy
 import datetime as dt
 import functools
 import inspect
+import operator
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,7 +15,7 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from conformal_stats.errors import ConformalError, listing, user_frame
+from conformal_stats.errors import ConformalError, user_frame
 from conformal_stats.formula.columns import normalise, to_numbers
 from conformal_stats.formula.levels import Levels, as_levels
 from conformal_stats.formula.transforms import LEARNERS
@@ -26,7 +27,7 @@ def number(value: Any) -> Any:
         return number(pd.Series([value]))[0]
     if isinstance(value, pd.Series) and value.dtype != float:
         name = value.name or "its argument"
-        return pd.Series(to_numbers(normalise(value.array, name), name), value.index)
+        return pd.Series(to_numbers(normalise(value, name), name), value.index)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
         return value.astype(float)
     if isinstance(value, str | Levels):
@@ -45,10 +46,10 @@ def _log(x: Any, base: float = np.e) -> Any:
 def _factor(x: Any, levels: Any = None, labels: Any = None, ordered: bool = False) -> Levels:
     found = as_levels(x)
     if levels is not None:
-        found = found.matched(as_levels(pd.Categorical([], list(levels))).labels, "it")
+        found = found.matched(as_levels(pd.Categorical([], list(levels))).labels)
     if labels is not None:
-        if levels is None or len(set(labels)) != len(found.labels):
-            raise ValueError("labels needs levels beside it, and one distinct label for each")
+        if not len(set(labels)) == len(labels) == len(found.labels):
+            raise ValueError(f"it needs {len(found.labels)} distinct labels, one for each level")
         found = replace(found, labels=np.asarray(labels).tolist())
     return replace(found, declared=True)
 
@@ -58,13 +59,27 @@ def _contrasted(data: Any, contrast: Any = None, levels: Any = None) -> Levels:
     return found if contrast is None else replace(found, contrast=contrast)
 
 
-def _relevel(x: Any, ref: Any) -> Levels:
-    """Choose the baseline. It is a contrast, so that new rows need not hold that level."""
-    return _contrasted(x, patsy.Treatment(ref))
+def _relevel(x: Any, ref: str) -> Levels:
+    """Put one level first. New rows need not hold it, so only the contrast insists on it."""
+    if not isinstance(ref, str):
+        raise TypeError(f"give the level in quotes, as ref='{ref}'")
+    found = as_levels(x)
+    labels = sorted(found.labels, key=lambda label: str(label) != ref)
+    baseline = labels[0] if str(labels[0]) == ref else ref
+    return _contrasted(found.matched(labels), patsy.Treatment(baseline))
 
 
-def _is_in(x: Any, values: Any) -> Any:
-    return pd.Series(x).isin(values if pd.api.types.is_list_like(values) else [values])
+def _compare(test: str, left: Any, right: Any) -> Any:
+    """Compare, but not text with numbers: pandas finds them unequal where R would convert."""
+    kinds = {
+        pd.api.types.infer_dtype(np.asarray(side[:1] if np.ndim(side) else [side], object))
+        for side in (left, right)
+    }
+    if "string" in kinds and kinds & {"integer", "floating", "boolean"}:
+        raise TypeError("it compares text with a number. Add or remove the quotes")
+    if test == "In":
+        return pd.Series(left).isin(right if pd.api.types.is_list_like(right) else [right])
+    return _COMPARISONS[test](left, right)
 
 
 def _combine(*values: Any) -> Any:
@@ -125,7 +140,11 @@ OPERATORS = {
     "_and_": lambda *values: functools.reduce(np.logical_and, values),
     "_or_": lambda *values: functools.reduce(np.logical_or, values),
     "_not_": np.logical_not,
-    "_in_": _is_in,
+    "_compare_": _compare,
+}
+_COMPARISONS = {
+    **{"Eq": operator.eq, "Lt": operator.lt, "Gt": operator.gt},
+    **{"NotEq": operator.ne, "LtE": operator.le, "GtE": operator.ge},
 }
 _LIBRARIES = {"numpy", "scipy", "pandas", "patsy", "sklearn", "statsmodels", "statistics"}
 
@@ -136,7 +155,7 @@ def caller_scope() -> Mapping[str, Any]:
     return ChainMap(frame.f_locals, frame.f_globals)
 
 
-def is_callers(name: str, scope: Mapping[str, Any]) -> bool:
+def is_callers(name: str, called: bool, scope: Mapping[str, Any]) -> bool:
     """Tell whether a name means the caller's object.
 
     Only a function of their own hides one of ours: a stray `C = 1` or an imported `log` does not.
@@ -144,20 +163,22 @@ def is_callers(name: str, scope: Mapping[str, Any]) -> bool:
     if name not in scope:
         return False
     value = scope[name]
-    return name not in KNOWN or (
-        inspect.isfunction(value) and str(value.__module__).partition(".")[0] not in _LIBRARIES
-    )
+    if not _is_ours(name, called):
+        return callable(value) or not called
+    return inspect.isfunction(value) and str(value.__module__).partition(".")[0] not in _LIBRARIES
+
+
+def _is_ours(name: str, called: bool) -> bool:
+    return name in KNOWN and (called or inspect.isclass(KNOWN[name]) or name in ("np", "pd"))
 
 
 def built_in(name: str, called: bool) -> Any:
     """Return what a name means when it is not the caller's, or raise KeyError."""
-    if name in KNOWN and (called or inspect.isclass(KNOWN[name]) or name in ("np", "pd")):
+    if _is_ours(name, called):
         return KNOWN[name]
-    if name in VALUES:
-        return VALUES[name]
     if called or name in ("int", "float", "str", "bool"):
         return vars(builtins)[name]
-    raise KeyError(name)
+    return VALUES[name]
 
 
 def freeze(name: str, value: Any) -> Any:
@@ -168,6 +189,6 @@ def freeze(name: str, value: Any) -> Any:
         return copy.deepcopy(value)
     except Exception as error:
         raise ConformalError(
-            f"The formula uses {listing([name])}, which cannot be copied ({error}). "
+            f"The formula uses {name!r}, which cannot be copied ({error}). "
             "Put the value it needs in a plain variable."
         ) from error

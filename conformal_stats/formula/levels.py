@@ -17,7 +17,7 @@ from conformal_stats.errors import ConformalError, did_you_mean, listing
 from conformal_stats.formula.limits import MOST_COLUMNS
 
 _NUMBER = re.compile(
-    r"[\s(<>+−$€£¥₹-]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?[\s)%$€£¥₹-]*",
+    r"[\s(<>+−$€£¥₹-]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?(?:[\s)%$€£¥₹-]*|\s[^\d\s]{1,6})",
 )
 _DATE = re.compile(
     r"\s*(?:\d{1,4}[-/. ](?:\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
@@ -40,7 +40,7 @@ class Levels:
         return len(self.codes)
 
     def __getitem__(self, rows: Picks) -> "Levels":
-        return Levels(self.codes[rows], self.labels, self.declared, self.ordered, self.contrast)
+        return replace(self, codes=self.codes[rows])
 
     @property
     def is_boolean(self) -> bool:
@@ -56,9 +56,9 @@ class Levels:
         seen[self.codes] = True
         if seen[:-1].all():
             return self
-        return self.matched([self.labels[i] for i in np.flatnonzero(seen[:-1])], "")
+        return self.matched([self.labels[i] for i in np.flatnonzero(seen[:-1])])
 
-    def matched(self, labels: Sequence[Any], name: str) -> "Levels":
+    def matched(self, labels: Sequence[Any], name: str = "") -> "Levels":
         """Code the rows against other labels, by value. A row with none of them is an error."""
         position = {label: i for i, label in enumerate(labels)}
         places = [position.get(label, -2) for label in self.labels]
@@ -66,7 +66,7 @@ class Levels:
         if -2 in places and (codes == -2).any():
             unseen = [self.labels[i] for i in pd.unique(self.codes[codes == -2])]
             raise ConformalError(
-                f"{name!r} has {listing(unseen)}, not among its known levels "
+                f"{repr(name) if name else 'it'} has {listing(unseen)}, not among its known levels "
                 f"{listing(labels, most=10)}.{did_you_mean(unseen[0], labels)} "
                 "Correct the value, or leave out such rows."
             )
@@ -78,14 +78,20 @@ class Levels:
         return pd.Categorical.from_codes(self.codes, labels, ordered=self.ordered)
 
 
+def bare_array(values: Any) -> Any:
+    """Return the array inside a Series, with an Arrow dictionary as a Categorical."""
+    if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.name.startswith("dictionary"):
+        return pd.array(values).__arrow_array__().to_pandas().array
+    if isinstance(values, pd.Series):
+        return values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
+    return values
+
+
 def as_levels(values: Any) -> Levels:
     """Read any array as a factor: categories in their own order, other values sorted."""
     if isinstance(values, Levels):
         return values
-    if isinstance(values, pd.Series):
-        values = values.array
-    if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.name.startswith("dictionary"):
-        values = values.__arrow_array__().to_pandas().array
+    values = bare_array(values)
     if isinstance(values, pd.Categorical):
         return Levels(values.codes, _plain(values.categories), True, bool(values.ordered))
     codes, distinct = pd.factorize(values)
@@ -115,7 +121,8 @@ def _plain_label(label: Any) -> Any:
     if isinstance(label, np.generic):
         label = label.item()
     if isinstance(label, float | Decimal):
-        return int(label) if float(label).is_integer() and abs(label) < 2**63 else float(label)
+        number = float(label)
+        return int(label) if number.is_integer() and abs(number) < 2**63 else number
     return label
 
 

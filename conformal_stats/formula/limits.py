@@ -6,6 +6,8 @@ MOST_COLUMNS = 5_000
 MOST_CELLS = 2 * 10**9
 MOST_CHARACTERS = 100_000
 MOST_DEPTH = 50
+# In one interaction. The time to choose its contrasts grows sevenfold with each factor.
+MOST_FACTORS = 8
 
 
 def check_length(formula: str, subject: str) -> None:

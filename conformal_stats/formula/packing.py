@@ -10,7 +10,7 @@ An index is ``{"names": [...], "range": (start, stop, step)}`` or
 An array is a tuple that starts with its kind:
 
 - ``("plain", ndarray)``: numbers, booleans, naive times and durations
-- ``("coded", codes, values, dtype)``: a list of distinct values, with the code −1 for a missing one
+- ``("coded", codes, list of values, "text" or "object")``: the code −1 marks a missing value
 - ``("nullable", ndarray, missing)``: integers or booleans, and the mask of missing ones
 - ``("category", codes, array, ordered)``
 - ``("zoned", ndarray in UTC, time zone)``
@@ -21,7 +21,6 @@ Constants map each name to ``("module", name)``, ``("frame", frame)``,
 ``("series", frame, name)``, ``("index", index)`` or ``("value", object)``.
 """
 
-import datetime as dt
 import importlib
 import inspect
 from collections.abc import Mapping
@@ -29,6 +28,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from conformal_stats.formula.levels import bare_array
 
 State = dict[str, Any]
 
@@ -69,9 +70,8 @@ def _unpack_index(state: State) -> pd.Index:
 
 
 def _pack_array(column: pd.Series) -> tuple[Any, ...]:
-    if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.name.startswith("dictionary"):
-        column = column.array.__arrow_array__().to_pandas()
-    dtype, values = column.dtype, column.array
+    values = bare_array(column)
+    dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         categories = _pack_array(pd.Series(dtype.categories))
         return "category", np.array(values.codes), categories, bool(dtype.ordered)
@@ -84,7 +84,9 @@ def _pack_array(column: pd.Series) -> tuple[Any, ...]:
         times = pd.DatetimeIndex(values)
         if times.tz is None:
             return "plain", times.to_numpy()
-        return "zoned", times.tz_convert(None).to_numpy(), _plain_zone(times.tz)
+        # By name where it has one, since pandas has changed its library of time zones.
+        zone = getattr(times.tz, "key", None) or getattr(times.tz, "zone", None) or times.tz
+        return "zoned", times.tz_convert(None).to_numpy(), zone
     if dtype.kind == "m":
         return "plain", pd.TimedeltaIndex(values).to_numpy()
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
@@ -121,14 +123,6 @@ def _unpack_array(state: tuple[Any, ...]) -> pd.Series:
         case _:
             values = state[1]
     return pd.Series(values)
-
-
-def _plain_zone(zone: Any) -> Any:
-    """Name a zone if it has a name, since its class may come from pytz or dateutil."""
-    if type(zone).__module__.startswith("dateutil") and hasattr(zone, "_filename"):
-        return "dateutil/" + zone._filename.rpartition("zoneinfo/")[2]
-    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
-    return name or dt.timezone(zone.utcoffset(None))
 
 
 def _plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ patsy parses the operators. Its own evaluator recurses once per term and cannot 
 a product explodes, so the tree is expanded here.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -18,7 +19,7 @@ _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "^": 5, "**": 
 _OPERATORS = [Operator(symbol, 2, rank) for symbol, rank in _PRECEDENCE.items()]
 _OPERATORS += [Operator("+", 1, 1), Operator("-", 1, 1)]
 _BRACKETS = {"(": infix_parser.Token.LPAREN, ")": infix_parser.Token.RPAREN}
-_LOGIC = {"<", ">", "<=", ">=", "==", "!=", "&", "&&", "!"}
+_LOGIC = {"<", ">", "<=", ">=", "==", "!=", "&", "&&", "!", "and", "or", "not", "in"}
 # Products of products can take long to find few terms, so the work has a bound of its own.
 _MOST_WORK = 100 * MOST_COLUMNS
 
@@ -91,6 +92,10 @@ class RightSide:
         parts += [piece.text for piece in self.offsets]
         return " + ".join(parts if self.intercept else ["0", *parts]) or "1"
 
+    @functools.cached_property
+    def _dot_pieces(self) -> list[Piece]:
+        return [Piece.cut(text, tokenize(text)) for text in map(quote, self._dot)]
+
     def _operands(self, tokens: Sequence[Token]) -> Iterator[infix_parser.Token]:
         """Group the tokens into operators, brackets and the pieces between them."""
         first = 0
@@ -108,16 +113,17 @@ class RightSide:
     def _piece(self, tokens: Sequence[Token], first: int, stop: int) -> Piece:
         outer = {t.text: t.start for t in tokens[first:stop] if t.depth == tokens[first].depth}
         for bar in outer.keys() & {"|", "||"}:
-            problem = "Random effects are not supported. Enter the group as a factor, or use by="
+            problem = (
+                "Random effects are not supported: enter the group as a factor, or use by=. "
+                "For a logical 'or', use I()"
+            )
             raise syntax_error(self._formula, outer[bar], problem)
-        if outer.keys() & _LOGIC:
+        if outer.keys() & _LOGIC and stop - first > 1:
             # R would take the whole sum around a comparison for its operands.
-            before, after = tokens[max(first - 1, 0)], tokens[min(stop, len(tokens) - 1)]
-            if (before.text, after.text) != ("(", ")") and stop - first < len(tokens):
+            first, stop = first - 1, stop + 1
+            if first < 0 or [t.text for t in tokens[first : stop : stop - first - 1]] != ["(", ")"]:
                 problem = "Put this comparison inside I(), as in I(x > 0)"
-                raise syntax_error(self._formula, tokens[first].start, problem)
-            if first:
-                first, stop = first - 1, stop + 1
+                raise syntax_error(self._formula, tokens[first + 1].start, problem)
         return Piece.cut(self._formula, tokens[first:stop])
 
     def _expand(self, node: ParseNode, depth: int) -> _Sum:
@@ -146,10 +152,8 @@ class RightSide:
         elif piece.tokens[0].kind == "number" and len(piece.tokens) == 1:
             raise self._error(node, "A number is not a term. Put arithmetic inside I(), as I(2*x)")
         else:
-            pieces = [piece]
-            if piece.text == ".":
-                pieces = [Piece.cut(text, tokenize(text)) for text in map(quote, self._dot)]
-            self._spend(len(pieces))
+            pieces = self._dot_pieces if piece.text == "." else [piece]
+            self._spend(2 * len(pieces))
             total.add((self.mentioned.setdefault(piece, piece),) for piece in pieces)
         return total
 
@@ -258,13 +262,9 @@ def update_formula(old_expanded: str, new: str) -> str:
         return f"{response} ~ {_fill_dots(new, right, '')}".strip()
     text = _fill_dots(new, right, f"({old})")
     side = RightSide(text, tokenize(text), ())
-    # What was removed without being there stays in the text, where a misspelling is caught.
+    # The fit must still see a power that does nothing, and a misspelt name that was "removed".
     strays = [p.text for p in side.mentioned if p not in side.used and p not in old.used]
-    return (
-        " - ".join([f"{response} ~ {side}".strip(), *strays])
-        if not side.warnings
-        else (f"{response} ~ {text}".strip())
-    )
+    return " - ".join([f"{response} ~ {text if side.warnings else side}".strip(), *strays])
 
 
 def _fill_dots(formula: str, tokens: Sequence[Token], filling: str) -> str:

@@ -75,11 +75,16 @@ def _knots(x: Floats, df: Any, knots: Any, free: int, bounds: Any, degree: int) 
     if knots is not None:
         inner = np.sort(np.asarray(knots, float).ravel())
         _count(len(inner) + free, "the number of knots", 0, len(x))
-        if not np.all((low <= inner) & (inner <= high)):
-            raise ValueError(f"the knots must lie between the boundary knots, {low:g} and {high:g}")
+        if not np.all((low < inner) & (inner < high)):
+            raise ValueError(
+                f"the knots must lie strictly between the boundary knots, {low:g} and {high:g}"
+            )
     else:
         count = 0 if df is None else _count(df, "df", free, len(x)) - free
         inner = np.quantile(x[(low <= x) & (x <= high)], np.linspace(0, 1, count + 2)[1:-1])
+        # Ties can put a knot on the boundary. Recent versions of R also move it inwards.
+        inner[inner == low] += (inner[inner > low].min(initial=high) - low) / 8
+        inner[inner == high] -= (high - inner[inner < high].max(initial=low)) / 8
     return np.concatenate([[low] * (degree + 1), inner, [high] * (degree + 1)])
 
 

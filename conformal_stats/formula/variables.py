@@ -15,7 +15,7 @@ from conformal_stats.formula.columns import Values, normalise, to_levels
 from conformal_stats.formula.expressions import Expression
 from conformal_stats.formula.frames import column_values, unknown_column
 from conformal_stats.formula.inputs import Input
-from conformal_stats.formula.levels import Levels
+from conformal_stats.formula.levels import Levels, as_levels
 from conformal_stats.formula.transforms import LEARNERS, Transform, from_patsy
 
 
@@ -53,15 +53,10 @@ def bind_names(
     expression: Expression, scope: Mapping[str, Any], constants: dict[str, Any], columns: Any
 ) -> dict[str, Any]:
     """Look up the names that are not columns, and note the caller's among them in `constants`."""
-    if not expression.columns:
-        names = [n for i, n in expression.names.items() if i not in expression.called]
-        name = expression.text if not expression.called or not names else names[-1]
-        remedy = " Each term must use a column, so that new rows can supply it."
-        raise unknown_column(name, columns, remedy if name in scope or not names else "")
     bound = {}
     for identifier, name in expression.names.items():
         called = identifier in expression.called
-        if functions.is_callers(name, scope):
+        if functions.is_callers(name, called, scope):
             if name not in constants:
                 constants[name] = functions.freeze(name, scope[name])
             bound[identifier] = constants[name]
@@ -70,11 +65,16 @@ def bind_names(
             bound[identifier] = functions.built_in(name, called)
         except KeyError:
             if not called:
-                raise unknown_column(name, columns) from None
+                raise unknown_column(expression.spelling.get(name, name), columns) from None
             raise ConformalError(
                 f"The function {name!r} in {expression.text!r} is not known."
                 f"{did_you_mean(name, functions.KNOWN)} Define it, or compute the term as a column."
             ) from None
+    if not expression.columns:
+        raise ConformalError(
+            f"The term {expression.text!r} uses no column of the data, so new rows could not "
+            "supply it. Add its values to the data, and name that column."
+        )
     return bound
 
 
@@ -84,6 +84,7 @@ class Variable:
     def __init__(self, expression: Expression, names: dict[str, Any]) -> None:
         self.expression, self.label, self.names = expression, expression.label, names
         self.transforms: dict[int, Transform] = {}
+        self._unlabelled: dict[int, list[Any]] = {}
         self.columns = tuple(expression.columns.values())
 
     def evaluate(self, rows: Rows, *, learning: bool = False) -> tuple[Values, Mask | None]:
@@ -100,10 +101,10 @@ class Variable:
             for identifier, name in self.expression.columns.items()
             if identifier in self.expression.code.co_names or identifier not in labels
         }
-        missing = np.zeros(rows.count, bool)
+        missing, handled = np.zeros((2, rows.count), bool)
         for identifier, values in (labels | columns).items():
-            if identifier not in self.expression.sees_missing:
-                missing |= missing_in(values)
+            gaps = handled if identifier in self.expression.sees_missing else missing
+            gaps |= missing_in(values)
         if missing.all():
             return np.full(rows.count, np.nan), missing
         present = np.flatnonzero(~missing) if missing.any() else slice(None)
@@ -119,7 +120,10 @@ class Variable:
             codes = np.full(rows.count, -1)
             codes[present] = result.codes
             return replace(result, codes=codes), codes < 0
-        return _scatter(result, present, rows.count), missing
+        result = _scatter(result, present, rows.count)
+        if handled.any():
+            missing |= handled & np.isnan(result.reshape(rows.count, -1)).any(axis=1)
+        return result, missing
 
     def _surely_row_wise(self) -> bool:
         ours = functions.KNOWN | functions.VALUES
@@ -142,6 +146,10 @@ class Variable:
 
     def _call(self, site: int, function: Any, /, *arguments: Any, **options: Any) -> Any:
         """Make one call of the expression. A transform learns at its first, from finite rows."""
+        if function is functions.KNOWN["factor"] and "labels" in options and len(arguments) == 1:
+            # Labels go with the levels of the fitted rows, whichever of them new rows hold.
+            levels = as_levels(arguments[0]).used().labels
+            options.setdefault("levels", self._unlabelled.setdefault(site, levels))
         kind = getattr(function, "__patsy_stateful_transform__", None)
         if kind is None and not any(function is learner for learner in LEARNERS.values()):
             return function(*arguments, **options)
@@ -205,11 +213,7 @@ def _scatter(values: Floats, rows: Any, count: int) -> Floats:
 
 
 def _as_values(result: Any, count: int, label: str) -> Values:
-    if isinstance(result, pd.Series | pd.DataFrame) and len(result) == count:
-        if not result.index.equals(pd.RangeIndex(count)) and set(result.index) == set(range(count)):
-            result = result.sort_index()
-        result = result.array if result.ndim == 1 else result.to_numpy()
-    if not isinstance(result, Levels | pd.api.extensions.ExtensionArray):
+    if not isinstance(result, Levels | pd.Series | pd.Categorical):
         result = np.asarray(result)
     shape = (len(result),) if isinstance(result, Levels) else result.shape
     if shape[:1] != (count,) or len(shape) > 2 or 0 in shape:
