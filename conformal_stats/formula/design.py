@@ -13,7 +13,7 @@ from conformal_stats.formula.coding import Block, fill, lay_out
 from conformal_stats.formula.columns import Labels, Values, binary_labels, code_binary, to_numbers
 from conformal_stats.formula.frames import name_rows
 from conformal_stats.formula.inputs import Input
-from conformal_stats.formula.levels import Levels, as_levels, check_not_numbers
+from conformal_stats.formula.levels import Levels, as_levels, check_not_numbers, warn_of_lookalikes
 from conformal_stats.formula.limits import check_size
 from conformal_stats.formula.parsing import Parsed, columns_of, parse
 from conformal_stats.formula.terms import check_text
@@ -234,6 +234,7 @@ def _learn_levels(values: Levels, variable: Variable) -> Levels:
             "fitted, and a factor needs two. Leave it out of the formula."
         )
     check_not_numbers(values, variable.label, variable.expression.text)
+    warn_of_lookalikes(values, variable.label, variable.expression.text)
     return values
 
 

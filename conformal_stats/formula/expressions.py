@@ -77,7 +77,7 @@ class Expression:
             ):
                 words.append(self._column(ast.literal_eval(after[1]), columns))
                 position += 3
-            elif token.kind == "quoted" or (token.kind == "name" and len(tokens) == 1):
+            elif token.kind == "quoted" or (len(tokens) == 1 and token.text.isidentifier()):
                 words.append(self._column(token.name, columns))
             elif token.kind == "name" and after[0] == "=":
                 words.append(token.text.replace(".", "_"))
@@ -208,7 +208,11 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         test = type(node.ops[0]).__name__
-        if len(node.ops) > 1 or test.startswith("Is"):
+        if len(node.ops) > 1:
+            raise ConformalError(
+                f"In {self.expression.text!r}, join the comparisons with &, as in x > 0 & x < 1."
+            )
+        if test.startswith("Is"):
             return node
         self.expression.row_wise &= not test.endswith("In")
         name = ast.Constant(test.replace("NotIn", "In"))

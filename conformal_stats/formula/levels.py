@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Ints, Picks
-from conformal_stats.errors import ConformalError, did_you_mean, listing
+from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
 from conformal_stats.formula.limits import MOST_COLUMNS
 
 _NUMBER = re.compile(
@@ -160,3 +160,18 @@ def check_not_numbers(levels: Levels, name: str, text: str) -> None:
                 f"column for each of its {len(levels.labels):,} values. Convert it, as with "
                 f"pandas.{remedy}, or write factor({text}) if they are categories."
             )
+
+
+def warn_of_lookalikes(levels: Levels, name: str, text: str) -> None:
+    """Warn of labels that differ only in case, spaces, a final full stop or Unicode form."""
+    if levels.declared or len(levels.labels) > MOST_COLUMNS:
+        return
+    seen: dict[str, Any] = {}
+    for label in levels.labels:
+        folded = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
+        if (first := seen.setdefault(folded, label)) != label:
+            warn(
+                f"{name!r} has the levels {first!r} and {label!r}, which look alike but are fitted "
+                f"apart. Spell them one way, or write factor({text}) if they do differ."
+            )
+            return

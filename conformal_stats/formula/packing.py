@@ -94,8 +94,8 @@ def _pack_array(column: pd.Series) -> tuple[Any, ...]:
     if dtype.kind == "f":
         return "plain", column.to_numpy(float, na_value=np.nan)
     if dtype.kind in "iub":
-        plain = {"i": np.int64, "u": np.uint64, "b": bool}[dtype.kind]
-        return "nullable", column.to_numpy(plain, na_value=0), column.isna().to_numpy()
+        plain: Any = {"i": np.int64, "u": np.uint64, "b": bool}[dtype.kind]
+        return "nullable", column.to_numpy(plain, na_value=plain(0)), column.isna().to_numpy()
     codes, distinct = pd.factorize(values)
     text = pd.api.types.is_string_dtype(dtype) and not pd.api.types.is_object_dtype(dtype)
     codes = codes.astype(np.min_scalar_type(-len(distinct) - 1))

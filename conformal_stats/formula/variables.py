@@ -173,7 +173,8 @@ class Variable:
                 else function(*arrays, *rest, **options)
             )
         result = _scatter(np.asarray(self.transforms[site](*arrays)), finite, count)
-        return pd.Series(result) if result.ndim == 1 else result
+        # One column must not broadcast against a Series into a square.
+        return pd.Series(result.ravel()) if result.size == count else result
 
     def _check_row_wise(
         self, rows: Rows, columns: dict[str, Values], labels: dict[str, Levels], whole: Values
