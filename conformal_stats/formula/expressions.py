@@ -58,8 +58,9 @@ class Expression:
             raise
         except (SyntaxError, ValueError) as error:
             raise ConformalError(
-                f"The term {piece.text!r} cannot be read. Put '+' between terms, and a column "
-                f"name with spaces or signs in backticks: `{piece.text}`."
+                f"The term {piece.text!r} cannot be read. Put '+' between terms, a column name "
+                "with spaces or signs in `backticks`, and several values in c(1, 2, 3). Beyond "
+                "the documented functions, a term is written in Python."
             ) from error
         except (RecursionError, MemoryError):
             raise ConformalError(
@@ -72,9 +73,9 @@ class Expression:
         position = 0
         while position < len(tokens):
             token, after = tokens[position], texts[position + 1 : position + 4]
-            if texts[position] + after[0] + after[2] == "Q()" and (
-                tokens[position + 2].kind == "string"
-            ):
+            if (token.text, after[0]) == ("Q", "("):
+                if after[2] != ")" or tokens[position + 2].kind != "string":
+                    raise ConformalError(f"In {self.text!r}, Q() takes one column name in quotes.")
                 words.append(self._column(ast.literal_eval(after[1]), columns))
                 position += 3
             elif token.kind == "quoted" or (len(tokens) == 1 and token.text.isidentifier()):
@@ -131,6 +132,9 @@ class _Rewriter(ast.NodeTransformer):
         self.expression, self.top = expression, tree.body
         self.calls = self.in_factor = self.in_missing = 0
         nodes = list(ast.walk(tree))
+        words = {getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes}
+        # Whether the expression may set aside the rows in which a part of it is undefined.
+        self.guarded = any(_DOTTED.get(w, w) in {*_SEES_MISSING, "ifelse", "where"} for w in words)
         self.local = {node.arg for node in nodes if isinstance(node, ast.arg)}
         self.local |= {
             n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
@@ -216,7 +220,10 @@ class _Rewriter(ast.NodeTransformer):
             return node
         self.expression.row_wise &= not test.endswith("In")
         name = ast.Constant(test.replace("NotIn", "In"))
-        result = _call("_compare_", name, node.left, node.comparators[0])
+        sides = [node.left, node.comparators[0]]
+        if not self.guarded:
+            sides = [_call("_defined_", side) for side in sides]
+        result = _call("_compare_", name, *sides)
         return _call("_not_", result) if test == "NotIn" else result
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:

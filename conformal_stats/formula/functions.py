@@ -86,8 +86,11 @@ def _combine(*values: Any) -> Any:
     return np.hstack(values)
 
 
-def _quoted(name: Any) -> None:
-    raise ValueError("Q() takes a column name in quotes, written out in the formula")
+def _defined(value: Any) -> Any:
+    """Let no NaN into a comparison, which would turn it into False."""
+    if isinstance(value, pd.Series | np.ndarray) and pd.isna(value).any():
+        raise ValueError("it compares a value that is undefined in some rows")
+    return value
 
 
 _ELEMENTWISE = ["log1p", "log2", "log10", "exp", "expm1", "sqrt", "abs", "sin", "cos", "tan"]
@@ -109,7 +112,6 @@ ROW_WISE: dict[str, Any] = {
     "ceiling": _on_numbers(np.ceil),
     "round": lambda x, digits=0: np.round(number(x), digits),
     "I": lambda x: x,
-    "Q": _quoted,
     "offset": number,
     "as.numeric": number,
     "is.na": pd.isna,
@@ -141,6 +143,7 @@ OPERATORS = {
     "_or_": lambda *values: functools.reduce(np.logical_or, values),
     "_not_": np.logical_not,
     "_compare_": _compare,
+    "_defined_": _defined,
 }
 _COMPARISONS = {
     **{"Eq": operator.eq, "Lt": operator.lt, "Gt": operator.gt},
