@@ -42,6 +42,9 @@ class Levels:
     def __getitem__(self, rows: Picks) -> "Levels":
         return replace(self, codes=self.codes[rows])
 
+    def __array__(self, *arguments: Any, **options: Any) -> None:
+        raise TypeError("factor() must be outermost. Inside a term, use the column itself")
+
     @property
     def is_boolean(self) -> bool:
         return bool(self.labels) and all(isinstance(label, bool) for label in self.labels)
