@@ -1,0 +1,60 @@
+"""Long work, cut into pieces that fit the cache and report their progress."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+import numpy as np
+
+from conformal_stats.arrays import Ints
+
+T = TypeVar("T")
+
+CELLS = 1 << 17
+PATIENCE_SECONDS = 1.5
+
+_in_loop: ContextVar[bool] = ContextVar("in_progress_loop", default=False)
+
+
+def blocks(rows: int, width: int, label: str | None = None) -> Iterable[slice]:
+    """Cut `rows` rows of `width` cells into slices. With a label, show progress."""
+    # Wide matrices still need a few rows at a time, or products run at memory speed.
+    step = max(CELLS // max(width, 1), min(256, 32 * CELLS // max(width, 1)), 1)
+    pieces = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    return progress(pieces, len(pieces), label) if label and len(pieces) > 1 else pieces
+
+
+def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+    """Yield the items, and show a bar once the outermost loop has run for a while."""
+    if _in_loop.get():
+        yield from items
+        return
+    start, bar = time.monotonic(), None
+    _in_loop.set(True)
+    try:
+        for done, item in enumerate(items, 1):
+            yield item
+            if bar is not None:
+                bar.update()
+            elif done < total and time.monotonic() - start > PATIENCE_SECONDS:
+                from tqdm import tqdm
+
+                bar = tqdm(total=total, initial=done, desc=label, leave=False)
+    finally:
+        _in_loop.set(False)
+        if bar is not None:
+            bar.close()
+
+
+def members(codes: Ints) -> Iterator[tuple[int, Ints]]:
+    """Yield each integer code, in increasing order, with the positions that hold it."""
+    if len(codes) == 0:
+        return
+    least = int(codes.min())
+    # Sorting a small integer type is a radix sort.
+    shifted = (codes - least).astype(np.min_scalar_type(int(codes.max()) - least))
+    order = np.argsort(shifted, kind="stable")
+    ordered = shifted[order]
+    for positions in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
+        yield int(codes[positions[0]]), positions

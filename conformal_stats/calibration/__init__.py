@@ -1,0 +1,1 @@
+"""Scores, ranks and atoms, with one module per method. Arrays only."""

@@ -1,0 +1,139 @@
+"""The continuous ranked probability score, ∫ (F(t) − 1{y ≤ t})² dt, by several routes."""
+
+from fractions import Fraction
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.blocks import progress
+from conformal_stats.calibration.pool import rank_among
+from conformal_stats.calibration.support import Support
+
+if TYPE_CHECKING:
+    from conformal_stats.calibration.atoms import Atoms
+
+# Atoms that move with x are sorted row by row up to this many in all. Past it, a row takes a
+# shortcut if its error bound is under this share of the scores' mean absolute deviation.
+EXACT_CELLS = 5 * 10**7
+SHORTCUT_TOLERANCE = 1e-5
+
+
+def of_matrix(atoms: Floats, masses: Floats | None, y: Floats) -> Floats:
+    """From every atom of each row, as twice the mean pinball loss."""
+    if masses is None:
+        gaps, shares = np.sort(atoms, axis=1), np.full(atoms.shape[1], 1 / atoms.shape[1])
+    else:
+        # Weighted atoms keep one order in all rows.
+        order = np.argsort(atoms.sum(axis=0))
+        gaps, shares = np.sort(atoms, axis=1), masses[order] / masses.sum()
+    gaps -= y[:, None]
+    ranked = gaps @ (shares * (np.cumsum(shares) - shares / 2))
+    return 2 * (np.maximum(gaps, 0, out=gaps) @ shares - ranked)
+
+
+def on_integers(atoms: "Atoms", y: Floats, support: Support) -> Floats:
+    """Halve ranges of integers until F is flat on each. NaN where listing atoms is cheaper."""
+    values = np.full(len(y), np.nan)
+    if atoms.count < 100:
+        return values
+    top = support.nearest(atoms.quantile(Fraction(1)), atoms.centre)
+    span = np.minimum(atoms.quantile(Fraction(99, 100)), top) - atoms.quantile(Fraction(1, 100))
+    chosen = np.flatnonzero((span * 40 < atoms.count) & (top < 1e15))
+    values[chosen] = np.maximum(y - top, 0)[chosen]
+
+    def cdf(rows: Ints, at: Floats) -> Floats:
+        edge = at + 0.5
+        return (
+            atoms.below(rows, edge - support.tolerance(edge, atoms.centre[rows]), 0) / atoms.total
+        )
+
+    # Each search passes once over the scores, so a batch must be large to repay it.
+    batches = np.array_split(chosen, 1 + len(chosen) // max(20_000, int(atoms.count) // 8))
+    for rows in progress(batches, len(batches), "CRPS"):
+        start, stop = np.zeros(len(rows)), top[rows]
+        left, right = cdf(rows, start), np.ones(len(rows))
+        while len(rows):
+            flat = (left == right) | (stop - start <= 1)
+            cut = np.clip(y[rows], start, stop)
+            area = left**2 * (cut - start) + (1 - left) ** 2 * (stop - cut)
+            np.add.at(values, rows[flat], area[flat])
+            rows, start, stop, left, right = (a[~flat] for a in (rows, start, stop, left, right))
+            middle = np.floor((start + stop) / 2)
+            height = cdf(rows, middle)
+            rows, start, stop = np.tile(rows, 2), np.append(start, middle), np.append(middle, stop)
+            left, right = np.append(left, height), np.append(height, right)
+    return values
+
+
+class Integrals:
+    """Running integrals of the distribution function of sorted scores, from prefix sums."""
+
+    def __init__(self, ordered: Floats, cumulative: Floats | None = None) -> None:
+        self.ordered = ordered
+        # Entry j is the mass of the first j scores.
+        self.cumulative = np.arange(len(ordered) + 1.0) if cumulative is None else cumulative
+        self.total = self.cumulative[-1]
+
+    def _running(self, heights: Floats, backward: bool) -> Floats:
+        areas = heights[1:-1] * np.diff(self.ordered)
+        return (
+            np.append(areas[::-1].cumsum()[::-1], 0) if backward else np.append(0, areas.cumsum())
+        )
+
+    @cached_property
+    def _tables(self) -> tuple[tuple[Floats, Floats], ...]:
+        under, over = self.cumulative, self.total - self.cumulative
+        return tuple(
+            (heights, self._running(heights, backward))
+            for heights, backward in ((under, False), (over, True), (under * over, True))
+        )
+
+    def _integral(self, table: int, t: Floats, rank: Ints) -> Floats:
+        heights, running = self._tables[table]
+        knot = np.minimum(rank, len(self.ordered) - 1) if table else np.maximum(rank - 1, 0)
+        return running[knot] + heights[rank] * np.abs(t - self.ordered[knot])
+
+    def distance(self, t: Floats, floor: Floats | None = None) -> Floats:
+        """Σ mass · |max(score, floor) − t|, for t at or above the floor."""
+        rank = rank_among(self.ordered, t)
+        distance = self._integral(0, t, rank) + self._integral(1, t, rank)
+        if floor is None:
+            return distance
+        return distance - self._integral(0, floor, rank_among(self.ordered, floor))
+
+    def spread(self, floor: Floats | None = None) -> Floats:
+        """Σ over pairs of their masses times their distance, with scores raised to the floor."""
+        if floor is None:
+            return self._tables[2][1][0]
+        return self._integral(2, floor, rank_among(self.ordered, floor))
+
+
+def shortcut_allowance(scores: Floats) -> float:
+    return SHORTCUT_TOLERANCE * float(np.abs(scores - np.median(scores)).mean())
+
+
+def cross_distance(first: Integrals, second: Integrals, shifts: Floats, allowed: float) -> Floats:
+    """The mean of |A + shift − B| over two sets of scores, within `allowed`.
+
+    It is convex in the shift, so a chord strays by at most twice its gap at the midpoint.
+    """
+
+    def exact(shift: float) -> float:
+        return float(second.distance(first.ordered + shift).mean() / second.total)
+
+    needed = np.unique(shifts)
+    known = {shift: exact(shift) for shift in (needed[0], needed[-1])}
+    cells = [(needed[0], needed[-1])]
+    while cells:
+        low, high = cells.pop()
+        inside = needed[needed.searchsorted(low, "right") : needed.searchsorted(high)]
+        if len(inside) <= 2:
+            known.update({shift: exact(shift) for shift in inside})
+            continue
+        middle = (low + high) / 2
+        known[middle] = exact(middle)
+        if (known[low] + known[high]) / 2 - known[middle] > allowed / 2:
+            cells += [(low, middle), (middle, high)]
+    return np.interp(shifts, *np.array(sorted(known.items())).T)

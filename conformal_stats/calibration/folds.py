@@ -1,0 +1,158 @@
+"""Atoms from several models: each fold's sorted scores, placed by the model fitted without it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.blocks import blocks
+from conformal_stats.calibration import crps
+from conformal_stats.calibration.atoms import Atoms
+from conformal_stats.calibration.fixed import FixedAtoms
+from conformal_stats.calibration.grouped import GroupedAtoms
+from conformal_stats.calibration.moving import MovingAtoms
+from conformal_stats.calibration.pool import Pool
+from conformal_stats.learners.rows import Rows
+
+Locate = Callable[[int, Rows], tuple[Floats, Floats]]
+
+# The most predictions, over rows and folds, that are held at once.
+_HELD_CELLS = 12 * 10**6
+# The selection by pivots ends once the k-th atom is among the next few of each fold.
+_NEXT_FEW = 12
+
+
+def fold_atoms(
+    centre: Floats, unit: Floats, pool: Pool, folds: Ints, locate: Locate, new: Rows
+) -> Atoms:
+    """`locate` gives a fold's means and units. `centre` and `unit` should lie among them."""
+
+    def make(_: int, rows: Ints | slice) -> Atoms:
+        return FoldAtoms(centre[rows], unit[rows], pool, folds, locate, new.take(rows))
+
+    batch = _HELD_CELLS // max(len(pool.parts(folds)), 1)
+    if len(new) <= batch:
+        return make(0, slice(None))
+    return GroupedAtoms(np.arange(len(new)) // batch, make, keep=False)
+
+
+class FoldAtoms(MovingAtoms):
+    def __init__(
+        self, centre: Floats, unit: Floats, pool: Pool, folds: Ints, locate: Locate, new: Rows
+    ) -> None:
+        super().__init__(centre, unit, pool)
+        self.parts, self._locate, self._new = pool.parts(folds), locate, new
+        self._folds, self._keys = folds, np.array(list(self.parts), dtype=np.intp)
+
+    @cached_property
+    def traits(self) -> tuple[Floats, Floats]:  # type: ignore[override]
+        """Each fold's mean and unit, a column each."""
+        means, units = np.empty((2, len(self.parts), len(self.centre)))
+        for column, fold in enumerate(self.parts):
+            means[column], units[column] = self._locate(fold, self._new)
+        return np.ascontiguousarray(means.T), np.ascontiguousarray(units.T)
+
+    @cached_property
+    def reach(self) -> Floats:  # type: ignore[override]
+        means, units = self.traits
+        reach = np.empty(len(means))
+        for block in blocks(*means.shape):
+            moved = np.abs(means[block] - self.centre[block, None])
+            stretched = np.abs(units[block] - self.unit[block, None])
+            reach[block] = np.maximum(moved, stretched).max(axis=1) / self.unit[block]
+        return reach
+
+    @cached_property
+    def _shared_unit(self) -> bool:
+        return bool((self.traits[1] == self.unit[:, None]).all())
+
+    def _by_fold(self) -> list[FixedAtoms]:
+        means, units = self.traits
+        return [
+            FixedAtoms(means[:, column], units[:, column], pool)
+            for column, pool in enumerate(self.parts.values())
+        ]
+
+    def values(self, rows: Ints, picks: Ints, side: int, fold: int) -> Floats:
+        columns = self._keys.searchsorted(self._folds[self.pool.positions[picks]])
+        means, units = self.traits
+        atoms = means[rows[:, 0]].take(columns, axis=1)
+        unit = self.unit[rows] if self._shared_unit else units[rows[:, 0]].take(columns, axis=1)
+        atoms += unit * self.pool.folded(fold, picks)
+        return atoms
+
+    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
+        if self.count < 5 * len(self.parts):
+            return self._count_all(rows, y, side)
+        return sum((part.below(rows, y, side) for part in self._by_fold()), np.zeros(len(rows)))
+
+    def average(self) -> Floats:
+        return np.sum([part.average() * part.count for part in self._by_fold()], 0) / self.count
+
+    def select(self, rows: Ints, picks: Ints, rank: int, k: int, side: int, fold: int) -> Floats:
+        if len(picks) < 80 * len(self.parts):
+            return super().select(rows, picks, rank, k, side, fold)
+        lists = [pool.ordered(fold) for pool in self.parts.values()]
+        found, (means, units) = np.empty(len(rows)), self.traits
+        for block in blocks(len(rows), len(lists), "Ranking"):
+            found[block] = _kth_of_lists(lists, means[rows[block]], units[rows[block]], k)
+        return found
+
+    def quick_crps(self, y: Floats, lowest: float) -> Floats:
+        """With one unit for all folds, a pair of folds enters only by the gap of its means."""
+        affordable = len(y) * self.count <= crps.EXACT_CELLS
+        if affordable or lowest > -np.inf or len(self.parts) > 30 or not self._shared_unit:
+            return np.full(len(y), np.nan)
+        parts = [(part, part.integrals()) for part in self._by_fold()]
+        allowed = crps.shortcut_allowance(self.pool.scores)
+        values = np.zeros(len(y))
+        for part, sums in parts:
+            values += sums.distance(part.score_of(slice(None), y)) * self.count - sums.spread()
+        for (first, first_sums), (second, second_sums) in combinations(parts, 2):
+            shifts = (first.centre - second.centre) / self.unit
+            distance = crps.cross_distance(first_sums, second_sums, shifts, allowed)
+            values -= distance * first.count * second.count
+        return self.unit * values / self.count**2
+
+
+def _kth_of_lists(lists: list[Floats], means: Floats, units: Floats, k: int) -> Floats:
+    """Select from the union of sorted lists, each placed row by row, by narrowing brackets."""
+    sizes = np.array([len(scores) for scores in lists])
+    # Infinite padding lets a window run past the end of its list.
+    padded = np.concatenate([np.append(scores, np.full(_NEXT_FEW, np.inf)) for scores in lists])
+    origins = np.cumsum(sizes + _NEXT_FEW) - sizes - _NEXT_FEW
+    low, high = np.zeros(means.shape, dtype=np.intp), np.tile(sizes, (len(means), 1))
+    found = np.full(len(means), np.nan)
+    rows, attempt = np.arange(len(means) if k > _NEXT_FEW else 0), 0
+    while len(rows):
+        start, stop, each = low[rows], high[rows], np.arange(len(rows))
+        widths = stop - start
+        widest = widths.argmax(axis=1)
+        share = (k - start.sum(axis=1) - _NEXT_FEW / 2) / widths.sum(axis=1)
+        # Interpolation stalls when the lists lie far apart, so in time take turns with halving.
+        attempt += 1
+        share = 0.5 if attempt > 6 and attempt % 2 else share
+        place = start[each, widest] + (share * widths[each, widest]).astype(np.intp)
+        score = padded[origins[widest] + place]
+        pivot = means[rows, widest] + units[rows, widest] * score
+        t = (pivot[:, None] - means[rows]) / units[rows]
+        t[each, widest] = score
+        under, through = (
+            np.column_stack(
+                [scores.searchsorted(at, side) for scores, at in zip(lists, t.T, strict=True)]
+            ).clip(start, stop)
+            for side in ("left", "right")
+        )
+        too_high, too_low = under.sum(axis=1) >= k, through.sum(axis=1) < k
+        high[rows[too_high]], low[rows[too_low]] = under[too_high], through[too_low]
+        hit = ~too_high & ~too_low
+        found[rows[hit]] = pivot[hit]
+        rows = rows[~hit & (k - low[rows].sum(axis=1) > _NEXT_FEW)]
+    rows = np.flatnonzero(np.isnan(found))
+    window = padded[(origins + low[rows])[:, :, None] + np.arange(_NEXT_FEW)]
+    atoms = means[rows, :, None] + units[rows, :, None] * window
+    atoms = np.sort(atoms.reshape(len(rows), len(lists) * _NEXT_FEW), axis=1)
+    found[rows] = atoms[np.arange(len(rows)), k - low[rows].sum(axis=1) - 1]
+    return found

@@ -1,0 +1,161 @@
+"""Atoms whose order changes with x, searched without the rows-by-n matrix.
+
+In score units, atom i of a new row lies within reach(row) · slack(i) of score i. Only the few
+atoms whose range meets the point of interest are computed, so the answers are exact.
+"""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.blocks import CELLS, blocks, progress
+from conformal_stats.calibration.crps import EXACT_CELLS, shortcut_allowance
+from conformal_stats.calibration.fixed import FixedAtoms
+from conformal_stats.calibration.pool import rank_among, rungs
+
+# With more candidates than this the scores are probably tied, and so may the new rows be.
+_CROWDED = 128
+
+
+class MovingAtoms(FixedAtoms):
+    """Atoms near centre + unit · score. A method says exactly where, in `values`."""
+
+    reach: Floats
+    # Arrays with one row per new row that, with `centre` and `unit`, decide its atoms.
+    traits: tuple[Floats, ...]
+    is_linear = False
+
+    @abstractmethod
+    def values(self, rows: Ints, picks: Ints, side: int, fold: int) -> Floats:
+        """The atoms `picks` of the pool: a matrix for a column of `rows`, else pair by pair."""
+
+    def drift(self) -> tuple[Floats, Floats]:
+        """U and V such that, to first order, atom i of row j is at score i + U[i] · V[j]."""
+        raise NotImplementedError
+
+    def matrix(self, rows: Ints, side: int = 0) -> Floats:
+        return self.values(rows[:, None], np.arange(self.count), side, 0)
+
+    def kth(self, k: int, side: int, fold: int) -> Floats:
+        found = np.empty(len(self.centre))
+        for reach, rows in rungs(self.reach):
+            picks, rank = self.pool.window(k, fold, reach)
+            first, repeat = self._distinct(rows) if len(picks) > _CROWDED else (slice(None),) * 2
+            found[rows] = self.select(rows[first], picks, rank, k, side, fold)[repeat]
+        return found
+
+    def select(self, rows: Ints, picks: Ints, rank: int, k: int, side: int, fold: int) -> Floats:
+        """The k-th atom of all, which has `rank` among `picks`."""
+        found = np.empty(len(rows))
+        for block in blocks(len(rows), len(picks) + 8, "Ranking"):
+            atoms = self.values(rows[block, None], picks, side, fold)
+            atoms.partition(rank - 1, axis=1)
+            found[block] = atoms[:, rank - 1]
+        return found
+
+    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
+        if len(rows) * self.count <= CELLS // 4:
+            return self._count_all(rows, y, side)
+        counts, t = np.empty(len(rows), dtype=np.intp), self.score_of(rows, y)
+        for reach, asked in rungs(self.reach[rows]):
+            asked = asked[np.argsort(t[asked])]
+            # Tied questions are neighbours now, and need one answer.
+            fresh = np.append(True, t[asked[1:]] != t[asked[:-1]])
+            if not fresh.all():
+                fresh[1:] |= ~self._alike(rows[asked[1:]], rows[asked[:-1]], ~fresh[1:])
+            first = asked[fresh]
+            answers = self._count_near(rows[first], y[first], t[first], reach, side)
+            counts[asked] = answers[np.cumsum(fresh) - 1]
+        return counts
+
+    def _count_all(self, rows: Ints, y: Floats, side: int) -> Ints:
+        counts = np.empty(len(rows), dtype=np.intp)
+        for block in blocks(len(rows), self.count, "Counting"):
+            counts[block] = (self.matrix(rows[block], side) < y[block, None]).sum(axis=1)
+        return counts
+
+    def _count_near(self, rows: Ints, y: Floats, t: Floats, reach: float, side: int) -> Ints:
+        """Count for sorted t: an atom is in doubt only for the run of t within its range."""
+        order = self.pool.order
+        lower, upper = self.pool.limits(reach, order)
+        start, stop = t.searchsorted(lower), t.searchsorted(upper, "right")
+        doubtful = np.flatnonzero(stop > start)
+        lengths = (stop - start)[doubtful]
+        if lengths.sum() > len(rows) * self.count / 10:
+            return self._count_all(rows, y, side)
+        counts = np.bincount(stop, minlength=len(rows) + 1).cumsum()[:-1]
+        width = sum(trait[0].size for trait in self.traits) + 1
+        cuts = np.flatnonzero(np.diff(lengths.cumsum() // (2 * CELLS // width))) + 1
+        pieces = zip(np.split(doubtful, cuts), np.split(lengths, cuts), strict=True)
+        for atoms, runs in progress(pieces, len(cuts) + 1, "Counting"):
+            asked = np.arange(runs.sum()) + np.repeat(start[atoms] - runs.cumsum() + runs, runs)
+            values = self.values(rows[asked], np.repeat(order[atoms], runs), side, 0)
+            np.add.at(counts, asked[values < y[asked]], 1)
+        return counts
+
+    def _alike(self, rows: Ints, others: Ints, among: Floats) -> Floats:
+        """Mark the pairs of new rows, `among` those marked, that have the same atoms."""
+        alike, pairs = among.copy(), np.flatnonzero(among)
+        for trait in (self.centre, self.unit, *self.traits):
+            same = trait[rows[pairs]] == trait[others[pairs]]
+            alike[pairs] &= same.reshape(len(pairs), -1).all(axis=1) if same.size else True
+        return alike
+
+    def _distinct(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Pick one of each set of equal rows, and say which pick stands for each row."""
+        order = np.lexsort((self.reach[rows], self.centre[rows]))
+        tied = np.diff(self.centre[rows[order]]) == 0
+        fresh = np.append(True, ~self._alike(rows[order[1:]], rows[order[:-1]], tied))
+        repeat = np.empty(len(rows), dtype=np.intp)
+        repeat[order] = np.cumsum(fresh) - 1
+        return order[fresh], repeat
+
+    def average(self) -> Floats:
+        if not self.is_linear and len(self.centre) * self.count <= EXACT_CELLS // 10:
+            return super(FixedAtoms, self).average()
+        of_atoms, of_rows = self.drift()
+        return super().average() + self.unit * (of_rows @ of_atoms.mean(axis=0))
+
+    def quick_crps(self, y: Floats, lowest: float) -> Floats:
+        """With the atoms left in their scores' order, the CRPS is linear in their drift."""
+        if len(y) * self.count <= EXACT_CELLS:
+            return np.full(len(y), np.nan)
+        of_atoms, of_rows = self.drift()
+        m, t, floor = self.count, self.score_of(slice(None), y), self.floor(lowest)
+        descending = of_atoms[self.pool.order[::-1]]
+        sums = np.zeros((m + 1, descending.shape[1]))
+
+        def from_rank_of(scores: Floats) -> Floats:
+            np.cumsum(descending, axis=0, out=sums[1:])
+            return np.einsum("ij,ij->i", sums[m - rank_among(self.pool.ordered(), scores)], of_rows)
+
+        change = from_rank_of(t)
+        descending *= (np.arange(m, 0, -1)[:, None] - 0.5) / m
+        change -= of_rows @ descending.sum(axis=0) if floor is None else from_rank_of(floor)
+        values = super().quick_crps(y, lowest) + self.unit * change * 2 / m
+        error = self._reordering_error([t] if floor is None else [t, floor])
+        return np.where(error <= shortcut_allowance(self.pool.scores), values, np.nan)
+
+    def _reordering_error(self, points: list[Floats]) -> Floats:
+        """Bound what atoms add to the CRPS by passing each other, or one of `points`."""
+        error, m = np.full(len(self.centre), np.inf), self.count
+        for reach, rows in rungs(self.reach):
+            if len(rows) < 20 or not np.isfinite(self.pool.slack).all():
+                continue
+            lower, upper = self.pool.limits(reach, self.pool.order)
+            radius = (upper - lower) / 2
+            by_lower, by_upper = np.argsort(lower), np.argsort(upper)
+            starts, stops = lower[by_lower], upper[by_upper]
+            neighbours = starts.searchsorted(upper, "right") - stops.searchsorted(lower) - 1
+            error[rows] = radius @ neighbours / m**2
+            begun, ended = (np.append(0, radius[by].cumsum()) for by in (by_lower, by_upper))
+            for t in (point[rows] for point in points):
+                error[rows] += (begun[rank_among(starts, t)] - ended[rank_among(stops, t)]) * 2 / m
+        return error
+
+
+def products(of_rows: Floats, rows: Ints, of_atoms: Floats, picks: Ints) -> Floats:
+    """Dot products of rows with atoms, shaped as `MovingAtoms.values` asks."""
+    left, right = of_rows.take(rows.ravel(), axis=0), of_atoms.take(picks, axis=0)
+    return left @ right.T if rows.ndim == 2 else np.einsum("ij,ij->i", left, right)

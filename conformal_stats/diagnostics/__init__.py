@@ -1,0 +1,1 @@
+"""Bias and shift, the three checks, and measures of coverage. Arrays only."""

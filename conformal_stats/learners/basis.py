@@ -1,0 +1,121 @@
+"""An orthonormal basis for a design: the one cure for bad scaling and aliased columns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.blocks import blocks
+
+# R's tolerance, applied to a centred column so that a change of origin changes nothing.
+ALIAS_TOLERANCE = 1e-7
+# A column that varies by less than this share of its size varies by rounding alone.
+_ROUNDING = 1e-14
+# Cholesky squares the condition number, so it serves only tame designs.
+_TAME_CONDITION = 300.0
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The map z = (x − centre) @ transform, under which the weighted mean of z zᵀ is I.
+
+    `kept` are the columns that are not aliased with earlier ones; the other rows of
+    `transform` are zero. `spread` is each centred column's root mean square.
+    """
+
+    centre: Floats
+    transform: Floats
+    kept: Ints
+    spread: Floats
+    total_weight: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.kept)
+
+    def whiten(self, x: Floats) -> Floats:
+        z = np.empty((len(x), self.rank))
+        for block in blocks(*x.shape):
+            np.matmul(x[block] - self.centre, self.transform, out=z[block])
+        return z
+
+    def combine(self, x: Floats, coordinates: Floats) -> Floats:
+        """Return z @ coordinates, without forming z."""
+        slopes, values = self.transform @ coordinates, np.empty(len(x))
+        for block in blocks(*x.shape):
+            np.matmul(x[block] - self.centre, slopes, out=values[block])
+        return values
+
+    def project(self, x: Floats, weighted_values: Floats) -> Floats:
+        """Return the coordinates of the least squares fit to some values."""
+        sums = np.zeros(x.shape[1])
+        for block in blocks(*x.shape):
+            sums += weighted_values[block] @ (x[block] - self.centre)
+        return sums @ self.transform / self.total_weight
+
+    def to_coefficients(self) -> Floats:
+        """The matrix that turns coordinates into coefficients of the kept columns."""
+        matrix = self.transform.copy()
+        matrix[:1] -= self.centre @ self.transform
+        return matrix[self.kept]
+
+
+def find_basis(x: Floats, weights: Floats | None = None) -> Basis:
+    """Whiten a design, dropping each column that earlier ones already span."""
+    total = float(len(x) if weights is None else weights.sum())
+    centre = np.zeros(x.shape[1])
+    if x.shape[1] > 1 and (x[:, 0] == 1).all():
+        centre[1:] = (x[:, 1:].sum(axis=0) if weights is None else weights @ x[:, 1:]) / total
+
+    def centred(block: slice) -> Floats:
+        part = x[block] - centre
+        return part if weights is None else part * np.sqrt(weights[block, None])
+
+    gram = np.zeros((x.shape[1], x.shape[1]))
+    for block in blocks(len(x), x.shape[1], "Factorising"):
+        part = centred(block)
+        gram += part.T @ part
+    spread = np.sqrt(gram.diagonal() / total)
+    kept = np.flatnonzero(spread > _ROUNDING * np.abs(centre))
+    inverse = _cholesky_inverse(gram[kept][:, kept] / np.outer(spread[kept], spread[kept]) / total)
+    if inverse is None:
+        from scipy.linalg import solve_triangular
+
+        triangle: Any = np.zeros((0, len(kept)))
+        step = max(8192, 8 * len(kept))
+        for start in range(0, len(x), step):
+            part = centred(slice(start, start + step))[:, kept] / (spread[kept] * np.sqrt(total))
+            triangle = np.linalg.qr(np.vstack([triangle, part]), mode="r")
+        noise = _ROUNDING * np.abs(centre[kept]) / spread[kept]
+        triangle, free = _drop_aliased(triangle, np.maximum(ALIAS_TOLERANCE, noise))
+        kept = kept[free]
+        inverse = solve_triangular(triangle, np.eye(len(kept)))
+    transform = np.zeros((x.shape[1], len(kept)))
+    transform[kept] = inverse / spread[kept, None]
+    return Basis(centre, transform, kept, spread, total)
+
+
+def _cholesky_inverse(correlation: Floats) -> Floats | None:
+    try:
+        inverse = np.linalg.inv(np.linalg.cholesky(correlation)).T
+    except np.linalg.LinAlgError:
+        return None
+    return inverse if np.sum(inverse**2) <= _TAME_CONDITION**2 else None
+
+
+def _drop_aliased(triangle: Floats, tolerances: Floats) -> tuple[Floats, list[int]]:
+    """Delete aliased columns from a QR factor, from left to right."""
+    from scipy.linalg import qr_delete
+
+    free, position = list(range(triangle.shape[1])), 0
+    rotation = np.eye(len(triangle), order="F")
+    while position < min(triangle.shape):
+        if abs(triangle[position, position]) > tolerances[free[position]]:
+            position += 1
+            continue
+        rotation, triangle = qr_delete(
+            rotation, triangle, position, which="col", overwrite_qr=True, check_finite=False
+        )
+        del free[position]
+    return triangle[:position, :position], free[:position]

@@ -1,0 +1,1 @@
+"""What users hold: labelled views of the layers below."""
