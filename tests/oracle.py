@@ -94,7 +94,9 @@ def bounds(means, units, scores, level, kind, support=(-np.inf, np.inf), discret
 
 
 def median(matrix, support):
-    return np.floor(order_statistic(matrix, math.ceil(matrix.shape[1] / 2)) + 0.5 + 1e-8).clip(*support)
+    return np.floor(order_statistic(matrix, math.ceil(matrix.shape[1] / 2)) + 0.5 + 1e-8).clip(
+        *support
+    )
 
 
 def envelope(matrix, y):

@@ -68,7 +68,12 @@ def test_equals_refits(family, method, score, trouble):
     q_minus, q, q_plus, pv = oracle.envelope(matrix, new["y"])
     if discrete:
         pv[new["y"] == oracle.median(matrix, support)] = 1
-    for ours, theirs in ((dist.q_minus, q_minus), (dist.q, q), (dist.q_plus, q_plus), (dist.pv, pv)):
+    for ours, theirs in (
+        (dist.q_minus, q_minus),
+        (dist.q, q),
+        (dist.q_plus, q_plus),
+        (dist.pv, pv),
+    ):
         assert_allclose(ours(new["y"]), theirs, 1e-12)
 
     matrix = (np.floor(matrix + 0.5 + 1e-8) if discrete else matrix).clip(*support)
@@ -142,7 +147,9 @@ def test_held_out_intervals_use_the_other_scores(family, method):
     data, (arguments, held) = simulate(family, N, 8), PLANS[method]
     fit = cs.conformal("y ~ x0 + x1", data, family, method=method, **arguments)
     x, rows = design(data), np.concatenate(held)
-    means, units, scores = oracle.atoms(x, data["y"].to_numpy(), x, FAMILIES[family], "pearson", held)
+    means, units, scores = oracle.atoms(
+        x, data["y"].to_numpy(), x, FAMILIES[family], "pearson", held
+    )
     support, crps = (-np.inf if family == "gaussian" else 0, np.inf), []
     for kind in KINDS:
         table = fit.predict(level=0.8, interval=kind)
@@ -178,7 +185,9 @@ def test_binomial_keeps_labels_under_the_cutoff():
 def test_groups_see_only_their_own_atoms():
     data, new = simulate("gaussian", N, 11), simulate("gaussian", 12, 12)
     y, held = data["y"].to_numpy(), PLANS["jackknife+"][1]
-    means, units, scores = oracle.atoms(design(data), y, design(new), FAMILIES["gaussian"], "", held)
+    means, units, scores = oracle.atoms(
+        design(data), y, design(new), FAMILIES["gaussian"], "", held
+    )
     table = cs.conformal("y ~ x0 + x1", data, by="g").predict(new, 0.8)
     for group in "ab":
         rows, atoms = (new["g"] == group).to_numpy(), (data["g"] == group).to_numpy()
@@ -215,4 +224,4 @@ def test_cqr_equals_its_definition(method):
     k = 22 * (lows.shape[1] + 1) // 100
     fit = cs.conformal("y ~ x0 + x1", data, method=method, score="cqr", **arguments)
     expected = np.column_stack([lows[:, k - 1], highs[:, -k]])
-    assert_allclose(ends(fit.predict(new, 0.78)), expected, atol=0.01)
+    assert_allclose(ends(fit.predict(new, 0.78)), expected, atol=1e-4)

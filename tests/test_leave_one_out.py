@@ -97,11 +97,15 @@ def test_count_term_equals_its_sum(alpha):
     assert_allclose(dispersion.count_term(y, alpha), expected, 1e-10, 1e-10)
 
 
-@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial"])
+@pytest.mark.parametrize(
+    "family", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial"]
+)
 def test_ordinary_data_needs_no_refits(family, monkeypatch):
     refits = []
     plain = leave_one_out.fit_linear
-    monkeypatch.setattr(leave_one_out, "fit_linear", lambda *a, **k: refits.append(1) or plain(*a, **k))
+    monkeypatch.setattr(
+        leave_one_out, "fit_linear", lambda *a, **k: refits.append(1) or plain(*a, **k)
+    )
     cs.conformal(FORMULA, simulate(family, 1000, 3, p=4), family)
     assert not refits
 
@@ -123,4 +127,6 @@ def test_a_group_of_zeros_leaves_the_other_rows_exact():
     data.loc[:99, ["g", "y"]] = "c", 0
     with warnings.catch_warnings(action="ignore", category=cs.ConformalWarning):
         fit = cs.conformal("y ~ x0 + g", data, "poisson")
-    assert_allclose(fit.scores[100:], cs.conformal("y ~ x0 + g", data[100:], "poisson").scores, 0, 1e-5)
+    assert_allclose(
+        fit.scores[100:], cs.conformal("y ~ x0 + g", data[100:], "poisson").scores, 0, 1e-5
+    )

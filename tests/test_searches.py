@@ -62,7 +62,9 @@ def test_order_statistics_and_counts(case):
 def test_crps(case):
     dist, y = build(case, 1500)
     forecast, rows = dist._forecast, np.arange(0, 60, 6)
-    matrix = forecast.support.nearest(forecast.atoms.matrix(rows), forecast.atoms.centre[rows, None])
+    matrix = forecast.support.nearest(
+        forecast.atoms.matrix(rows), forecast.atoms.centre[rows, None]
+    )
     for at in (y, y - 2.3):
         assert_allclose(dist.crps(at)[rows], oracle.crps(matrix, at[rows]), 1e-9)
 
@@ -77,7 +79,9 @@ def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     quick = atoms.quick_crps(y, support.lowest)
     taken = ~np.isnan(quick)
     assert taken.mean() > 0.5
-    assert (np.abs(quick - exact) <= crps.shortcut_allowance(atoms.pool.scores) * atoms.unit)[taken].all()
+    assert (np.abs(quick - exact) <= crps.shortcut_allowance(atoms.pool.scores) * atoms.unit)[
+        taken
+    ].all()
 
 
 @pytest.mark.parametrize("case", ["gaussian", "poisson", "full", "cv+"])
@@ -92,5 +96,7 @@ def test_fold_predictions_in_batches(monkeypatch):
     expected = whole.interval(), whole.pv(y), whole.crps(y)
     monkeypatch.setattr(folds, "_HELD_CELLS", 700)
     batched = build("cv+", 300)[0]
-    for ours, theirs in zip((batched.interval(), batched.pv(y), batched.crps(y)), expected, strict=True):
+    for ours, theirs in zip(
+        (batched.interval(), batched.pv(y), batched.crps(y)), expected, strict=True
+    ):
         assert_allclose(ours, theirs)

@@ -9,7 +9,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError
 from conformal_stats.learners.basis import Basis, find_basis
 from conformal_stats.learners.families import Family
-from conformal_stats.learners.likelihood import Likelihood, maximise
+from conformal_stats.learners.likelihood import NUDGE, Likelihood, maximise, weighted_gram
 from conformal_stats.learners.rows import Rows
 
 
@@ -52,16 +52,27 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
     else:
         start = _coordinates_of(problem, near)
     coordinates, excess, converged = maximise(problem, start)
-    edge = int(problem.at_edge(problem.eta(coordinates)).sum())
+    edge = _separated_rows(problem, problem.eta(coordinates))
     return LinearFit(basis, coordinates, family.held_at(excess), converged, edge)
 
 
+def _separated_rows(problem: Likelihood, eta: Floats) -> int:
+    """Count the rows at the edge, if only the nudge keeps some coefficient finite."""
+    edge = int(problem.at_edge(eta).sum())
+    if edge == 0 or problem.rows.x.shape[1] == 0:
+        return 0
+    information = weighted_gram(problem.rows.x, problem.expected_curvature(eta))
+    total = problem.rows.weighted(np.ones(len(eta))).sum()
+    return edge if np.linalg.eigvalsh(information / total)[0] < 1e3 * NUDGE else 0
+
+
 def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = None) -> Floats:
-    z, offset = problem.rows.x, problem.rows.offset
-    weighted = z.T if weights is None else z.T * weights
-    return np.linalg.lstsq(weighted @ z, weighted @ (eta - (0 if offset is None else offset)), -1)[
-        0
-    ]
+    """Regress a linear predictor on the design, which is orthonormal under its own weights."""
+    rows = problem.rows
+    eta = eta if rows.offset is None else eta - rows.offset
+    if weights is None:
+        return rows.weighted(eta) @ rows.x / rows.weighted(np.ones(len(eta))).sum()
+    return np.linalg.lstsq(weighted_gram(rows.x, weights), (weights * eta) @ rows.x, -1)[0]
 
 
 def _first_guess(problem: Likelihood) -> Floats:

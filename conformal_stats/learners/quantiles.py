@@ -39,7 +39,31 @@ def fit_quantile(
     basis = find_basis(x)
     # QuantReg's tolerances are absolute.
     size = float(np.abs(y).mean()) or 1.0
+    z, y = basis.whiten(x), y / size
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        model = QuantReg(y / size, np.asfortranarray(basis.whiten(x)), hasconst=False)
-        coordinates = size * model.fit(probability, vcov="iid", p_tol=1e-5).params
+        rough = QuantReg(y, z, hasconst=False).fit(probability, vcov="iid", p_tol=1e-3).params
+    coordinates = size * _finish(z, y, probability, rough)
     return lambda new: basis.combine(new, coordinates)
+
+
+def _finish(z: Floats, y: Floats, probability: float, rough: Floats) -> Floats:
+    """Reach the exact optimum, which QuantReg's reweighting nears slowly and may stall before.
+
+    Only the rows near the rough fit enter a linear programme. The others keep their side, and
+    if one turns out to change it, more rows enter.
+    """
+    from scipy.optimize import linprog
+
+    residuals = y - z @ rough
+    nearest = np.argsort(np.abs(residuals))
+    count = int(np.sqrt(z.size)) + 20
+    while True:
+        free, pulls = nearest[:count], probability - (residuals < 0)
+        pulls[free] = 0.0
+        limits = probability - 1, probability
+        dual = linprog(-y[free], A_eq=z[free].T, b_eq=-pulls @ z, bounds=limits)
+        if dual.success and (pulls * (y + z @ dual.eqlin.marginals) >= -1e-9).all():
+            return -dual.eqlin.marginals
+        if count >= len(y):
+            return rough
+        count *= 3
