@@ -122,7 +122,11 @@ SPLIT = {"method": "split", "seed": 1}
         ({"score": "cqr", **SPLIT}, lambda fit: fit.distribution(DATA), "distribution"),
         ({"score": "cqr", **SPLIT}, lambda fit: fit.homeostasis(), "homeostasis"),
         ({"score": "cqr", **SPLIT}, lambda fit: fit.under_shift(), "under_shift"),
-        ({"score": "cqr", **SPLIT}, lambda fit: fit.predict(DATA, 0.9, "equal-tailed"), "symmetric"),
+        (
+            {"score": "cqr", **SPLIT},
+            lambda fit: fit.predict(DATA, 0.9, "equal-tailed"),
+            "symmetric",
+        ),
         ({"by": "g", **SPLIT}, lambda fit: fit.under_shift(), r"update\(by=None\)"),
         ({}, lambda fit: fit.under_shift(), r'update\(method="split"'),
         (SPLIT, lambda fit: fit.under_shift(DATA, debias=True).distribution(), "debias"),

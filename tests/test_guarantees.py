@@ -20,7 +20,9 @@ def misfit(family, rng, n):
     return pd.DataFrame({"x": x, "y": y})
 
 
-@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial", "negative_binomial", "gamma"])
+@pytest.mark.parametrize(
+    "family", ["gaussian", "poisson", "binomial", "negative_binomial", "gamma"]
+)
 def test_every_method_covers_under_a_wrong_model(family):
     methods = {
         "jackknife+": {},

@@ -21,7 +21,9 @@ def text(result):
 @pytest.mark.parametrize("method", ["split", "jackknife+"])
 def test_closed_forms(method, fitted_reference):
     held = np.arange(200) < 80
-    fit = cs.conformal("y ~ z", DATA, method=method, calibration=held if method == "split" else None)
+    fit = cs.conformal(
+        "y ~ z", DATA, method=method, calibration=held if method == "split" else None
+    )
     result = fit.homeostasis(NEW, "y ~ z + w" if fitted_reference else linear.mean)
     beta = np.linalg.lstsq(design(DATA, "zw"), DATA["y"], None)[0][2] if fitted_reference else 2
     z, w, new_z = design(DATA, "z"), DATA["w"].to_numpy(), design(NEW, "z")
@@ -48,7 +50,9 @@ def test_net_is_zero_at_the_mean_calibration_row():
 
 
 @pytest.mark.parametrize("method", ["split", "jackknife+", "cv+"])
-@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial"])
+@pytest.mark.parametrize(
+    "family", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial"]
+)
 def test_a_right_model_has_no_bias(family, method):
     fit = cs.conformal("y ~ x0 + x1", simulate(family, 200, 1), family, method=method, seed=1)
     result = fit.homeostasis(simulate(family, 50, 2), "y ~ x0 + x1")
@@ -168,7 +172,11 @@ def test_a_learner_is_judged_by_its_held_out_errors():
 
 @pytest.mark.parametrize(
     ("reference", "message"),
-    [("z ~ w", "must model"), (3, "must be a formula"), (lambda rows: [1, 2], "one value for each")],
+    [
+        ("z ~ w", "must model"),
+        (3, "must be a formula"),
+        (lambda rows: [1, 2], "one value for each"),
+    ],
 )
 def test_bad_references(reference, message):
     with pytest.raises(cs.ConformalError, match=message):

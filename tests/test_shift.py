@@ -28,7 +28,9 @@ def weighted_quantile(scores, weights, own, level):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("rho", "divergence"), [(0, "kl"), (0.01, "kl"), (0.03, "tv"), (0.02, "chi2")])
+@pytest.mark.parametrize(
+    ("rho", "divergence"), [(0, "kl"), (0.01, "kl"), (0.03, "tv"), (0.02, "chi2")]
+)
 def test_formula_one_by_brute_force(rho, divergence, kind):
     shifted = FIT.under_shift(ratio=tilt, rho=rho, divergence=divergence)
     table, level = shifted.predict(NEW, 0.8, kind), shifted.inflated_level(0.8)
@@ -110,7 +112,9 @@ def test_debiased_equals_its_definition(kind):
         for j in range(len(rows)):
             others = np.arange(len(NEW)) != j
             p = np.array(source) @ weights / weights.sum() + target[:, others].mean(axis=1)
-            stays = np.minimum.accumulate(p[::-1])[::-1] >= (level if symmetric else (1 + level) / 2)
+            stays = np.minimum.accumulate(p[::-1])[::-1] >= (
+                level if symmetric else (1 + level) / 2
+            )
             expected = table["fit"].iloc[j] + side * steps[stays].min(initial=np.inf)
             assert table[end].iloc[j] == pytest.approx(expected)
 
@@ -147,7 +151,9 @@ def test_coverage_where_the_spread_depends_on_x():
         "wrong ratio": remedy(ratio=wrong, debias=True),
         "wrong scores": remedy(ratio=true, debias="~ 1"),
     }
-    study = cs.coverage_study(spread_design, models, reps=25, level=0.9, interval="symmetric", seed=1)
+    study = cs.coverage_study(
+        spread_design, models, reps=25, level=0.9, interval="symmetric", seed=1
+    )
     assert study.failures.empty
     assert (study.table["coverage"][:2] < 0.83).all()
     assert study.table["coverage"][2:].between(0.88, 0.92).all()
@@ -202,7 +208,10 @@ def test_ratios_are_not_learned_from_calibration_rows():
 def test_effective_size_and_divergence():
     rng = np.random.default_rng(11)
     data = pd.DataFrame(rng.normal(size=(20_000, 2)), columns=["x", "y"])
-    fit, target = cs.conformal("y ~ x", data, method="split", seed=1), {"x": rng.normal(0.6, 1, 5000)}
+    fit, target = (
+        cs.conformal("y ~ x", data, method="split", seed=1),
+        {"x": rng.normal(0.6, 1, 5000)},
+    )
     for shifted in (fit.under_shift(target), fit.under_shift(ratio=lambda d: np.exp(0.6 * d["x"]))):
         assert shifted.covariate_divergence == pytest.approx(0.18, abs=0.02)
         assert shifted.effective_size == pytest.approx(10_000 * np.exp(-0.36), rel=0.05)

@@ -40,6 +40,10 @@ class Forecast:
     support: Support
     about_fit: bool = False
 
+    @property
+    def usual_kind(self) -> str:
+        return "symmetric" if self.about_fit else "equal-tailed"
+
     def working_alpha(self, alpha: Fraction) -> Fraction | float:
         """The α at which to build an interval that must miss at most `alpha`."""
         return alpha
@@ -56,7 +60,7 @@ class Forecast:
         fell_back = np.zeros(size, dtype=bool)
         if kind is None and not self.about_fit and not isinstance(alpha, np.ndarray):
             fell_back |= (count < rows_needed(alpha / 2)) & (count >= rows_needed(alpha))
-        kind = kind or ("symmetric" if self.about_fit else "equal-tailed")
+        kind = kind or self.usual_kind
         (tails, sides), centre = INTERVALS[kind], self.atoms.centre
         ends, unbounded = [], np.zeros(size, dtype=bool)
         for side in (-1, 1):

@@ -9,17 +9,22 @@ from conformal_stats.errors import ConformalError
 
 BLUE, ORANGE, GREY, PALE = "#1f5a96", "#d9791f", "#707070", "#c9daec"
 _COLOURS = (BLUE, ORANGE, "#2f7f5f", "#8e4585", "#b03a3a", "#7a6a20")
-_DASHES = ("-", "--", "-.", ":")
+_DASHES = ("-", "--", "-.", ":", (0, (7, 1.5, 1, 1.5, 1, 1.5)), (0, (1, 3)))
 _MARKERS = "osD^vP"
 
 
 def style(number: int) -> dict[str, Any]:
     """Styles that differ in dashes as well as colour, for greyscale."""
-    return {"color": _COLOURS[number % 6], "linestyle": _DASHES[number % 4]}
+    return {"color": _COLOURS[number % 6], "linestyle": _DASHES[number % 6]}
 
 
 def marker(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[number % 6], "marker": _MARKERS[number % 6]}
+
+
+def bars(number: int) -> dict[str, Any]:
+    colour, hatch = _COLOURS[number % 6], ("", "////", "....", "xxxx")[number % 4]
+    return {"color": "white" if hatch else colour, "edgecolor": colour, "hatch": hatch}
 
 
 def plain(text: object) -> str:

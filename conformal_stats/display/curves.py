@@ -89,10 +89,7 @@ def draw_overlay(curves: dict[Any, Curve], ax: Any) -> Any:
         if curve.discrete:
             width = _bar_width(curve) / len(curves)
             at = curve.y + (number - (len(curves) - 1) / 2) * width
-            colour, hatch = canvas.style(number)["color"], ("", "////", "....", "xxxx")[number % 4]
-            fill = "white" if hatch else colour
-            options = {"color": fill, "edgecolor": colour, "hatch": hatch, "linewidth": 0.7}
-            ax.bar(at, curve.pv, width, label=plain(name), **options)
+            ax.bar(at, curve.pv, width, label=plain(name), linewidth=0.7, **canvas.bars(number))
         else:
             ax.plot(curve.y, curve.pv, label=plain(name), **canvas.style(number))
     ax.set_ylim(0, 1.05)

@@ -18,8 +18,6 @@ def _histograms(ax: Any, first: Floats, second: Floats, names: list[str], least:
     """Overlay two samples as shares, on bins that span at least `least`."""
     low, high = canvas.finite_range(*(np.quantile(v, (0.002, 0.998)) for v in (first, second)))
     middle, half = (low + high) / 2, max(high - low, least) / 2
-    if max(np.ptp(first), np.ptp(second), abs(first[0] - second[0])) < 1e-6 * least:
-        half = least / 2
     count = int(np.clip(2.5 * np.sqrt(min(len(first), len(second))), 14, 40)) | 1
     bins = np.linspace(middle - half, middle + half, count + 1)
     for values, name, look in zip((first, second), names, (_FILLED, _OUTLINED), strict=True):
@@ -39,7 +37,7 @@ def draw_cancellation(
     left, right = axes = canvas.panels(ax, 2)
     names = ["shifts of the calibration rows", "−bias at the new rows"]
     _histograms(left, shifts, -table["bias"].to_numpy(), names, noise)
-    canvas.label(left, f"units of {response}", "share of rows", "Alike, they cancel")
+    canvas.label(left, f"units of {response}", "share of rows", "Bias cancels if the two are alike")
     shown = table.iloc[:: max(len(table) // 2000, 1)]
     right.scatter(-shown["bias"], shown["coverage"], s=10, color=BLUE, alpha=0.5, linewidths=0)
     _mark_level(right.axhline, level)
@@ -113,9 +111,7 @@ def draw_study(table: pd.DataFrame, level: float, ax: Any) -> Any:
         heights += (number - (len(scenarios) - 1) / 2) * thickness
         errors = 2 * part["se"].fillna(0)
         left.errorbar(part["coverage"], heights, xerr=errors, ls="", label=plain(scenario), **look)
-        hatch = ("", "////", "....", "xxxx")[number % 4]
-        fill = {"color": "white" if hatch else look["color"], "edgecolor": look["color"]}
-        _bars(right, heights, part["width"].to_numpy(), 0.9 * thickness, hatch=hatch, **fill)
+        _bars(right, heights, part["width"].to_numpy(), 0.9 * thickness, **canvas.bars(number))
     _mark_level(left.axvline, level)
     canvas.name_rows(left, models)
     canvas.label(left, "coverage, ± 2 standard errors")

@@ -14,6 +14,7 @@ from conformal_stats.storage import Stored
 
 _WIDTH = 88
 _MOST_ROWS = 60
+_SHARES = ("coverage", "above_0", "below_0", "unbounded")
 # Inherited colours suit light and dark themes alike.
 _RULE = "border:0;border-{}:1px solid rgba(128,128,128,.6);"
 _CELL = "padding:.15em .7em;background:none;color:inherit;"
@@ -52,11 +53,15 @@ def _column(values: pd.Series) -> list[str]:
     if values.name == "pvalue":
         return ["<0.0001" if p < 1e-4 else "" if p != p else f"{p:.4f}" for p in values]
     sizes = [abs(v) for v in values if isinstance(v, float) and math.isfinite(v) and v]
-    if values.dtype.kind != "f" or not sizes or not 1e-4 <= min(sizes) <= max(sizes) < 1e9:
+    if values.dtype.kind != "f" or not sizes or not 1e-4 <= max(sizes) < 1e9:
         return [number(value) for value in values]
-    decimals = max(3 - math.floor(math.log10(max(sizes))), 1 - math.floor(math.log10(min(sizes))))
-    decimals = 3 if str(values.name).startswith("coverage") else max(decimals, 0)
-    return ["" if value != value else f"{value:,.{decimals}f}" for value in values]
+    largest, least = (math.floor(math.log10(size)) for size in (max(sizes), min(sizes)))
+    # Four digits of every coefficient; of other columns, four of the largest.
+    decimals = max(3 - (least if values.name in ("estimate", "std_error") else largest), 0)
+    decimals = 3 if str(values.name).startswith(_SHARES) else decimals
+    if decimals + max(largest, 0) > 8:
+        return [number(value) for value in values]
+    return ["" if value != value else f"{value:z,.{decimals}f}" for value in values]
 
 
 def _cells(frame: pd.DataFrame) -> list[list[str]]:

@@ -85,7 +85,7 @@ def statsmodels_results(inference: Inference, rows: Rows, response: Any, design:
             model.weights = rows.weighted(model.family.weights(model.mu))
             results = glm.GLMResults(model, *estimates, inference.scale)
             results.method, results.converged = "newton", inference.fit.converged
-            results.fit_history = {"iteration": 0}
+            results.fit_history = {"iteration": inference.fit.iterations}
             return glm.GLMResultsWrapper(results)
         response = response if rows.offset is None else response - rows.offset
         if rows.weights is None:

@@ -22,6 +22,7 @@ class LinearFit:
     family: Family
     converged: bool = True
     rows_at_edge: int = 0
+    iterations: int = 0
 
     def eta(self, rows: Rows) -> Floats:
         return rows.plus_offset(self.basis.combine(rows.x, self.coordinates))
@@ -48,12 +49,12 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
 
     problem = Likelihood(replace(rows, x=basis.whiten(rows.x)), y, family)
     if near is None:
-        start = _statsmodels_solution(problem, _first_guess(problem))
+        start, iterations = _statsmodels_solution(problem, _first_guess(problem))
     else:
-        start = _coordinates_of(problem, near)
+        start, iterations = _coordinates_of(problem, near), 0
     coordinates, excess, converged = maximise(problem, start)
     edge = _separated_rows(problem, problem.eta(coordinates))
-    return LinearFit(basis, coordinates, family.held_at(excess), converged, edge)
+    return LinearFit(basis, coordinates, family.held_at(excess), converged, edge, iterations)
 
 
 def _separated_rows(problem: Likelihood, eta: Floats) -> int:
@@ -95,20 +96,21 @@ def _first_guess(problem: Likelihood) -> Floats:
     )
 
 
-def _statsmodels_solution(problem: Likelihood, start: Floats) -> Floats:
+def _statsmodels_solution(problem: Likelihood, start: Floats) -> tuple[Floats, int]:
     """Let statsmodels fit. Its Newton steps are undamped, so keep `start` if they diverge."""
     from statsmodels.genmod.generalized_linear_model import GLM
 
     rows = problem.rows
     if len(start) == 0:
-        return start
+        return start, 0
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         family = problem.family.to_statsmodels()
         model = GLM(
             problem.response, rows.x, family, rows.offset, var_weights=rows.weights, hasconst=False
         )
         try:
-            found = model.fit(start, maxiter=10, method="newton", skip_hessian=True).params
+            found = model.fit(start, maxiter=10, method="newton", skip_hessian=True)
         except (np.linalg.LinAlgError, ValueError):
-            return start
-        return found if problem.loss(found) <= problem.loss(start) else start
+            return start, 0
+        better = problem.loss(found.params) <= problem.loss(start)
+    return found.params if better else start, found.fit_history["iteration"]

@@ -140,7 +140,7 @@ class Diagnosis:
         if outcomes["covariates"].failed:
             old, new = np.split(variables.values, [len(self.old)])
             beyond = share_beyond_overlap(old, new, len(old) // 2, float(self.alpha) / 2)
-        noiseless = self.noiseless
+        noiseless, named = self.noiseless, {*fitted.reader.predictors, *reference.variables}
         shifts = noiseless.y[noiseless.scored] - noiseless.held_mean
         return {
             "level": float(1 - self.alpha),
@@ -149,6 +149,9 @@ class Diagnosis:
             "has_new": self.has_new,
             "verdict": checks.verdict(outcomes, fitted.family.discrete, reference.given),
             "variables": [str(name) for name in variables.names],
+            "unnamed": []
+            if reference.function
+            else [str(n) for n in variables.names if n not in named],
             "moved": [
                 [str(variables.names[i]) for i in own] for own in outcomes["covariates"].moved
             ],

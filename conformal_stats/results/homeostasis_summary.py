@@ -129,15 +129,20 @@ def _next_steps(fitted: Fitted, facts: dict[str, Any], failed: set[str]) -> str:
     steps = []
     if not facts["has_new"]:
         steps.append("Pass the new rows, as fit.homeostasis(new), to test them for a shift.")
+    if facts["unnamed"]:
+        steps.append(
+            f"The scores are related to {listing(facts['unnamed'])}, which neither formula has: "
+            "consider a `reference` that does."
+        )
     if "model" in failed:
         gain = "may restore coverage" if "covariates" in failed else "would narrow the intervals"
         steps.append(f"A formula nearer the reference {gain}.")
     if "covariates" in failed and facts["verdict"] != "right model":
         if fitted.family.power and fitted.score == "residual" and not fitted.family.is_binomial:
             steps.append('score="pearson" lets the width follow the mean.')
-        elif "errors" in failed:
+        elif "errors" in failed and not facts["unnamed"]:
             steps.append("`scale` lets the width follow the spread.")
-        if not facts["reference_given"]:
+        if not facts["reference_given"] and not facts["unnamed"]:
             steps.append("Name a `reference` with every variable that may matter.")
         steps.append(_reweighting(fitted, facts["beyond_overlap"]))
     return " ".join(["Next:", *steps]) if steps else ""

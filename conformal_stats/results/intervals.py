@@ -27,8 +27,7 @@ def warned_bounds(
     """Build intervals, and warn where the calibration rows were too few for them."""
     bounds = forecast.interval(alpha, check_interval(reader, interval))
     if bounds.fell_back.any() or bounds.unbounded.any():
-        kind = interval or ("symmetric" if forecast.about_fit else "equal-tailed")
-        warn(_explain(reader, forecast, cases, bounds, alpha, kind))
+        warn(_explain(reader, forecast, cases, bounds, alpha, interval or forecast.usual_kind))
     return bounds
 
 

@@ -196,7 +196,11 @@ class ShiftedFit(Predictor, kind="shifted fit"):
 
     @public
     def sensitivity(
-        self, newdata: Any = None, rho: Sequence[float] | None = None, level: float = 0.95
+        self,
+        newdata: Any = None,
+        rho: Sequence[float] | None = None,
+        level: float = 0.95,
+        interval: str | None = None,
     ) -> PlottedTable:
         """Show what each radius costs.
 
@@ -207,6 +211,8 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         rho : sequence of float, optional
             By default, ten radii from 0 to 0.1.
         level : float, default 0.95
+        interval : str, optional
+            As in `predict`, but one kind serves all radii.
 
         Returns
         -------
@@ -227,10 +233,10 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         alpha, (cases, forecast) = miscoverage(level), self._subjects(newdata)
         if len(cases.rows) == 0:
             raise ConformalError("`newdata` has no complete rows. Give at least one.")
-        lines = {}
+        lines, kind = {}, check_interval(self._fitted.reader, interval) or forecast.usual_kind
         for radius in _RADII if rho is None else np.atleast_1d(rho).tolist():
             working = Ball.of(self._divergence, radius).working_alpha(alpha)
-            bounds = forecast.interval_at(working, None)
+            bounds = forecast.interval_at(working, kind)
             width = np.median(widths(bounds.lower, bounds.upper, self._fitted.family.discrete))
             lines[float(radius)] = float(1 - working), width, bounds.unbounded.mean()
         columns = ["inflated_level", "width", "unbounded"]

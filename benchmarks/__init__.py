@@ -1,0 +1,1 @@
+"""Timings beside the peers, and the papers' simulations at full size."""
