@@ -12,7 +12,9 @@ os.environ["MPLBACKEND"] = "Agg"
 from benchmarks import calls, papers, shapes, targets
 
 PARTS = {"targets": targets, "calls": calls, "shapes": shapes, "papers": papers}
-PACKAGES = "numpy scipy pandas statsmodels patsy scikit-learn mapie crepes crepes-weighted online-cp"
+PACKAGES = (
+    "numpy scipy pandas statsmodels patsy scikit-learn mapie crepes crepes-weighted online-cp"
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")

@@ -10,7 +10,17 @@ from sklearn.linear_model import Ridge
 
 import conformal_stats as cs
 from benchmarks import peers
-from benchmarks.measure import duration, figure, formula, frames, header, memory, peak_bytes, row, seconds
+from benchmarks.measure import (
+    duration,
+    figure,
+    formula,
+    frames,
+    header,
+    memory,
+    peak_bytes,
+    row,
+    seconds,
+)
 from benchmarks.targets import SPLIT, tilt
 
 SIZES = (100, 10_000, 1_000_000)
@@ -123,7 +133,9 @@ CALLS = [
 
 
 def report(only):
-    yield header("call", *(f"n = {n:,}" for n in SIZES), "memory at 10,000 and 1,000,000", "speed-up")
+    yield header(
+        "call", *(f"n = {n:,}" for n in SIZES), "memory at 10,000 and 1,000,000", "speed-up"
+    )
     for name, work, needs, family, peer in CALLS:
         if only not in name:
             continue

@@ -75,10 +75,15 @@ def robust_shift():
             )
             sets = [method.predict(target, 0.9, "symmetric") for method in methods]
             results.append(
-                [(new["y"].between(s.lower, s.upper).mean(), (s.upper - s.lower).median()) for s in sets]
+                [
+                    (new["y"].between(s.lower, s.upper).mean(), (s.upper - s.lower).median())
+                    for s in sets
+                ]
             )
         coverage, width = np.mean(results, axis=0)[:, 0], np.median(results, axis=0)[:, 1]
-        yield row(f"η = {eta}", *(f"{c:.3f} ({w:.2f})" for c, w in zip(coverage, width, strict=True)))
+        yield row(
+            f"η = {eta}", *(f"{c:.3f} ({w:.2f})" for c, w in zip(coverage, width, strict=True))
+        )
 
 
 def report(only):

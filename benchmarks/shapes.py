@@ -6,7 +6,17 @@ import numpy as np
 
 import conformal_stats as cs
 from benchmarks import peers
-from benchmarks.measure import duration, figure, formula, frames, header, memory, peak_bytes, row, seconds
+from benchmarks.measure import (
+    duration,
+    figure,
+    formula,
+    frames,
+    header,
+    memory,
+    peak_bytes,
+    row,
+    seconds,
+)
 
 PLAIN = formula()
 
@@ -25,7 +35,9 @@ def levels(rows, rng):
 
 
 def heavy(rows, rng):
-    return rows.assign(x0=rng.standard_t(2, len(rows)), y=rows["y"] + rng.standard_cauchy(len(rows)))
+    return rows.assign(
+        x0=rng.standard_t(2, len(rows)), y=rows["y"] + rng.standard_cauchy(len(rows))
+    )
 
 
 def tied(rows, rng):
@@ -46,7 +58,9 @@ SHAPES = {
     "200 predictors, Poisson": lambda n: changed(n, same, formula(200), "poisson", 200),
     "a factor with 500 levels": lambda n: changed(n, levels, "y ~ x0 + g"),
     "500 levels, Poisson": lambda n: changed(n, levels, "y ~ x0 + g", "poisson"),
-    "splines": lambda n: changed(n, same, "y ~ cr(x0, df=6) + cr(x1, df=6, constraints='center') - 1"),
+    "splines": lambda n: changed(
+        n, same, "y ~ cr(x0, df=6) + cr(x1, df=6, constraints='center') - 1"
+    ),
     "heavy tails": lambda n: changed(n, heavy),
     "heavy ties": lambda n: changed(n, tied, formula(3)),
     "rare counts": lambda n: changed(n, rare, family="poisson"),

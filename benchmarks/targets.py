@@ -11,7 +11,17 @@ from sklearn.linear_model import Ridge
 
 import conformal_stats as cs
 from benchmarks import peers
-from benchmarks.measure import duration, figure, formula, frames, header, memory, peak_bytes, row, seconds
+from benchmarks.measure import (
+    duration,
+    figure,
+    formula,
+    frames,
+    header,
+    memory,
+    peak_bytes,
+    row,
+    seconds,
+)
 from conformal_stats.formula import learn_design
 
 FORMULA = formula()

@@ -132,7 +132,8 @@ def _stream(seed: int) -> np.random.Generator:
     return np.random.default_rng([seed, 1])
 
 
-@dataclass(frozen=True)
+# Dask hashes the function that it is given.
+@dataclass(frozen=True, eq=False)
 class _Replicate:
     """One data set under every model. All models draw from equal streams, so share a split."""
 

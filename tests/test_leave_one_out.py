@@ -55,10 +55,25 @@ def test_linear_predictors(case, n):
         assert_allclose(left_out(fit, x, row), x @ beta, 0, 1e-6)
 
 
-def negative_binomial_fit(x, y):
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+def test_a_factor_with_many_levels(family):
+    data = simulate(family, 6000, 6).assign(g=np.arange(6000) % 24).eval("x0 = x0 + 1000")
+    fit, y = cs.conformal("y ~ x0 + factor(g)", data, family), data["y"].to_numpy(float)
+    x = fit.model.model.exog
+    tame = x - 1000 * (np.arange(25) == 1)
+    for row in hardest_rows(fit)[[0, 4, 6]]:
+        rest = np.delete(tame, row, 0), np.delete(y, row)
+        if family == "poisson":
+            beta = oracle.coefficients(*rest, FAMILIES["poisson"])
+        else:
+            beta = negative_binomial_fit(*rest, rounds=4)[0]
+        assert_allclose(left_out(fit, x, row), tame @ beta, 0, 1e-6)
+
+
+def negative_binomial_fit(x, y, rounds=10):
     """Maximum likelihood for the coefficients and α, by alternation."""
     alpha = 0.5
-    for _ in range(12):
+    for _ in range(rounds):
         beta = oracle.coefficients(x, y, sm.families.NegativeBinomial(alpha=alpha))
         mean = np.exp(x @ beta)
         if ((y - mean) ** 2 - y).sum() <= 0:

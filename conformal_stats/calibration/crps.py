@@ -49,8 +49,7 @@ def on_integers(atoms: "Atoms", y: Floats, support: Support) -> Floats:
             atoms.below(rows, edge - support.tolerance(edge, atoms.centre[rows]), 0) / atoms.total
         )
 
-    # Each search passes once over the scores, so a batch must be large to repay it.
-    batches = np.array_split(chosen, 1 + len(chosen) // max(20_000, int(atoms.count) // 8))
+    batches = np.array_split(chosen, 1 + len(chosen) // 20_000)
     for rows in progress(batches, len(batches), "CRPS"):
         start, stop = np.zeros(len(rows)), top[rows]
         left, right = cdf(rows, start), np.ones(len(rows))

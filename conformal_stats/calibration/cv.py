@@ -37,7 +37,11 @@ class CrossValidation(Calibration):
             self.held_mean[inside], self.held_unit[inside] = model.locate(rows.take(inside))
 
     def slack(self) -> Floats:
-        return 1 + np.abs(self.scores)
+        plan = self.plan
+        moves = self.rows.spread_x is not None or (
+            plan.score == "pearson" and plan.family.power > 0
+        )
+        return 1 + moves * np.abs(self.scores)
 
     def atoms_among(self, new: Rows, pool: Pool) -> Atoms:
         centre, unit = self.model.locate(new)

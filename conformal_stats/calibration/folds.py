@@ -14,14 +14,13 @@ from conformal_stats.calibration.fixed import FixedAtoms
 from conformal_stats.calibration.grouped import GroupedAtoms
 from conformal_stats.calibration.moving import MovingAtoms
 from conformal_stats.calibration.pool import Pool
+from conformal_stats.calibration.selection import SortedLists
 from conformal_stats.learners.rows import Rows
 
 Locate = Callable[[int, Rows], tuple[Floats, Floats]]
 
 # The most predictions, over rows and folds, that are held at once.
 _HELD_CELLS = 12 * 10**6
-# The selection by pivots ends once the k-th atom is among the next few of each fold.
-_NEXT_FEW = 12
 
 
 def fold_atoms(
@@ -92,12 +91,12 @@ class FoldAtoms(MovingAtoms):
         return np.sum([part.average() * part.count for part in self._by_fold()], 0) / self.count
 
     def select(self, rows: Ints, picks: Ints, rank: int, k: int, side: int, fold: int) -> Floats:
-        if len(picks) < 80 * len(self.parts):
+        if len(picks) < 30 * len(self.parts):
             return super().select(rows, picks, rank, k, side, fold)
-        lists = [pool.ordered(fold) for pool in self.parts.values()]
+        lists = SortedLists([pool.ordered(fold) for pool in self.parts.values()], k)
         found, (means, units) = np.empty(len(rows)), self.traits
-        for block in blocks(len(rows), len(lists), "Ranking"):
-            found[block] = _kth_of_lists(lists, means[rows[block]], units[rows[block]], k)
+        for block in blocks(len(rows), 4 * len(self.parts), "Ranking"):
+            found[block] = lists.kth(means[rows[block]], units[rows[block]])
         return found
 
     def quick_crps(self, y: Floats, lowest: float) -> Floats:
@@ -115,44 +114,3 @@ class FoldAtoms(MovingAtoms):
             distance = crps.cross_distance(first_sums, second_sums, shifts, allowed)
             values -= distance * first.count * second.count
         return self.unit * values / self.count**2
-
-
-def _kth_of_lists(lists: list[Floats], means: Floats, units: Floats, k: int) -> Floats:
-    """Select from the union of sorted lists, each placed row by row, by narrowing brackets."""
-    sizes = np.array([len(scores) for scores in lists])
-    # Infinite padding lets a window run past the end of its list.
-    padded = np.concatenate([np.append(scores, np.full(_NEXT_FEW, np.inf)) for scores in lists])
-    origins = np.cumsum(sizes + _NEXT_FEW) - sizes - _NEXT_FEW
-    low, high = np.zeros(means.shape, dtype=np.intp), np.tile(sizes, (len(means), 1))
-    found = np.full(len(means), np.nan)
-    rows, attempt = np.arange(len(means) if k > _NEXT_FEW else 0), 0
-    while len(rows):
-        start, stop, each = low[rows], high[rows], np.arange(len(rows))
-        widths = stop - start
-        widest = widths.argmax(axis=1)
-        share = (k - start.sum(axis=1) - _NEXT_FEW / 2) / widths.sum(axis=1)
-        # Interpolation stalls when the lists lie far apart, so in time take turns with halving.
-        attempt += 1
-        share = 0.5 if attempt > 6 and attempt % 2 else share
-        place = start[each, widest] + (share * widths[each, widest]).astype(np.intp)
-        score = padded[origins[widest] + place]
-        pivot = means[rows, widest] + units[rows, widest] * score
-        t = (pivot[:, None] - means[rows]) / units[rows]
-        t[each, widest] = score
-        under, through = (
-            np.column_stack(
-                [scores.searchsorted(at, side) for scores, at in zip(lists, t.T, strict=True)]
-            ).clip(start, stop)
-            for side in ("left", "right")
-        )
-        too_high, too_low = under.sum(axis=1) >= k, through.sum(axis=1) < k
-        high[rows[too_high]], low[rows[too_low]] = under[too_high], through[too_low]
-        hit = ~too_high & ~too_low
-        found[rows[hit]] = pivot[hit]
-        rows = rows[~hit & (k - low[rows].sum(axis=1) > _NEXT_FEW)]
-    rows = np.flatnonzero(np.isnan(found))
-    window = padded[(origins + low[rows])[:, :, None] + np.arange(_NEXT_FEW)]
-    atoms = means[rows, :, None] + units[rows, :, None] * window
-    atoms = np.sort(atoms.reshape(len(rows), len(lists) * _NEXT_FEW), axis=1)
-    found[rows] = atoms[np.arange(len(rows)), k - low[rows].sum(axis=1) - 1]
-    return found

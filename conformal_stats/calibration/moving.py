@@ -9,7 +9,7 @@ from abc import abstractmethod
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.blocks import CELLS, blocks, progress
+from conformal_stats.blocks import CELLS, blocks
 from conformal_stats.calibration.crps import EXACT_CELLS, shortcut_allowance
 from conformal_stats.calibration.fixed import FixedAtoms
 from conformal_stats.calibration.pool import rank_among, rungs
@@ -55,18 +55,20 @@ class MovingAtoms(FixedAtoms):
         return found
 
     def below(self, rows: Ints, y: Floats, side: int) -> Floats:
-        if len(rows) * self.count <= CELLS // 4:
+        if len(rows) * self.count <= CELLS // 8:
             return self._count_all(rows, y, side)
-        counts, t = np.empty(len(rows), dtype=np.intp), self.score_of(rows, y)
-        for reach, asked in rungs(self.reach[rows]):
-            asked = asked[np.argsort(t[asked])]
-            # Tied questions are neighbours now, and need one answer.
-            fresh = np.append(True, t[asked[1:]] != t[asked[:-1]])
-            if not fresh.all():
-                fresh[1:] |= ~self._alike(rows[asked[1:]], rows[asked[:-1]], ~fresh[1:])
-            first = asked[fresh]
-            answers = self._count_near(rows[first], y[first], t[first], reach, side)
-            counts[asked] = answers[np.cumsum(fresh) - 1]
+        t = self.score_of(rows, y)
+        order = np.argsort(t)
+        # Tied questions are neighbours now, and need one answer.
+        fresh = np.append(True, t[order[1:]] != t[order[:-1]])
+        if not fresh.all():
+            fresh[1:] |= ~self._alike(rows[order[1:]], rows[order[:-1]], ~fresh[1:])
+        first = order[fresh]
+        answers, counts = np.empty(len(first), dtype=np.intp), np.empty(len(rows), dtype=np.intp)
+        for block in blocks(len(first), 32, "Counting"):
+            asked = first[block]
+            answers[block] = self._count_near(rows[asked], y[asked], t[asked], side)
+        counts[order] = answers[np.cumsum(fresh) - 1]
         return counts
 
     def _count_all(self, rows: Ints, y: Floats, side: int) -> Ints:
@@ -75,23 +77,27 @@ class MovingAtoms(FixedAtoms):
             counts[block] = (self.matrix(rows[block], side) < y[block, None]).sum(axis=1)
         return counts
 
-    def _count_near(self, rows: Ints, y: Floats, t: Floats, reach: float, side: int) -> Ints:
-        """Count for sorted t: an atom is in doubt only for the run of t within its range."""
-        order = self.pool.order
-        lower, upper = self.pool.limits(reach, order)
-        start, stop = t.searchsorted(lower), t.searchsorted(upper, "right")
-        doubtful = np.flatnonzero(stop > start)
-        lengths = (stop - start)[doubtful]
-        if lengths.sum() > len(rows) * self.count / 10:
-            return self._count_all(rows, y, side)
-        counts = np.bincount(stop, minlength=len(rows) + 1).cumsum()[:-1]
-        width = sum(trait[0].size for trait in self.traits) + 1
-        cuts = np.flatnonzero(np.diff(lengths.cumsum() // (2 * CELLS // width))) + 1
-        pieces = zip(np.split(doubtful, cuts), np.split(lengths, cuts), strict=True)
-        for atoms, runs in progress(pieces, len(cuts) + 1, "Counting"):
-            asked = np.arange(runs.sum()) + np.repeat(start[atoms] - runs.cumsum() + runs, runs)
-            values = self.values(rows[asked], np.repeat(order[atoms], runs), side, 0)
-            np.add.at(counts, asked[values < y[asked]], 1)
+    def _count_near(self, rows: Ints, y: Floats, t: Floats, side: int) -> Ints:
+        """In each class of atoms, only a run of scores around t is in doubt."""
+        reach, classes = np.fmin(self.reach[rows], 1e300) + 1e-300, self.pool.classes
+        starts, runs = np.empty((2, len(classes), len(rows)), dtype=np.intp)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for number, (slack, scores, _) in enumerate(classes):
+                starts[number] = scores.searchsorted(np.fmax(t - reach * slack, -np.inf))
+                runs[number] = scores.searchsorted(t + reach * slack, "right") - starts[number]
+        counts, crowded = starts.sum(axis=0), runs.sum(axis=0) > self.count / 10
+        counts[crowded], runs[:, crowded] = self._count_all(rows[crowded], y[crowded], side), 0
+        pairs = 2 * CELLS // (sum(trait[0].size for trait in self.traits) + 1)
+        for start, run, (_, _, places) in zip(starts, runs, classes, strict=True):
+            doubtful = np.flatnonzero(run)
+            cuts = np.flatnonzero(np.diff(run[doubtful].cumsum() // pairs)) + 1
+            for asked in np.split(doubtful, cuts) if len(doubtful) else ():
+                lengths = run[asked]
+                firsts = lengths.cumsum() - lengths
+                picks = places[np.arange(lengths.sum()) + np.repeat(start[asked] - firsts, lengths)]
+                atoms = self.values(np.repeat(rows[asked], lengths), picks, side, 0)
+                under = atoms < np.repeat(y[asked], lengths)
+                counts[asked] += np.add.reduceat(under, firsts, dtype=np.intp)
         return counts
 
     def _alike(self, rows: Ints, others: Ints, among: Floats) -> Floats:

@@ -66,6 +66,13 @@ class Pool:
     def order(self) -> Ints:
         return np.argsort(self.scores)
 
+    @cached_property
+    def classes(self) -> list[tuple[float, Floats, Ints]]:
+        """The atoms by slack: a bound on it, their sorted scores, and their places."""
+        order = self.order
+        slack = np.maximum(self.slack[order], np.median(self.slack) / 2)
+        return [(bound, self.scores[order[rows]], order[rows]) for bound, rows in rungs(slack)]
+
     def limits(self, reach: float, picks: Ints, fold: int = 0) -> tuple[Floats, Floats]:
         with np.errstate(over="ignore"):
             scores, radius = self.folded(fold, picks), reach * self.slack[picks]

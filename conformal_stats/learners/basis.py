@@ -54,11 +54,22 @@ class Basis:
             sums += weighted_values[block] @ (x[block] - self.centre)
         return sums @ self.transform / self.total_weight
 
-    def to_coefficients(self) -> Floats:
-        """The matrix that turns coordinates into coefficients of the kept columns."""
+    def to_coefficients(self, origin: Floats | float = 0.0) -> Floats:
+        """The matrix that turns coordinates into coefficients of the kept columns of x − origin."""
         matrix = self.transform.copy()
-        matrix[:1] -= self.centre @ self.transform
+        matrix[:1] -= (self.centre - origin) @ self.transform
         return matrix[self.kept]
+
+
+def sparse_factors(basis: Basis, x: Floats) -> tuple[Any, Floats] | None:
+    """Write z as a sparse matrix times a small one, if the design is mostly zeros."""
+    if basis.rank < 20 or np.mean(x[:: len(x) // 1000 + 1] != 0) > 0.15:
+        return None
+    from scipy import sparse
+
+    origin = np.where(np.count_nonzero(x, axis=0) > len(x) / 2, basis.centre, 0.0)
+    parts = [sparse.csr_array((x[block] - origin)[:, basis.kept]) for block in blocks(*x.shape)]
+    return sparse.csr_array(sparse.vstack(parts)), basis.to_coefficients(origin)
 
 
 def find_basis(x: Floats, weights: Floats | None = None) -> Basis:

@@ -6,6 +6,7 @@ the remainder may matter go on with the exact sum.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -20,21 +21,24 @@ _ITERATIONS = 40
 
 
 def solve_deletions(
-    problem: Likelihood, eta: Floats, skip: Mask
+    problem: Likelihood, eta: Floats, skip: Mask, sparse: tuple[Any, Floats] | None
 ) -> tuple[Floats, Floats | None, Ints]:
-    """Return the moves in coordinates, the dispersions if learned, and the rows to refit."""
+    """Return the moves in coordinates, the dispersions if learned, and the rows to refit.
+
+    `sparse` gives the problem's design as a sparse matrix times a small one.
+    """
     n, p = problem.rows.x.shape
     with np.errstate(all="ignore"):
-        system = _System(problem, eta)
+        system = _System(problem, eta, sparse)
         everyone = np.flatnonzero(~skip)
         delta = np.zeros((n, system.size))
         delta[everyone] = system.step(everyone, delta[everyone], system.gradient)
         rate = np.zeros(n)
-        # The expansion costs p² a row, and the exact sum n.
-        if p * p < 2 * n:
+        # Both costs are per row, in multiplications.
+        if len(system.pairs[0]) * p < n * (p if sparse is None else 200):
             expansion = _Expansion(system)
             before = delta.copy()
-            failed = system.iterate(everyone, delta, rate, expansion.total, system.size**2)
+            failed = system.iterate(everyone, delta, rate, expansion.total, len(system.pairs[0]))
             delta[failed], rate[failed] = before[failed], 0.0
             rough = ~(expansion.remainder(delta) <= system.tolerance)
             rough[failed] = True
@@ -50,7 +54,7 @@ def solve_deletions(
 class _System:
     """The equations in coordinates where the Hessian is near I. A learned α comes last."""
 
-    def __init__(self, problem: Likelihood, eta: Floats) -> None:
+    def __init__(self, problem: Likelihood, eta: Floats, sparse: tuple[Any, Floats] | None) -> None:
         self.problem, self.eta = problem, eta
         self.joint, self.excess = problem.family.learns_excess, problem.family.excess
         z = problem.rows.x
@@ -74,6 +78,14 @@ class _System:
         # A step of length 1 changes no linear predictor that matters by more than this.
         scaled = np.sqrt(self.norms) / np.mean(problem.grain(eta))
         self.reach = float(scaled[self.live].max() if self.live.any() else scaled.min())
+        # z = columns @ lift, and only some pairs of columns are ever both nonzero.
+        self.is_sparse = sparse is not None
+        if sparse is None:
+            self.columns, self.lift = self.z, np.eye(self.size)
+            self.pairs = np.triu_indices(self.size)
+        else:
+            self.columns, self.lift = sparse[0], sparse[1] @ self.unwhiten[: self.p]
+            self.pairs = np.nonzero(np.triu((abs(self.columns).T @ abs(self.columns)).toarray()))
         self.tolerance = SMALL_DATA_TOLERANCE if len(eta) <= SMALL_DATA else TOLERANCE
         self.gradient = self.exact_total(np.zeros((1, self.size)))[0]
 
@@ -103,13 +115,15 @@ class _System:
 
     def exact_total(self, delta: Floats) -> Floats:
         """The gradient summed over all rows, at each of some moves."""
-        eta = delta @ self.z.T
+        eta = delta @ self.lift.T @ self.columns.T
         eta += self.eta
         if not self.joint:
-            return self.problem.pull(eta) @ self.z
+            return self.problem.pull(eta) @ self.columns @ self.lift
         alpha = self.excess + (delta @ self.alpha_axis)[:, None]
         score = self.problem.dispersion_score.total(self.problem.family.mean(eta), alpha)
-        return self.problem.pull(eta, alpha) @ self.z + np.outer(score, self.alpha_axis)
+        return self.problem.pull(eta, alpha) @ self.columns @ self.lift + np.outer(
+            score, self.alpha_axis
+        )
 
     def step(self, rows: Ints, delta: Floats, total: Floats) -> Floats:
         """One step for each row, given the gradient of all rows at its present move."""
@@ -167,37 +181,43 @@ class _Expansion:
         below, above = problem.curvature(eta - step), problem.curvature(eta + step)
         second = system.live * (below - above) / (2 * step)
         third = system.live * np.abs(below - 2 * system.curvature + above) / step**2
-        self.hessian = self._whitened_hessian(system.excess)
+        self.hessian = system.unwhiten.T @ system.raw_hessian(system.excess) @ system.unwhiten
         self.moments = weighted_gram(z, third * system.norms)
-        self.first, self.other = np.triu_indices(size)
-        tensor = np.zeros((len(self.first), size))
-        for block in blocks(len(z), len(self.first), "Expanding the likelihood"):
-            tensor += self._products(z[block]) @ (z[block] * second[block, None])
+        # Single precision is ample for a second-order term, in coordinates that are well scaled.
+        self.dtype, self.unit = (
+            (np.float64, 1.0) if system.is_sparse else (np.float32, system.reach)
+        )
+        first, other = system.pairs
+        tensor = np.zeros((len(first), size))
+        for block in blocks(len(z), len(first), "Expanding the likelihood"):
+            columns = system.columns[block].toarray() if system.is_sparse else z[block]
+            pulls = (z[block] * (second[block, None] * self.unit)).astype(self.dtype)
+            tensor += self._products(columns / self.unit) @ pulls
+        self.tensor = (tensor * np.where(first == other, 0.5, 1.0)[:, None]).astype(self.dtype)
         if system.joint:
-            tensor += self._dispersion_slices()[self.first, self.other]
-        self.tensor = tensor * np.where(self.first == self.other, 0.5, 1.0)[:, None]
-
-    def _whitened_hessian(self, excess: float) -> Floats:
-        unwhiten = self.system.unwhiten
-        return unwhiten.T @ self.system.raw_hessian(excess) @ unwhiten
-
-    def _dispersion_slices(self) -> Floats:
-        """The third derivatives that involve α, from the change of the Hessian along it."""
-        system, step = self.system, self.system.alpha_step
-        change = system.raw_hessian(system.excess - step) - system.raw_hessian(system.excess + step)
-        raw = np.zeros((system.size,) * 3)
-        raw[-1] = raw[:, -1] = raw[:, :, -1] = change / (2 * step)
-        unwhiten = system.unwhiten
-        return np.einsum("abc,ai,bj,ck->ijk", raw, unwhiten, unwhiten, unwhiten, optimize=True)
+            # The third derivatives that involve α are the change of the Hessian along it.
+            step = system.alpha_step
+            low, high = (system.raw_hessian(system.excess + side * step) for side in (-1, 1))
+            self.along_alpha = (low - high) / (2 * step)
 
     def _products(self, matrix: Floats) -> Floats:
-        columns = np.ascontiguousarray(matrix.T)
-        products = columns[self.first]
-        products *= columns[self.other]
+        columns = np.ascontiguousarray(matrix.T, self.dtype)
+        products = columns[self.system.pairs[0]]
+        products *= columns[self.system.pairs[1]]
         return products
 
     def total(self, delta: Floats) -> Floats:
-        return self.system.gradient - delta @ self.hessian + self._products(delta).T @ self.tensor
+        system = self.system
+        bend = self._products(delta @ system.lift.T * self.unit).T @ self.tensor / self.unit
+        total = system.gradient - delta @ self.hessian + bend
+        if system.joint:
+            move = delta @ system.unwhiten.T
+            half = move.copy()
+            half[:, -1] /= 2
+            terms = half @ self.along_alpha * move[:, -1:]
+            terms[:, -1] = np.einsum("ij,ij->i", move @ self.along_alpha, move) / 2
+            total += terms @ system.unwhiten
+        return total
 
     def remainder(self, delta: Floats) -> Floats:
         """Bound the error in a linear predictor, by Cauchy–Schwarz on the next term."""

@@ -11,10 +11,12 @@ _LARGEST = 1e6
 
 def _log_gap(u: Floats) -> Floats:
     """(u − log(1 + u))/u², which is 1/2 at 0."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        gap = (u - np.log1p(u)) / u**2
     small = np.abs(u) < 1e-3
-    safe = np.where(small, 1.0, u)
-    series = 1 / 2 - u * (1 / 3 - u * (1 / 4 - u * (1 / 5 - u / 6)))
-    return np.where(small, series, (safe - np.log1p(safe)) / safe**2)
+    u = u[small]
+    gap[small] = 1 / 2 - u * (1 / 3 - u * (1 / 4 - u * (1 / 5 - u / 6)))
+    return gap
 
 
 def count_term(y: Floats, alpha: Floats | float) -> Floats:
@@ -23,6 +25,8 @@ def count_term(y: Floats, alpha: Floats | float) -> Floats:
 
     size = 1 / np.maximum(alpha, _SMALL)
     direct = size * (y - size * (digamma(y + size) - digamma(size)))
+    if np.min(alpha, initial=1) >= _SMALL:
+        return direct
     shrink = 1 / (1 + alpha * y)
     series = y**2 * _log_gap(alpha * y) - y * shrink / 2 - (1 - shrink**2) / 12
     series += alpha**2 * (1 - shrink**4) / 120 - alpha**4 * (1 - shrink**6) / 252

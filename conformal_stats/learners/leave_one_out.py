@@ -6,6 +6,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import progress
+from conformal_stats.learners.basis import sparse_factors
 from conformal_stats.learners.deletion import solve_deletions
 from conformal_stats.learners.families import Family
 from conformal_stats.learners.likelihood import Likelihood
@@ -47,7 +48,9 @@ def leave_one_out(fit: LinearFit, rows: Rows, y: Floats, family: Family) -> Leav
     else:
         learned = replace(family, excess=fit.family.excess)
         problem = Likelihood(replace(rows, x=z), y, learned)
-        moves, excess, unsettled = solve_deletions(problem, eta, skip=pivotal)
+        moves, excess, unsettled = solve_deletions(
+            problem, eta, pivotal, sparse_factors(fit.basis, rows.x)
+        )
         held = eta + np.einsum("ij,ij->i", z, moves)
 
     own_effects = {} if family.learns_excess else _own_effects(fit, rows, unsettled)

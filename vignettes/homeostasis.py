@@ -1,0 +1,190 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Homeostasis
+#
+# Why does a wrong model still cover, and when does it stop? This page follows Xie and Zheng (2022),
+# "Homeostasis phenomenon in conformal prediction and predictive distribution functions",
+# *International Journal of Approximate Reasoning* 141. It redraws their figures and tables.
+#
+# ## Example 1 and Figure 1: two kinds of curve
+#
+# Five draws from $N(\theta, 1)$ give a confidence curve for $\theta$, and a wider predictive curve
+# for the next draw.
+
+# %%
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from scipy import stats
+from statsmodels.datasets import engel
+
+import conformal_stats as cs
+from conformal_stats.designs import FORMULAS, linear, poisson
+
+mean = np.random.default_rng(1).normal(1.35, 1, 5).mean()
+curves = {"confidence, for θ": stats.norm(mean, np.sqrt(1 / 5))}
+ax = cs.plot_curves(curves | {"predictive, for y": stats.norm(mean, np.sqrt(1 + 1 / 5))})
+ax.set_ylabel("p-value")
+
+# %% [markdown]
+# ## Bias and shift
+#
+# In Example 2, $y = -1 + 2z + 2w$ plus noise. Leave out $w$, and the prediction at a new row is off
+# by a *bias*. But each calibration row was missed too, and its score hands that miss back as a
+# *shift*. If the new row is like the others, minus its bias is just one more shift.
+
+# %%
+data = linear.draw(500, seed=1)
+wrong = cs.conformal("y ~ z", data)
+alike = wrong.homeostasis(linear.draw(500, seed=2), reference="y ~ z + w")
+print(alike)
+print(f"price: intervals {alike.widening:.2f} times as wide as the reference's")
+axes = alike.plot()
+
+# %% [markdown]
+# The two histograms agree, so the bias is absorbed, and the price is width. Now move the new rows.
+
+# %%
+moved = wrong.homeostasis(linear.draw(500, seed=3, shifted=True), reference="y ~ z + w")
+print(moved.summary())
+axes = moved.plot()
+
+# %% [markdown]
+# The bias has left the range of the shifts. The expected coverage saw this from the predictors
+# alone, and the observed coverage bears it out.
+#
+# ## Figure 2: three new rows, four models
+
+# %%
+rows = {
+    "average row": data[["z", "w"]].mean(),
+    "typical row": {"z": 0.111, "w": -0.637},
+    "far row": {"z": 1.948, "w": 0.592},
+}
+_, grid = plt.subplots(2, 3, figsize=(10.5, 6), sharey=True, layout="constrained")
+for line, method in zip(grid, ("split", "jackknife+"), strict=True):
+    fits = {formula: cs.conformal(formula, data, method=method, seed=1) for formula in FORMULAS}
+    for ax, (name, row) in zip(line, rows.items(), strict=True):
+        curves = {formula: fit.distribution(row) for formula, fit in fits.items()}
+        cs.plot_curves(curves | {"oracle": linear.oracle(row)}, ax=ax)
+        ax.set(title=f"{name}, {method}", ylabel="PV" if ax is line[0] else "")
+        ax.get_legend().remove()
+legend = grid[0, 0].figure.legend(
+    grid[0, 0].lines, [*FORMULAS, "oracle"], loc="outside lower center", ncols=5
+)
+
+# %% [markdown]
+# The true model follows the oracle everywhere. At the average row the wrong models are centred
+# too, only wider. At the far row the two worst miss the oracle almost entirely.
+#
+# ## Table 2: coverage over many data sets
+#
+# The paper uses the plain residual as its score. We draw 200 data sets with 100 new rows each.
+
+
+# %%
+def study(design, **arguments):
+    models = {formula: {"formula": formula, **arguments} for formula in FORMULAS}
+    return cs.coverage_study(design, models, reps=200, seed=1)
+
+
+for method in ("split", "jackknife+"):
+    result = study(linear, method=method)
+    print(method, result.summary().coverage, sep="\n", end="\n\n")
+axes = result.plot()
+
+# %% [markdown]
+# Without a shift every model covers. With one, only the true model does.
+#
+# ## Figures 3 and 4, and Table 3: counts
+#
+# In Example 3 the response is Poisson, so the size of the errors depends on $x$.
+
+# %%
+counts = poisson.draw(500, seed=1)
+paper = {"family": "poisson", "method": "split", "score": "residual"}
+fits = {formula: cs.conformal(formula, counts, seed=1, **paper) for formula in FORMULAS}
+rows = {"typical row": {"z": 0.63, "w": 0.79}, "far row": {"z": 2.31, "w": 1.84}}
+
+_, grid = plt.subplots(3, 2, figsize=(10.5, 8), sharey=True, layout="constrained")
+_, pair = plt.subplots(1, 2, figsize=(10.5, 3), layout="constrained")
+for column, beside, (name, row) in zip(grid.T, pair, rows.items(), strict=True):
+    curves = {formula: fit.distribution(row) for formula, fit in fits.items()}
+    curves["oracle"] = poisson.oracle(row)
+    for ax, formula in zip(column, FORMULAS[1:], strict=True):
+        cs.plot_curves({key: curves[key] for key in (FORMULAS[0], formula, "oracle")}, ax=ax)
+        ax.set(title=name, ylabel="PV" if column[0] is grid[0, 0] else "")
+    cs.plot_intervals(curves, ax=beside).set_title(f"95% sets, {name}")
+
+# %%
+print(study(poisson, **paper).summary().coverage)
+
+# %% [markdown]
+# Now even the true model fails under the shift. Its scores come from rows with small means, and are
+# too small for rows with large ones. The Pearson score, our default, divides by $\sqrt{\hat\mu}$:
+
+# %%
+true_model = {"formula": FORMULAS[0], "family": "poisson", "method": "split"}
+scores = {score: true_model | {"score": score} for score in ("residual", "pearson")}
+print(cs.coverage_study(poisson, scores, reps=200, seed=1).summary().coverage)
+
+# %% [markdown]
+# That wins back most of the loss, though not all.
+#
+# ## Table 1: the verdict
+#
+# The paper sums up in a table of when coverage holds. The diagnostic's three checks find the cell
+# from the data.
+
+# %%
+cases = {
+    "iid": (linear, data, "gaussian", False),
+    "shifted, errors free of x": (linear, data, "gaussian", True),
+    "shifted, errors depend on x": (poisson, counts, "poisson", True),
+}
+verdicts = {
+    name: {
+        model: cs.conformal(formula, old, family)
+        .homeostasis(design.draw(500, seed=4, shifted=shifted), reference=design.mean)
+        .verdict
+        for model, formula in (("true model", "y ~ z + w"), ("wrong model", "y ~ z"))
+    }
+    for name, (design, old, family, shifted) in cases.items()
+}
+print(pd.DataFrame(verdicts).T)
+
+# %% [markdown]
+# ## Real data
+#
+# Fit Engel's line on the poorer 70% of households, and use it on the rest. The diagnostic gets only
+# their incomes.
+
+# %%
+households = engel.load_pandas().data
+poorer = households["income"] <= households["income"].quantile(0.7)
+line = cs.conformal("foodexp ~ income", households[poorer])
+warning = line.homeostasis(households.loc[~poorer, ["income"]])
+print(warning)
+print(warning.checks.round(4))
+print(f"observed coverage: {line.evaluate(households[~poorer])['coverage'].item():.1%}")
+
+# %% [markdown]
+# The incomes have moved and the spread grows with income, so the verdict is "unprotected". Both
+# the expected and the observed coverage are far below 95%.
+#
+# ## Exercises
+#
+# 1. Fit `log(foodexp) ~ log(income)` on the poorer households. What do the checks say now, and why
+#    is the verdict still not "right model"?
+# 2. Run `wrong.homeostasis` on shifted rows without a reference. What can it see, and what not?
+# 3. For a split fit, show that `net` is 0 at the mean of the calibration rows.
+
+# %%
+plt.show()
