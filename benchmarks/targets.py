@@ -60,10 +60,10 @@ def text_factor():
     return partial(learn_design, "y ~ g", data, {}), [partial(patsy.dmatrices, "y ~ g", data)]
 
 
-def homeostasis():
+def homeostasis(reference):
     data, new = frames(100_000)
     fresh = lambda: (cs.conformal(FORMULA, data),)  # noqa: E731
-    return (lambda fit: fit.homeostasis(new), fresh), [partial(ours, data, new)]
+    return (lambda fit: fit.homeostasis(new, reference), fresh), [partial(ours, data, new)]
 
 
 def weighted_million():
@@ -135,7 +135,11 @@ TARGETS = [
     ),
     ("weighted, 1,000,000 on 1,000,000", "our split fit and prediction", 1 / 2, None, weighted_million),
     ("D-WRCP, 100,000 on 100,000", "", None, 1, debiased),
-    ("homeostasis, n = 100,000", "our fit and prediction", 1 / 10, None, homeostasis),
+    ("homeostasis, n = 100,000", "our fit and prediction", 1 / 10, None, lambda: homeostasis(None)),
+    (
+        "the same homeostasis, reference given", "our fit and prediction", 1 / 10, None,
+        lambda: homeostasis(". ~ . + x0:x1"),
+    ),
     ("`predict` for one row", "`get_prediction`", 1, None, one_row),
     ("coding a text factor, n = 1,000,000", "patsy", 5, None, text_factor),
     ("`import conformal_stats`", "`statsmodels.formula.api`", 1, None, importing),

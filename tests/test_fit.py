@@ -248,6 +248,16 @@ def test_more_columns_than_rows(method):
     assert len(fit.summary(0.8).coefficients) == 12
 
 
+@pytest.mark.parametrize("method", ["jackknife+", "split", "cv+"])
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma", "negative_binomial"])
+def test_an_offset_alone(family, method):
+    data = simulate(family, 100, 15)
+    fit = cs.conformal("y ~ 0 + offset(x0)", data, family, method=method, seed=1)
+    expected = NEW["x0"] if family == "gaussian" else np.exp(NEW["x0"])
+    assert_allclose(fit.predict(NEW)["fit"], expected)
+    assert fit.summary().coefficients.empty
+
+
 def test_a_level_wholly_among_the_calibration_rows():
     data = DATA.assign(g=DATA["g"].mask(DATA.index >= 117, "c"))
     with pytest.warns(cs.ConformalWarning, match=r"g\[T\.c\]"):
@@ -277,7 +287,7 @@ def test_no_convergence_warns():
     family = sm.families.Binomial(sm.families.links.Log())
     data = pd.DataFrame({"x": np.arange(60.0), "y": [0, 0, 1] * 10 + [1] * 30})
     with pytest.warns(cs.ConformalWarning, match="did not converge"):
-        fit = cs.conformal("y ~ x", data, family, method="split", seed=1)
+        fit = cs.conformal("y ~ x", data, family)
     with warnings.catch_warnings(action="ignore", category=cs.ConformalWarning):
         assert not np.isnan(ends(fit.predict({"x": [-50, 30, 90]}))).any()
 

@@ -62,6 +62,20 @@ def test_a_right_model_has_no_bias(family, method):
     assert "no bias" in text(result)
 
 
+@pytest.mark.parametrize("method", ["split", "jackknife+", "cv+"])
+@pytest.mark.parametrize(
+    "family", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial"]
+)
+def test_a_function_stands_for_the_formula_that_it_follows(family, method):
+    data, new = simulate(family, 200, 1), simulate(family, 50, 2)
+    fit, full = cs.conformal("y ~ x0", data, family, method=method, seed=1), "y ~ x0 + x1"
+    reference = cs.conformal(full, data, family)
+    by_function = fit.homeostasis(new, lambda rows: reference.predict(rows)["fit"])
+    by_formula = fit.homeostasis(new, full)
+    assert_allclose(by_function.table["net"], by_formula.table["net"], atol=1e-7)
+    assert by_function.expected_coverage == pytest.approx(by_formula.expected_coverage, abs=0.02)
+
+
 @pytest.mark.parametrize("formula", FORMULAS)
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 def test_expected_coverage_and_verdict(family, formula):

@@ -32,8 +32,9 @@ iid = study.replicates.query("scenario == 'iid'").groupby("model", sort=False)
 print(iid[["coverage", "width"]].agg(["mean", "std"]).round(3))
 
 # %% [markdown]
-# All four cover. Split uses half the rows for each job, so its intervals are the widest and vary
-# most from one data set to the next. It is the one to use under a shift. Full conformal has the
+# All four cover. Split has half the rows for each job, and must round its ranks outward, so its
+# intervals are the widest and vary most from one data set to the next.
+# It is the one to use under a shift. Full conformal has the
 # same exact guarantee without the waste, but only for least squares. Jackknife+ works for every
 # family at about the price of one fit, and so is the default. cv+ is for learners that must refit.
 #

@@ -70,8 +70,15 @@ print(table[["coverage", "width", "interval_score", "crps"]].round(2))
 
 # %% [markdown]
 # The worst group is better off, and the interval score, which charges for both width and misses,
-# is lower. Sets of whole numbers can cover more than was asked: a value is in or out as a whole.
-#
+# is a little lower. What remains is the equal tails: 5% of all people must fall below their sets,
+# and only those with high means can. A symmetric set, or an upper bound, has no such duty.
+
+# %%
+high = test[wider.predict(test)["fit"] > 3.35]
+for kind in ("equal-tailed", "symmetric", "upper-bound"):
+    print(f"{kind}: {wider.evaluate(high, 0.9, kind)['coverage'].item():.1%} of the high means")
+
+# %% [markdown]
 # ## Exposure
 #
 # When rows were watched for different times, model the rate. `exposure` names the column, and new

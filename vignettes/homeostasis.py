@@ -58,7 +58,7 @@ axes = moved.plot()
 
 # %% [markdown]
 # The bias has left the range of the shifts. The expected coverage saw this from the predictors
-# alone, and the observed coverage bears it out.
+# alone, and the observed coverage is far below the level too.
 #
 # ## Figure 2: three new rows, four models
 

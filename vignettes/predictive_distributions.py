@@ -56,15 +56,15 @@ print(tomorrow.interval(0.8).round(1))
 # ## Three tests
 #
 # Each function is a p-value for a claim about the new response. Suppose that the claim is a loss
-# of 13.
+# of 11.
 
 # %%
 for alternative in ("greater", "less", "two-sided"):
-    print(f"{alternative:>9}: {tomorrow.pvalue(13, alternative).item():.3f}")
+    print(f"{alternative:>9}: {tomorrow.pvalue(11, alternative).item():.3f}")
 
 # %% [markdown]
-# The first is $Q^-(13)$. It is small, which is evidence that the loss will be greater than 13. The
-# second is $1 - Q^+(13)$, and the third is $PV(13)$. Full and split conformal tests keep their size
+# The first is $Q^-(11)$. It is small, which is evidence that the loss will be greater than 11. The
+# second is $1 - Q^+(11)$, and the third is $PV(11)$. Full and split conformal tests keep their size
 # exactly. Those of jackknife+ and cv+ are only sure to keep twice that size.
 #
 # The same object is also an ordinary forecast, with quantiles and a proper score.

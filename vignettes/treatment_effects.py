@@ -85,16 +85,16 @@ print(f"at Γ = 1: {shares[0]:.0%}; at Γ = 2: {shares[20]:.0%}")
 # %% [markdown]
 # ## A caution
 #
-# Coverage is an average over all units. It fails among those picked *because* their interval
-# excludes 0, as any selection on the result would.
+# Coverage is an average over all units. It need not hold among those picked *because* their
+# interval excludes 0. Take a treatment that does nothing at all:
 
 # %%
-table, truth = effects.predict(level=0.8), study["y1"] - study["y0"]
-picked = table["upper"] < 0
-covered = truth.between(table["lower"], table["upper"])[picked]
-print(
-    f"{picked.sum()} units seem harmed, and the intervals hold {covered.mean():.0%} of their effects"
-)
+placebo = cs.treatment_effects("y0 ~ x", study, "t", seed=1).predict(level=0.8)
+picked = (placebo["lower"] > 0) | (placebo["upper"] < 0)
+print(f"{picked.mean():.0%} of the intervals exclude 0")
+
+# %% [markdown]
+# That is the promised share of misses, and every one of those "findings" is false.
 
 # %% [markdown]
 # ## Exercises

@@ -44,6 +44,10 @@ class Atoms(ABC):
         """The mass of the atoms of each of `rows` that lie below its y."""
         raise NotImplementedError
 
+    def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        """The masses below two close values, with atoms that tie everywhere between them."""
+        return self.below(rows, low, 1), self.below(rows, high, -1)
+
     def matrix(self, rows: Ints) -> Floats:
         """All atoms of a few rows, in the order of the calibration rows."""
         raise NotImplementedError

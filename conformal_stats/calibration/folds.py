@@ -82,10 +82,13 @@ class FoldAtoms(MovingAtoms):
         atoms += unit * self.pool.folded(fold, picks)
         return atoms
 
-    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
+    def _count(self, rows: Ints, y: Floats, side: int) -> Ints:
         if self.count < 5 * len(self.parts):
-            return self._count_all(rows, y, side)
-        return sum((part.below(rows, y, side) for part in self._by_fold()), np.zeros(len(rows)))
+            return self.count_all(rows, y, side)
+        counts = np.zeros(y.shape, dtype=np.intp)
+        for part in self._by_fold():
+            counts += [part.below(rows, line, side) for line in y]
+        return counts
 
     def average(self) -> Floats:
         return np.sum([part.average() * part.count for part in self._by_fold()], 0) / self.count

@@ -112,22 +112,26 @@ class Ranks:
             for mass in (atoms.total, atoms.own)
         )
 
-    def _mass(self, y: Floats, inclusive: bool, side: int) -> Floats:
-        atoms, support = self.forecast.atoms, self.forecast.support
-        margin = _COUNTING_MARGIN * support.tolerance(y, atoms.centre[self.rows])
-        return atoms.below(self.rows, y + margin if inclusive else y - margin, side)
+    def _margin(self, y: Floats) -> Floats:
+        centre = self.forecast.atoms.centre[self.rows]
+        return _COUNTING_MARGIN * self.forecast.support.tolerance(y, centre)
 
     def _share(self, mass: Floats) -> Floats:
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.true_divide(mass, self.total)
 
     @cached_property
-    def under(self) -> Floats:
-        return self._mass(self.y, inclusive=False, side=1)
+    def _masses(self) -> tuple[Floats, Floats]:
+        margin = self._margin(self.y)
+        return self.forecast.atoms.straddle(self.rows, self.y - margin, self.y + margin)
 
-    @cached_property
+    @property
+    def under(self) -> Floats:
+        return self._masses[0]
+
+    @property
     def through(self) -> Floats:
-        return self._mass(self.y, inclusive=True, side=-1)
+        return self._masses[1]
 
     def _pvalue(self, mass: Floats) -> Floats:
         return (mass + self.own) / (self.total + self.own)
@@ -157,5 +161,6 @@ class Ranks:
     def cdf(self) -> Floats:
         support, y = self.forecast.support, self.y
         edge = np.floor(y) + 0.5 if support.discrete else y
-        share = self._share(self._mass(edge, inclusive=not support.discrete, side=0))
+        edge = edge - self._margin(edge) if support.discrete else edge + self._margin(edge)
+        share = self._share(self.forecast.atoms.below(self.rows, edge, 0))
         return np.where(y < support.lowest, 0.0, np.where(y >= support.highest, 1.0, share))

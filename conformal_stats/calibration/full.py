@@ -68,6 +68,10 @@ class FullAtoms(MovingAtoms):
             scores[coincides] = side * np.inf
         return self.centre[rows] + self.unit[rows] * scores
 
+    def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        straddle = Atoms.straddle if self.method.pinned.any() else MovingAtoms.straddle
+        return straddle(self, rows, low, high)
+
     def drift(self) -> tuple[Floats, Floats]:
         positions = self.pool.positions
         rates = -self.pool.scores / self.method.freedom[positions]

@@ -61,6 +61,13 @@ class GroupedAtoms(Atoms):
             masses[asked] = self._part(number).below(self._place[rows[asked]], y[asked], side)
         return masses
 
+    def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        masses = np.empty((2, len(rows)))
+        for number, asked in members(self._part_of[rows]):
+            places = self._place[rows[asked]]
+            masses[:, asked] = self._part(number).straddle(places, low[asked], high[asked])
+        return masses[0], masses[1]
+
     def matrix(self, rows: Ints) -> Floats:
         """For rows of one part only, since parts differ in their number of atoms."""
         return self._part(int(self._part_of[rows[0]])).matrix(self._place[rows])

@@ -1,5 +1,7 @@
 """Jackknife+ for linear learners: each leave-one-out fit is a small move from the full one."""
 
+from functools import cached_property
+
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
@@ -46,7 +48,15 @@ class Jackknife(Calibration):
             self.longest = self.distances[np.isfinite(self.distances)].max(initial=0)
 
     def slack(self) -> Floats:
-        return self.distances * (1 + np.abs(self.scores)) if self.unit_moves else self.distances
+        return self.distances * (self.balance + np.abs(self.scores) if self.unit_moves else 1)
+
+    @cached_property
+    def balance(self) -> float:
+        """The score at which a move typically changes an atom as much by unit as by mean."""
+        family, sample = self.fit.family, slice(None, None, len(self.y) // 1000 + 1)
+        mean = self.held_mean[sample]
+        pace = self.held_unit[sample] * np.abs(family.variance_slope(mean)) / family.variance(mean)
+        return float(np.clip(2 / (np.median(pace) + 1e-300), 1e-3, 1e3))
 
     def atoms_among(self, new: Rows, pool: Pool) -> Atoms:
         return JackknifeAtoms(self, new, pool)
@@ -81,7 +91,10 @@ class JackknifeAtoms(MovingAtoms):
         growth = pace * np.maximum(*(np.abs(family.variance_slope(mean)) for mean in ends))
         if method.excess is not None:
             growth += np.maximum(*ends) ** 2 / method.excess_weight
-        return np.maximum(pace / self.unit, growth / family.variance(self.centre))
+        growth /= family.variance(self.centre)
+        # |√(1 + x) − 1| is at most |x|/(1 + √(1 − |x|)).
+        growth /= 1 + np.sqrt(np.fmax(1 - growth * method.longest, 0))
+        return np.maximum(pace / self.unit / method.balance, growth)
 
     def values(self, rows: Ints, picks: Ints, side: int, fold: int) -> Floats:
         method, positions = self.method, self.pool.positions[picks]

@@ -41,7 +41,9 @@ class MovingAtoms(FixedAtoms):
         found = np.empty(len(self.centre))
         for reach, rows in rungs(self.reach):
             picks, rank = self.pool.window(k, fold, reach)
-            first, repeat = self._distinct(rows) if len(picks) > _CROWDED else (slice(None),) * 2
+            sample = self.centre[rows[:2000]]
+            tied = len(picks) > _CROWDED and len(np.unique(sample)) < len(sample)
+            first, repeat = self._distinct(rows) if tied else (slice(None),) * 2
             found[rows] = self.select(rows[first], picks, rank, k, side, fold)[repeat]
         return found
 
@@ -55,38 +57,51 @@ class MovingAtoms(FixedAtoms):
         return found
 
     def below(self, rows: Ints, y: Floats, side: int) -> Floats:
+        return self._count(rows, y[None], side)[0]
+
+    def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        under, through = self._count(rows, np.array([low, high]), 0)
+        return under, through
+
+    def _count(self, rows: Ints, y: Floats, side: int) -> Ints:
+        """Count below each line of `y`. Its lines are close, and in increasing order."""
         if len(rows) * self.count <= CELLS // 8:
-            return self._count_all(rows, y, side)
-        t = self.score_of(rows, y)
+            return self.count_all(rows, y, side)
+        t = self.score_of(rows, y[0])
         order = np.argsort(t)
         # Tied questions are neighbours now, and need one answer.
         fresh = np.append(True, t[order[1:]] != t[order[:-1]])
         if not fresh.all():
             fresh[1:] |= ~self._alike(rows[order[1:]], rows[order[:-1]], ~fresh[1:])
         first = order[fresh]
-        answers, counts = np.empty(len(first), dtype=np.intp), np.empty(len(rows), dtype=np.intp)
+        answers, counts = np.empty((len(y), len(first)), dtype=np.intp), np.empty(y.shape, np.intp)
         for block in blocks(len(first), 32, "Counting"):
-            asked = first[block]
-            answers[block] = self._count_near(rows[asked], y[asked], t[asked], side)
-        counts[order] = answers[np.cumsum(fresh) - 1]
+            answers[:, block] = self._count_near(rows[first[block]], y[:, first[block]], side)
+        counts[:, order] = answers[:, np.cumsum(fresh) - 1]
         return counts
 
-    def _count_all(self, rows: Ints, y: Floats, side: int) -> Ints:
-        counts = np.empty(len(rows), dtype=np.intp)
+    def count_all(self, rows: Ints, y: Floats, side: int) -> Ints:
+        counts = np.empty(y.shape, dtype=np.intp)
         for block in blocks(len(rows), self.count, "Counting"):
-            counts[block] = (self.matrix(rows[block], side) < y[block, None]).sum(axis=1)
+            counts[:, block] = (self.matrix(rows[block], side) < y[:, block, None]).sum(axis=2)
         return counts
 
-    def _count_near(self, rows: Ints, y: Floats, t: Floats, side: int) -> Ints:
-        """In each class of atoms, only a run of scores around t is in doubt."""
+    def _count_near(self, rows: Ints, y: Floats, side: int) -> Ints:
+        """In each class of atoms, only a run of scores around y is in doubt."""
         reach, classes = np.fmin(self.reach[rows], 1e300) + 1e-300, self.pool.classes
         starts, runs = np.empty((2, len(classes), len(rows)), dtype=np.intp)
+        low, high = self.score_of(rows, y[0]), self.score_of(rows, y[-1])
         with np.errstate(over="ignore", invalid="ignore"):
             for number, (slack, scores, _) in enumerate(classes):
-                starts[number] = scores.searchsorted(np.fmax(t - reach * slack, -np.inf))
-                runs[number] = scores.searchsorted(t + reach * slack, "right") - starts[number]
-        counts, crowded = starts.sum(axis=0), runs.sum(axis=0) > self.count / 10
-        counts[crowded], runs[:, crowded] = self._count_all(rows[crowded], y[crowded], side), 0
+                starts[number] = scores.searchsorted(np.fmax(low - reach * slack, -np.inf))
+                runs[number] = scores.searchsorted(high + reach * slack, "right") - starts[number]
+        counts = np.tile(starts.sum(axis=0), (len(y), 1))
+        crowded = runs.sum(axis=0) > (self.count / 10 if len(y) == 1 else 8 * _CROWDED)
+        if crowded.any():
+            # Scores that tie between two values are in no doubt for either alone.
+            count = self.count_all if len(y) == 1 else self._count_near
+            counts[:, crowded] = [count(rows[crowded], line[None, crowded], side)[0] for line in y]
+            runs[:, crowded] = 0
         pairs = 2 * CELLS // (sum(trait[0].size for trait in self.traits) + 1)
         for start, run, (_, _, places) in zip(starts, runs, classes, strict=True):
             doubtful = np.flatnonzero(run)
@@ -96,8 +111,9 @@ class MovingAtoms(FixedAtoms):
                 firsts = lengths.cumsum() - lengths
                 picks = places[np.arange(lengths.sum()) + np.repeat(start[asked] - firsts, lengths)]
                 atoms = self.values(np.repeat(rows[asked], lengths), picks, side, 0)
-                under = atoms < np.repeat(y[asked], lengths)
-                counts[asked] += np.add.reduceat(under, firsts, dtype=np.intp)
+                for line, found in zip(y, counts, strict=True):
+                    under = atoms < np.repeat(line[asked], lengths)
+                    found[asked] += np.add.reduceat(under, firsts, dtype=np.intp)
         return counts
 
     def _alike(self, rows: Ints, others: Ints, among: Floats) -> Floats:

@@ -38,7 +38,7 @@ def cancellation(noiseless: Calibration, new: Rows, truth: Floats) -> dict[str, 
     margin = noiseless.support.tolerance(truth, atoms.centre) + size * (
         _TIE if not family.is_least_squares else _TIE**1.5
     )
-    mass = atoms.below(rows, truth - margin, 0) + atoms.below(rows, truth + margin, 0)
+    mass = np.add(*atoms.straddle(rows, truth - margin, truth + margin))
     with np.errstate(invalid="ignore"):
         percentile = mass / 2 / atoms.total
     return {"bias": bias, "shift": shift, "net": bias + shift, "percentile": percentile}

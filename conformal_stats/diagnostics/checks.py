@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.learners.likelihood import weighted_gram
+from conformal_stats.blocks import blocks
 
 SIZE = 0.01
 # Under this many rows, the tests cannot be trusted.
@@ -51,9 +51,11 @@ def _chi2(statistic: float, df: int) -> Check:
     return Check(float(statistic), float(chdtrc(df, statistic)) if df else 1.0)
 
 
-def _quadratic(vector: Floats, covariance: Floats) -> tuple[float, int]:
-    """vᵀ C⁻ v and the rank of C."""
-    scale = np.sqrt(covariance.diagonal()) + 1e-300
+def _quadratic(
+    vector: Floats, covariance: Floats, scale: Floats | None = None
+) -> tuple[float, int]:
+    """vᵀ C⁻ v and the rank of C, ignoring directions that are tiny beside `scale`."""
+    scale = np.sqrt(covariance.diagonal()) + 1e-300 if scale is None else scale
     values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
     kept = values > 1e-9
     return float(np.sum(((vector / scale) @ vectors[:, kept]) ** 2 / values[kept])), int(kept.sum())
@@ -117,15 +119,16 @@ def related_to_scores(values: Floats, numeric: Mask, scores: Floats) -> bool:
 
 def check_added_terms(z: Floats, added: Floats, pull: Floats, curvature: Floats) -> Check:
     """The robust score test of adding columns to a GLM with whitened design z."""
-    joint, p = np.hstack([z, added]), z.shape[1]
-    information = weighted_gram(joint, curvature)
-    overlap = np.linalg.lstsq(information[:p, :p], information[:p, p:], 1e-14)[0]
-    scale = np.sqrt(information.diagonal()[p:]) + 1e-300
-    rest = (information[p:, p:] - information[p:, :p] @ overlap) / scale / scale[:, None]
-    values, vectors = np.linalg.eigh(rest)
-    directions = np.vstack([-overlap, np.eye(len(scale))]) / scale @ vectors[:, values > 1e-9]
-    covariance = directions.T @ weighted_gram(joint, pull**2) @ directions
-    return _chi2(*_quadratic(pull @ joint @ directions, covariance))
+    weighted = z.T * curvature
+    overlap = np.linalg.lstsq(weighted @ z, weighted @ added, 1e-14)[0]
+    covariance = np.zeros((added.shape[1],) * 2)
+    for block in blocks(*added.shape):
+        terms = added[block] - z[block] @ overlap
+        terms *= pull[block, None]
+        covariance += terms.T @ terms
+    # What is left of a column that the fit already spans is rounding error.
+    scale = np.sqrt(np.mean(pull**2) * np.einsum("ij,ij->j", added, added)) + 1e-300
+    return _chi2(*_quadratic(pull @ added - pull @ z @ overlap, covariance, scale))
 
 
 def check_losses(errors: Floats, reference_errors: Floats) -> Check:
@@ -141,7 +144,7 @@ def check_spread(errors: Floats, values: Floats, numeric: Mask) -> Check:
     """Koenker's studentised Breusch–Pagan test, on the variables and their squares."""
     features = tamed(values, numeric)
     squares = features[:, numeric] ** 2
-    features = np.hstack([features, squares - squares.mean(axis=0)])
+    features = np.vstack([features.T, (squares - squares.mean(axis=0)).T]).T
     sizes = errors**2 - np.mean(errors**2)
     return _chi2(*_quadratic(sizes @ features, features.T @ features * sizes.var()))
 

@@ -12,7 +12,7 @@ from conformal_stats.learners.rows import Rows
 from conformal_stats.learners.spread import fit_spread
 
 # Enough rows to tell the shapes of a spread apart.
-_SHAPE_ROWS = 5000
+_SHAPE_ROWS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,8 @@ class Truth:
 
 def _spreads(errors: Floats, old: Truth, new: Truth, numeric: Mask) -> tuple[Floats, Floats]:
     """The spread at the old and new rows. Its shape decides how it extrapolates, so fit several."""
-    if check_spread(errors, old.values, numeric).pvalue > 0.05:
+    sample = slice(None, None, max(len(errors) // _SHAPE_ROWS, 1))
+    if check_spread(errors[sample], old.values[sample], numeric).pvalue > 0.05:
         return np.ones(len(errors)), np.ones(len(new.mean))
     centre = old.values.mean(axis=0)
 
@@ -39,7 +40,6 @@ def _spreads(errors: Floats, old: Truth, new: Truth, numeric: Mask) -> tuple[Flo
         parts = parts or [values[:, :-1], values[:, :-1][:, numeric[:-1]] ** 2]
         return Rows(np.hstack([np.ones((len(values), 1)), *parts]))
 
-    sample = slice(None, None, max(len(errors) // _SHAPE_ROWS, 1))
     penalty = np.log(len(errors[sample]))
     # The log of the spread, the spread, or the variance may be linear in the terms.
     fits = [

@@ -1,5 +1,6 @@
 """Transforms that learn from the fitted rows: each takes those rows and returns a function."""
 
+import math
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -140,15 +141,19 @@ def ns(
     spline, ends = _spline(sequence, 3, 1 - bool(intercept)), sequence[[0, -1]]
     # Keep the combinations that have no curvature at either end.
     spline.c = spline.c @ np.linalg.qr(spline(ends, 2).T, mode="complete")[0][:, 2:]
-    slopes = spline(ends, 1)
+    # Taylor coefficients of each piece are quicker to evaluate, and the outer two are lines.
+    breaks = np.unique(sequence)
+    origins = np.append(breaks[0], breaks)
+    taylor = np.array([spline(origins, order).T / math.factorial(order) for order in range(4)])
+    taylor[2:, :, [0, -1]] = 0.0
 
     def basis(new: Floats) -> Floats:
-        inside = np.clip(new, *ends)
-        columns = spline(inside)
-        beyond = np.flatnonzero(new != inside)
-        step = (new - inside)[beyond]
-        columns[beyond] += step[:, None] * slopes[(step > 0).astype(int)]
-        return columns
+        piece = (new >= breaks[:, None]).sum(axis=0, dtype=np.uint16).astype(np.intp)
+        step, columns = new - origins[piece], taylor[3].take(piece, axis=1)
+        for coefficients in taylor[2::-1]:
+            columns *= step
+            columns += coefficients.take(piece, axis=1)
+        return columns.T
 
     return basis
 

@@ -72,7 +72,7 @@ class _System:
             self._extend(factor, mean)
         self.unwhiten = np.linalg.inv(factor).T
         self.z = z @ self.unwhiten[: self.p]
-        self.alpha_axis = self.unwhiten[-1]
+        self.alpha_axis = self.unwhiten[self.p :].ravel()
         self.norms = np.einsum("ij,ij->i", self.z[:, : self.p], self.z[:, : self.p])
         self.live = ~problem.at_edge(eta)
         # A step of length 1 changes no linear predictor that matters by more than this.

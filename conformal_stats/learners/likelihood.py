@@ -74,7 +74,12 @@ class Likelihood:
         if self.family.is_canonical:
             return self.expected_curvature(eta)
         step = 1e-4 * self.grain(eta)
-        return (self.pull(eta - step, excess) - self.pull(eta + step, excess)) / (2 * step)
+        curvature = (self.pull(eta - step, excess) - self.pull(eta + step, excess)) / (2 * step)
+        if not self.family.is_binomial:
+            return curvature
+        # Under some links, the difference can step out of (0, 1).
+        outside = np.maximum(self.family.mean(eta - step), self.family.mean(eta + step)) >= 1
+        return np.where(outside, self.expected_curvature(eta), curvature)
 
     def factor(self, eta: Floats) -> tuple[Floats, Floats]:
         """A positive definite information matrix's Cholesky factor, and its row weights."""
@@ -103,8 +108,11 @@ class Likelihood:
 def weighted_gram(z: Floats, weights: Floats) -> Floats:
     """Σ weight · z zᵀ."""
     gram = np.zeros((z.shape[1], z.shape[1]))
+    # A matrix times its own transpose takes half the work.
+    roots = np.sqrt(weights) if weights.min(initial=0) >= 0 else None
     for block in blocks(*z.shape):
-        gram += (z[block].T * weights[block]) @ z[block]
+        part = z[block] * (weights if roots is None else roots)[block, None]
+        gram += part.T @ (z[block] if roots is None else part)
     return gram
 
 

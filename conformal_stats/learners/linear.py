@@ -53,7 +53,10 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
     else:
         start, iterations = _coordinates_of(problem, near), 0
     coordinates, excess, converged = maximise(problem, start)
-    edge = _separated_rows(problem, problem.eta(coordinates))
+    eta = problem.eta(coordinates)
+    # Under some links a mean can reach the edge, where Newton's steps shrink without an optimum.
+    converged = converged and not (np.abs(family.slope(eta[problem.at_edge(eta)])) > 1e-5).any()
+    edge = _separated_rows(problem, eta)
     return LinearFit(basis, coordinates, family.held_at(excess), converged, edge, iterations)
 
 

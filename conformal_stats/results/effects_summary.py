@@ -46,7 +46,7 @@ def summarise(
         + (f" ({dropped:,} dropped for missing values)" if dropped else ""),
         "Radius": f"rho {rho:g} in {divergence if isinstance(divergence, str) else 'the given f'}",
         "Guarantee": f"If {premise}, a unit's interval holds its effect with probability "
-        f"{percent(level)} or more.{caveat} It is an average over units, and fails among those "
+        f"{percent(level)} or more.{caveat} It is an average over units, not over those "
         "picked for excluding 0.",
     }
     heading = f"Individual effects at {percent(level)} (the last three are shares of units)"

@@ -97,7 +97,8 @@ def _with_splines(fitted: Fitted) -> str:
     """An update that lets each numeric predictor bend, as far as the rows can pay for it."""
     design, complete = fitted.design, fitted.cases.complete
     names = design.numeric_predictors
-    df = int(np.clip(complete.sum() // (10 * max(len(names), 1)), 2, 4))
+    # Each degree of freedom also takes power from the model check.
+    df = int(np.clip(min(complete.sum() // 10, 30) // max(len(names), 1), 2, 4))
     terms = ". ~ ."
     for name in names:
         values = np.asarray(read_column(fitted.frame, name))[complete]

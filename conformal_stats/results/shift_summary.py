@@ -116,13 +116,14 @@ def summarise(shifted: "ShiftedFit", alpha: Fraction) -> Summary:
     weights, rho, level = shifted._weights, shifted._ball.rho, float(1 - alpha)
     divergence = shifted._divergence if isinstance(shifted._divergence, str) else "the given f"
     rows = len(weights.pools[MAIN].masses)
+    inflated = percent(shifted.inflated_level(level))
+    radius = f"rho {rho:g} in {divergence}, which inflates level {percent(level)} to {inflated}"
     facts = {
         "Shift": f"{shifted._name}: {_NAMES[shifted._name]}",
         "Ratio": _ratio(weights),
         "Weights": f"effective size {shifted.effective_size:,.0f} of {rows:,}; "
         f"KL divergence of the predictors {number(shifted.covariate_divergence, 3)}",
-        "Radius": f"rho {rho:g} in {divergence}, which inflates level {percent(level)} to "
-        f"{percent(shifted.inflated_level(level))}",
+        "Radius": radius if rho else "0, so the level is not inflated",
     }
     if (cases := weights.target_cases) is not None and len(cases.rows):
         unbounded = shifted._forecast(cases).interval(alpha, None).unbounded.mean()

@@ -228,7 +228,7 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         rho
         0.00            0.90   5.76        0.0
         0.01            0.94   6.88        0.0
-        0.20            0.99  11.78        0.0
+        0.20            0.99    inf        1.0
         """
         alpha, (cases, forecast) = miscoverage(level), self._subjects(newdata)
         if len(cases.rows) == 0:
