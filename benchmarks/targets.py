@@ -88,62 +88,114 @@ SPLIT = [peers.mapie_split, peers.crepes_split]
 POISSON = {"family": "poisson"}
 # The work, its peer, the least speed-up, the most memory in GB, and how to build the two.
 TARGETS = [
-    ("Gaussian jackknife+, n = 2,000", "MAPIE", 300, None, lambda: against(peers.mapie_cross, 2000)),
     (
-        "Poisson jackknife+, n = 2,000", "MAPIE", 50, None,
+        "Gaussian jackknife+, n = 2,000",
+        "MAPIE",
+        300,
+        None,
+        lambda: against(peers.mapie_cross, 2000),
+    ),
+    (
+        "Poisson jackknife+, n = 2,000",
+        "MAPIE",
+        50,
+        None,
         lambda: against(partial(peers.mapie_cross, **POISSON), 2000, **POISSON),
     ),
     (
-        "Gaussian jackknife+, n = 1,000,000", "`smf.ols`, classical", 1 / 2, 1.5,
+        "Gaussian jackknife+, n = 1,000,000",
+        "`smf.ols`, classical",
+        1 / 2,
+        1.5,
         lambda: against(peers.classical, 10**6),
     ),
     (
-        "Poisson jackknife+, n = 100,000", "`smf.glm`, classical", 1 / 3, None,
+        "Poisson jackknife+, n = 100,000",
+        "`smf.glm`, classical",
+        1 / 3,
+        None,
         lambda: against(partial(peers.classical, **POISSON), 10**5, **POISSON),
     ),
     ("split, n = 500", "MAPIE or crepes", 2, None, lambda: against(SPLIT, 500, method="split")),
     ("split, n = 2,000", "MAPIE or crepes", 2, None, lambda: against(SPLIT, 2000, method="split")),
-    ("split, n = 1,000,000", "MAPIE or crepes", 1, None, lambda: against(SPLIT, 10**6, method="split")),
     (
-        "cv+, n = 10,000", "MAPIE", 75, None,
+        "split, n = 1,000,000",
+        "MAPIE or crepes",
+        1,
+        None,
+        lambda: against(SPLIT, 10**6, method="split"),
+    ),
+    (
+        "cv+, n = 10,000",
+        "MAPIE",
+        75,
+        None,
         lambda: against(partial(peers.mapie_cross, folds=10), 10**4, method="cv+"),
     ),
     ("cv+, n = 1,000,000", "", None, 2, lambda: against([], 10**6, method="cv+")),
     ("cv+ with `Ridge`, n = 1,000,000", "", None, 2, lambda: against([], 10**6, learner=Ridge())),
     (
-        "split CQR, n = 10,000", "MAPIE", 10, None,
+        "split CQR, n = 10,000",
+        "MAPIE",
+        10,
+        None,
         lambda: against(peers.mapie_cqr, 10**4, method="split", score="cqr"),
     ),
     (
-        "full, n = 1,000, 200 new rows", "online-cp", 5, None,
+        "full, n = 1,000, 200 new rows",
+        "online-cp",
+        5,
+        None,
         lambda: against(peers.online_full, 1000, 200, method="full"),
     ),
     (
-        "CRPS, 10,000 rows on 5,000 scores", "crepes", 100, None,
-        lambda: on_a_split_fit(lambda f, new: f.distribution(new).crps(new["y"]), peers.Crepes.crps),
+        "CRPS, 10,000 rows on 5,000 scores",
+        "crepes",
+        100,
+        None,
+        lambda: on_a_split_fit(
+            lambda f, new: f.distribution(new).crps(new["y"]), peers.Crepes.crps
+        ),
     ),
     (
-        "p-values, the same", "crepes", 20, None,
-        lambda: on_a_split_fit(lambda f, new: f.distribution(new).pvalue(new["y"]), peers.Crepes.pvalues),
+        "p-values, the same",
+        "crepes",
+        20,
+        None,
+        lambda: on_a_split_fit(
+            lambda f, new: f.distribution(new).pvalue(new["y"]), peers.Crepes.pvalues
+        ),
     ),
     (
-        "weighted intervals, the same", "crepes-weighted", 30, None,
+        "weighted intervals, the same",
+        "crepes-weighted",
+        30,
+        None,
         lambda: on_a_split_fit(
             lambda fit, new: fit.under_shift(ratio=tilt).predict(new),
             lambda peer, new: peer.weighted(new, tilt),
         ),
     ),
-    ("weighted, 1,000,000 on 1,000,000", "our split fit and prediction", 1 / 2, None, weighted_million),
+    (
+        "weighted, 1,000,000 on 1,000,000",
+        "our split fit and prediction",
+        1 / 2,
+        None,
+        weighted_million,
+    ),
     ("D-WRCP, 100,000 on 100,000", "", None, 1, debiased),
     ("homeostasis, n = 100,000", "our fit and prediction", 1 / 10, None, lambda: homeostasis(None)),
     (
-        "the same homeostasis, reference given", "our fit and prediction", 1 / 10, None,
+        "the same homeostasis, reference given",
+        "our fit and prediction",
+        1 / 10,
+        None,
         lambda: homeostasis(". ~ . + x0:x1"),
     ),
     ("`predict` for one row", "`get_prediction`", 1, None, one_row),
     ("coding a text factor, n = 1,000,000", "patsy", 5, None, text_factor),
     ("`import conformal_stats`", "`statsmodels.formula.api`", 1, None, importing),
-]  # fmt: skip
+]
 
 
 def report(only):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from conformal_stats.calibration.ranks import miscoverage
@@ -61,7 +62,17 @@ def compare(fits: Mapping[Any, Any], newdata: Any = None, level: float = 0.95) -
     table = pd.concat(lines).set_axis(pd.Index(list(fits), name="fit", tupleize_cols=False))
     if newdata is not None and table["n"].nunique() > 1:
         warn("The fits were judged on different rows, since some lack a predictor. See `n`.")
+    if newdata is None and not _share_rows(list(fits.values())):
+        warn(
+            "The fits were made on different rows, so their held-out figures differ for that "
+            "reason too. Fit them on the same complete rows, or give `newdata`."
+        )
     return PlottedTable.at_level(table, level)
+
+
+def _share_rows(fits: list[ConformalFit]) -> bool:
+    first, *others = (np.sort(fit._fitted.calibration.y) for fit in fits)
+    return all(np.array_equal(first, other) for other in others)
 
 
 def _scored_responses(fit: ConformalFit) -> Any:

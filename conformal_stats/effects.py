@@ -22,8 +22,9 @@ from conformal_stats.formula import (
 )
 from conformal_stats.learners.families import resolve_family
 from conformal_stats.results.arms import POPULATIONS, Arms, Contrast
-from conformal_stats.results.call import Call
+from conformal_stats.results.call import Call, check_column_name
 from conformal_stats.results.effects_summary import summarise
+from conformal_stats.results.features import own_choice
 from conformal_stats.results.intervals import warned_bounds
 from conformal_stats.results.reader import Cases
 from conformal_stats.results.saving import call_from_state, call_state
@@ -80,7 +81,8 @@ def treatment_effects(
     0  3.0    1.6    4.5
     1  3.8    2.3    5.3
     """
-    ball = Ball.of(divergence, rho)
+    check_column_name("treatment", treatment)
+    ball, propensity = Ball.of(divergence, rho), own_choice(propensity, "propensity")
     call = Call(formula, resolve_family(family), "split", seed=seed, learner=learner).checked()
     arms = Arms(call, as_frame(data).copy(), caller_scope(), treatment, propensity, {})
     return TreatmentEffects(arms, ball, divergence, formula)
@@ -238,7 +240,7 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         radii = np.empty(len(cases.rows))
         for rows, contrast in contrasts:
             radii[rows] = self._largest_radii(contrast, contrast.share(alpha))
-        return pd.Series(cases.expand(radii), cases.index, name="rho")
+        return cases.series(radii, "rho")
 
     def _largest_radii(self, contrast: Contrast, alpha: Fraction) -> Floats:
         def excludes_zero(working: Floats) -> Mask:

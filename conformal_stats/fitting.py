@@ -11,8 +11,11 @@ from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.formula import as_frame, caller_scope, quote
 from conformal_stats.learners.families import resolve_family
+from conformal_stats.learners.linear import fit_linear
 from conformal_stats.results.call import Call
 from conformal_stats.results.fit import ConformalFit, carry_out
+from conformal_stats.results.fitted import Fitted
+from conformal_stats.results.reader import Reader
 
 
 @public
@@ -100,6 +103,8 @@ def conformal(
                 "Leave those out, and change them afterwards with update()."
             )
         return _from_statsmodels(formula, call)
+    if hasattr(formula, "endog") and hasattr(formula, "fit"):
+        raise ConformalError("This statsmodels model is not fitted yet. Give model.fit().")
     if data is None:
         raise ConformalError("`data` is missing. Give a DataFrame with the formula's columns.")
     return carry_out(call, as_frame(data).copy(), caller_scope())
@@ -134,15 +139,24 @@ def _from_statsmodels(result: Any, call: Call) -> ConformalFit:
         weights=_need_column(used, weights, "weights") if np.any(weights != 1) else None,
     )
     fit = carry_out(call, data, caller_scope())
-    if fit._fitted.method != "split" and call.learner is None:
-        ours = fit._fitted.calibration.model.learner.mean(fit._fitted.cases.rows)
-        theirs = np.asarray(result.fittedvalues)
-        if len(ours) == len(theirs) and not np.allclose(ours, theirs, 1e-3, 1e-3 * theirs.std()):
-            warn(
-                f"Read as R reads it, {formula!r} gives other fitted values than the statsmodels "
-                "result has. Its event level, a use of ^ or badly scaled columns may be why."
-            )
+    ours, theirs = _plain_fitted_values(fit._fitted), np.asarray(result.fittedvalues)
+    if len(ours) != len(theirs) or not np.allclose(ours, theirs, 1e-3, 1e-3 * theirs.std()):
+        warn(
+            f"Fitted again as R would, {formula!r} gives other values than the statsmodels result "
+            "has. The cause may be a penalty, data changed since, its event level, a use of ^, or "
+            "badly scaled columns. The intervals are those of the new fit."
+        )
     return fit
+
+
+def _plain_fitted_values(fitted: Fitted) -> Floats:
+    """Those of the GLM on all complete rows, whatever else the call asks for."""
+    call, learner = fitted.call, fitted.calibration.model.learner
+    if fitted.method != "split" and (call.learner, call.scale, call.by) == (None, None, None):
+        return learner.mean(fitted.cases.rows)
+    plain = Call(call.formula, call.family, exposure=call.exposure, weights=call.weights)
+    _, cases, y = Reader.learn(plain, fitted.data, fitted.reader.constants)
+    return fit_linear(cases.rows, y, call.family).mean(cases.rows)
 
 
 def _find_column(data: pd.DataFrame, values: Floats) -> Hashable | None:

@@ -185,7 +185,7 @@ def test_from_ols_and_what_cannot_be_carried_over():
         cs.conformal(loose)
     with pytest.raises(cs.ConformalError, match=r"from smf\.ols"):
         cs.conformal(sm.OLS(DATA["y"], DATA[["x0"]]).fit())
-    with pytest.warns(cs.ConformalWarning, match="other fitted values"):
+    with pytest.warns(cs.ConformalWarning, match="other values than"):
         cs.conformal(smf.ols("x0 ~ I(y^2)", COUNTS).fit())
 
 
@@ -326,7 +326,7 @@ def test_impossible_responses_name_their_rows(family, value):
         (lambda: FIT.update(method="jackknife"), r"'jackknife\+', 'split'"),
         (lambda: FIT.update(family="normal"), "'gaussian', 'poisson'"),
         (lambda: FIT.update(score="abs"), "'pearson', 'residual' or 'cqr'"),
-        (lambda: FIT.update(weights=DATA["w"]), "name of a column"),
+        (lambda: FIT.update(weights=DATA["w"]), "name of one column"),
         (lambda: FIT.update(weights="x0"), "must be positive"),
         (lambda: FIT.update(seed=1.5), "whole number"),
         (lambda: FIT.update(learner="forest"), "scikit-learn style"),

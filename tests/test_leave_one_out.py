@@ -89,8 +89,7 @@ def negative_binomial_fit(x, y, rounds=10):
 
 @pytest.mark.parametrize(
     ("source", "n"),
-    [("negative_binomial", 40), ("negative_binomial", 500), ("negative_binomial", 4000)]
-    + [("poisson", 60), ("poisson", 800)],
+    [*(("negative_binomial", n) for n in (40, 500, 4000)), ("poisson", 60), ("poisson", 800)],
 )
 def test_dispersion_is_learned_without_the_row(source, n):
     data = simulate(source, n, 2, p=4)

@@ -1,6 +1,6 @@
 """Intervals, envelopes, p-values and quantiles, written once for all atoms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 
@@ -39,6 +39,7 @@ class Forecast:
     atoms: Atoms
     support: Support
     about_fit: bool = False
+    held_out: bool = field(default=False, kw_only=True)
 
     @property
     def usual_kind(self) -> str:

@@ -40,8 +40,13 @@ def _bar_width(curve: Curve) -> float:
     return 0.8 * float(np.diff(curve.y).min()) if len(curve.y) > 1 else 0.8
 
 
+def _set_name(curve: Curve, level: float) -> str:
+    """For two labels, `predict` gives another set by default."""
+    return f"{percent(level)} {'equal-tailed set' if curve.labels else 'set'}"
+
+
 def _draw_pv(ax: Any, curve: Curve, level: float) -> None:
-    inside, name = (curve.y >= curve.lower) & (curve.y <= curve.upper), f"{percent(level)} set"
+    inside, name = (curve.y >= curve.lower) & (curve.y <= curve.upper), _set_name(curve, level)
     if curve.discrete:
         options = {"width": _bar_width(curve), "edgecolor": BLUE, "linewidth": 0.8}
         ax.bar(curve.y[inside], curve.pv[inside], color=BLUE, label=name, **options)
@@ -59,7 +64,7 @@ def _draw_envelope(ax: Any, curve: Curve, level: float) -> None:
     steps = "steps-mid" if curve.discrete else "default"
     half = 0.5 * curve.discrete
     ends = np.clip([curve.lower - half, curve.upper + half], curve.y[0], curve.y[-1])
-    ax.axvspan(*ends, color=PALE, alpha=0.6, linewidth=0, label=f"{percent(level)} set")
+    ax.axvspan(*ends, color=PALE, alpha=0.6, linewidth=0, label=_set_name(curve, level))
     styles = (("Q⁻", ORANGE, "--"), ("Q", "black", "-"), ("Q⁺", BLUE, "-."))
     for values, (name, colour, dashes) in zip(curve.envelope, styles, strict=True):
         ax.plot(curve.y, values, dashes, color=colour, drawstyle=steps, linewidth=1.2, label=name)

@@ -10,7 +10,7 @@ from conformal_stats.formula.packing import (
     unpack_constants,
     unpack_frame,
 )
-from conformal_stats.formula.terms import update_formula
+from conformal_stats.formula.terms import is_update, means_all_columns, update_formula
 from conformal_stats.formula.tokens import quote
 
 __all__ = [
@@ -18,7 +18,9 @@ __all__ = [
     "Design",
     "as_frame",
     "caller_scope",
+    "is_update",
     "learn_design",
+    "means_all_columns",
     "name_rows",
     "pack_constants",
     "pack_frame",

@@ -138,6 +138,11 @@ def learn_design(
                 labels = binary_labels(
                     _one_column(observed, target.label), target.label, "The response"
                 )
+            elif isinstance(observed, Levels) and _is_two_words(observed.used()):
+                raise ConformalError(
+                    f"The response {target.label!r} must hold numbers, but has the labels "
+                    f'{listing(observed.used().labels)}. For two labels, use family="binomial".'
+                )
             y = _code_response(observed, labels, target.label)
         in_terms = len(variables) - parsed.offsets
         for i, value in enumerate(values[:in_terms]):
@@ -207,6 +212,10 @@ def _check_finite(values: Floats, subject: str, frame: pd.DataFrame, complete: M
             f"{subject} is infinite or undefined in {name_rows(frame.index, wrong)}. Correct the "
             "values, leave out such rows, or use another transform, such as log1p() for zeros."
         )
+
+
+def _is_two_words(levels: Levels) -> bool:
+    return len(levels.labels) == 2 and all(isinstance(label, str) for label in levels.labels)
 
 
 def _one_column(values: Values, label: str) -> Values:

@@ -45,7 +45,13 @@ class Input:
             raise ConformalError(
                 f"{self.name!r} holds dates, but held numbers when fitted. Convert it to match."
             )
-        return to_numbers(normalise(raw, self.name), self.name)
+        values = normalise(raw, self.name)
+        if self.kind == "dates" and isinstance(values, Levels) and values.used().labels:
+            raise ConformalError(
+                f"{self.name!r} held dates when fitted, but now has {values.used().labels[0]!r}. "
+                "Convert it with pandas.to_datetime."
+            )
+        return to_numbers(values, self.name)
 
     def series(self, values: Values) -> pd.Series:
         """Return the values as an expression sees them, which is a copy."""

@@ -267,6 +267,16 @@ def update_formula(old_expanded: str, new: str) -> str:
     return " - ".join([f"{response} ~ {text if side.warnings else side}".strip(), *strays])
 
 
+def is_update(formula: str) -> bool:
+    """Whether a formula leaves its response to an older one, as `. ~ . + x` and `~ x` do."""
+    left = split_sides(check_text(formula, "formula"))[0]
+    return not left or any(token.text == "." for token in left)
+
+
+def means_all_columns(formula: str) -> bool:
+    return any(token.text == "." for token in split_sides(formula)[1])
+
+
 def _fill_dots(formula: str, tokens: Sequence[Token], filling: str) -> str:
     parts, end = [], tokens[0].start if tokens else 0
     for token in tokens:

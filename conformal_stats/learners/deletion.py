@@ -80,6 +80,8 @@ class _System:
         self.reach = float(scaled[self.live].max() if self.live.any() else scaled.min())
         # z = columns @ lift, and only some pairs of columns are ever both nonzero.
         self.is_sparse = sparse is not None
+        self.columns: Any
+        self.pairs: tuple[Ints, ...]
         if sparse is None:
             self.columns, self.lift = self.z, np.eye(self.size)
             self.pairs = np.triu_indices(self.size)
@@ -184,9 +186,8 @@ class _Expansion:
         self.hessian = system.unwhiten.T @ system.raw_hessian(system.excess) @ system.unwhiten
         self.moments = weighted_gram(z, third * system.norms)
         # Single precision is ample for a second-order term, in coordinates that are well scaled.
-        self.dtype, self.unit = (
-            (np.float64, 1.0) if system.is_sparse else (np.float32, system.reach)
-        )
+        self.dtype: Any = np.float64 if system.is_sparse else np.float32
+        self.unit = 1.0 if system.is_sparse else system.reach
         first, other = system.pairs
         tensor = np.zeros((len(first), size))
         for block in blocks(len(z), len(first), "Expanding the likelihood"):

@@ -1,6 +1,9 @@
 """Any scikit-learn style estimator, as a learner of the mean."""
 
 import inspect
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,20 +40,37 @@ class EstimatorFit:
         return mean
 
 
-def check_estimator(estimator: Any, argument: str) -> None:
+def own_estimator(estimator: Any, argument: str) -> Any:
+    """Check an estimator, and return a clone that the caller cannot change."""
     predicts = hasattr(estimator, "predict") or hasattr(estimator, "predict_proba")
     if isinstance(estimator, type) or not (hasattr(estimator, "fit") and predicts):
         raise ConformalError(
             f"`{argument}` must be a scikit-learn style estimator, such as "
-            f"RandomForestRegressor(), not {estimator!r}."
+            f"RandomForestRegressor(), not {reprlib.repr(estimator)}."
         )
+    return _clone(estimator)
+
+
+def _clone(estimator: Any) -> Any:
+    from sklearn.base import clone
+
+    return clone(estimator, safe=False)
+
+
+@contextmanager
+def _explained(estimator: Any, failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ConformalError(
+            f"{type(estimator).__name__} could not {failure}: {str(error).strip().rstrip('.')}. "
+            "It gets the formula's design, intercept included, as an array without column names."
+        ) from error
 
 
 def train(estimator: Any, x: Floats, y: Floats, weights: Floats | None, seed: int) -> Any:
     """Fit a seeded clone, so that neither the original nor global random state changes."""
-    from sklearn.base import clone
-
-    copy = clone(estimator, safe=False)
+    copy = _clone(estimator)
     if hasattr(copy, "get_params"):
         unseeded = [
             name
@@ -61,7 +81,10 @@ def train(estimator: Any, x: Floats, y: Floats, weights: Floats | None, seed: in
     keyword = _weight_keyword(copy)
     if weights is not None and keyword is None:
         warn(f"{type(copy).__name__} takes no sample_weight, so it is fitted without weights.")
-    copy.fit(x, y, **({keyword: weights} if keyword and weights is not None else {}))
+    # Some estimators work in place, so each gets arrays of its own.
+    options = {keyword: np.array(weights)} if keyword and weights is not None else {}
+    with _explained(copy, "be fitted"):
+        copy.fit(np.array(x), np.array(y), **options)
     return copy
 
 
@@ -76,11 +99,12 @@ def _weight_keyword(estimator: Any) -> str | None:
 
 def predict_mean(estimator: Any, x: Floats, binary: bool) -> Floats:
     """A regressor's prediction, or a classifier's probability of the label 1."""
-    if binary and hasattr(estimator, "predict_proba"):
-        chances = np.asarray(estimator.predict_proba(x), dtype=float)
-        mean = chances @ np.asarray(getattr(estimator, "classes_", (0, 1)), dtype=float)
-    else:
-        mean = np.asarray(estimator.predict(x), dtype=float).reshape(len(x))
+    with _explained(estimator, "predict"):
+        if binary and hasattr(estimator, "predict_proba"):
+            chances = np.asarray(estimator.predict_proba(np.array(x)), dtype=float)
+            mean = chances @ np.asarray(getattr(estimator, "classes_", (0, 1)), dtype=float)
+        else:
+            mean = np.asarray(estimator.predict(np.array(x)), dtype=float).reshape(len(x))
     if not np.isfinite(mean).all():
         raise ConformalError(
             f"{type(estimator).__name__} predicted missing or infinite values. "
@@ -114,11 +138,27 @@ def fit_estimator(
         if family.is_binomial and hasattr(estimator, "predict_proba"):
             x, target, weights = _as_labels(estimator, x, target, seed)
         trained = train(estimator, x, target, weights, seed)
+        _check_gives_means(trained, family)
     fit = EstimatorFit(trained, family, floor, float(np.abs(y).mean()))
     if not family.learns_excess:
         return fit
     excess = DispersionScore(y, rows.weights).maximise(fit.mean(rows))
     return EstimatorFit(trained, family.held_at(excess), floor, fit.magnitude)
+
+
+def _check_gives_means(trained: Any, family: Family) -> None:
+    if not hasattr(trained, "classes_"):
+        return
+    name = type(trained).__name__
+    if not family.is_binomial:
+        raise ConformalError(
+            f"{name} is a classifier, and the {family.name} family needs a mean. "
+            'Use a regressor, or family="binomial".'
+        )
+    if not hasattr(trained, "predict_proba"):
+        raise ConformalError(
+            f"{name} gives labels but no probabilities. Wrap it in CalibratedClassifierCV."
+        )
 
 
 def _as_labels(

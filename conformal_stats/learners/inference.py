@@ -21,6 +21,7 @@ class Inference:
     covariance: Floats
     scale: float
     residual_df: int
+    is_perfect: bool
 
     @property
     def errors(self) -> Floats:
@@ -62,7 +63,9 @@ def infer(fit: LinearFit, rows: Rows, y: Floats) -> Inference:
         information = weighted_gram(problem.rows.x, problem.expected_curvature(eta))
         inverse = np.linalg.pinv(information, 1e-16, hermitian=True)
         covariance = to_coefficients @ inverse @ to_coefficients.T
-    return Inference(fit, to_coefficients @ fit.coordinates, covariance, scale, residual_df)
+    is_perfect = not family.discrete and bool(np.abs(y - mean).max() <= 1e-14 * fit.magnitude)
+    coefficients = to_coefficients @ fit.coordinates
+    return Inference(fit, coefficients, covariance, scale, residual_df, is_perfect)
 
 
 def statsmodels_results(inference: Inference, rows: Rows, response: Any, design: Any) -> Any:

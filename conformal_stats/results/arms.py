@@ -88,7 +88,7 @@ class Arms:
                     "Fill it in, or leave those rows out."
                 )
             return [self.drawn["odds"]] * 2
-        classifier, x = classifier_of(self.propensity, "propensity"), self.features.values
+        classifier, x = classifier_of(self.propensity), self.features.values
         trained = self.drawn.setdefault("classifiers", {})
         learner = OddsLearner(x, self.treated == 1, classifier, seed, trained)
         self.models = [learner.fit(half, self.halves != half) for half in (0, 1)]

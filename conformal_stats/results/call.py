@@ -10,7 +10,7 @@ import numpy as np
 from conformal_stats.calibration.methods import METHODS
 from conformal_stats.calibration.model import SCORES
 from conformal_stats.errors import ConformalError, check_choice, did_you_mean
-from conformal_stats.learners.estimators import check_estimator
+from conformal_stats.learners.estimators import own_estimator
 from conformal_stats.learners.families import Family, resolve_family
 
 
@@ -29,6 +29,14 @@ def check_jobs(n_jobs: Any) -> None:
     if isinstance(n_jobs, bool) or not isinstance(n_jobs, Integral) or n_jobs == 0:
         raise ConformalError(
             f"n_jobs={n_jobs!r} is not valid. Give a number of workers, or -1 for all cores."
+        )
+
+
+def check_column_name(argument: str, name: Any) -> None:
+    if not isinstance(name, str | Integral | None):
+        raise ConformalError(
+            f"`{argument}` must be the name of one column, and not a {type(name).__name__}. "
+            "Put the values in a column of the data, and pass its name."
         )
 
 
@@ -82,7 +90,7 @@ class Call:
         return wrong
 
     def checked(self) -> "Call":
-        """Refuse what does not combine, and settle the seed."""
+        """Refuse what does not combine, and settle the seed and the learner."""
         method, score, family = self.chosen_method, self.chosen_score, self.family
         check_jobs(self.n_jobs)
         for name, use in self.unusable().items():
@@ -91,13 +99,8 @@ class Call:
                 "Leave it out, or change the method."
             )
         for name in ("exposure", "weights", "by"):
-            if not isinstance(getattr(self, name), str | int | None):
-                raise ConformalError(
-                    f"`{name}` must be the name of a column, so that new data can give it too. "
-                    "Put the values in a column of `data`, and pass its name."
-                )
-        if self.learner is not None:
-            check_estimator(self.learner, "learner")
+            check_column_name(name, getattr(self, name))
+        learner = None if self.learner is None else own_estimator(self.learner, "learner")
         refused = {
             "`scale`": self.scale is not None and method in ("full", "jackknife+"),
             'score="cqr"': score == "cqr" and method in ("full", "jackknife+"),
@@ -120,7 +123,7 @@ class Call:
                 "trial per row. Give each trial a row of its own."
             )
         seed = resolve_seed(self.seed) if self.is_random or self.seed is not None else None
-        return replace(self, seed=seed)
+        return replace(self, seed=seed, learner=learner)
 
     def refuse_cqr(self, asked: str) -> None:
         if self.score == "cqr":

@@ -75,14 +75,11 @@ class PredictiveDistribution(Stored, kind="distribution"):
         numbers = as_numbers(values, argument, labels if argument == "y" else None)
         return np.broadcast_to(numbers, len(self._cases.rows))
 
-    def _series(self, values: Floats, name: str) -> pd.Series:
-        return pd.Series(self._cases.expand(values), self._cases.index, name=name, copy=False)
-
     def _ask(self, question: Callable[[Ranks], Floats], y: Any, name: str) -> pd.Series:
         y = self._numbers(y, "y")
         rows, answers = np.flatnonzero(~np.isnan(y)), np.full(len(y), np.nan)
         answers[rows] = question(self._forecast.ranks(rows, y[rows]))
-        return self._series(answers, name)
+        return self._cases.series(answers, name)
 
     def q_minus(self, y: Any) -> pd.Series:
         """The lower predictive distribution Q⁻, which is the larger of the two numbers.
@@ -229,13 +226,14 @@ class PredictiveDistribution(Stored, kind="distribution"):
         if not ((probabilities >= 0) & (probabilities <= 1)).all():
             raise ConformalError("`p` must be a probability from 0 to 1, such as 0.5.")
         if np.isscalar(p):
-            return self._series(self._forecast.quantile(as_fraction(float(p))), "quantile")  # type: ignore[arg-type]
+            probability = as_fraction(float(p))  # type: ignore[arg-type]
+            return self._cases.series(self._forecast.quantile(probability), "quantile")
         distinct, codes = np.unique(probabilities, return_inverse=True)
         values, positions = np.empty(len(codes)), np.flatnonzero(self._cases.complete)
         for code, rows in members(codes):
             forecast = self._source._forecast(self._cases.take(positions[rows]))
             values[rows] = forecast.quantile(as_fraction(distinct[code]))
-        return self._series(values, "quantile")
+        return self._cases.series(values, "quantile")
 
     def median(self) -> pd.Series:
         """The quantile at 0.5.
@@ -250,7 +248,7 @@ class PredictiveDistribution(Stored, kind="distribution"):
         >>> fit.distribution({"id": [1]}).median().item()
         2.0
         """
-        return self._series(self._forecast.quantile(Fraction(1, 2)), "median")
+        return self._cases.series(self._forecast.quantile(Fraction(1, 2)), "median")
 
     def crps(self, y: Any) -> pd.Series:
         """The continuous ranked probability score of `cdf` at the observed `y`. Less is better.
@@ -269,7 +267,7 @@ class PredictiveDistribution(Stored, kind="distribution"):
         >>> fit.distribution({"id": [1]}).crps(2).item()
         0.375
         """
-        return self._series(self._forecast.crps(self._numbers(y, "y")), "crps")
+        return self._cases.series(self._forecast.crps(self._numbers(y, "y")), "crps")
 
     @public
     def interval(self, level: float = 0.95, interval: str | None = None) -> pd.DataFrame:

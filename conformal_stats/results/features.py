@@ -9,18 +9,27 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Design, name_rows
-from conformal_stats.learners.estimators import check_estimator
+from conformal_stats.learners.estimators import own_estimator
 from conformal_stats.results.reader import Cases, Reader, learn_side, within
 
 
-def classifier_of(choice: Any, argument: str) -> Any:
-    """The classifier in a choice that may also be None, a formula or a function."""
+def own_choice(choice: Any, argument: str) -> Any:
+    """Check what odds come from: None, text, a function, or a classifier, which is cloned."""
     if choice is None or isinstance(choice, str) or is_function(choice):
-        return None
-    check_estimator(choice, argument)
+        return choice
+    if not hasattr(choice, "fit"):
+        raise ConformalError(
+            f"`{argument}` cannot be of type {type(choice).__name__}, since new rows need values "
+            'too. If they are known, give a function of the rows, such as lambda rows: rows["w"]. '
+            "To estimate them, give a one-sided formula or a classifier."
+        )
     if not hasattr(choice, "predict_proba"):
         raise ConformalError(f"A classifier given as `{argument}` needs a predict_proba method.")
-    return choice
+    return own_estimator(choice, argument)
+
+
+def classifier_of(choice: Any) -> Any:
+    return choice if hasattr(choice, "fit") else None
 
 
 def is_function(choice: Any) -> bool:

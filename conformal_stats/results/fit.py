@@ -1,5 +1,6 @@
 """The fit that users hold."""
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from conformal_stats.results.call import Call
 from conformal_stats.results.fit_summary import summarise
 from conformal_stats.results.fitted import Fitted
 from conformal_stats.results.homeostasis import Homeostasis, diagnose
-from conformal_stats.results.partition import own_copy
+from conformal_stats.results.partition import carried_over, own_copy
 from conformal_stats.results.predictor import Predictor
 from conformal_stats.results.reader import Cases
 from conformal_stats.results.shifted import ShiftedFit, shift
@@ -80,7 +81,7 @@ class ConformalFit(Predictor, kind="fit"):
 
     @cached_property
     def model(self) -> Any:
-        """The learner's statsmodels results, or the fitted estimator if one was given.
+        """The learner's statsmodels results, or a copy of the fitted estimator if one was given.
 
         For split, it has seen only the fitting rows. A least squares model holds the response
         less any offset.
@@ -88,7 +89,7 @@ class ConformalFit(Predictor, kind="fit"):
         fitted, method = self._fitted, self._fitted.calibration
         learner, rows = method.model.learner, fitted.fitting_rows
         if isinstance(learner, EstimatorFit):
-            return learner.estimator
+            return copy.deepcopy(learner.estimator)
         index, kept = fitted.cases.labels[method.fitting], learner.basis.kept
         response = pd.Series(method.y[method.fitting], index, name=fitted.response)
         design = pd.DataFrame(rows.x[:, kept], index, fitted.names(kept))
@@ -125,7 +126,8 @@ class ConformalFit(Predictor, kind="fit"):
             A new formula, in which a dot stands for that side of the old one.
         **arguments
             Any arguments of `conformal`, `data` included. Inherited `calibration`, `folds` and
-            `n_jobs` are dropped if the new method has no use for them.
+            `n_jobs` are dropped if the new method has no use for them. An inherited mask or
+            fold labels follow their rows into new `data`, by index.
 
         Returns
         -------
@@ -142,11 +144,17 @@ class ConformalFit(Predictor, kind="fit"):
         for name in (arguments.get(argument) for argument in ("exposure", "weights", "by")):
             if isinstance(name, str) and name in lost:
                 raise fitted.lost_column(name)
-        scope = fitted.scope_for(formula, arguments.get("scale"), check_lost=data is None)
+        scope = fitted.scope_for(arguments.get("scale"), update=formula, check_lost=data is None)
         if formula is not None:
             arguments["formula"] = update_formula(fitted.design.expanded, formula)
-        data = fitted.data if data is None else as_frame(data).copy()
-        return carry_out(fitted.call.updated(arguments), data, scope, lost)
+        call = fitted.call.updated(arguments)
+        if data is None:
+            return carry_out(call, fitted.data, scope, lost)
+        data = as_frame(data).copy()
+        for name in {"calibration", "folds"} - arguments.keys():
+            value = carried_over(getattr(call, name), fitted.data.index, data.index, name)
+            call = replace(call, **{name: value})
+        return carry_out(call, data, scope)
 
     def confidence_distribution(self, term: str) -> Any:
         """The confidence distribution of a coefficient. It assumes that the model is right.
@@ -213,7 +221,8 @@ class ConformalFit(Predictor, kind="fit"):
             Predictors of the new rows; responses are not needed. By default, the fitted rows.
         reference : str or callable, optional
             What stands for the true mean: a formula, fitted on all rows with the fit's family,
-            or a function from a DataFrame to means. By default, the fit's formula with natural
+            or a function from a DataFrame to means. ``"y ~ ."`` takes all columns, and
+            ``". ~ . + x"`` adds to the fit's terms. By default, the fit's formula with natural
             splines of its numeric predictors, which cannot reveal an omitted variable.
         level : float, default 0.95
 

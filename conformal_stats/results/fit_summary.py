@@ -63,7 +63,7 @@ def _guarantee(fitted: Fitted, alpha: Fraction) -> str:
     least = max(METHODS[fitted.method].guarantee(float(alpha), rows), 0)
     over = "over rows" if fitted.call.by is None else f"within each group of {fitted.call.by!r}"
     text = (
-        f"If new rows are drawn like these, a {level} interval covers with probability at least "
+        f"If new rows are drawn like these, {level} intervals cover with probability at least "
         f"{percent(least, 3 if fitted.method == 'cv+' else 6)}"
     )
     if fitted.method in ("jackknife+", "cv+"):
@@ -78,6 +78,8 @@ def _coefficients(fitted: Fitted, learner: LinearFit) -> list[Block]:
     inference = fitted.inference
     with np.errstate(invalid="ignore", divide="ignore"):
         statistic = inference.coefficients / inference.errors
+    if inference.is_perfect:
+        statistic = np.full(len(statistic), np.nan)
     columns = {
         "estimate": inference.coefficients,
         "std_error": inference.errors,
@@ -88,6 +90,7 @@ def _coefficients(fitted: Fitted, learner: LinearFit) -> list[Block]:
     aliased = fitted.names(np.setdiff1d(range(len(fitted.design.names)), learner.basis.kept))
     return [
         Table("coefficients", "Coefficients (their tests assume the model)", table),
+        "The fit is exact but for rounding, so there are no tests." if inference.is_perfect else "",
         f"Dropped as aliased with earlier columns: {listing(aliased, most=20)}." if aliased else "",
     ]
 
@@ -130,7 +133,7 @@ def _by_fitted_value(fitted: Fitted, bounds: Bounds, alpha: Fraction) -> list[Bl
 def _remedy(fitted: Fitted) -> str:
     groups = "`by` for coverage within groups"
     if fitted.family.is_binomial:
-        return f"Sets of one label miss most where the odds are even. Use {groups}."
+        return f"One cutoff serves all rows, so only their average is covered. Use {groups}."
     numeric = fitted.design.numeric_predictors
     scale = f'scale="~ {numeric[0]}"' if len(numeric) == 1 else '`scale`, such as scale="~ x",'
     other = {"gaussian": 'family="gamma"', "poisson": 'family="negative_binomial"'}

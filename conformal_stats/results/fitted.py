@@ -16,9 +16,7 @@ from conformal_stats.calibration.forecast import Forecast
 from conformal_stats.calibration.methods import calibrate
 from conformal_stats.calibration.model import Plan
 from conformal_stats.errors import ConformalError, listing, warn
-from conformal_stats.formula import (
-    caller_scope,
-)
+from conformal_stats.formula import caller_scope, means_all_columns
 from conformal_stats.learners.basis import find_basis
 from conformal_stats.learners.inference import Inference, infer
 from conformal_stats.learners.linear import LinearFit
@@ -26,6 +24,7 @@ from conformal_stats.learners.rows import Rows
 from conformal_stats.results import partition as parts
 from conformal_stats.results.call import Call
 from conformal_stats.results.reader import Cases, Reader
+from conformal_stats.results.repeats import repeats
 from conformal_stats.results.saving import call_from_state, call_state
 from conformal_stats.results.values import function_values
 
@@ -50,9 +49,8 @@ class Fitted:
         self.frame = parts.stack(data, call.calibration) if separate else data
         self.reader, self.cases, y = Reader.learn(call, self.frame, scope)
         self.design = self.reader.design
-        for name in self.reader.columns if separate else ():
-            if name not in call.calibration.columns:
-                raise ConformalError(f"`calibration` has no column {name!r}, which the fit uses.")
+        if separate and not stored:
+            self._check_separate(y)
         if len(y) < 2:
             raise ConformalError("Only one row is complete, and a fit needs at least two.")
         trained = stored["trained"] if stored else {}
@@ -61,6 +59,17 @@ class Fitted:
         self.calibration = calibrate(self.method, plan, self.cases.rows, y, partition)
         self._bands: dict[Fraction, QuantileBand] = {}
         self._warn_of_trouble()
+
+    def _check_separate(self, y: Floats) -> None:
+        for name in self.reader.columns:
+            if name not in self.call.calibration.columns:
+                raise ConformalError(f"`calibration` has no column {name!r}, which the fit uses.")
+        old, new = map(self.cases.take, np.split(np.arange(len(self.frame)), [len(self.data)]))
+        if len(old.rows) and repeats(new, y[len(old.rows) :], old, y[: len(old.rows)]):
+            raise ConformalError(
+                "`calibration` repeats rows of `data`, whose scores would be too small to cover. "
+                "Leave them out of `data`, or mark them: calibration=data.index.isin(labels)."
+            )
 
     def _draw_partition(self) -> Ints | None:
         call, complete = self.call, self.cases.complete
@@ -126,13 +135,20 @@ class Fitted:
         if self.score == "cqr":
             atoms = QuantileEnds(atoms, rows, self.band)
         about_fit = self.family.is_binomial or self.score == "cqr"
-        return Forecast(atoms, self.calibration.support, about_fit)
+        return Forecast(atoms, self.calibration.support, about_fit, held_out=rows is None)
 
-    def scope_for(self, *formulas: object, check_lost: bool = True) -> Mapping[str, Any]:
-        """Names for formulas typed now: the caller's, but frozen ones for all else."""
-        text = " ".join(formula for formula in formulas if isinstance(formula, str))
+    def scope_for(
+        self, *formulas: object, update: object = None, check_lost: bool = True
+    ) -> Mapping[str, Any]:
+        """Names for formulas typed now: the caller's, but frozen ones for all else.
+
+        A dot in the `update` stands for the fit's terms, and in the `formulas` for all columns.
+        """
+        texts = [formula for formula in formulas if isinstance(formula, str)]
+        text = " ".join([*texts, update if isinstance(update, str) else ""])
         for name in self.lost if check_lost else ():
-            if re.search(rf"(?<![\w.]){re.escape(str(name))}(?![\w.(])", text):
+            named = re.search(rf"(?<![\w.]){re.escape(str(name))}(?![\w.(])", text)
+            if named or any(map(means_all_columns, texts)):
                 raise self.lost_column(name)
         typed, frozen = set(re.findall(r"\w+", text)), self.reader.constants
         inherited = {name: value for name, value in frozen.items() if name not in typed}

@@ -63,7 +63,8 @@ class Homeostasis(Stored, kind="homeostasis"):
         return without_noise(self._fitted.calibration, *self._truth)
 
     def __repr__(self) -> str:
-        coverage = f"{percent(self.expected_coverage, 3)} at level {percent(self._facts['level'])}"
+        expected = percent(self.expected_coverage, 3) if len(self._cases.rows) else "unknown"
+        coverage = f"{expected} at level {percent(self._facts['level'])}"
         return f"<Homeostasis: {self.verdict}; expected coverage {coverage}>"
 
     @property

@@ -21,7 +21,7 @@ def summarise(
     fitted: Fitted, facts: dict[str, Any], table: pd.DataFrame, checks: pd.DataFrame, ratio: float
 ) -> Summary:
     failed = {name for name in checks.index if checks.loc[name, "pvalue"] <= 0.01}
-    coverage = f"{percent(table['coverage'].mean(), 3)} expected"
+    coverage = f"{percent(table['coverage'].mean(), 3) if len(table) else 'none'} expected"
     if facts["observed"][1]:
         covered, known = facts["observed"]
         coverage += f", {percent(covered / known, 3)} observed in {known:,} rows"
@@ -40,6 +40,7 @@ def summarise(
     breakdown = table.describe(percentiles=[0.05, 0.95]).T[["mean", "std", "5%", "95%"]]
     # Rounding error is no bias.
     breakdown = breakdown.mask(breakdown.abs() < 1e-7 * min(facts["noise"], 1), 0.0)
+    untested = list(checks.index[checks["pvalue"].isna()])
     return Summary(
         "Homeostasis",
         [
@@ -47,6 +48,7 @@ def summarise(
             Table("breakdown", "Over these rows", breakdown),
             *(_cancellation(fitted, facts, table, ratio) if len(table) else []),
             Table("checks", "Checks, at the 1% level", checks.assign(asks=pd.Series(_QUESTIONS))),
+            f"Not tested, and so not passed: {', '.join(untested)}." if untested else "",
             _moved(facts["moved"]),
             _reading(fitted, facts, failed, len(table)),
             "" if facts["reference_given"] else _DEFAULT_REFERENCE,
@@ -96,8 +98,9 @@ def _reading(fitted: Fitted, facts: dict[str, Any], failed: set[str], rows: int)
     table = "In Table 1 of Xie and Zheng (2022), this is"
     if facts["verdict"] == "no shift detected":
         return (
-            "No test tells the new rows from the fitted ones, so coverage holds whatever the "
-            f"model, as long as y still follows x as it did. {table} the iid row."
+            "No test tells the new rows from the fitted ones. If they are drawn alike, and y "
+            f"still follows x as it did, coverage holds whatever the model. {table} the iid row."
+            + _doubt(facts["checks"]["covariates"][1], min(rows, len(fitted.calibration.y)))
         )
     if "covariates" not in failed:
         if not facts["has_new"]:
@@ -116,13 +119,20 @@ def _reading(fitted: Fitted, facts: dict[str, Any], failed: set[str], rows: int)
     if facts["verdict"] == "right model":
         return (
             "The new rows have shifted, but the formula does as well as the reference and its "
-            f"errors look alike at every x, so coverage holds in large samples. {cell}, true model."
+            "errors look alike at every x. If the reference is right, coverage holds in large "
+            f"samples. {cell}, true model."
         )
     causes = ["the model is wrong"] * ("model" in failed) + ["the errors depend on x"] * varying
     return (
         f"The new rows have shifted, and {' and '.join(causes)}, so nothing guarantees coverage. "
         f"{cell}, {model}."
     )
+
+
+def _doubt(pvalue: float, rows: int) -> str:
+    if pvalue <= 0.05:
+        return " But the test nearly failed, so go by the expected coverage."
+    return f" But with {rows} rows, only a large shift would show." if rows < 100 else ""
 
 
 def _next_steps(fitted: Fitted, facts: dict[str, Any], failed: set[str]) -> str:

@@ -53,7 +53,8 @@ def _explain(
         return f"No number of rows bounds an interval at level {level}. Lower `rho` or the level."
     short = (
         f"At level {level}, {kind} intervals need {needed:,} calibration rows, "
-        f"and {_who_has(reader, cases, affected)} {fewest:,}."
+        f"and {_who_has(reader, cases, affected)} {fewest:,}"
+        f"{' besides the row held out' if forecast.held_out else ''}."
     )
     if not bounds.unbounded.any():
         return f'{short} Symmetric intervals are given instead; interval="symmetric" asks for them.'
@@ -63,7 +64,10 @@ def _explain(
         remedies.append(f"lower the level to {highest:g} or less")
     if kind == "equal-tailed" and fewest >= rows_needed(working):
         remedies.append('use interval="symmetric"')
-    return f"{short} The bounds are infinite. {', or '.join(remedies)}."
+    outcome = "The bounds are infinite"
+    if reader.call.family.is_binomial:
+        outcome = "The sets rule out no label"
+    return f"{short} {outcome}. {', or '.join(remedies)}."
 
 
 def _who_has(reader: Reader, cases: Cases, affected: Floats) -> str:

@@ -43,6 +43,20 @@ def own_copy(calibration: Any, folds: Any, index: pd.Index) -> dict[str, Any]:
     return {"calibration": calibration, "folds": folds}
 
 
+def carried_over(value: Any, old: pd.Index, new: pd.Index, argument: str) -> Any:
+    """Move values that were given row by row to the same rows of other data."""
+    if not isinstance(value, np.ndarray) or old.equals(new):
+        return value
+    comparable = old.is_unique and old.nlevels == new.nlevels
+    positions = old.get_indexer(new) if comparable else np.array([-1])
+    if (positions < 0).any():
+        raise ConformalError(
+            f"`{argument}` was given row by row, and the new data has other rows. "
+            f"Give it again, or {argument}=None."
+        )
+    return value[positions]
+
+
 def stack(data: pd.DataFrame, calibration: pd.DataFrame) -> pd.DataFrame:
     """Put separate calibration rows under the data, keeping the order of its categories."""
     stacked = pd.concat([data, calibration[[c for c in calibration if c in data.columns]]])

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
@@ -12,10 +11,12 @@ from conformal_stats.calibration.forecast import Forecast
 from conformal_stats.calibration.ranks import INTERVALS, miscoverage
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.formula import as_frame, read_labels
+from conformal_stats.results.call import check_column_name
 from conformal_stats.results.distribution import PredictiveDistribution
 from conformal_stats.results.fitted import Fitted
 from conformal_stats.results.intervals import record, set_columns, warned_bounds
 from conformal_stats.results.reader import Cases
+from conformal_stats.results.repeats import repeats
 from conformal_stats.storage import Stored
 
 
@@ -168,6 +169,7 @@ class Predictor(Stored):
         all  1000      0.91   3.44  0.57
         """
         fitted, alpha, frame = self._fitted, miscoverage(level), self._frame(newdata)
+        check_column_name("by", by)
         cases, groups = self._read(frame), None
         if by is not None:
             labels = read_labels(frame, by)
@@ -175,7 +177,7 @@ class Predictor(Stored):
         cases, y = fitted.reader.read_labelled(frame, cases)
         if by is not None:
             groups = labels.codes[cases.complete], labels.categories.rename(by)
-        if _was_fitted(fitted, cases, y):
+        if repeats(cases, y, fitted.cases, fitted.calibration.y):
             warn(
                 "These are rows that the fit has seen, so the figures flatter it. Give new rows, "
                 "or read the held-out coverage in summary()."
@@ -203,19 +205,3 @@ def classical_ends(
     tail = float(alpha) / len(sides)
     probabilities = [tail if -1 in sides else 0.0, 1 - tail if 1 in sides else 1.0]
     return fitted.inference.predictive_quantiles(cases.rows, probabilities)
-
-
-def _was_fitted(fitted: Fitted, cases: Cases, y: Floats) -> bool:
-    """Whether the rows repeat fitted ones: by label where labels can tell, or else in order."""
-    old, old_y = fitted.cases, fitted.calibration.y
-    guesses = [np.arange(len(y))] if len(y) == len(old_y) else []
-    if old.labels.is_unique and old.labels.nlevels == cases.labels.nlevels:
-        guesses.append(old.labels.get_indexer(cases.labels))
-    for positions in guesses:
-        shared = np.flatnonzero(positions >= 0)[:1000]
-        # A few whole numbers can agree by chance.
-        telling = len(shared) >= min(20, len(old_y)) or (y[shared] % 1).any()
-        same = telling and np.array_equal(y[shared], old_y[positions[shared]])
-        if same and np.allclose(cases.rows.x[shared], old.rows.x[positions[shared]]):
-            return True
-    return False

@@ -34,7 +34,7 @@ class Cases:
 
     @property
     def labels(self) -> pd.Index:
-        return self.index if len(self.rows) == len(self.index) else self.index[self.complete]
+        return self.index[slice(None) if len(self.rows) == len(self.index) else self.complete]
 
     def expand(self, values: Floats) -> Floats:
         """Give every row a value, with NaN where it is incomplete."""
@@ -44,11 +44,15 @@ class Cases:
         full[self.complete] = values
         return full
 
+    def series(self, values: Floats, name: str) -> pd.Series:
+        # A view, so that naming the result's index leaves the user's alone.
+        return pd.Series(self.expand(values), self.index.view(), name=name, copy=False)
+
     def table(self, columns: dict[str, Floats]) -> pd.DataFrame:
-        full = {name: self.expand(values) for name, values in columns.items()}
+        full, index = {name: self.expand(each) for name, each in columns.items()}, self.index.view()
         if any(values.dtype == object for values in full.values()):
-            return pd.DataFrame(full, self.index)
-        return pd.DataFrame(np.array(list(full.values())).T, self.index, list(full), copy=False)
+            return pd.DataFrame(full, index)
+        return pd.DataFrame(np.array(list(full.values())).T, index, list(full), copy=False)
 
     def _among_complete(self, index: pd.Index, complete: Mask, picks: Ints) -> "Cases":
         extras = {name: take(values, picks) for name, values in self.extras.items()}
@@ -125,6 +129,8 @@ class Reader:
             )
             if not np.array_equal(spread_coded.complete, coded.complete):
                 design, coded = learn_mean(spread_coded.complete)
+        for argument in ("exposure", "weights", "by"):
+            _refuse_response(design, (getattr(call, argument),), argument)
         reader = cls(call, design, spread, groups)
         cases = _assemble(frame.index, coded, spread_coded, beside, known)
         assert coded.y is not None
@@ -187,11 +193,17 @@ def learn_side(
     design, coded = learn_design(
         formula, frame, scope, response=None, reserved=reserved, usable=usable, argument=argument
     )
-    for name in set(design.predictors) & set(main.response_columns):
-        raise ConformalError(
-            f"`{argument}` uses the response {name!r}, which new rows lack. Use predictors only."
-        )
+    _refuse_response(main, design.predictors, argument)
     return design, coded
+
+
+def _refuse_response(main: Design, columns: tuple[Any, ...], argument: str) -> None:
+    """A part of the response may be known, as a rate's denominator is, but never all of it."""
+    if main.response_columns and set(main.response_columns) <= {*main.predictors, *columns}:
+        raise ConformalError(
+            f"`{argument}` uses the response {main.response_name!r}, which new rows lack. "
+            "Use predictors only."
+        )
 
 
 def _read_beside(

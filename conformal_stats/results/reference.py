@@ -10,7 +10,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.calibration.methods import calibrate
 from conformal_stats.calibration.model import Plan
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula import name_rows, quote, read_column, update_formula
+from conformal_stats.formula import is_update, name_rows, quote, read_column, update_formula
 from conformal_stats.learners.linear import LinearFit, fit_linear
 from conformal_stats.learners.rows import Rows
 from conformal_stats.results.fitted import Fitted
@@ -52,8 +52,12 @@ class Reference:
 
     def _learn(self, reference: str | None) -> None:
         fitted = self.fitted
-        formula = update_formula(fitted.design.expanded, reference or _with_splines(fitted))
-        call, scope = replace(fitted.call, formula=formula), fitted.scope_for(reference)
+        if reference is None or is_update(reference):
+            formula = update_formula(fitted.design.expanded, reference or _with_splines(fitted))
+            scope = fitted.scope_for(update=reference)
+        else:
+            formula, scope = reference, fitted.scope_for(reference)
+        call = replace(fitted.call, formula=formula)
         if fitted.reader.spread is not None:
             call = replace(call, scale=fitted.reader.spread.expanded)
         self.reader, self.old, y = Reader.learn(call, fitted.frame, scope, fitted.cases.complete)
@@ -62,7 +66,7 @@ class Reference:
                 f"`reference` must model the fit's response, {fitted.response!r}, and not "
                 f"{self.reader.design.response_name!r}."
             )
-        self.name, self.variables = formula, list(self.reader.design.predictors)
+        self.name, self.variables = self.reader.design.expanded, list(self.reader.design.predictors)
 
     def _with_function(self, frame: pd.DataFrame, cases: Cases) -> Cases:
         family = self.fitted.family

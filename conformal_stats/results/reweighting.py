@@ -46,7 +46,6 @@ class Reweighting:
         self.seed, self.drawn, method = seed, drawn, fitted.calibration
         self.known = is_function(ratio)
         self.estimated = not self.known and target is not None
-        classifier = classifier_of(ratio, "ratio")
         if target is None and (debias or not (self.known or ratio is None)):
             raise ConformalError(
                 f"`{'debias' if debias else 'ratio'}` has to be learned from `target`, which is "
@@ -60,7 +59,7 @@ class Reweighting:
         if debias:
             self._model_scores()
         if self.estimated:
-            ratios = self._estimate(classifier)
+            ratios = self._estimate(classifier_of(ratio))
         elif self.known:
             if "source" not in drawn:
                 drawn["source"] = self._source_ratios()

@@ -25,6 +25,7 @@ from conformal_stats.formula import (
 )
 from conformal_stats.results import shift_summary
 from conformal_stats.results.call import resolve_seed
+from conformal_stats.results.features import own_choice
 from conformal_stats.results.fitted import Fitted
 from conformal_stats.results.intervals import check_interval
 from conformal_stats.results.predictor import Predictor
@@ -49,7 +50,7 @@ def shift(
         )
     if not isinstance(debias, bool | str):
         raise ConformalError(f"debias={debias!r} is not valid. Give True, or a one-sided formula.")
-    ball = Ball.of(divergence, rho)
+    ball, ratio = Ball.of(divergence, rho), own_choice(ratio, "ratio")
     frame = None if target is None else as_frame(target, "target").copy()
     seed = resolve_seed(fitted.call.seed if seed is None else seed)
     scope = fitted.scope_for(ratio, debias)
