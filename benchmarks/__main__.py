@@ -16,10 +16,19 @@ PACKAGES = (
     "numpy scipy pandas statsmodels patsy scikit-learn mapie crepes crepes-weighted online-cp"
 )
 
+
+def write(name, table):
+    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+    for page in (Path(__file__).parents[1] / "docs").glob("*.md"):
+        before, found, rest = page.read_text(encoding="utf-8").partition(begin)
+        if found:
+            page.write_text(f"{before}{begin}\n\n{table}\n\n{rest[rest.index(end) :]}", "utf-8")
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
 parser.add_argument("--only", default="", help="run only the lines that hold this text")
-parser.add_argument("--write", type=Path, help="also write each table to this folder")
+parser.add_argument("--write", action="store_true", help="also put each table in the manual")
 arguments = parser.parse_args()
 warnings.simplefilter("ignore")
 
@@ -38,4 +47,4 @@ for name, report in reports.items():
         lines.append(line)
     print()
     if arguments.write:
-        (arguments.write / f"{name}.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        write(name, "\n".join(lines).strip())

@@ -2,7 +2,9 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -78,153 +80,107 @@ def classical(family):
     return whole("classical", 10**6, partial(peers.classical, family=family))
 
 
-# The call, what it needs ready, its family, and its peer: a name, its most rows, and builders.
+class Timed(NamedTuple):
+    """`needs` names the parts of a `Case` to build first. A peer: its name, most rows, builders."""
+
+    name: str
+    work: Callable
+    needs: str = ""
+    family: str = "gaussian"
+    peer: tuple | None = None
+
+
 CALLS = [
-    ("jackknife+", end_to_end(), "", "gaussian", whole("MAPIE", 100, peers.mapie_cross)),
+    Timed("jackknife+", end_to_end(), peer=whole("MAPIE", 100, peers.mapie_cross)),
     *(
-        (f"jackknife+, {family}", end_to_end(family=family), "", family, classical(family))
+        Timed(
+            f"jackknife+, {family}",
+            end_to_end(family=family),
+            family=family,
+            peer=classical(family),
+        )
         for family in ("poisson", "binomial", "gamma", "negative_binomial")
     ),
-    ("split", end_to_end(method="split"), "", "gaussian", whole("MAPIE or crepes", 10**6, *SPLIT)),
-    (
+    Timed("split", end_to_end(method="split"), peer=whole("MAPIE or crepes", 10**6, *SPLIT)),
+    Timed(
         "cv+",
         end_to_end(method="cv+"),
-        "",
-        "gaussian",
-        whole("MAPIE", 10**4, partial(peers.mapie_cross, folds=10)),
+        peer=whole("MAPIE", 10**4, partial(peers.mapie_cross, folds=10)),
     ),
-    (
+    Timed(
         "cv+, `Ridge`",
         end_to_end(learner=Ridge()),
-        "",
-        "gaussian",
-        whole("MAPIE", 10**4, partial(peers.mapie_cross, folds=10)),
+        peer=whole("MAPIE", 10**4, partial(peers.mapie_cross, folds=10)),
     ),
-    ("cv+, `scale`", end_to_end(scale="~ x0"), "", "gaussian", None),
-    (
-        "full",
-        end_to_end(method="full"),
-        "",
-        "gaussian",
-        whole("online-cp", 10**4, peers.online_full),
-    ),
-    (
+    Timed("cv+, `scale`", end_to_end(scale="~ x0")),
+    Timed("full", end_to_end(method="full"), peer=whole("online-cp", 10**4, peers.online_full)),
+    Timed(
         "split CQR",
         end_to_end(method="split", score="cqr"),
-        "",
-        "gaussian",
-        whole("MAPIE", 10**4, peers.mapie_cqr),
+        peer=whole("MAPIE", 10**4, peers.mapie_cqr),
     ),
-    ("`conformal` alone", lambda c: c.conformal(), "", "gaussian", None),
-    ("`predict`", lambda c: c.fit.predict(c.new), "fit", "gaussian", None),
-    ("`predict`, held out", lambda c: c.fit.predict(), "fit", "gaussian", None),
-    (
-        "`predict`, classical",
-        lambda c: c.fit.predict(c.new, classical=True),
-        "fit",
-        "gaussian",
-        None,
-    ),
-    ("`model`", lambda c: c.fit.model, "fit", "gaussian", None),
-    ("`summary`", lambda c: repr(c.fit.summary()), "fit", "gaussian", None),
-    ("`evaluate`", lambda c: c.fit.evaluate(c.new), "fit", "gaussian", None),
-    ("`evaluate`, Poisson", lambda c: c.counts.evaluate(c.new), "counts", "poisson", None),
-    ("`evaluate`, cv+", lambda c: c.cv.evaluate(c.new), "cv", "gaussian", None),
-    (
-        "`compare`",
-        lambda c: cs.compare({"a": c.fit, "b": c.split}, level=LEVEL),
-        "fit split",
-        "gaussian",
-        None,
-    ),
+    Timed("`conformal` alone", lambda c: c.conformal()),
+    Timed("`predict`", lambda c: c.fit.predict(c.new), "fit"),
+    Timed("`predict`, held out", lambda c: c.fit.predict(), "fit"),
+    Timed("`predict`, classical", lambda c: c.fit.predict(c.new, classical=True), "fit"),
+    Timed("`model`", lambda c: c.fit.model, "fit"),
+    Timed("`summary`", lambda c: repr(c.fit.summary()), "fit"),
+    Timed("`evaluate`", lambda c: c.fit.evaluate(c.new), "fit"),
+    Timed("`evaluate`, Poisson", lambda c: c.counts.evaluate(c.new), "counts", family="poisson"),
+    Timed("`evaluate`, cv+", lambda c: c.cv.evaluate(c.new), "cv"),
+    Timed("`compare`", lambda c: cs.compare({"a": c.fit, "b": c.split}, level=LEVEL), "fit split"),
     *(
-        (f"`{name}`", query("fit", name), "fit", "gaussian", None)
+        Timed(f"`{name}`", query("fit", name), "fit")
         for name in ("q_minus", "q", "q_plus", "pv", "cdf", "crps")
     ),
-    ("`quantile`", query("fit", "quantile", 0.25), "fit", "gaussian", None),
-    ("`interval`", query("fit", "interval", LEVEL), "fit", "gaussian", None),
-    ("`curve`, 5 values", query("fit", "curve", range(-2, 3)), "fit", "gaussian", None),
-    (
-        "`pvalue`, split",
-        query("split", "pvalue"),
-        "split",
-        "gaussian",
-        crepes(peers.Crepes.pvalues),
-    ),
-    (
+    Timed("`quantile`", query("fit", "quantile", 0.25), "fit"),
+    Timed("`interval`", query("fit", "interval", LEVEL), "fit"),
+    Timed("`curve`, 5 values", query("fit", "curve", range(-2, 3)), "fit"),
+    Timed("`pvalue`, split", query("split", "pvalue"), "split", peer=crepes(peers.Crepes.pvalues)),
+    Timed(
         "`quantile`, split",
         query("split", "quantile", 0.25),
         "split",
-        "gaussian",
-        crepes(peers.Crepes.quantiles),
+        peer=crepes(peers.Crepes.quantiles),
     ),
-    ("`crps`, split", query("split", "crps"), "split", "gaussian", crepes(peers.Crepes.crps)),
-    (
-        "`homeostasis`",
-        lambda c: c.fit.homeostasis(c.target, level=LEVEL),
-        "fit target",
-        "gaussian",
-        None,
-    ),
-    ("its `summary`", lambda c: repr(c.diagnosis.summary()), "diagnosis", "gaussian", None),
-    (
+    Timed("`crps`, split", query("split", "crps"), "split", peer=crepes(peers.Crepes.crps)),
+    Timed("`homeostasis`", lambda c: c.fit.homeostasis(c.target, level=LEVEL), "fit target"),
+    Timed("its `summary`", lambda c: repr(c.diagnosis.summary()), "diagnosis"),
+    Timed(
         "WCP, known ratio",
         lambda c: c.split.under_shift(ratio=tilt).predict(c.new),
         "split",
-        "gaussian",
-        ("crepes-weighted", *crepes(partial(peers.Crepes.weighted, ratio=tilt))[1:]),
+        peer=("crepes-weighted", *crepes(partial(peers.Crepes.weighted, ratio=tilt))[1:]),
     ),
-    (
-        "WCP, estimated ratio",
-        lambda c: c.split.under_shift(c.target).predict(),
-        "split target",
-        "gaussian",
-        None,
+    Timed(
+        "WCP, estimated ratio", lambda c: c.split.under_shift(c.target).predict(), "split target"
     ),
-    (
+    Timed(
         "D-WRCP",
         lambda c: c.split.under_shift(c.target, rho=0.01, debias=True).predict(),
         "split target",
-        "gaussian",
-        None,
     ),
-    ("robust `pv`", query("shifted", "pv"), "shifted", "gaussian", None),
-    ("shifted `summary`", lambda c: repr(c.estimated.summary()), "estimated", "gaussian", None),
-    ("shifted `sensitivity`", lambda c: c.shifted.sensitivity(c.new), "shifted", "gaussian", None),
-    (
+    Timed("robust `pv`", query("shifted", "pv"), "shifted"),
+    Timed("shifted `summary`", lambda c: repr(c.estimated.summary()), "estimated"),
+    Timed("shifted `sensitivity`", lambda c: c.shifted.sensitivity(c.new), "shifted"),
+    Timed(
         "`required_rho`",
         lambda c: c.shifted.required_rho(c.new.eval("y = y + 0.5"), LEVEL),
         "shifted",
-        "gaussian",
-        None,
     ),
-    ("`treatment_effects`", lambda c: c.effects.predict(level=LEVEL), "study", "gaussian", None),
-    (
-        "its `sensitivity`",
-        lambda c: c.effects.sensitivity(level=LEVEL),
-        "effects",
-        "gaussian",
-        None,
-    ),
-    (
+    Timed("`treatment_effects`", lambda c: c.effects.predict(level=LEVEL), "study"),
+    Timed("its `sensitivity`", lambda c: c.effects.sensitivity(level=LEVEL), "effects"),
+    Timed(
         "its `summary` and `plot`",
         lambda c: (repr(c.effects.summary()), drawn(c.effects.plot())),
         "effects",
-        "gaussian",
-        None,
     ),
-    ("bands `plot`", lambda c: drawn(c.fit.plot()), "fit", "gaussian", None),
-    (
-        "curve `plot`",
-        lambda c: drawn(c.fit.distribution(c.new[:1]).plot()),
-        "fit",
-        "gaussian",
-        None,
-    ),
-    ("homeostasis `plot`", lambda c: drawn(c.diagnosis.plot()), "diagnosis", "gaussian", None),
-    ("weights `plot`", lambda c: drawn(c.estimated.plot()), "estimated", "gaussian", None),
-    ("`pickle.dumps`", lambda c: c.stored, "fit", "gaussian", None),
-    ("`pickle.loads`", lambda c: pickle.loads(c.stored), "stored", "gaussian", None),
+    Timed("bands `plot`", lambda c: drawn(c.fit.plot()), "fit"),
+    Timed("curve `plot`", lambda c: drawn(c.fit.distribution(c.new[:1]).plot()), "fit"),
+    Timed("homeostasis `plot`", lambda c: drawn(c.diagnosis.plot()), "diagnosis"),
+    Timed("weights `plot`", lambda c: drawn(c.estimated.plot()), "estimated"),
+    Timed("`pickle.dumps`", lambda c: c.stored, "fit"),
+    Timed("`pickle.loads`", lambda c: pickle.loads(c.stored), "stored"),
 ]
 
 

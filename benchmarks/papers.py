@@ -41,7 +41,8 @@ def diagnostic():
     for _ in range(50):
         fit, new = cs.conformal("y ~ x", draw(500, 0, 2)), draw(5000, 1.5, 3)
         gaps.append(fit.homeostasis(new).expected_coverage - fit.evaluate(new)["coverage"].item())
-    yield f"\nWith a spread of 0.3 + x, fitted on (0, 2) and used on (1.5, 3): {np.abs(gaps).mean():.3f}.\n"
+    gap = np.abs(gaps).mean()
+    yield f"\nWith a spread of 0.3 + x, fitted on (0, 2) and used on (1.5, 3): {gap:.3f}.\n"
 
 
 def _diagnose(design, family, formula, shifted, rng):

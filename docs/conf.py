@@ -1,5 +1,6 @@
 """Build the manual and the vignettes with: sphinx-build -W docs site."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,12 @@ HERE = Path(__file__).parent
 shutil.rmtree(HERE / "vignettes", ignore_errors=True)
 shutil.copytree(HERE.parent / "vignettes", HERE / "vignettes")
 
+# Notebooks show their figures only with the kernel's own backend.
+os.environ.pop("MPLBACKEND", None)
+
 project = html_title = "conformal_stats"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "numpydoc"]
-exclude_patterns = ["conf.py", "results/*"]
+exclude_patterns = ["conf.py"]
 html_theme = "furo"
 html_show_copyright = False
 html_static_path = ["static"]

@@ -93,5 +93,5 @@ print(dist.interval(0.8, interval="symmetric").round(6))
 # 3. Change the fitting rows to (0, 0) and (10, 0), a useless line. Redo the atoms. Which step of
 #    the argument fails, if any?
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

@@ -132,5 +132,5 @@ print(votes.predict({"selfLR": [2, 5, 7], "age": 45, "income": 18}, level=0.9).r
 # 3. Add `PID`, party identification, to the voters' model. How does the share of two-label sets
 #    change?
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

@@ -105,5 +105,5 @@ ax = rates.plot("years")
 # 2. Use `by="physlm"` after rounding that column, and check each group with `evaluate(by=...)`.
 # 3. Leave `exposure` out of the claims model. Does it still cover? What does it cost?
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

@@ -115,7 +115,9 @@ results = results.groupby(["eta", "method", "rho"], sort=False).agg(
 print(results.xs(0.01, level="rho").unstack("eta", sort=False).round(3))
 
 # %%
-_, grid = plt.subplots(2, 3, figsize=(10.5, 6), sharex=True, sharey="row", layout="constrained")
+figure, grid = plt.subplots(
+    2, 3, figsize=(10.5, 6), sharex=True, sharey="row", layout="constrained"
+)
 styles = {"CP": "o:", "WCP": "x:", "RCP": "^-.", "WRCP": "s-", "D-WRCP": "+--"}
 for (top, bottom), (eta, part) in zip(grid.T, results.groupby("eta"), strict=True):
     for name, style in styles.items():
@@ -128,7 +130,7 @@ for (top, bottom), (eta, part) in zip(grid.T, results.groupby("eta"), strict=Tru
     bottom.set_xlabel("radius ρ")
 grid[0, 0].set_ylabel("coverage")
 grid[1, 0].set_ylabel("median width")
-legend = grid[0, 0].legend(ncols=2, loc="upper left")
+legend = figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
 
 # %% [markdown]
 # The grey lines mark the level and the true radius. CP and WCP ignore the shift in the noise, and
@@ -144,5 +146,5 @@ legend = grid[0, 0].legend(ncols=2, loc="upper left")
 #    How does the guarantee in the summary change?
 # 3. Move the target's centre to 4. What happens to the effective size, and to the intervals?
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

@@ -96,5 +96,5 @@ ax = visits.distribution(rest)[0].plot(level=0.9)
 # 3. Use `interval="upper-bound"` to find a food budget that 95% of households with 1,000 francs
 #    stay under.
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

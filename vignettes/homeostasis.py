@@ -31,7 +31,7 @@ from conformal_stats.designs import FORMULAS, linear, poisson
 mean = np.random.default_rng(1).normal(1.35, 1, 5).mean()
 curves = {"confidence, for θ": stats.norm(mean, np.sqrt(1 / 5))}
 ax = cs.plot_curves(curves | {"predictive, for y": stats.norm(mean, np.sqrt(1 + 1 / 5))})
-ax.set_ylabel("p-value")
+_ = ax.set_ylabel("p-value")
 
 # %% [markdown]
 # ## Bias and shift
@@ -186,5 +186,5 @@ print(f"observed coverage: {line.evaluate(households[~poorer])['coverage'].item(
 # 2. Run `wrong.homeostasis` on shifted rows without a reference. What can it see, and what not?
 # 3. For a split fit, show that `net` is 0 at the mean of the calibration rows.
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

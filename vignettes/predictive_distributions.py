@@ -115,5 +115,5 @@ ax = cs.plot_curves(curves | {"truth": stats.expon(5, 2)})
 # 3. Compute `skewed.distribution(new).q(new["y"])` and draw its histogram. What shape should it
 #    have, and why?
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

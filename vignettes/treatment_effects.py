@@ -104,5 +104,5 @@ print(f"{picked.mean():.0%} of the intervals exclude 0")
 #    one covers, and why?
 # 3. Find the $\Gamma$ at which fewer than a tenth of the units still exclude 0.
 
-# %%
+# %% tags=["remove-cell"]
 plt.show()

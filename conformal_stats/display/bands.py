@@ -21,6 +21,7 @@ def draw_bands(
 ) -> Any:
     """`levels` names the positions 0, 1, … of a factor, and is None for a numeric predictor."""
     from matplotlib.colors import to_rgb
+    from matplotlib.patheffects import withStroke
 
     (ax,) = canvas.panels(ax, height=4.2)
     x, y = points
@@ -34,14 +35,19 @@ def draw_bands(
         else:
             ax.bar(grid, upper - lower, 0.7, lower, **options)
     fit = next(iter(bands.values()))["fit"].to_numpy()
+    # In grey, the line would be as dark as the inner band.
+    edge = [withStroke(linewidth=3.6, foreground="white")]
+    line = {"color": ORANGE, "linewidth": 2, "label": "fit", "zorder": 4, "path_effects": edge}
     if levels is None:
-        ax.plot(grid, fit, color=ORANGE, linewidth=2, label="fit", zorder=4)
+        ax.plot(grid, fit, **line)
     else:
-        ax.hlines(fit, grid - 0.35, grid + 0.35, color=ORANGE, linewidth=2, label="fit", zorder=4)
+        ax.hlines(fit, grid - 0.35, grid + 0.35, **line)
         # The golden ratio spreads points evenly, and needs no random numbers.
         x = x + 0.5 * (np.arange(len(x)) * 0.618034 % 1 - 0.5)
         slant = {"rotation": 45, "ha": "right"} if sum(len(str(v)) for v in levels) > 60 else {}
         ax.set_xticks(grid, [plain(level) for level in levels], **slant)
+    if not (y % 1).any():
+        canvas.whole_ticks(ax.yaxis)
     ax.scatter(x, y, s=9, color="black", alpha=0.55 if len(y) < 600 else 0.2, lw=0, zorder=3)
     ax.set_ylim(limits)
     canvas.label(ax, *names)

@@ -69,7 +69,7 @@ def legend(ax: Any, **options: Any) -> None:
 def whole_ticks(axis: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    axis.set_major_locator(MaxNLocator("auto", integer=True))
+    axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
 def name_rows(ax: Any, names: list[Any]) -> None:

@@ -81,7 +81,7 @@ def draw_rows(curves: list[Curve], titles: list[Any], kind: str, level: float, a
         KINDS[kind](each, curve, level)
         _response_axis(each, [curve])
         if len(curves) > 1:
-            canvas.label(each, title=f"row {title}")
+            canvas.label(each, title=title if isinstance(title, str) else f"row {title}")
             if ax is None and not each.get_subplotspec().is_first_col():
                 each.set_ylabel("")
     canvas.legend(axes[0])

@@ -18,7 +18,7 @@ _SHARES = ("coverage", "above_0", "below_0", "unbounded")
 # Inherited colours suit light and dark themes alike.
 _RULE = "border:0;border-{}:1px solid rgba(128,128,128,.6);"
 _CELL = "padding:.15em .7em;background:none;color:inherit;"
-_TABLE = "border-collapse:collapse;border:0;margin:.3em 0;width:auto;box-shadow:none;"
+_TABLE = "border-collapse:collapse;border:0;margin:.3em 0;width:auto;font:inherit;box-shadow:none;"
 
 
 @dataclass(frozen=True, eq=False)

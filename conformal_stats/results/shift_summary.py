@@ -133,5 +133,5 @@ def summarise(shifted: "ShiftedFit", alpha: Fraction) -> Summary:
     table = "" if balance.table is None else Table("balance", "Balance", balance.table)
     return Summary(
         "Conformal fit under shift",
-        [describe_call(weights.fitted), facts, table, *balance.cautions],
+        [describe_call(weights.fitted) | facts, table, *balance.cautions],
     )
