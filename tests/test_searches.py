@@ -27,6 +27,8 @@ CASES = {
     "full": ("gaussian", {"method": "full"}),
     "cv+": ("gaussian", {"method": "cv+"}),
     "cv+ scale": ("gamma", {"scale": "~ x0"}),
+    "cv+ spread": ("gaussian", {"scale": "~ x0"}),
+    "cv+ gamma": ("gamma", {"method": "cv+"}),
     "tree": ("gaussian", {"learner": TREE, "folds": 3}),
     "tree with ties": ("poisson", {"learner": TREE, "folds": 3, "family": "gaussian"}),
     "split": ("poisson", {"method": "split"}),
@@ -69,7 +71,10 @@ def test_crps(case):
         assert_allclose(dist.crps(at)[rows], oracle.crps(matrix, at[rows]), 1e-9)
 
 
-@pytest.mark.parametrize("case", ["gaussian", "weights", "gamma", "gamma residual", "full", "tree"])
+@pytest.mark.parametrize(
+    "case",
+    ["gaussian", "weights", "gamma", "gamma residual", "full", "tree", "cv+ spread", "cv+ gamma"],
+)
 def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     dist, y = build(case, 30_000, far=1)
     atoms, support = dist._forecast.atoms, dist._forecast.support

@@ -1,7 +1,7 @@
 """The continuous ranked probability score, ∫ (F(t) − 1{y ≤ t})² dt, by several routes."""
 
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -113,26 +113,33 @@ def shortcut_allowance(scores: Floats) -> float:
     return SHORTCUT_TOLERANCE * float(np.abs(scores - np.median(scores)).mean())
 
 
-def cross_distance(first: Integrals, second: Integrals, shifts: Floats, allowed: float) -> Floats:
-    """The mean of |A + shift − B| over two sets of scores, within `allowed`.
+def cross_distance(first: Integrals, second: Integrals, points: Floats, allowed: float) -> Floats:
+    """The mean of |shift + stretch · A − B| over two sets of scores, within `allowed`.
 
-    It is convex in the shift, so a chord strays by at most twice its gap at the midpoint.
+    `points` holds the shifts and the stretches. The mean is convex in them, so interpolating
+    between the corners of a box strays by at most four times its gap at the centre.
     """
 
-    def exact(shift: float) -> float:
-        return float(second.distance(first.ordered + shift).mean() / second.total)
+    @cache
+    def exact(shift: float, stretch: float) -> float:
+        return float(second.distance(shift + stretch * first.ordered).mean() / second.total)
 
-    needed = np.unique(shifts)
-    known = {shift: exact(shift) for shift in (needed[0], needed[-1])}
-    cells = [(needed[0], needed[-1])]
-    while cells:
-        low, high = cells.pop()
-        inside = needed[needed.searchsorted(low, "right") : needed.searchsorted(high)]
-        if len(inside) <= 2:
-            known.update({shift: exact(shift) for shift in inside})
+    size = np.abs(first.ordered).mean() + 1e-300
+    values, boxes = np.empty(points.shape[1]), [(np.arange(points.shape[1]), points)]
+    while boxes:
+        places, inside = boxes.pop()
+        if len(places) <= 5:
+            values[places] = [exact(*point) for point in inside.T]
             continue
-        middle = (low + high) / 2
-        known[middle] = exact(middle)
-        if (known[low] + known[high]) / 2 - known[middle] > allowed / 2:
-            cells += [(low, middle), (middle, high)]
-    return np.interp(shifts, *np.array(sorted(known.items())).T)
+        low, high = inside.min(axis=1), inside.max(axis=1)
+        corners = np.array([[exact(s, r) for r in (low[1], high[1])] for s in (low[0], high[0])])
+        middle, sides = (low + high) / 2, high - low
+        if corners.mean() - exact(*middle) <= allowed / 4:
+            s, r = (inside - low[:, None]) / np.where(sides > 0, sides, 1.0)[:, None]
+            at_low, at_high = (left + (right - left) * r for left, right in corners)
+            values[places] = at_low + (at_high - at_low) * s
+            continue
+        axis = int(sides[1] * size > sides[0])
+        near = inside[axis] < max(middle[axis], np.nextafter(low[axis], np.inf))
+        boxes += [(places[half], inside[:, half]) for half in (near, ~near)]
+    return values

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.blocks import blocks
+from conformal_stats.blocks import blocks, progress
 from conformal_stats.calibration import crps
 from conformal_stats.calibration.atoms import Atoms
 from conformal_stats.calibration.fixed import FixedAtoms
@@ -21,6 +21,7 @@ Locate = Callable[[int, Rows], tuple[Floats, Floats]]
 
 # The most predictions, over rows and folds, that are held at once.
 _HELD_CELLS = 12 * 10**6
+_MOST_PAIRED_FOLDS = 30
 
 
 def fold_atoms(
@@ -67,10 +68,10 @@ class FoldAtoms(MovingAtoms):
     def _shared_unit(self) -> bool:
         return bool((self.traits[1] == self.unit[:, None]).all())
 
-    def _by_fold(self) -> list[FixedAtoms]:
+    def _by_fold(self, rows: Ints | slice = slice(None)) -> list[FixedAtoms]:
         means, units = self.traits
         return [
-            FixedAtoms(means[:, column], units[:, column], pool)
+            FixedAtoms(means[rows, column], units[rows, column], pool)
             for column, pool in enumerate(self.parts.values())
         ]
 
@@ -103,17 +104,21 @@ class FoldAtoms(MovingAtoms):
         return found
 
     def quick_crps(self, y: Floats, lowest: float) -> Floats:
-        """With one unit for all folds, a pair of folds enters only by the gap of its means."""
-        affordable = len(y) * self.count <= crps.EXACT_CELLS
-        if affordable or lowest > -np.inf or len(self.parts) > 30 or not self._shared_unit:
-            return np.full(len(y), np.nan)
-        parts = [(part, part.integrals()) for part in self._by_fold()]
-        allowed = crps.shortcut_allowance(self.pool.scores)
-        values = np.zeros(len(y))
+        """A pair of folds enters only by the gap of its means and the ratio of its units."""
+        values = np.full(len(y), np.nan)
+        if len(y) * self.count <= crps.EXACT_CELLS or len(self.parts) > _MOST_PAIRED_FOLDS:
+            return values
+        # Atoms under the support would have to be moved first.
+        rows = np.flatnonzero(np.min([part.kth(1, 0, 0) for part in self._by_fold()], 0) >= lowest)
+        parts = [(part, part.integrals()) for part in self._by_fold(rows)]
+        allowed, total = crps.shortcut_allowance(self.pool.scores), np.zeros(len(rows))
         for part, sums in parts:
-            values += sums.distance(part.score_of(slice(None), y)) * self.count - sums.spread()
-        for (first, first_sums), (second, second_sums) in combinations(parts, 2):
-            shifts = (first.centre - second.centre) / self.unit
-            distance = crps.cross_distance(first_sums, second_sums, shifts, allowed)
-            values -= distance * first.count * second.count
-        return self.unit * values / self.count**2
+            distance = sums.distance(part.score_of(slice(None), y[rows]))
+            total += part.unit * (distance * self.count - sums.spread())
+        pairs = list(combinations(parts, 2))
+        for (first, first_sums), (second, second_sums) in progress(pairs, len(pairs), "CRPS"):
+            points = np.array([first.centre - second.centre, first.unit]) / second.unit
+            distance = crps.cross_distance(first_sums, second_sums, points, allowed)
+            total -= second.unit * distance * first.count * second.count
+        values[rows] = total / self.count**2
+        return values

@@ -63,7 +63,8 @@ def infer(fit: LinearFit, rows: Rows, y: Floats) -> Inference:
         information = weighted_gram(problem.rows.x, problem.expected_curvature(eta))
         inverse = np.linalg.pinv(information, 1e-16, hermitian=True)
         covariance = to_coefficients @ inverse @ to_coefficients.T
-    is_perfect = not family.discrete and bool(np.abs(y - mean).max() <= 1e-14 * fit.magnitude)
+    size = np.abs(y).max() + (fit.magnitude if family.is_least_squares else 0.0)
+    is_perfect = not family.discrete and bool(np.abs(y - mean).max() <= 1e-14 * size)
     coefficients = to_coefficients @ fit.coordinates
     return Inference(fit, coefficients, covariance, scale, residual_df, is_perfect)
 
