@@ -75,38 +75,37 @@ class Integrals:
         self.cumulative = np.arange(len(ordered) + 1.0) if cumulative is None else cumulative
         self.total = self.cumulative[-1]
 
-    def _running(self, heights: Floats, backward: bool) -> Floats:
-        areas = heights[1:-1] * np.diff(self.ordered)
-        return (
-            np.append(areas[::-1].cumsum()[::-1], 0) if backward else np.append(0, areas.cumsum())
-        )
-
     @cached_property
-    def _tables(self) -> tuple[tuple[Floats, Floats], ...]:
-        under, over = self.cumulative, self.total - self.cumulative
-        return tuple(
-            (heights, self._running(heights, backward))
-            for heights, backward in ((under, False), (over, True), (under * over, True))
-        )
+    def _tables(self) -> list[tuple[Floats, Floats]]:
+        """The masses under t and over it, and their product, each with its integral.
 
-    def _integral(self, table: int, t: Floats, rank: Ints) -> Floats:
-        heights, running = self._tables[table]
-        knot = np.minimum(rank, len(self.ordered) - 1) if table else np.maximum(rank - 1, 0)
-        return running[knot] + heights[rank] * np.abs(t - self.ordered[knot])
+        Integrals start at the middle score, so that a far outlier swamps no digits.
+        """
+        under, over = self.cumulative, self.total - self.cumulative
+        middle, gaps, tables = len(self.ordered) // 2, np.diff(self.ordered), []
+        for heights in (under, over, under * over):
+            areas = heights[1:-1] * gaps
+            before = -areas[:middle][::-1].cumsum()[::-1]
+            tables.append((heights, np.concatenate([before, [0.0], areas[middle:].cumsum()])))
+        return tables
+
+    def _integrals(self, t: Floats, *tables: int) -> list[Floats]:
+        rank = rank_among(self.ordered, t)
+        knot = rank - (rank > len(self.ordered) // 2)
+        past = t - self.ordered[knot]
+        chosen = (self._tables[table] for table in tables)
+        return [running[knot] + heights[rank] * past for heights, running in chosen]
 
     def distance(self, t: Floats, floor: Floats | None = None) -> Floats:
         """Σ mass · |max(score, floor) − t|, for t at or above the floor."""
-        rank = rank_among(self.ordered, t)
-        distance = self._integral(0, t, rank) + self._integral(1, t, rank)
-        if floor is None:
-            return distance
-        return distance - self._integral(0, floor, rank_among(self.ordered, floor))
+        under, over = self._integrals(t, 0, 1)
+        start = self._tables[0][1][0] if floor is None else self._integrals(floor, 0)[0]
+        return (under - start) + (self._tables[1][1][-1] - over)
 
     def spread(self, floor: Floats | None = None) -> Floats:
         """Σ over pairs of their masses times their distance, with scores raised to the floor."""
-        if floor is None:
-            return self._tables[2][1][0]
-        return self._integral(2, floor, rank_among(self.ordered, floor))
+        running = self._tables[2][1]
+        return running[-1] - (running[0] if floor is None else self._integrals(floor, 2)[0])
 
 
 def shortcut_allowance(scores: Floats) -> float:

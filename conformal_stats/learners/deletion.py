@@ -44,7 +44,7 @@ def solve_deletions(
             rough[failed] = True
             everyone = np.flatnonzero(rough & ~skip)
         failed = system.iterate(everyone, delta, rate, system.exact_total, n)
-    unsettled = np.union1d(failed, np.flatnonzero(skip))
+        unsettled = np.union1d(failed, np.flatnonzero(skip | system.swamped(delta)))
     delta[unsettled] = 0.0
     moves = delta @ system.unwhiten.T
     excess = np.maximum(system.excess + moves[:, p], 0.0) if system.joint else None
@@ -166,6 +166,11 @@ class _System:
                     break
             failed.append(active)
         return np.concatenate(failed)
+
+    def swamped(self, delta: Floats) -> Mask:
+        """Mark the rows whose own term grew so large that taking it from the total lost digits."""
+        own = self.problem.pull(self.eta + np.einsum("ij,ij->i", self.z, delta))
+        return ~(2e-16 * np.abs(own) * np.sqrt(self.norms) * self.reach <= self.tolerance)
 
     def length(self, delta: Floats) -> Floats:
         """A bound on how far a move changes any linear predictor or log variance."""

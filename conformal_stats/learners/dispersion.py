@@ -69,4 +69,4 @@ class DispersionScore:
             low, high = high, 4 * high
             if high > _LARGEST:
                 return _LARGEST
-        return float(brentq(score, low, high, xtol=1e-15, rtol=1e-12))
+        return float(brentq(score, low, high, xtol=1e-14 / self.y.max(initial=1), rtol=1e-12))

@@ -112,6 +112,16 @@ class Family:
             return y <= 0, "positive numbers"
         return y < self.lowest, "numbers that are not negative"
 
+    def quantile(self, probability: float, mean: Floats, scale: Floats | float) -> Floats:
+        """A quantile of `law`. scipy has none for huge counts or no spread, where it is normal."""
+        from scipy.special import ndtri
+
+        with np.errstate(all="ignore"):
+            exact = self.law(mean, scale).ppf(probability)
+            normal = mean + ndtri(probability) * np.sqrt(scale * self.variance(mean) + 1e-300)
+        normal = np.round(normal) if self.discrete else normal
+        return np.maximum(np.where(np.isnan(exact), normal, exact), self.lowest)
+
     def law(self, mean: Floats, scale: Floats | float = 1.0) -> Any:
         """The textbook distribution of a response, as a frozen scipy distribution."""
         from scipy import stats

@@ -25,7 +25,9 @@ class Inference:
 
     @property
     def errors(self) -> Floats:
-        return np.sqrt(self.scale * self.covariance.diagonal())
+        # A fit that did not converge may have no variance.
+        with np.errstate(invalid="ignore"):
+            return np.sqrt(self.scale * self.covariance.diagonal())
 
     def law(self, centre: Floats | float = 0.0, spread: Floats | float = 1.0) -> Any:
         """Student's t where the scale is estimated, as in R, and otherwise the normal."""
@@ -40,8 +42,7 @@ class Inference:
         fit, mean = self.fit, self.fit.mean(rows)
         noise = 1.0 if rows.weights is None else 1 / rows.weights
         if not fit.family.is_least_squares:
-            law = fit.family.law(mean, self.scale * noise)
-            return [np.maximum(law.ppf(each), fit.family.lowest) for each in probabilities]
+            return [fit.family.quantile(each, mean, self.scale * noise) for each in probabilities]
         z = fit.basis.whiten(rows.x)
         leverage = np.einsum("ij,ij->i", z, z) / fit.basis.total_weight
         spread = np.sqrt(self.scale * (noise + leverage)) + 1e-300

@@ -16,6 +16,8 @@ from conformal_stats.learners.rows import Rows
 NUDGE = 1e-11
 _NEGLIGIBLE = 1e3 * NUDGE
 _STEPS = 100
+_LEAST_SHARE = 1e-15
+_FEW_ROWS = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +97,12 @@ class Likelihood:
 
     def loss(self, coordinates: Floats) -> float:
         """The penalised deviance; infinite where a mean leaves the support."""
-        family, mean = self.family, self.family.mean(self.eta(coordinates))
+        family, eta = self.family, self.eta(coordinates)
+        mean = family.mean(eta)
         if family.power and not ((mean >= 0) & (mean <= family.highest)).all():
+            return np.inf
+        # An inverse link has a pole at 0, and no mean beyond it.
+        if family.has_power_link and family.link_object.power < 0 and eta.min(initial=1) <= 0:
             return np.inf
         weights = 1.0 if self.rows.weights is None else self.rows.weights
         with np.errstate(all="ignore"):
@@ -118,7 +124,7 @@ def weighted_gram(z: Floats, weights: Floats) -> Floats:
 
 def newton(problem: Likelihood, start: Floats, tolerance: float = 1e-9) -> tuple[Floats, bool]:
     """Solve the equations by damped Newton steps. Also say whether they converged."""
-    coordinates, loss = start, None
+    coordinates, loss, share = start, None, 1.0
     for _ in range(_STEPS):
         eta = problem.eta(coordinates)
         gradient = problem.pull(eta) @ problem.rows.x - problem.ridge * coordinates
@@ -132,29 +138,44 @@ def newton(problem: Likelihood, start: Floats, tolerance: float = 1e-9) -> tuple
             return coordinates + step, True
         if size > 1e-4 or np.abs(problem.rows.x @ step / problem.grain(eta)).max() > 0.1:
             loss = problem.loss(coordinates) if loss is None else loss
-            for _ in range(50):
-                trial = problem.loss(coordinates + step)
-                if trial <= loss + 1e-9 * abs(loss):
-                    break
-                step = step / 2
-            else:
-                break
-            loss = trial
+            # Where full steps overshoot, as under separation, they go on doing so.
+            share = min(2 * share, 1.0)
+            while (trial := problem.loss(coordinates + share * step)) > loss + 1e-9 * abs(loss):
+                share /= 2
+                if share < _LEAST_SHARE:
+                    return coordinates, False
+            loss, step = trial, share * step
         coordinates = coordinates + step
     return coordinates, False
 
 
 def maximise(problem: Likelihood, start: Floats) -> tuple[Floats, float, bool]:
     """Solve for the coordinates and, where the family learns it, the dispersion."""
-    coordinates, converged = newton(problem, start)
-    excess = problem.family.excess
+    found = _climb(problem, start, problem.family.excess)
+    if not problem.family.learns_excess or found[1] > 0 or len(problem.y) > _FEW_ROWS:
+        return found
+
+    def likelihood(solution: tuple[Floats, float, bool]) -> float:
+        law = problem.family.held_at(solution[1]).law(problem.family.mean(problem.eta(solution[0])))
+        return float(problem.rows.weighted(law.logpmf(problem.y)).sum())
+
+    # Among few rows, a Poisson fit can bend to an outlier and hide a higher maximum.
+    return max(found, _climb(problem, start, 1.0), key=likelihood)
+
+
+def _climb(problem: Likelihood, start: Floats, excess: float) -> tuple[Floats, float, bool]:
+    """Take turns at the coordinates and the dispersion."""
+    coordinates, converged = newton(replace(problem, family=problem.family.held_at(excess)), start)
     if not problem.family.learns_excess:
         return coordinates, excess, converged
+    # The score of huge counts has few digits left.
+    largest = problem.y.max(initial=1)
+    tolerance = 1e-9 + 1e-14 * largest
     for _ in range(_STEPS):
         mean = problem.family.mean(problem.eta(coordinates))
         before, excess = excess, problem.dispersion_score.maximise(mean, near=excess)
         held = replace(problem, family=problem.family.held_at(excess))
         coordinates, converged = newton(held, coordinates)
-        if abs(excess - before) <= 1e-9 * excess:
+        if abs(excess - before) <= tolerance * (excess + 1 / largest):
             return coordinates, excess, converged
     return coordinates, excess, False

@@ -1,0 +1,67 @@
+"""Data at the edges of what floating point and Newton's method can do."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import conformal_stats as cs
+
+
+def inverse_link_fit(x, y):
+    """Newton's method that never crosses the pole."""
+    beta = np.array([1 / y.mean(), 0.0])
+    for _ in range(60):
+        eta = x @ beta
+        step = np.linalg.solve(x.T / eta**2 @ x, x.T @ (1 / eta - y))
+        beta = beta + step / max(1, 2 * np.abs(x @ step / eta).max())
+    return beta
+
+
+@pytest.mark.parametrize("seed", [3, 44])
+def test_the_inverse_link_stays_on_its_side_of_the_pole(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(size=50)
+    y, design = rng.gamma(2, 1 / (0.05 + x) / 2), sm.add_constant(x)
+    fit = cs.conformal("y ~ x", {"x": x, "y": y}, sm.families.Gamma())
+    assert_allclose(fit.params, inverse_link_fit(design, y), 1e-8)
+    held = [row @ inverse_link_fit(design[x != row[1]], y[x != row[1]]) for row in design]
+    assert_allclose(fit.scores, y * np.maximum(held, 0) - 1, atol=1e-7)
+
+
+def test_a_poisson_fit_does_not_hide_a_better_negative_binomial():
+    rng = np.random.default_rng(79)
+    x = rng.normal(size=12)
+    y = rng.negative_binomial(0.5, 0.5 / (0.5 + np.exp(1 + x)))
+    fit = cs.conformal("y ~ x", {"x": x, "y": y}, "negative_binomial")
+    best = sm.NegativeBinomial(y, sm.add_constant(x)).fit([1, 0, 1], disp=0)
+    assert_allclose([*fit.params, fit.model.family.alpha], best.params, 1e-3)
+
+
+def test_huge_counts_converge():
+    y = np.random.default_rng(0).poisson(1e8, 30)
+    fit = cs.conformal("y ~ 1", {"y": y}, "negative_binomial")
+    assert fit.model.converged
+    assert fit.params.item() == pytest.approx(np.log(y.mean()))
+
+
+def test_crps_with_one_atom_far_below_the_support():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=100)})
+    data["y"] = rng.gamma(4, np.exp(data["x"] / 2) / 4)
+    data.loc[50, "x"] = 999
+    options = {"method": "split", "score": "residual", "calibration": data.index >= 50}
+    fit = cs.conformal("y ~ x", data, "gamma", **options)
+    atoms = np.maximum(np.exp(fit.params["Intercept"]) + fit.scores.to_numpy(), 0)
+    expected = np.abs(atoms - 1).mean() - np.abs(atoms - atoms[:, None]).mean() / 2
+    assert fit.distribution({"x": 0}).crps(1).item() == pytest.approx(expected, 1e-12)
+
+
+@pytest.mark.parametrize(("family", "y"), [("gamma", 2.0), ("poisson", 7e12)])
+def test_classical_bounds_where_scipy_has_no_quantile(family, y):
+    fit = cs.conformal("y ~ 1", {"y": np.full(50, y)}, family)
+    ends = fit.predict({"id": 1}, classical=True)[["classical_lower", "classical_upper"]]
+    spread = np.sqrt(y) * (family == "poisson")
+    assert_allclose(ends.iloc[0], y + spread * stats.norm.ppf([0.025, 0.975]), 1e-11)
