@@ -29,7 +29,7 @@ class Check:
         return bool(self.pvalue <= SIZE)
 
 
-def tamed(values: Floats, numeric: Mask | None = None) -> Floats:
+def tamed(values: Floats, numeric: Mask | None = None, out: Floats | None = None) -> Floats:
     """Centre each column, and scale and winsorise the numeric ones, so no outlier decides."""
     sample = values[:: max(len(values) // 4000, 1)]
     low, middle, high = np.quantile(sample, (0.1, 0.5, 0.9), axis=0)
@@ -38,7 +38,7 @@ def tamed(values: Floats, numeric: Mask | None = None) -> Floats:
         scale = np.where(scale > 0, scale, values.std(axis=0) + 1e-300)
     if numeric is not None:
         middle, scale = np.where(numeric, middle, 0.0), np.where(numeric, scale, 1.0)
-    result = values - middle
+    result = np.subtract(values, middle, out=out)
     result /= scale
     np.clip(result, -3, 3, out=result)
     result -= result.mean(axis=0)
@@ -72,11 +72,13 @@ def check_covariates(values: Floats, fitted: int, owners: Ints, numeric: Mask) -
     if sizes.min() < FEWEST_ROWS or values.shape[1] == 0:
         return Check()
     # A leading 1 makes the means the first row of the products.
-    columns = np.ones((len(values), values.shape[1] + 1), order="F")
-    columns[:, 1:] = tamed(values, numeric)
+    columns = np.empty((len(values), values.shape[1] + 1), order="F")
+    columns[:, 0] = 1.0
+    tamed(values, numeric, out=columns[:, 1:])
     parts = columns[:fitted], columns[fitted:]
     first = np.array([part.T @ part / len(part) for part in parts])
-    second = np.array([(square := part**2).T @ square / len(part) for part in parts])
+    columns **= 2
+    second = np.array([part.T @ part / len(part) for part in parts])
     pooled_first, pooled_second = (np.tensordot(sizes / sizes.sum(), m, 1) for m in (first, second))
     # Each variance errs on one side for skewed features, so the larger is safe on both.
     variance = np.maximum(
@@ -142,9 +144,10 @@ def check_losses(errors: Floats, reference_errors: Floats) -> Check:
 
 def check_spread(errors: Floats, values: Floats, numeric: Mask) -> Check:
     """Koenker's studentised Breusch–Pagan test, on the variables and their squares."""
-    features = tamed(values, numeric)
-    squares = features[:, numeric] ** 2
-    features = np.vstack([features.T, (squares - squares.mean(axis=0)).T]).T
+    features = np.empty((len(values), len(numeric) + numeric.sum()), order="F")
+    plain, squares = np.hsplit(features, [len(numeric)])
+    np.square(tamed(values, numeric, out=plain)[:, numeric], out=squares)
+    squares -= squares.mean(axis=0)
     sizes = errors**2 - np.mean(errors**2)
     return _chi2(*_quadratic(sizes @ features, features.T @ features * sizes.var()))
 

@@ -82,7 +82,9 @@ def _knots(x: Floats, df: Any, knots: Any, free: int, bounds: Any, degree: int) 
             )
     else:
         count = 0 if df is None else _count(df, "df", free, len(x)) - free
-        inner = np.quantile(x[(low <= x) & (x <= high)], np.linspace(0, 1, count + 2)[1:-1])
+        # Sorting first is quicker than numpy's search for several quantiles.
+        inside = np.sort(x[(low <= x) & (x <= high)])
+        inner = np.quantile(inside, np.linspace(0, 1, count + 2)[1:-1], overwrite_input=True)
         # Ties can put a knot on the boundary. Recent versions of R also move it inwards.
         inner[inner == low] += (inner[inner > low].min(initial=high) - low) / 8
         inner[inner == high] -= (high - inner[inner < high].max(initial=low)) / 8
