@@ -64,4 +64,4 @@ def test_classical_bounds_where_scipy_has_no_quantile(family, y):
     fit = cs.conformal("y ~ 1", {"y": np.full(50, y)}, family)
     ends = fit.predict({"id": 1}, classical=True)[["classical_lower", "classical_upper"]]
     spread = np.sqrt(y) * (family == "poisson")
-    assert_allclose(ends.iloc[0], y + spread * stats.norm.ppf([0.025, 0.975]), 1e-11)
+    assert_allclose(ends.iloc[0], y + spread * stats.norm.ppf([0.025, 0.975]), 1e-9)

@@ -64,6 +64,7 @@ def made():
     return results()
 
 
+@pytest.mark.filterwarnings("ignore:.* are unbounded")
 def test_format_1_opens():
     stored = pickle.loads(STORED.read_bytes())
     assert stored["results"].keys() == stored["numbers"].keys() != set()

@@ -82,8 +82,8 @@ def draw_sensitivity(table: pd.DataFrame, ax: Any) -> Any:
 def draw_comparison(table: pd.DataFrame, level: float, ax: Any) -> Any:
     axes = canvas.panels(ax, 3, height=1.4 + 0.45 * len(table), sharey=True)
     heights, coverage = np.arange(len(table)), table["coverage"]
-    errors = [coverage - table["coverage_lower"], table["coverage_upper"] - coverage]
-    axes[0].errorbar(coverage, heights, xerr=errors, fmt="o", color=BLUE)
+    errors = np.array([coverage - table["coverage_lower"], table["coverage_upper"] - coverage])
+    axes[0].errorbar(coverage.to_numpy(), heights, xerr=errors, fmt="o", color=BLUE)
     _mark_level(axes[0].axvline, level)
     canvas.label(axes[0], f"coverage (dashed: {percent(level)})")
     names = {"width": "mean width", "interval_score": "interval score"}
