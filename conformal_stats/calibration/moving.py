@@ -119,9 +119,10 @@ class MovingAtoms(FixedAtoms):
     def _alike(self, rows: Ints, others: Ints, among: Floats) -> Floats:
         """Mark the pairs of new rows, `among` those marked, that have the same atoms."""
         alike, pairs = among.copy(), np.flatnonzero(among)
+        rows, others = rows[pairs], others[pairs]
         for trait in (self.centre, self.unit, *self.traits):
-            same = trait[rows[pairs]] == trait[others[pairs]]
-            alike[pairs] &= same.reshape(len(pairs), -1).all(axis=1) if same.size else True
+            differences = np.nonzero(trait.take(rows, axis=0) != trait.take(others, axis=0))
+            alike[pairs[differences[0]]] = False
         return alike
 
     def _distinct(self, rows: Ints) -> tuple[Ints, Ints]:

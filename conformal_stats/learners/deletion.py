@@ -32,7 +32,8 @@ def solve_deletions(
         system = _System(problem, eta, sparse)
         everyone = np.flatnonzero(~skip)
         delta = np.zeros((n, system.size))
-        delta[everyone] = system.step(everyone, delta[everyone], system.gradient)
+        for rows in (everyone[block] for block in blocks(len(everyone), system.size)):
+            delta[rows] = system.step(rows, delta[rows], system.gradient)
         rate = np.zeros(n)
         # Both costs are per row, in multiplications.
         if len(system.pairs[0]) * p < n * (p if sparse is None else 200):
@@ -129,7 +130,7 @@ class _System:
 
     def step(self, rows: Ints, delta: Floats, total: Floats) -> Floats:
         """One step for each row, given the gradient of all rows at its present move."""
-        problem, z, p = self.problem, self.z[rows], self.p
+        problem, z, p = self.problem, self.z.take(rows, axis=0), self.p
         eta = self.eta[rows] + np.einsum("ij,ij->i", z, delta)
         alpha = self.excess + delta @ self.alpha_axis if self.joint else None
         step = total - z * problem.pull(eta, alpha, rows)[:, None]

@@ -39,6 +39,8 @@ def is_function(choice: Any) -> bool:
 class Features:
     """`values` are those of the fitted `cases`. Without a formula, the fit's terms serve."""
 
+    design: Design | None
+
     def __init__(
         self,
         choice: Any,
@@ -60,8 +62,6 @@ class Features:
                     "fitted data. Fill them in, or fit without those rows."
                 )
             self.design, self.values = design, coded.x
-
-    design: Design | None
 
     @property
     def columns(self) -> tuple[Any, ...]:
