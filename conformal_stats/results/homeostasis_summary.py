@@ -76,7 +76,8 @@ def _cancellation(
         return ["The formula can follow the reference exactly, so it has no bias to offset.", cost]
     tail = (1 - facts["level"]) / 2
     outside = ((table["percentile"] < tail) | (table["percentile"] > 1 - tail)).mean()
-    offset = "offset the bias" if outside <= 4 * tail + 0.02 else "do not offset the bias"
+    chance = max(0.02, 2 * np.sqrt(2 * tail / len(table)))
+    offset = "offset the bias" if outside <= 4 * tail + chance else "do not offset the bias"
     return [
         f"The model misses the reference's mean by {number(size, 3)} in a typical row (the bias), "
         f"beside noise of {number(noise, 3)}. The calibration rows were missed too, and their "
