@@ -115,9 +115,10 @@ class TreatmentEffects(Stored, kind="treatment effects"):
     def _contrasts(self, newdata: Any) -> tuple[Cases, Iterator[tuple[Ints, Contrast]]]:
         """Sort the units by the arm under which their outcome was seen, if any."""
         arms, design = self._arms, self._arms.reader.design
-        cases, seen, y = self._cases(newdata), arms.treated, arms.y
-        if newdata is not None:
-            frame, seen = as_frame(newdata), np.full(len(cases.rows), -1)
+        frame = None if newdata is None else as_frame(newdata, "newdata")
+        cases, seen, y = self._cases(frame), arms.treated, arms.y
+        if frame is not None:
+            seen = np.full(len(cases.rows), -1)
             y = np.full(len(seen), np.nan)
             if {arms.treatment, *design.response_columns} <= set(frame.columns):
                 y = design.response(frame)[cases.complete]

@@ -8,8 +8,10 @@ from conformal_stats.shift.odds import OddsLearner
 _CLEAR_Z = 4.0
 _OVERLAP_ROWS = 2000
 
+Moments = tuple[Floats, Floats, Floats, Floats]
 
-def moments(values: Floats, weights: Floats | None = None) -> tuple[Floats, Floats, Floats, Floats]:
+
+def moments(values: Floats, weights: Floats | None = None) -> Moments:
     """Each column's mean and standard deviation, then the standard errors of the two."""
     shares = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
     mean = shares @ values
@@ -23,9 +25,8 @@ def moments(values: Floats, weights: Floats | None = None) -> tuple[Floats, Floa
     return mean, spread, mean_error, np.maximum(variance_error / (2 * spread + 1e-300), floor / 1.5)
 
 
-def clear_gaps(source: Floats, weights: Floats, target: Floats) -> tuple[Mask, Mask]:
+def clear_gaps(ours: Moments, theirs: Moments) -> tuple[Mask, Mask]:
     """Mark columns whose weighted mean, and whose spread, miss the target's by much, and surely."""
-    ours, theirs = moments(source, weights), moments(target)
     size = np.maximum(ours[1], theirs[1])
 
     def gap(moment: int) -> Mask:

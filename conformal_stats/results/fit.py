@@ -77,7 +77,7 @@ class ConformalFit(Predictor, kind="fit"):
         """The conformity scores, indexed by row. For cqr, those of level 0.95."""
         fitted = self._fitted
         source = fitted.band(miscoverage(0.95)) if fitted.score == "cqr" else fitted.calibration
-        return pd.Series(source.scores, fitted.scored.labels, name="score", copy=True)
+        return pd.Series(source.scores, fitted.scored.labels.view(), name="score", copy=True)
 
     @cached_property
     def model(self) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,9 @@ class Cases:
     rows: Rows
     extras: dict[str, Floats] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def labels(self) -> pd.Index:
-        return self.index[slice(None) if len(self.rows) == len(self.index) else self.complete]
+        return self.index if len(self.rows) == len(self.index) else self.index[self.complete]
 
     def expand(self, values: Floats) -> Floats:
         """Give every row a value, with NaN where it is incomplete."""

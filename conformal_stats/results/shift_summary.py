@@ -46,14 +46,19 @@ class Balance:
         samples = (fitted.frame, old[thin]), (frame, new[:: len(new) // _ROWS + 1])
         variables, ratios = encode(fitted, names, *samples), weights.relative()[thin] + 1e-300
         source, target = np.split(variables.values, [len(ratios)])
-        columns = {}
-        for moment, name in enumerate(("mean", "sd")):
-            columns[f"target_{name}"] = moments(target)[moment]
-            columns[f"source_{name}"] = moments(source)[moment]
-            columns[f"weighted_{name}"] = moments(source, ratios)[moment]
+        found = {
+            "target": moments(target),
+            "source": moments(source),
+            "weighted": moments(source, ratios),
+        }
+        columns = {
+            f"{sample}_{name}": values[moment]
+            for moment, name in enumerate(("mean", "sd"))
+            for sample, values in found.items()
+        }
         self.table = pd.DataFrame(columns, variables.labels)
         if not self.cautions:
-            self._check_gaps(weights, variables, *clear_gaps(source, ratios, target))
+            self._check_gaps(weights, variables, *clear_gaps(found["weighted"], found["target"]))
 
     def _check_overlap(self, weights: Reweighting) -> None:
         pool, cases = weights.pools[MAIN], weights.target_cases
