@@ -183,7 +183,7 @@ class _Replicate:
         alpha = miscoverage(self.level)
         bounds = warned_bounds(reader, fit._forecast(cases), cases, alpha, self.interval)
         width = widths(bounds.lower, bounds.upper, reader.call.family.discrete).mean()
-        return float(np.mean((bounds.lower <= y) & (y <= bounds.upper))), float(width)
+        return float(bounds.covers(y).mean()), float(width)
 
 
 class CoverageStudy(Stored, kind="study"):

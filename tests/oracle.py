@@ -34,6 +34,11 @@ def simulate(family, n, seed, p=2):
     return data.assign(g=g, w=rng.uniform(0.5, 2, n), t=rng.uniform(0.5, 2, n), y=y)
 
 
+def words(result):
+    """A result's text, whatever its line breaks."""
+    return " ".join(repr(result).split())
+
+
 def design(data, names=("x0", "x1")):
     return np.column_stack([np.ones(len(data)), data[list(names)].to_numpy(float)])
 

@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
-from oracle import FAMILIES, ends, simulate
+from oracle import FAMILIES, ends, simulate, words
 from pandas.testing import assert_frame_equal
 from scipy import stats
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
@@ -19,10 +19,6 @@ import conformal_stats as cs
 DATA, NEW = simulate("gaussian", 120, 1), simulate("gaussian", 10, 2)
 COUNTS = simulate("poisson", 120, 3)
 FIT = cs.conformal("y ~ x0 + g", DATA)
-
-
-def words(result):
-    return " ".join(repr(result).split())
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from oracle import simulate
+from oracle import simulate, words
 from pandas.testing import assert_frame_equal, assert_index_equal
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsRegressor
@@ -21,10 +21,6 @@ COUNTS, BINARY = simulate("poisson", 120, 3), simulate("binomial", 120, 4)
 FIT = cs.conformal("y ~ x0", DATA)
 SPLIT = FIT.update(method="split", seed=1)
 DATED = DATA.assign(day=pd.date_range("2020-01-01", periods=120))
-
-
-def words(result):
-    return " ".join(repr(result).split())
 
 
 @pytest.mark.parametrize("method", ["split", "cv+"])

@@ -27,6 +27,9 @@ class Bounds:
     unbounded: Mask
     fell_back: Mask
 
+    def covers(self, y: Floats) -> Mask:
+        return (self.lower <= y) & (y <= self.upper)
+
 
 @dataclass(eq=False)
 class Forecast:

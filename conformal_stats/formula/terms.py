@@ -269,7 +269,7 @@ def update_formula(old_expanded: str, new: str) -> str:
 
 def is_update(formula: str) -> bool:
     """Whether a formula leaves its response to an older one, as `. ~ . + x` and `~ x` do."""
-    left = split_sides(check_text(formula, "formula"))[0]
+    left = split_sides(formula)[0]
     return not left or any(token.text == "." for token in left)
 
 

@@ -128,8 +128,7 @@ class Diagnosis:
         except ConformalError:
             # New rows need no response.
             return 0, 0
-        covered = (self.bounds.lower <= y) & (y <= self.bounds.upper)
-        return int(covered.sum()), int(np.count_nonzero(~np.isnan(y)))
+        return int(self.bounds.covers(y).sum()), int(np.count_nonzero(~np.isnan(y)))
 
     def facts(self, outcomes: dict[str, Any]) -> dict[str, Any]:
         """All else that the summary and the plot show, as plain values."""

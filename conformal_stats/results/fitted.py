@@ -117,12 +117,17 @@ class Fitted:
         y = self.calibration.y[self.calibration.fitting]
         return infer(self.linear("Classical inference"), self.fitting_rows, y)
 
+    @property
+    def scored_positions(self) -> Ints:
+        """Where the calibration rows are in `frame`."""
+        return np.flatnonzero(self.cases.complete)[self.calibration.scored]
+
     @cached_property
     def scored(self) -> Cases:
         """The calibration rows. Where they are all complete rows, so are the others, as NaN."""
         if self.method != "split":
             return self.cases
-        return self.cases.take(np.flatnonzero(self.cases.complete)[self.calibration.scored])
+        return self.cases.take(self.scored_positions)
 
     def band(self, alpha: Fraction) -> QuantileBand:
         if alpha not in self._bands:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.diagnostics.checks import FEWEST_ROWS
+from conformal_stats.diagnostics.checks import FEWEST_ROWS, SIZE
 from conformal_stats.display.summary import Summary, Table, number, percent
 from conformal_stats.errors import listing
 from conformal_stats.results.fitted import Fitted
@@ -20,7 +20,7 @@ _QUESTIONS = {
 def summarise(
     fitted: Fitted, facts: dict[str, Any], table: pd.DataFrame, checks: pd.DataFrame, ratio: float
 ) -> Summary:
-    failed = {name for name in checks.index if checks.loc[name, "pvalue"] <= 0.01}
+    failed = {name for name in checks.index if checks.loc[name, "pvalue"] <= SIZE}
     coverage = f"{percent(table['coverage'].mean(), 3) if len(table) else 'none'} expected"
     if facts["observed"][1]:
         covered, known = facts["observed"]

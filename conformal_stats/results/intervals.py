@@ -108,7 +108,7 @@ def record(
     def total(values: Any) -> Floats:
         return np.bincount(codes, values, len(index))[present]
 
-    n, covered = n[present], total((lower <= y) & (y <= upper))
+    n, covered = n[present], total(bounds.covers(y))
     limits = coverage.exact_limits(covered, n)
     columns = {
         "n": n,

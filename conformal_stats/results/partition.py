@@ -9,7 +9,7 @@ import pandas as pd
 from conformal_stats.arrays import Ints, Mask
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import as_frame
-from conformal_stats.results.values import per_row
+from conformal_stats.results.values import per_row, positions_in
 
 
 def is_table(calibration: Any) -> bool:
@@ -47,8 +47,7 @@ def carried_over(value: Any, old: pd.Index, new: pd.Index, argument: str) -> Any
     """Move values that were given row by row to the same rows of other data."""
     if not isinstance(value, np.ndarray) or old.equals(new):
         return value
-    comparable = old.is_unique and old.nlevels == new.nlevels
-    positions = old.get_indexer(new) if comparable else np.array([-1])
+    positions = positions_in(old, new)
     if (positions < 0).any():
         raise ConformalError(
             f"`{argument}` was given row by row, and the new data has other rows. "

@@ -4,6 +4,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.results.reader import Cases
+from conformal_stats.results.values import positions_in
 
 _ROWS_COMPARED = 1000
 
@@ -11,9 +12,7 @@ _ROWS_COMPARED = 1000
 def repeats(new: Cases, y: Floats, old: Cases, old_y: Floats) -> bool:
     """Match the rows by label where labels can tell, and also in order."""
     guesses = [np.arange(len(y))] if len(y) == len(old_y) else []
-    if old.labels.is_unique and old.labels.nlevels == new.labels.nlevels:
-        guesses.append(old.labels.get_indexer(new.labels))
-    for positions in guesses:
+    for positions in [*guesses, positions_in(old.labels, new.labels)]:
         shared = np.flatnonzero(positions >= 0)
         if len(shared) == 0 or not np.array_equal(y[shared], old_y[positions[shared]]):
             continue

@@ -123,8 +123,7 @@ class Reweighting:
         return ratios
 
     def _source_ratios(self) -> Floats:
-        fitted = self.fitted
-        frame = fitted.frame.take(np.flatnonzero(fitted.cases.complete)[fitted.calibration.scored])
+        frame = self.fitted.frame.take(self.fitted.scored_positions)
         ratios = self._known_ratios(frame)
         if np.isnan(ratios).any():
             raise ConformalError(

@@ -40,7 +40,7 @@ class Balance:
         self._check_overlap(weights)
         if frame is None or cases is None or len(cases.rows) == 0:
             return
-        old = np.flatnonzero(fitted.cases.complete)[fitted.calibration.scored]
+        old = fitted.scored_positions
         new, thin = np.flatnonzero(cases.complete), slice(None, None, len(old) // _ROWS + 1)
         names = telling_columns(fitted, frame, weights.ratio_features.columns)
         samples = (fitted.frame, old[thin]), (frame, new[:: len(new) // _ROWS + 1])

@@ -286,8 +286,7 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         forecast = self._forecast(cases)
 
         def covers(working: Fraction | float) -> bool:
-            bounds = forecast.interval_at(working, kind)
-            return bool(np.count_nonzero((bounds.lower <= y) & (y <= bounds.upper)) >= needed)
+            return bool(forecast.interval_at(working, kind).covers(y).sum() >= needed)
 
         rho = 0.0
         if not covers(alpha):

@@ -5,16 +5,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Ints
 from conformal_stats.errors import ConformalError
+
+
+def positions_in(known: pd.Index, labels: pd.Index) -> Ints:
+    """Where each label is among the known ones, or −1 where that cannot be told."""
+    comparable = known.is_unique and known.nlevels == labels.nlevels
+    return known.get_indexer(labels) if comparable else np.full(len(labels), -1)
 
 
 def per_row(values: Any, index: pd.Index, argument: str) -> np.ndarray:
     """One value for each row. A Series with the same labels in another order is aligned."""
     labelled = isinstance(values, pd.Series) and len(values) == len(index)
     if labelled and not values.index.equals(index) and index.is_unique:
-        positions = values.index.get_indexer(index) if values.index.is_unique else np.array([-1])
-        values = values.iloc[positions] if positions.min() >= 0 else values
+        positions = positions_in(values.index, index)
+        values = values.iloc[positions] if (positions >= 0).all() else values
     array = np.array(values)
     if array.shape != (len(index),):
         raise ConformalError(

@@ -69,7 +69,7 @@ def telling_columns(fitted: Fitted, new: pd.DataFrame, named: Iterable[Any]) -> 
     names = list(dict.fromkeys([*fitted.reader.predictors, *named]))
     method = fitted.calibration
     sample = slice(None, None, len(method.scored) // _SCREENING_ROWS + 1)
-    rows = np.flatnonzero(fitted.cases.complete)[method.scored[sample]]
+    rows = fitted.scored_positions[sample]
     taken = {*names, *fitted.design.response_columns}
     for name in (name for name in fitted.frame.columns if name in new and name not in taken):
         try:
