@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.formula import as_frame
+from conformal_stats.data.frames import as_frame
 
 __all__ = [
     "FORMULAS",

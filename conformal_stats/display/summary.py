@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from conformal_stats.formula import pack_frame, unpack_frame
 from conformal_stats.storage import Stored
+from conformal_stats.storage.packing import pack_frame, unpack_frame
 
 _WIDTH = 88
 _MOST_ROWS = 60

@@ -13,10 +13,10 @@ from patsy.contrasts import code_contrast_matrix
 from patsy.redundancy import pick_contrasts_for_term
 
 from conformal_stats.arrays import Floats
+from conformal_stats.data.columns import Values
+from conformal_stats.data.levels import Levels
+from conformal_stats.data.limits import MOST_FACTORS, check_size
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula.columns import Values
-from conformal_stats.formula.levels import Levels
-from conformal_stats.formula.limits import MOST_FACTORS, check_size
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
+from conformal_stats.data.columns import Labels, Values, binary_labels, code_binary, to_numbers
+from conformal_stats.data.frames import name_rows
+from conformal_stats.data.inputs import Input
+from conformal_stats.data.levels import Levels, as_levels, check_not_numbers, warn_of_lookalikes
+from conformal_stats.data.limits import check_size
 from conformal_stats.errors import ConformalError, listing, warn
 from conformal_stats.formula.coding import Block, fill, lay_out
-from conformal_stats.formula.columns import Labels, Values, binary_labels, code_binary, to_numbers
-from conformal_stats.formula.frames import name_rows
-from conformal_stats.formula.inputs import Input
-from conformal_stats.formula.levels import Levels, as_levels, check_not_numbers, warn_of_lookalikes
-from conformal_stats.formula.limits import check_size
 from conformal_stats.formula.parsing import Parsed, columns_of, parse
 from conformal_stats.formula.terms import check_text
 from conformal_stats.formula.variables import Rows, Variable, bind_names, is_clean

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from conformal_stats.data.frames import unknown_column
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula.frames import unknown_column
 from conformal_stats.formula.functions import FACTOR_MAKERS, KNOWN, ROW_WISE, VALUES
 from conformal_stats.formula.terms import Piece
 from conformal_stats.formula.tokens import Token

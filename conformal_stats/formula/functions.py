@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 import patsy
 
+from conformal_stats.data.columns import normalise, to_numbers
+from conformal_stats.data.levels import Levels, as_levels
 from conformal_stats.errors import ConformalError, user_frame
-from conformal_stats.formula.columns import normalise, to_numbers
-from conformal_stats.formula.levels import Levels, as_levels
 from conformal_stats.formula.transforms import LEARNERS
 
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from conformal_stats.data.limits import check_length
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.formula.expressions import Expression
-from conformal_stats.formula.limits import check_length
 from conformal_stats.formula.terms import RightSide, left_side, split_sides
 
 

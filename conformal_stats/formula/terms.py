@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from patsy import Origin, PatsyError, infix_parser
 from patsy.infix_parser import Operator, ParseNode
 
+from conformal_stats.data.limits import MOST_COLUMNS, MOST_DEPTH
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula.limits import MOST_COLUMNS, MOST_DEPTH
 from conformal_stats.formula.tokens import Token, quote, syntax_error, tokenize
 
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "^": 5, "**": 5}

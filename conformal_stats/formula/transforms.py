@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from conformal_stats.arrays import Floats
+from conformal_stats.data.limits import check_size
 from conformal_stats.errors import warn
-from conformal_stats.formula.limits import check_size
 
 Transform = Callable[..., Floats]
 

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
+from conformal_stats.data.columns import Values, normalise, to_levels
+from conformal_stats.data.frames import column_values, unknown_column
+from conformal_stats.data.inputs import Input
+from conformal_stats.data.levels import Levels, as_levels
 from conformal_stats.errors import ConformalError, did_you_mean, held_warnings, warn
 from conformal_stats.formula import functions
-from conformal_stats.formula.columns import Values, normalise, to_levels
 from conformal_stats.formula.expressions import Expression
-from conformal_stats.formula.frames import column_values, unknown_column
-from conformal_stats.formula.inputs import Input
-from conformal_stats.formula.levels import Levels, as_levels
 from conformal_stats.formula.transforms import LEARNERS, Transform, from_patsy
 
 

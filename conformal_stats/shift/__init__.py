@@ -1,1 +1,1 @@
-"""Divergences, density ratios, and weighted and debiased cutoffs. Arrays only."""
+"""Recalibrating a fit for another population."""

@@ -1,1 +1,0 @@
-"""Scores, ranks and atoms, with one module per method. Arrays only."""

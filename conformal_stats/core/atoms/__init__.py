@@ -1,0 +1,1 @@
+"""The responses that would tie with each score, and the searches among them."""

@@ -1,0 +1,1 @@
+"""What a response can be: its support, variance and law."""

@@ -1,0 +1,1 @@
+"""What fits the mean, with all rows or without some."""

@@ -1,0 +1,119 @@
+"""Linear and generalised linear learners, and the one guarded way into statsmodels."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.basis import Basis, find_basis
+from conformal_stats.core.learners.likelihood import NUDGE, Likelihood, maximise, weighted_gram
+from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError
+
+
+@dataclass(frozen=True, eq=False)
+class LinearFit:
+    """A fitted GLM: coordinates in a basis of its design. `family` holds the dispersion."""
+
+    basis: Basis
+    coordinates: Floats
+    family: Family
+    converged: bool = True
+    rows_at_edge: int = 0
+    iterations: int = 0
+
+    def eta(self, rows: Rows) -> Floats:
+        return rows.plus_offset(self.basis.combine(rows.x, self.coordinates))
+
+    def mean(self, rows: Rows) -> Floats:
+        return self.family.mean(self.eta(rows))
+
+    @property
+    def magnitude(self) -> float:
+        """The size of the terms that add up to a linear predictor, which sets its rounding."""
+        return float(np.abs(self.basis.transform @ self.coordinates) @ self.basis.spread)
+
+
+def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None) -> LinearFit:
+    """Fit a GLM. `near` is the linear predictor of a similar fit, to be updated instead."""
+    basis = find_basis(rows.x, rows.weights)
+    if family.is_least_squares:
+        # The basis has already factorised the problem. A second pass removes its rounding.
+        coordinates = np.zeros(basis.rank)
+        rest = y if rows.offset is None else y - rows.offset
+        coordinates += basis.project(rows.x, rows.weighted(rest))
+        rest = rest - basis.combine(rows.x, coordinates)
+        return LinearFit(basis, coordinates + basis.project(rows.x, rows.weighted(rest)), family)
+
+    problem = Likelihood(replace(rows, x=basis.whiten(rows.x)), y, family)
+    if near is None:
+        start, iterations = _statsmodels_solution(problem, _first_guess(problem))
+    else:
+        start, iterations = _coordinates_of(problem, near), 0
+    coordinates, excess, converged = maximise(problem, start)
+    eta = problem.eta(coordinates)
+    # Under some links a mean can reach the edge, where Newton's steps shrink without an optimum.
+    converged = converged and not (np.abs(family.slope(eta[problem.at_edge(eta)])) > 1e-5).any()
+    edge = _separated_rows(problem, eta)
+    return LinearFit(basis, coordinates, family.held_at(excess), converged, edge, iterations)
+
+
+def _separated_rows(problem: Likelihood, eta: Floats) -> int:
+    """Count the rows at the edge, if only the nudge keeps some coefficient finite."""
+    edge = int(problem.at_edge(eta).sum())
+    if edge == 0 or problem.rows.x.shape[1] == 0:
+        return 0
+    information = weighted_gram(problem.rows.x, problem.expected_curvature(eta))
+    total = problem.rows.weighted(np.ones(len(eta))).sum()
+    return edge if np.linalg.eigvalsh(information / total)[0] < 1e3 * NUDGE else 0
+
+
+def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = None) -> Floats:
+    """Regress a linear predictor on the design, which is orthonormal under its own weights."""
+    rows = problem.rows
+    eta = eta if rows.offset is None else eta - rows.offset
+    if weights is None:
+        return rows.weighted(eta) @ rows.x / rows.weighted(np.ones(len(eta))).sum()
+    return np.linalg.lstsq(weighted_gram(rows.x, weights), (weights * eta) @ rows.x, -1)[0]
+
+
+def _first_guess(problem: Likelihood) -> Floats:
+    """One reweighted least squares step, or the constant fit where that step goes astray."""
+    family, y = problem.family, problem.response
+    average = np.full(len(y), y.mean())
+    with np.errstate(all="ignore"):
+        for mean in ((y + average) / 2, average):
+            eta = family.link_object(mean)
+            weights = problem.expected_curvature(eta)
+            if mean is not average:
+                eta = eta + problem.pull(eta) / weights
+            if np.isfinite(eta * weights).all():
+                guess = _coordinates_of(problem, eta, weights)
+                if np.isfinite(problem.loss(guess)):
+                    return guess
+    raise ConformalError(
+        f"The {family.link} link gives no valid {family.name} fit to start from. "
+        "Use the family's default link."
+    )
+
+
+def _statsmodels_solution(problem: Likelihood, start: Floats) -> tuple[Floats, int]:
+    """Let statsmodels fit. Its Newton steps are undamped, so keep `start` if they diverge."""
+    from statsmodels.genmod.generalized_linear_model import GLM
+
+    rows = problem.rows
+    if len(start) == 0:
+        return start, 0
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        family = problem.family.to_statsmodels()
+        model = GLM(
+            problem.response, rows.x, family, rows.offset, var_weights=rows.weights, hasconst=False
+        )
+        try:
+            found = model.fit(start, maxiter=10, method="newton", skip_hessian=True)
+        except (np.linalg.LinAlgError, ValueError):
+            return start, 0
+        better = problem.loss(found.params) <= problem.loss(start)
+    return found.params if better else start, found.fit_history["iteration"]

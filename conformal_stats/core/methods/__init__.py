@@ -1,0 +1,1 @@
+"""Which rows fit and which are scored."""

@@ -1,0 +1,1 @@
+"""From atoms and a level to cutoffs."""

@@ -1,0 +1,1 @@
+"""How unusual a response is, given a fitted mean."""

@@ -1,0 +1,1 @@
+"""Tables in: frames, the kinds of column, levels and dates."""

@@ -1,0 +1,180 @@
+"""Factors: values as codes into a list of labels."""
+
+import datetime as dt
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Ints, Picks
+from conformal_stats.data.limits import MOST_COLUMNS
+from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
+
+_NUMBER = re.compile(
+    r"[\s(<>+−$€£¥₹-]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?(?:[\s)%$€£¥₹-]*|\s[^\d\s]{1,6})",
+)
+_DATE = re.compile(
+    r"\s*(?:\d{1,4}[-/. ](?:\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
+    r"|\d\d?:\d\d)(?:[T :].*)?"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """One code per row, −1 where the value is missing."""
+
+    codes: Ints
+    labels: list[Any]
+    # The user asked for a factor, so labels that look like numbers are no mistake.
+    declared: bool = False
+    ordered: bool = False
+    contrast: Any = None
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Picks) -> "Levels":
+        return replace(self, codes=self.codes[rows])
+
+    def __array__(self, *arguments: Any, **options: Any) -> None:
+        raise TypeError("factor() must be outermost. Inside a term, use the column itself")
+
+    @property
+    def is_boolean(self) -> bool:
+        return bool(self.labels) and all(isinstance(label, bool) for label in self.labels)
+
+    def spread(self, values: Any, missing: Any, dtype: Any) -> Any:
+        """Turn one value per label into one per row."""
+        return np.fromiter([*values, missing], dtype)[self.codes]
+
+    def used(self) -> "Levels":
+        """Drop the labels that no row has."""
+        seen = np.zeros(len(self.labels) + 1, bool)
+        seen[self.codes] = True
+        if seen[:-1].all():
+            return self
+        return self.matched([self.labels[i] for i in np.flatnonzero(seen[:-1])])
+
+    def matched(self, labels: Sequence[Any], name: str = "") -> "Levels":
+        """Code the rows against other labels, by value. A row with none of them is an error."""
+        position = {label: i for i, label in enumerate(labels)}
+        places = [position.get(label, -2) for label in self.labels]
+        codes = self.spread(places, -1, np.intp)
+        if -2 in places and (codes == -2).any():
+            unseen = [self.labels[i] for i in pd.unique(self.codes[codes == -2])]
+            raise ConformalError(
+                f"{repr(name) if name else 'it'} has {listing(unseen)}, not among its known levels "
+                f"{listing(labels, most=10)}.{did_you_mean(unseen[0], labels)} "
+                "Correct the value, or leave out such rows."
+            )
+        return replace(self, codes=codes, labels=list(labels))
+
+    def categorical(self) -> pd.Categorical:
+        # Object labels are compared by value, so that 1, 1.0 and True find each other.
+        labels = pd.Index(self.labels, dtype=object, tupleize_cols=False)
+        return pd.Categorical.from_codes(self.codes, labels, ordered=self.ordered)
+
+
+def bare_array(values: Any) -> Any:
+    """Return the array inside a Series, with an Arrow dictionary as a Categorical."""
+    if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.name.startswith("dictionary"):
+        return pd.array(values).__arrow_array__().to_pandas().array
+    if isinstance(values, pd.Series):
+        return values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
+    return values
+
+
+def as_levels(values: Any) -> Levels:
+    """Read any array as a factor: categories in their own order, other values sorted."""
+    if isinstance(values, Levels):
+        return values
+    values = bare_array(values)
+    if isinstance(values, pd.Categorical):
+        return Levels(values.codes, _plain(values.categories), True, bool(values.ordered))
+    codes, distinct = pd.factorize(values)
+    found = Levels(codes, _plain(pd.Index(distinct, dtype=distinct.dtype, tupleize_cols=False)))
+    # So many levels are never coded, and sorting them would hold up the refusal.
+    if len(distinct) > MOST_COLUMNS:
+        return found
+    # Arrow keeps NaN apart from its nulls.
+    labels = sorted({label for label in found.labels if label == label}, key=_sort_key)
+    position = {label: i for i, label in enumerate(labels)}
+    places = (position.get(label, -1) for label in found.labels)
+    return Levels(found.spread(places, -1, np.intp), labels)
+
+
+def _plain(labels: pd.Index) -> list[Any]:
+    """Spell each label one way, whatever type of column it came from."""
+    return [
+        label if type(label) in (str, int) else _plain_label(label) for label in labels.tolist()
+    ]
+
+
+def _plain_label(label: Any) -> Any:
+    if isinstance(label, dt.date | np.datetime64):
+        return pd.Timestamp(label)
+    if isinstance(label, np.timedelta64):
+        return pd.Timedelta(label)
+    if isinstance(label, np.generic):
+        label = label.item()
+    if isinstance(label, float | Decimal):
+        number = float(label)
+        return int(label) if number.is_integer() and abs(number) < 2**63 else number
+    return label
+
+
+def _sort_key(label: Any) -> tuple[Any, ...]:
+    """Sort text as a dictionary does, and R in most locales: 'no' comes before 'Yes'."""
+    if isinstance(label, Real):
+        return 0, label
+    if isinstance(label, pd.Interval | dt.timedelta):
+        return 1, type(label).__name__, label
+    text = unicodedata.normalize("NFD", str(label))
+    return 2, "".join(c for c in text if not unicodedata.combining(c)).casefold(), text.swapcase()
+
+
+def odd_label(levels: Levels) -> Any:
+    """Return the label that best shows why a column is not numeric."""
+    texts = pd.Series([label for label in levels.labels[:MOST_COLUMNS] if isinstance(label, str)])
+    odd = texts[pd.to_numeric(texts, errors="coerce").isna()]
+    return [*odd, *texts, *levels.labels[:1]][0]
+
+
+def check_not_numbers(levels: Levels, name: str, text: str) -> None:
+    """Refuse many numbers or dates held as text, which would get one dummy each."""
+    sample = levels.labels[:: len(levels.labels) // 200 + 1]
+    many = 5 if 2 * len(levels.labels) > len(levels) else 11
+    if levels.declared or len(sample) < many:
+        return
+    for pattern, noun, remedy in (
+        (_DATE, "dates", "to_datetime"),
+        (_NUMBER, "numbers", "to_numeric"),
+    ):
+        alike = sum(bool(pattern.fullmatch(str(label)[:60])) for label in sample)
+        if alike >= many and 2 * alike > len(sample):
+            raise ConformalError(
+                f"{name!r} holds {noun} as text, such as {odd_label(levels)!r}, and would get a "
+                f"column for each of its {len(levels.labels):,} values. Convert it, as with "
+                f"pandas.{remedy}, or write factor({text}) if they are categories."
+            )
+
+
+def warn_of_lookalikes(levels: Levels, name: str, text: str) -> None:
+    """Warn of labels that differ only in case, spaces, a final full stop or Unicode form."""
+    if levels.declared or len(levels.labels) > MOST_COLUMNS:
+        return
+    seen: dict[str, Any] = {}
+    for label in levels.labels:
+        folded = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
+        if (first := seen.setdefault(folded, label)) != label:
+            warn(
+                f"{name!r} has the levels {first!r} and {label!r}, which look alike but are fitted "
+                f"apart. Spell them one way, or write factor({text}) if they do differ."
+            )
+            return

@@ -1,1 +1,0 @@
-"""Bias and shift, the three checks, and measures of coverage. Arrays only."""

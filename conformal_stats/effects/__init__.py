@@ -1,0 +1,1 @@
+"""Counterfactual outcomes and treatment effects."""

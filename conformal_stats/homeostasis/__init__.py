@@ -1,0 +1,1 @@
+"""Why a wrong model still covers, or is about to stop."""

@@ -1,0 +1,1 @@
+"""A call, its columns, and the state that fitting it leaves."""

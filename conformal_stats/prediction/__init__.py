@@ -1,0 +1,1 @@
+"""Intervals, distributions and their evaluation, labelled as users' rows are."""

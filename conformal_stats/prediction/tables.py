@@ -1,0 +1,59 @@
+"""DataFrames that know how to draw themselves."""
+
+from typing import Any
+
+import pandas as pd
+
+from conformal_stats.display.diagnostics import draw_comparison, draw_sensitivity
+from conformal_stats.storage import FORMAT, KINDS, restore
+from conformal_stats.storage.packing import pack_frame, unpack_frame
+
+
+class PlottedTable(pd.DataFrame):
+    """A DataFrame with a plot of its own. Whatever is derived from it is a plain one.
+
+    Examples
+    --------
+    >>> data = cs.designs.linear.draw(200, seed=1)
+    >>> len(cs.compare({"z": cs.conformal("y ~ z", data)}).plot())
+    3
+    """
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the table.
+
+        Parameters
+        ----------
+        ax : array of Axes, optional
+            Three for a comparison, and two for a sensitivity analysis.
+
+        Returns
+        -------
+        array of Axes
+
+        Examples
+        --------
+        >>> data = cs.designs.linear.draw(500, seed=1)
+        >>> shifted = cs.conformal("y ~ z", data, method="split", seed=1).under_shift()
+        >>> shifted.sensitivity(data).plot()[0].get_ylabel()
+        'median width'
+        """
+        if "coverage" in self.columns:
+            return draw_comparison(self, self.attrs["level"], ax)
+        return draw_sensitivity(self, ax)
+
+    @classmethod
+    def at_level(cls, frame: pd.DataFrame, level: float) -> "PlottedTable":
+        table = cls(frame)
+        table.attrs["level"] = float(level)
+        return table
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> "PlottedTable":
+        return cls.at_level(unpack_frame(state["frame"]), state["level"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (FORMAT, "table", {"frame": pack_frame(self), "level": self.attrs["level"]})
+
+
+KINDS["table"] = PlottedTable

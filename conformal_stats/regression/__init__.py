@@ -1,0 +1,1 @@
+"""The fit that users make and hold."""

@@ -1,1 +1,0 @@
-"""What users hold: labelled views of the layers below."""

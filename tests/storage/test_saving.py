@@ -1,0 +1,132 @@
+"""Results survive pickling: now, in a fresh process, and from the stored format 1."""
+
+import copy
+import pickle
+import pickletools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from oracle import simulate
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import LogisticRegression
+
+import conformal_stats as cs
+from conformal_stats import storage
+
+STORED = Path(__file__).with_name("format_1.pickle")
+DATA = simulate("poisson", 120, 1).assign(secret=np.arange(120) + 0.123456789)
+NEW = simulate("poisson", 25, 2)
+
+
+def results():
+    knot = 0.5  # noqa: F841
+    formula = "y ~ ns(x0, 2) + I(x1 > knot) + g"
+    fit = cs.conformal(formula, DATA, "poisson", exposure="t")
+    split = cs.conformal("y ~ x0", DATA[:60], method="split", calibration=DATA[60:], weights="w")
+    shifted = split.under_shift(NEW, ratio="~ x0 + x1", rho=0.01, seed=1)
+    study = DATA.assign(arm=np.arange(120) % 2)
+    return {
+        "fit": fit,
+        "cv+": cs.conformal("y ~ x0", DATA, "negative_binomial", scale="~ x0", by="g", seed=1),
+        "cqr": split.update(score="cqr"),
+        "full": split.update(method="full"),
+        "distribution": shifted.distribution(NEW),
+        "shifted": shifted,
+        "debiased": split.under_shift(NEW, debias=True, seed=1),
+        "effects": cs.treatment_effects("y ~ x0", study, "arm", propensity="~ x1", seed=1),
+        "homeostasis": fit.homeostasis(NEW, "y ~ x0 + x1"),
+        "study": cs.coverage_study(cs.designs.linear, {"a": "y ~ z"}, reps=2, seed=1),
+        "comparison": cs.compare({"a": fit}),
+        "summary": fit.summary(),
+    }
+
+
+def numbers(result, new):
+    """What a user would ask of each kind of result."""
+    if isinstance(result, cs.Homeostasis):
+        return np.append(result.table, result.shifts(0))
+    if isinstance(result, cs.CoverageStudy):
+        return result.table[["coverage", "width"]].to_numpy()
+    if isinstance(result, cs.Summary):
+        return result.coefficients.to_numpy()
+    if isinstance(result, cs.PredictiveDistribution):
+        return result.pv(2.0).to_numpy()
+    return np.asarray(result if isinstance(result, pd.DataFrame) else result.predict(new, 0.5))
+
+
+@pytest.fixture(scope="module")
+def made():
+    return results()
+
+
+@pytest.mark.filterwarnings("ignore:.* are unbounded")
+def test_format_1_opens():
+    stored = pickle.loads(STORED.read_bytes())
+    assert stored["results"].keys() == stored["numbers"].keys() != set()
+    for name, result in stored["results"].items():
+        assert_allclose(numbers(result, stored["new"]), stored["numbers"][name], 1e-6, 1e-8)
+        assert repr(result.summary() if hasattr(result, "summary") else result)
+    assert len(stored["results"]["homeostasis"].plot()) == 2
+
+
+def test_round_trips(made):
+    for result in made.values():
+        loaded = pickle.loads(pickle.dumps(result))
+        assert type(loaded) is type(result)
+        for twin in (loaded, copy.deepcopy(result)):
+            assert_allclose(numbers(twin, NEW), numbers(result, NEW), 1e-12)
+            assert repr(twin) == repr(result)
+
+
+def test_a_pickle_names_no_internal_class_and_no_unused_column(made):
+    stored = pickle.dumps(made)
+    names = {text for _, text, _ in pickletools.genops(stored) if isinstance(text, str)}
+    libraries = ("conformal_stats", "pandas", "patsy", "statsmodels", "scipy")
+    assert {name for name in names if name.startswith(libraries)} == {"conformal_stats.storage"}
+    assert DATA["secret"].to_numpy()[5:6].tobytes() not in stored
+
+
+def test_in_a_fresh_process(tmp_path):
+    forest = cs.conformal("y ~ x0 + g", DATA, method="split", learner=RandomForestRegressor(3))
+    fits = [forest, forest.under_shift(NEW, ratio=LogisticRegression())]
+    path = tmp_path / "fits.pickle"
+    path.write_bytes(pickle.dumps((fits, NEW)))
+    code = (
+        "import pickle, sys; fits, new = pickle.load(open(sys.argv[1], 'rb'));"
+        "print(*(fit.predict(new, 0.5).to_numpy().sum() for fit in fits))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, path], text=True).split()
+    assert_allclose(np.array(printed, float), [numbers(fit, NEW).sum() for fit in fits], 1e-12)
+
+
+def secret_ratio(rows):
+    return 1 + rows["secret"] / 100
+
+
+def test_a_loaded_fit_says_which_columns_it_lacks():
+    secret = np.zeros(120)  # noqa: F841
+    whole = cs.conformal("y ~ x0", DATA, method="split", seed=1)
+    fit = pickle.loads(pickle.dumps(whole))
+    for call in (
+        lambda: fit.update(". ~ . + secret"),
+        lambda: fit.update(by="secret"),
+        lambda: fit.homeostasis(reference="y ~ log(secret)"),
+        lambda: fit.under_shift(ratio=secret_ratio),
+    ):
+        with pytest.raises(cs.ConformalError, match="loaded from a pickle"):
+            call()
+    with pytest.warns(cs.ConformalWarning, match="goes unseen"):
+        fit.homeostasis(NEW)
+    assert "secret" in fit.update(". ~ . + secret", data=DATA).params
+    shifted = whole.under_shift(ratio=secret_ratio)
+    assert_allclose(pickle.loads(pickle.dumps(shifted)).predict(DATA), shifted.predict(DATA))
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(cs.ConformalError, match="upgrade"):
+        storage.restore(storage.FORMAT + 1, "fit", {})
