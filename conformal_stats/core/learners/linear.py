@@ -1,6 +1,5 @@
 """Linear and generalised linear learners, and the one guarded way into statsmodels."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +8,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.basis import Basis, find_basis
 from conformal_stats.core.learners.likelihood import NUDGE, Likelihood, maximise, weighted_gram
+from conformal_stats.core.learners.quiet import quietly
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 
@@ -106,7 +106,7 @@ def _statsmodels_solution(problem: Likelihood, start: Floats) -> tuple[Floats, i
     rows = problem.rows
     if len(start) == 0:
         return start, 0
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with quietly():
         family = problem.family.to_statsmodels()
         model = GLM(
             problem.response, rows.x, family, rows.offset, var_weights=rows.weights, hasconst=False

@@ -1,6 +1,5 @@
 """Conditional quantiles, for conformalised quantile regression."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.estimators import predict_mean, train
+from conformal_stats.core.learners.quiet import quietly
 
 
 def quantile_learner(estimator: Any, probability: float) -> Any:
@@ -40,7 +40,7 @@ def fit_quantile(
     # QuantReg's tolerances are absolute.
     size = float(np.abs(y).mean()) or 1.0
     z, y = basis.whiten(x), y / size
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with quietly():
         rough = QuantReg(y, z, hasconst=False).fit(probability, vcov="iid", p_tol=1e-3).params
     coordinates = size * _finish(z, y, probability, rough)
     return lambda new: basis.combine(new, coordinates)
