@@ -1,9 +1,11 @@
 """Long work, cut into pieces that fit the cache and report their progress."""
 
+import math
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,25 +28,36 @@ def blocks(rows: int, width: int, label: str | None = None) -> Iterable[slice]:
 
 
 def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
-    """Yield the items, and show a bar once the outermost loop has run for a while."""
+    """Yield the items, and report progress once the outermost loop has run for a while."""
     if _in_loop.get():
         yield from items
         return
-    start, bar = time.monotonic(), None
+    start = time.monotonic()
+    bar = None
     _in_loop.set(True)
     try:
         for done, item in enumerate(items, 1):
             yield item
+            seconds = time.monotonic() - start
             if bar is not None:
                 bar.update()
-            elif done < total and time.monotonic() - start > PATIENCE_SECONDS:
-                from tqdm import tqdm
-
-                bar = tqdm(total=total, initial=done, desc=label, leave=False)
+            elif done < total and seconds > PATIENCE_SECONDS:
+                bar = _start_bar(label, done, total, seconds)
     finally:
         _in_loop.set(False)
         if bar is not None:
             bar.close()
+
+
+def _start_bar(label: str, done: int, total: int, seconds: float) -> Any:
+    """A bar in a terminal. A log or a notebook cannot redraw one, and gets a single line."""
+    from tqdm import tqdm
+
+    bar = tqdm(total=total, initial=done, desc=label, leave=False, disable=None)
+    if bar.disable:
+        remaining = math.ceil(seconds * (total - done) / done)
+        print(f"{label}: {done:,} of {total:,} done, about {remaining:,} s to go", file=sys.stderr)
+    return bar
 
 
 def members(codes: Ints) -> Iterator[tuple[int, Ints]]:

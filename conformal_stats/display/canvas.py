@@ -5,26 +5,59 @@ from typing import Any
 
 import numpy as np
 
+from conformal_stats.arrays import Floats
+from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError
 
-BLUE, ORANGE, GREY, PALE = "#1f5a96", "#d9791f", "#707070", "#c9daec"
+BLUE = "#2a69ac"
+ORANGE = "#d9791f"
+GREY = "#808080"
+
 _COLOURS = (BLUE, ORANGE, "#2f7f5f", "#8e4585", "#b03a3a", "#7a6a20")
 _DASHES = ("-", "--", "-.", ":", (0, (7, 1.5, 1, 1.5, 1, 1.5)), (0, (1, 3)))
 _MARKERS = "osD^vP"
+_HATCHES = ("", "////", "....", "xxxx")
+_GOLDEN_RATIO = 0.618034
+
+
+def ink(ax: Any) -> Any:
+    """The colour of the Axes' text, which shows on its background in any style."""
+    return ax.xaxis.label.get_color()
+
+
+def paper(ax: Any) -> str:
+    """The opposite of `ink`: white in a light style, and black in a dark one."""
+    from matplotlib.colors import to_rgb
+
+    return "black" if np.mean(to_rgb(ink(ax))) > 0.5 else "white"
+
+
+def tint(ax: Any, depth: float = 0.25) -> Floats:
+    """A colour between the paper, at depth 0, and blue, at 1."""
+    from matplotlib.colors import to_rgb
+
+    return (1 - depth) * np.array(to_rgb(paper(ax))) + depth * np.array(to_rgb(BLUE))
+
+
+def _nth(choices: Any, number: int) -> Any:
+    return choices[number % len(choices)]
 
 
 def style(number: int) -> dict[str, Any]:
-    """Styles that differ in dashes as well as colour, for greyscale."""
-    return {"color": _COLOURS[number % 6], "linestyle": _DASHES[number % 6]}
+    """The look of the n-th line. Lines differ in dashes as well as colour, for greyscale."""
+    return {"color": _nth(_COLOURS, number), "linestyle": _nth(_DASHES, number)}
 
 
 def marker(number: int) -> dict[str, Any]:
-    return {"color": _COLOURS[number % 6], "marker": _MARKERS[number % 6]}
+    """The look of the n-th set of points."""
+    return {"color": _nth(_COLOURS, number), "marker": _nth(_MARKERS, number)}
 
 
 def bars(number: int) -> dict[str, Any]:
-    colour, hatch = _COLOURS[number % 6], ("", "////", "....", "xxxx")[number % 4]
-    return {"color": "white" if hatch else colour, "edgecolor": colour, "hatch": hatch}
+    """The look of the n-th set of bars."""
+    colour = _nth(_COLOURS, number)
+    hatch = _nth(_HATCHES, number)
+    return {"color": "none" if hatch else colour, "edgecolor": colour, "hatch": hatch}
 
 
 def plain(text: object) -> str:
@@ -34,19 +67,27 @@ def plain(text: object) -> str:
 
 
 def panels(ax: Any, count: int = 1, height: float = 3.8, **options: Any) -> Any:
-    """Return a flat array of `count` Axes: the caller's, or those of a new figure."""
-    if ax is not None:
-        axes = np.atleast_1d(np.asarray(ax, dtype=object)).ravel()
-        if len(axes) < count:
-            raise ConformalError(f"This plot has {count} panels, so `ax` must hold {count} Axes.")
-        return axes[:count]
+    """A flat array of `count` Axes: the caller's, or those of a new figure."""
+    if ax is None:
+        return _new_panels(count, height, options)
+    axes = np.atleast_1d(np.asarray(ax, dtype=object)).ravel()
+    if len(axes) < count:
+        raise ConformalError(f"This plot has {count} panels, so `ax` must hold {count} Axes.")
+    return axes[:count]
+
+
+def _new_panels(count: int, height: float, options: dict[str, Any]) -> Any:
     import matplotlib.pyplot as plt
 
-    columns = count if count <= 3 else 2 if count == 4 else 3
+    columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
-    size = (6.4 if count == 1 else min(4.6 * columns, 10.5), height if rows == 1 else 2.8 * rows)
-    grid = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False, **options)
-    axes = grid[1].ravel()
+    width = 6.4 if count == 1 else min(4.6 * columns, 10.5)
+    if rows > 1:
+        height = 2.8 * rows
+    _, grid = plt.subplots(
+        rows, columns, figsize=(width, height), layout="constrained", squeeze=False, **options
+    )
+    axes = grid.ravel()
     for spare in axes[count:]:
         spare.remove()
     for each in axes[:count]:
@@ -55,18 +96,45 @@ def panels(ax: Any, count: int = 1, height: float = 3.8, **options: Any) -> Any:
 
 
 def label(ax: Any, x: object = None, y: object = None, title: object = None) -> None:
-    for setter, text in ((ax.set_xlabel, x), (ax.set_ylabel, y)):
-        if text is not None:
-            setter(plain(text))
+    """Name the axes and the panel, where a text is given."""
+    if x is not None:
+        ax.set_xlabel(plain(x))
+    if y is not None:
+        ax.set_ylabel(plain(y))
     if title is not None:
         ax.set_title(plain(title), fontsize="medium")
 
 
 def legend(ax: Any, **options: Any) -> None:
-    ax.legend(**{"fontsize": "small", "framealpha": 0.85, "edgecolor": "none"} | options)
+    ax.legend(fontsize="small", framealpha=0.85, edgecolor="none", **options)
+
+
+def mark_level(draw_line: Any, level: float) -> None:
+    """Mark the level, with `ax.axhline` or `ax.axvline`."""
+    draw_line(level, color=GREY, linestyle="--", linewidth=1, label=f"level, {percent(level)}")
+
+
+def scatter(ax: Any, x: Any, y: Floats) -> None:
+    """Draw rows of data, more faintly where they are many."""
+    opacity = 0.55 if len(y) < 600 else 0.2
+    ax.scatter(x, y, s=9, color=ink(ax), alpha=opacity, linewidths=0, zorder=3)
+
+
+def jitter(count: int, width: float) -> Floats:
+    """Offsets that spread points evenly over a width, with no random numbers."""
+    return width * (np.arange(count) * _GOLDEN_RATIO % 1 - 0.5)
+
+
+def labelled_bars(ax: Any, heights: Floats, values: Floats, thickness: float, **look: Any) -> None:
+    """Horizontal bars with their values. One that is not finite shows as text alone."""
+    lengths = np.where(np.isfinite(values), values, 0)
+    drawn = ax.barh(heights, lengths, thickness, **look)
+    ax.bar_label(drawn, [f"{value:.4g}" for value in values], padding=3, fontsize="small")
+    ax.margins(x=0.18)
 
 
 def whole_ticks(axis: Any) -> None:
+    """Put ticks at whole numbers only."""
     from matplotlib.ticker import MaxNLocator
 
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
@@ -78,10 +146,18 @@ def name_rows(ax: Any, names: list[Any]) -> None:
     ax.set_ylim(len(names) - 0.4, -0.6)
 
 
+def name_columns(ax: Any, names: list[Any]) -> None:
+    """Label the positions 0, 1, … of the horizontal axis, slanted if the names are long."""
+    texts = [plain(name) for name in names]
+    slant = {"rotation": 45, "ha": "right"} if sum(map(len, texts)) > 60 else {}
+    ax.set_xticks(range(len(texts)), texts, **slant)
+
+
 def finite_range(*arrays: Any, margin: float = 0.06) -> tuple[float, float]:
     """A range that holds all finite values, with room to spare."""
     values = np.concatenate([np.ravel(array) for array in arrays]).astype(float)
     values = values[np.isfinite(values)]
-    low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
-    room = margin * (high - low) or 0.5
-    return low - room, high + room
+    if len(values) == 0:
+        return -0.5, 0.5
+    room = margin * np.ptp(values) or 0.5
+    return values.min() - room, values.max() + room

@@ -1,23 +1,26 @@
 """One printer for every summary, as text and as HTML."""
 
 import html
-import math
 import textwrap
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
 import pandas as pd
 
+from conformal_stats.display.numbers import column, number, percent
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 
+__all__ = ["Block", "Summary", "Table", "number", "percent"]
+
 _WIDTH = 88
 _MOST_ROWS = 60
-_SHARES = ("coverage", "above_0", "below_0", "unbounded")
+# Text goes to files and consoles whose encoding may lack these signs.
+_SIGNS = str.maketrans({"−": "-", "≤": "<=", "≥": ">=", "⁻": "-", "⁺": "+"})
+
 # Inherited colours suit light and dark themes alike.
-_RULE = "border:0;border-{}:1px solid rgba(128,128,128,.6);"
-_CELL = "padding:.15em .7em;background:none;color:inherit;"
+_CELL = "padding:.15em .7em;background:none;color:inherit;border:0;vertical-align:top;"
+_UNDERLINE = "border-bottom:1px solid rgba(128,128,128,.6);"
 _TABLE = "border-collapse:collapse;border:0;margin:.3em 0;width:auto;font:inherit;box-shadow:none;"
 
 
@@ -34,88 +37,76 @@ class Table:
 Block = str | dict[str, str] | Table
 
 
-def number(value: Any, digits: int = 4) -> str:
-    """Show a value to some significant digits, and a whole number in full."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        return str(value)
-    real = float(value)
-    if isinstance(value, Integral) or 10**digits <= abs(real) < 1e9:
-        return f"{real:,.0f}"
-    return "" if math.isnan(real) else f"{real + 0.0:.{digits}g}"
-
-
-def percent(share: float, digits: int = 4) -> str:
-    return f"{100 * float(share):.{digits}g}%"
-
-
-def _column(values: pd.Series) -> list[str]:
-    """Format a column with one number of decimals, as R does, where its sizes allow."""
-    if values.name == "pvalue":
-        return ["<0.0001" if p < 1e-4 else "" if p != p else f"{p:.4f}" for p in values]
-    sizes = [abs(v) for v in values if isinstance(v, float) and math.isfinite(v) and v]
-    if values.dtype.kind != "f" or not sizes or not 1e-4 <= max(sizes) < 1e9:
-        return [number(value) for value in values]
-    largest, least = (math.floor(math.log10(size)) for size in (max(sizes), min(sizes)))
-    # Four digits of every coefficient; of other columns, four of the largest.
-    decimals = max(3 - (least if values.name in ("estimate", "std_error") else largest), 0)
-    decimals = 3 if str(values.name).startswith(_SHARES) else decimals
-    if decimals + max(largest, 0) > 8:
-        return [number(value) for value in values]
-    return ["" if value != value else f"{value:z,.{decimals}f}" for value in values]
-
-
 def _cells(frame: pd.DataFrame) -> list[list[str]]:
     """The header and rows of a table as text, with the index first."""
     shown = frame.iloc[:_MOST_ROWS]
-    columns = [[str(name), *_column(values)] for name, values in shown.items()]
     index = [str(frame.index.name or ""), *map(str, shown.index)]
+    columns = [[str(name), *column(values)] for name, values in shown.items()]
     rows = [list(row) for row in zip(index, *columns, strict=True)]
     if len(frame) > len(shown):
-        rows.append([f"({len(frame) - len(shown):,} more)"] + [""] * len(columns))
+        blanks = [""] * len(columns)
+        rows.append([f"({len(frame) - len(shown):,} more)", *blanks])
     return rows
+
+
+def _wrap(text: str, indent: int = 0) -> str:
+    return textwrap.fill(text, _WIDTH, subsequent_indent=" " * indent, break_on_hyphens=False)
 
 
 def _text(block: Block) -> str:
     if isinstance(block, str):
-        return textwrap.fill(block, _WIDTH, break_on_hyphens=False)
+        return _wrap(block)
     if isinstance(block, dict):
-        pad = max(map(len, block)) + 2
-        return "\n".join(
-            textwrap.fill(
-                f"{label + ':':{pad}}{value}",
-                _WIDTH,
-                subsequent_indent=" " * pad,
-                break_on_hyphens=False,
-            )
-            for label, value in block.items()
-        )
-    rows = _cells(block.frame)
-    first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [
-        "  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], rest)]).rstrip()
-        for row in rows
-    ]
-    return "\n".join([f"{block.heading}:", *lines])
+        indent = max(map(len, block)) + 2
+        lines = [f"{label}:".ljust(indent) + value for label, value in block.items()]
+        return "\n".join(_wrap(line, indent) for line in lines)
+    return _text_table(block)
+
+
+def _text_table(table: Table) -> str:
+    rows = _cells(table.frame)
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    lines = [f"{table.heading}:"]
+    for row in rows:
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        lines.append(("  " + "  ".join(cells)).rstrip())
+    return "\n".join(lines)
 
 
 def _html(block: Block) -> str:
-    def row(cells: list[str], align: str, rule: str = "border:0;") -> str:
-        style = f"{_CELL}{rule}vertical-align:top;"
-        head = f'<th style="{style}text-align:left">{html.escape(cells[0])}</th>'
-        rest = (f'<td style="{style}text-align:{align}">{html.escape(c)}</td>' for c in cells[1:])
-        return f'<tr style="background:none">{head}{"".join(rest)}</tr>'
-
     if isinstance(block, str):
         return f'<p style="margin:.6em 0">{html.escape(block)}</p>'
     if isinstance(block, dict):
-        rows = "".join(row([label, value], "left") for label, value in block.items())
+        rows = "".join(_html_row([label, value], align="left") for label, value in block.items())
         return f'<table style="{_TABLE}table-layout:auto">{rows}</table>'
     header, *body = _cells(block.frame)
-    rows = row(header, "right", _RULE.format("bottom")) + "".join(row(r, "right") for r in body)
+    rows = _html_row(header, align="right", style=_CELL + _UNDERLINE)
+    rows += "".join(_html_row(row, align="right") for row in body)
     return (
         f'<p style="margin:.9em 0 0"><b>{html.escape(block.heading)}</b></p>'
         f'<div style="overflow-x:auto"><table style="{_TABLE}">{rows}</table></div>'
     )
+
+
+def _html_row(cells: list[str], align: str, style: str = _CELL) -> str:
+    name, *values = map(html.escape, cells)
+    row = f'<th style="{style}text-align:left">{name}</th>'
+    row += "".join(f'<td style="{style}text-align:{align}">{value}</td>' for value in values)
+    return f'<tr style="background:none">{row}</tr>'
+
+
+def _pack(block: Block) -> Any:
+    if isinstance(block, Table):
+        return block.key, block.heading, pack_frame(block.frame)
+    return block
+
+
+def _unpack(packed: Any) -> Block:
+    if isinstance(packed, tuple):
+        key, heading, frame = packed
+        return Table(key, heading, unpack_frame(frame))
+    return packed
 
 
 class Summary(Stored, kind="summary"):
@@ -134,11 +125,13 @@ class Summary(Stored, kind="summary"):
     """
 
     def __init__(self, title: str, blocks: list[Block]) -> None:
-        self._title, self._blocks = title, [block for block in blocks if block]
+        self._title = title
+        self._blocks = [block for block in blocks if block]
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {b.key: b.frame.copy() for b in self._blocks if isinstance(b, Table)}
+        tables = [block for block in self._blocks if isinstance(block, Table)]
+        return {table.key: table.frame.copy() for table in tables}
 
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name.startswith("_") or name not in self.tables:
@@ -149,8 +142,9 @@ class Summary(Stored, kind="summary"):
         return [*super().__dir__(), *self.tables]
 
     def __repr__(self) -> str:
-        heading = f"{self._title}\n{'=' * min(len(self._title), _WIDTH)}"
-        return heading + "\n" + "\n\n".join(map(_text, self._blocks))
+        underline = "=" * min(len(self._title), _WIDTH)
+        body = "\n\n".join(map(_text, self._blocks))
+        return f"{self._title}\n{underline}\n{body}".translate(_SIGNS)
 
     def _repr_html_(self) -> str:
         # The classes keep MathJax from reading a user's dollar signs as mathematics.
@@ -161,16 +155,8 @@ class Summary(Stored, kind="summary"):
         )
 
     def _state(self) -> dict[str, Any]:
-        blocks = [
-            (b.key, b.heading, pack_frame(b.frame)) if isinstance(b, Table) else b
-            for b in self._blocks
-        ]
-        return {"title": self._title, "blocks": blocks}
+        return {"title": self._title, "blocks": [_pack(block) for block in self._blocks]}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "Summary":
-        blocks = [
-            Table(b[0], b[1], unpack_frame(b[2])) if isinstance(b, tuple) else b
-            for b in state["blocks"]
-        ]
-        return cls(state["title"], blocks)
+        return cls(state["title"], [_unpack(block) for block in state["blocks"]])

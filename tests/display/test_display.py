@@ -121,13 +121,41 @@ def test_the_summary_of_a_fit():
     assert summary.scores["median"].item() == fit.scores.median()
 
 
-def test_only_slow_work_shows_a_bar(monkeypatch, capsys):
+def test_only_slow_work_reports_progress(monkeypatch, capsys):
     data = simulate("gaussian", 100, 5)
     cs.conformal("y ~ x0", data, method="cv+")
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(blocks, "PATIENCE_SECONDS", -1)
     cs.conformal("y ~ x0", data, method="cv+")
-    assert "Refitting" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "Refitting" in log
+    assert "\r" not in log
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(blocks, "PATIENCE_SECONDS", -1)
+    assert list(blocks.progress(range(3), 3, "Counting")) == [0, 1, 2]
+    assert "\rCounting" in sys.stderr.getvalue()
+
+
+def test_points_and_lines_show_on_a_dark_background():
+    with plt.style.context("dark_background"):
+        points = FIT.plot().collections[-1]
+        lines = FIT.distribution(DATA)[0].plot("envelope").lines
+    assert_allclose(points.get_facecolor()[0, :3], 1)
+    assert all(sum(mpl.colors.to_rgb(line.get_color())) > 1 for line in lines)
+
+
+def test_summaries_print_to_a_windows_stream():
+    for summary in (FIT.summary(), cs.Summary("1 − 2", ["3 ≤ 4"])):
+        stream = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
+        print(summary, file=stream, flush=True)
+        assert stream.buffer.getvalue().decode("cp1252").split() == repr(summary).split()
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
