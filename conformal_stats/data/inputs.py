@@ -35,6 +35,10 @@ class Input:
             return cls(name, "dates", zone=zone), values
         return cls(name, "numbers"), values
 
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind in ("numbers", "dates")
+
     def read(self, frame: pd.DataFrame) -> Values:
         raw = column_values(frame, self.name)
         if self.kind == "labels":

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Ints, Picks
-from conformal_stats.data.limits import MOST_COLUMNS
+from conformal_stats.arrays import Ints, Mask, Picks
 from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
+
+# No design holds a factor of more levels, so they are not sorted or compared.
+MOST_LEVELS = 5_000
 
 _NUMBER = re.compile(
     r"[\s(<>+−$€£¥₹-]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?(?:[\s)%$€£¥₹-]*|\s[^\d\s]{1,6})",
@@ -23,6 +25,18 @@ _DATE = re.compile(
     r"\s*(?:\d{1,4}[-/. ](?:\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
     r"|\d\d?:\d\d)(?:[T :].*)?"
 )
+
+
+class UnseenLevelError(ConformalError):
+    """Some rows have a label that is not a known level. `fault` says which, and `rows` where."""
+
+    def __init__(self, fault: str, rows: Mask) -> None:
+        super().__init__(f"{fault} Correct the value, or leave out such rows.")
+        self.fault = fault
+        self.rows = rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fault, self.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +75,11 @@ class Levels:
             return self
         return self.matched([self.labels[i] for i in np.flatnonzero(seen[:-1])])
 
+    def positions_in(self, labels: Sequence[Any], unseen: int) -> Ints:
+        """Return each row's place among other labels: −1 if it is missing, or else `unseen`."""
+        position = {label: i for i, label in enumerate(labels)}
+        return self.spread([position.get(label, unseen) for label in self.labels], -1, np.intp)
+
     def matched(self, labels: Sequence[Any], name: str = "") -> "Levels":
         """Code the rows against other labels, by value. A row with none of them is an error."""
         position = {label: i for i, label in enumerate(labels)}
@@ -68,10 +87,10 @@ class Levels:
         codes = self.spread(places, -1, np.intp)
         if -2 in places and (codes == -2).any():
             unseen = [self.labels[i] for i in pd.unique(self.codes[codes == -2])]
-            raise ConformalError(
+            raise UnseenLevelError(
                 f"{repr(name) if name else 'it'} has {listing(unseen)}, not among its known levels "
-                f"{listing(labels, most=10)}.{did_you_mean(unseen[0], labels)} "
-                "Correct the value, or leave out such rows."
+                f"{listing(labels, most=10)}.{did_you_mean(unseen[0], labels)}",
+                rows=codes == -2,
             )
         return replace(self, codes=codes, labels=list(labels))
 
@@ -100,7 +119,7 @@ def as_levels(values: Any) -> Levels:
     codes, distinct = pd.factorize(values)
     found = Levels(codes, _plain(pd.Index(distinct, dtype=distinct.dtype, tupleize_cols=False)))
     # So many levels are never coded, and sorting them would hold up the refusal.
-    if len(distinct) > MOST_COLUMNS:
+    if len(distinct) > MOST_LEVELS:
         return found
     # Arrow keeps NaN apart from its nulls.
     labels = sorted({label for label in found.labels if label == label}, key=_sort_key)
@@ -141,7 +160,7 @@ def _sort_key(label: Any) -> tuple[Any, ...]:
 
 def odd_label(levels: Levels) -> Any:
     """Return the label that best shows why a column is not numeric."""
-    texts = pd.Series([label for label in levels.labels[:MOST_COLUMNS] if isinstance(label, str)])
+    texts = pd.Series([label for label in levels.labels[:MOST_LEVELS] if isinstance(label, str)])
     odd = texts[pd.to_numeric(texts, errors="coerce").isna()]
     return [*odd, *texts, *levels.labels[:1]][0]
 
@@ -167,7 +186,7 @@ def check_not_numbers(levels: Levels, name: str, text: str) -> None:
 
 def warn_of_lookalikes(levels: Levels, name: str, text: str) -> None:
     """Warn of labels that differ only in case, spaces, a final full stop or Unicode form."""
-    if levels.declared or len(levels.labels) > MOST_COLUMNS:
+    if levels.declared or len(levels.labels) > MOST_LEVELS:
         return
     seen: dict[str, Any] = {}
     for label in levels.labels:

@@ -3,58 +3,78 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from patsy import Term, Treatment
+import patsy
 from patsy.contrasts import code_contrast_matrix
 from patsy.redundancy import pick_contrasts_for_term
 
 from conformal_stats.arrays import Floats
 from conformal_stats.data.columns import Values
 from conformal_stats.data.levels import Levels
-from conformal_stats.data.limits import MOST_FACTORS, check_size
 from conformal_stats.errors import ConformalError
+from conformal_stats.formula.limits import MOST_FACTORS, check_size
+
+
+class Part(NamedTuple):
+    """The columns that one variable brings to a block."""
+
+    variable: int
+    # For a factor, a row for each column and an entry for each level. None for numbers.
+    contrast: Floats | None
+    suffixes: list[str]
 
 
 @dataclass(frozen=True)
 class Block:
-    """Neighbouring columns: all products of one column from each part."""
+    """Neighbouring columns of one term: all products of one column from each part."""
 
+    term: int
     start: int
     stop: int
-    # A variable's position, and for a factor its contrasts, with a row per column.
-    parts: tuple[tuple[int, Floats | None], ...]
+    parts: tuple[Part, ...]
+
+
+class Layout(NamedTuple):
+    """The blocks of a design, and the names of its columns."""
+
+    blocks: list[Block]
+    names: list[str]
+
+
+class _Coding(NamedTuple):
+    """A block's term, and for each of its variables whether all its columns are kept."""
+
+    term: int
+    keeps_all: dict[int, bool]
 
 
 def lay_out(
-    terms: Sequence[tuple[int, ...]], labels: Sequence[str], values: Sequence[Values], rows: int
-) -> tuple[list[Block], list[str]]:
-    """Return the blocks and the column names. A term lists variables; the intercept has none."""
+    terms: Sequence[tuple[int, ...]],
+    labels: Sequence[str],
+    values: Sequence[Values],
+    groups: Collection[int],
+    rows: int,
+) -> Layout:
+    """Choose the columns. A term lists variables, of which `groups` are random intercepts."""
     blocks: list[Block] = []
     names: list[str] = []
-    contrasts: dict[tuple[int, bool], Any] = {}
-    for coding in _codings(terms, labels, values, rows):
-        parts, suffixes = [], []
-        for i, full in coding.items():
-            value = values[i]
-            if isinstance(value, Levels):
-                if (i, full) not in contrasts:
-                    contrasts[i, full] = _contrast(value, full, labels[i])
-                matrix, endings = contrasts[i, full]
-            else:
-                matrix = None
-                endings = [f"[{j}]" for j in range(_width(value))] if _width(value) > 1 else [""]
-            parts.append((i, matrix))
-            suffixes.append([labels[i] + ending for ending in endings])
+    known_parts: dict[tuple[int, bool], Part] = {}
+    for coding in _codings(terms, labels, values, groups, rows):
+        parts = []
+        for i, keeps_all in coding.keeps_all.items():
+            if (i, keeps_all) not in known_parts:
+                known_parts[i, keeps_all] = _part(
+                    i, values[i], labels[i], keeps_all=keeps_all, is_random=i in groups
+                )
+            parts.append(known_parts[i, keeps_all])
         start = len(names)
-        # The first variable changes fastest, in R and in patsy.
-        for product in itertools.product(*reversed(suffixes)):
-            names.append(":".join(reversed(product)) if product else "Intercept")
-        blocks.append(Block(start, len(names), tuple(parts)))
-    return blocks, _distinct(names)
+        names += _column_names(parts, labels)
+        blocks.append(Block(coding.term, start, len(names), tuple(parts)))
+    return Layout(blocks, _distinct(names))
 
 
 def _width(value: Values) -> int:
@@ -62,55 +82,92 @@ def _width(value: Values) -> int:
 
 
 def _codings(
-    terms: Sequence[tuple[int, ...]], labels: Sequence[str], values: Sequence[Values], rows: int
-) -> list[dict[int, bool]]:
-    """For each block, its variables and whether each keeps all its columns."""
-    numeric = {i for i, value in enumerate(values) if not isinstance(value, Levels)}
+    terms: Sequence[tuple[int, ...]],
+    labels: Sequence[str],
+    values: Sequence[Values],
+    groups: Collection[int],
+    rows: int,
+) -> list[_Coding]:
+    """Choose which factors lose a level, so that no column repeats what earlier ones span."""
+    # A random intercept keeps every level and takes none from other terms, as numbers do.
+    numeric = {i for i, value in enumerate(values) if i in groups or not isinstance(value, Levels)}
     widths = [_width(value) for value in values]
+    cause = _check_terms(terms, labels, widths, numeric, rows)
+    spanned: dict[frozenset[int], set[Any]] = defaultdict(set)
+    codings = []
+    total = 0
+    for position, term in enumerate(terms):
+        shared = spanned[frozenset(numeric.intersection(term))]
+        for picked in pick_contrasts_for_term(patsy.Term(term), numeric, shared):
+            keeps_all = {i: picked.get(i, True) for i in term if i in numeric or i in picked}
+            total += math.prod(widths[i] if keeps_all[i] else widths[i] - 1 for i in keeps_all)
+            check_size(rows, total, cause)
+            codings.append(_Coding(position, keeps_all))
+    return codings
+
+
+def _check_terms(
+    terms: Sequence[tuple[int, ...]],
+    labels: Sequence[str],
+    widths: Sequence[int],
+    numeric: set[int],
+    rows: int,
+) -> str:
+    """Refuse a term that is too large alone, and return advice that names the widest."""
+    if not terms:
+        return ""
     sizes = [math.prod(widths[i] for i in term) for term in terms]
-    cause = ""
-    if terms:
-        widest = ":".join(labels[i] for i in terms[sizes.index(max(sizes))])
-        cause = (
-            f"The widest term is {widest!r}, with {max(sizes):,}. Leave out an id column, as in "
-            "'y ~ . - id', merge rare levels, or use fewer interactions."
-        )
-        # The design spans each term in full.
-        check_size(rows, max(sizes), cause)
+    widest = ":".join(labels[i] for i in terms[sizes.index(max(sizes))])
+    advice = (
+        f"The widest term is {widest!r}, with {max(sizes):,}. Leave out an id column, as in "
+        "'y ~ . - id', merge rare levels, or use fewer interactions."
+    )
+    # The design spans each term in full.
+    check_size(rows, max(sizes), advice)
     for term in terms:
         if len(set(term) - numeric) > MOST_FACTORS:
             raise ConformalError(
                 f"{':'.join(labels[i] for i in term)!r} crosses more factors than the limit of "
                 f"{MOST_FACTORS}. Use interactions of a lower order, or join them in one column."
             )
-    spanned: dict[frozenset[int], set[Any]] = defaultdict(set)
-    codings, total = [], 0
-    for term in terms:
-        shared = spanned[frozenset(numeric.intersection(term))]
-        for picked in pick_contrasts_for_term(Term(term), numeric, shared):
-            coding = {i: picked.get(i, True) for i in term if i in numeric or i in picked}
-            total += math.prod(widths[i] - (not full) for i, full in coding.items())
-            check_size(rows, total, cause)
-            codings.append(coding)
-    return codings
+    return advice
 
 
-def _contrast(levels: Levels, full: bool, label: str) -> tuple[Floats, list[str]]:
+def _part(variable: int, value: Values, label: str, *, keeps_all: bool, is_random: bool) -> Part:
+    width = _width(value)
+    if not isinstance(value, Levels):
+        suffixes = [f"[{j}]" for j in range(width)] if width > 1 else [""]
+        return Part(variable, None, suffixes)
+    if is_random:
+        # One more entry, of zeros, serves every new level.
+        dummies = np.eye(width, width + 1)
+        return Part(variable, dummies, [f"[{level}]" for level in value.labels])
     try:
-        coded = code_contrast_matrix(full, levels.labels, levels.contrast, default=Treatment)
-        matrix = np.ascontiguousarray(coded.matrix.T, float)
-        if matrix.shape[1] != len(levels.labels) or not np.isfinite(matrix).all():
-            raise ValueError(f"they need one finite row for each of {len(levels.labels)} levels")
+        coded = code_contrast_matrix(
+            keeps_all, value.labels, value.contrast, default=patsy.Treatment
+        )
+        contrast = np.ascontiguousarray(coded.matrix.T, float)
+        if contrast.shape[1] != width or not np.isfinite(contrast).all():
+            raise ValueError(f"they need one finite row for each of {width} levels")
     except Exception as error:
         raise ConformalError(f"The contrasts of {label!r} cannot be used: {error}.") from error
-    return matrix, coded.column_suffixes
+    return Part(variable, contrast, coded.column_suffixes)
+
+
+def _column_names(parts: Sequence[Part], labels: Sequence[str]) -> list[str]:
+    if not parts:
+        return ["Intercept"]
+    choices = [[labels[part.variable] + suffix for suffix in part.suffixes] for part in parts]
+    # The first variable changes fastest, in R and in patsy.
+    return [":".join(reversed(product)) for product in itertools.product(*reversed(choices))]
 
 
 def _distinct(names: list[str]) -> list[str]:
     """Number the repeats, as of a column that is itself called Intercept."""
-    taken, seen = set(names), Counter[str]()
+    taken = set(names)
     if len(taken) == len(names):
         return names
+    seen = Counter[str]()
     for position, name in enumerate(list(names)):
         seen[name] += 1
         if seen[name] > 1:
@@ -123,26 +180,31 @@ def _distinct(names: list[str]) -> list[str]:
 def fill(blocks: Sequence[Block], values: Sequence[Values], rows: int) -> Floats:
     """Return the design matrix, in Fortran order, of rows that have no missing value."""
     columns = np.empty((blocks[-1].stop if blocks else 0, rows))
-    for block in blocks if rows else ():
-        out = columns[block.start : block.stop]
-        if not block.parts:
-            out[:] = 1
-        done = 1
-        for position, (i, contrast) in enumerate(block.parts):
-            value: Any = values[i]
-            width = _width(value) if contrast is None else len(contrast)
-            if position:
-                # Backwards, since the first columns are needed until the last product.
-                for j in reversed(range(width)):
-                    by = (
-                        value.reshape(rows, -1)[:, j]
-                        if contrast is None
-                        else contrast[j][value.codes]
-                    )
-                    np.multiply(out[:done], by, out=out[j * done : (j + 1) * done])
-            elif contrast is None:
-                out[:width] = value.T
-            else:
-                contrast.take(value.codes, axis=1, out=out[:width], mode="clip")
-            done *= width
+    if rows:
+        for block in blocks:
+            _fill_block(block.parts, values, columns[block.start : block.stop])
     return columns.T
+
+
+def _fill_block(parts: Sequence[Part], values: Sequence[Any], out: Floats) -> None:
+    """Write a block's columns into the rows of `out`."""
+    if not parts:
+        out[:] = 1
+        return
+    first = parts[0]
+    filled = len(first.suffixes)
+    if first.contrast is None:
+        out[:filled] = values[first.variable].T
+    else:
+        first.contrast.take(values[first.variable].codes, axis=1, out=out[:filled], mode="clip")
+    for part in parts[1:]:
+        value = values[part.variable]
+        width = len(part.suffixes)
+        # Backwards, since the first columns are needed until the last product.
+        for j in reversed(range(width)):
+            if part.contrast is None:
+                column = value.reshape(len(value), -1)[:, j]
+            else:
+                column = part.contrast[j][value.codes]
+            np.multiply(out[:filled], column, out=out[j * filled : (j + 1) * filled])
+        filled *= width

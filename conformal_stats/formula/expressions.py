@@ -27,6 +27,7 @@ class Expression:
 
     def __init__(self, piece: Piece, columns: Mapping[str, Hashable]) -> None:
         self.text = piece.text
+        self._piece = piece
         # Python identifiers, and the columns or other names that they stand for.
         self.columns: dict[str, Hashable] = {}
         self.names: dict[str, str] = {}
@@ -45,6 +46,12 @@ class Expression:
         self.function_of_column: str | None = None
         tokens = piece.tokens
         self.label = tokens[0].name if len(tokens) == 1 else piece.text
+        self.is_random = piece.is_random
+        if self.is_random:
+            group = tokens[3].name
+            self._column(group, columns)
+            self.label = f"(1 | {group})"
+            return
         try:
             source = self._translate(tokens, columns)
             if source in self.columns:
@@ -67,6 +74,10 @@ class Expression:
                 f"The term that starts {piece.text[:40]!r} is nested too deep. "
                 "Compute it as a column."
             ) from None
+
+    def is_call_of(self, function: str) -> bool:
+        """Tell whether the whole expression is one call of this function."""
+        return self._piece.is_call_of(function)
 
     def _translate(self, tokens: Sequence[Token], columns: Mapping[str, Hashable]) -> str:
         words, texts = [], [token.text for token in tokens] + [""] * 3
@@ -119,6 +130,11 @@ class Expression:
         if name == "I":
             return self._outer_function(node.args[0])
         return name if getattr(node.args[0], "id", None) in self.columns else None
+
+
+def columns_of(*expressions: Expression) -> tuple[Hashable, ...]:
+    """Return the columns that the expressions use, each once."""
+    return tuple(dict.fromkeys(name for e in expressions for name in e.columns.values()))
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.Call:

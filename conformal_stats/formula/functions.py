@@ -51,7 +51,7 @@ def _factor(x: Any, levels: Any = None, labels: Any = None, ordered: bool = Fals
         if not len(set(labels)) == len(labels) == len(found.labels):
             raise ValueError(f"it needs {len(found.labels)} distinct labels, one for each level")
         found = replace(found, labels=np.asarray(labels).tolist())
-    return replace(found, declared=True)
+    return replace(found, declared=True, ordered=bool(ordered) or found.ordered)
 
 
 def _contrasted(data: Any, contrast: Any = None, levels: Any = None) -> Levels:

@@ -4,15 +4,16 @@ import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from conformal_stats.data.limits import check_length
 from conformal_stats.errors import ConformalError, listing
-from conformal_stats.formula.expressions import Expression
-from conformal_stats.formula.terms import RightSide, left_side, split_sides
+from conformal_stats.formula.expressions import Expression, columns_of
+from conformal_stats.formula.left_side import LeftSide, read_left_side
+from conformal_stats.formula.limits import check_length
+from conformal_stats.formula.terms import RightSide, split_sides
 
 
 @dataclass(frozen=True)
 class Parsed:
-    response: Expression | None
+    response: LeftSide | None
     # The variables of the terms, and then the offsets.
     variables: tuple[Expression, ...]
     offsets: int
@@ -21,11 +22,6 @@ class Parsed:
     removed: tuple[Expression, ...]
     expanded: str
     warnings: tuple[str, ...]
-
-
-def columns_of(*expressions: Expression) -> tuple[Hashable, ...]:
-    """Return the columns that the expressions use, each once."""
-    return tuple(dict.fromkeys(name for e in expressions for name in e.columns.values()))
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,14 +39,13 @@ def parse(
     if left and not two_sided:
         raise ConformalError(f"{argument}={formula!r} must be one-sided, as in '~ x + z'.")
     columns = {str(name): name for name in names}
-    response = Expression(left_side(formula, left), columns) if left else None
-    outcome = columns_of(response) if response else ()
+    response = read_left_side(formula, left, columns) if left else None
+    outcome = response.columns if response else ()
     dot = [text for text, name in columns.items() if name not in outcome and name not in reserved]
     side = RightSide(formula, right, dot)
     position = {piece: i for i, piece in enumerate(side.used)}
     variables = tuple(Expression(piece, columns) for piece in position)
-    # A change score may be adjusted for its baseline, so only the whole response is refused.
-    if outcome and set(outcome) <= set(columns_of(*variables)):
+    if response and response.is_revealed_by(columns_of(*variables)):
         raise ConformalError(
             f"The response {listing(outcome)} is also on the right of '~', but new rows will not "
             "have it. Remove it from the predictors."

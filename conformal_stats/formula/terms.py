@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from patsy import Origin, PatsyError, infix_parser
 from patsy.infix_parser import Operator, ParseNode
 
-from conformal_stats.data.limits import MOST_COLUMNS, MOST_DEPTH
 from conformal_stats.errors import ConformalError
+from conformal_stats.formula.limits import MOST_COLUMNS, MOST_DEPTH
 from conformal_stats.formula.tokens import Token, quote, syntax_error, tokenize
 
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "^": 5, "**": 5}
@@ -39,20 +39,30 @@ class Piece:
             key = (quote(key[2][1:-1]),)
         return cls(key, formula[tokens[0].start : tokens[-1].end], tuple(tokens))
 
+    def is_call_of(self, function: str) -> bool:
+        """Tell whether the whole piece is one call of this function."""
+        if self.key[:2] != (function, "("):
+            return False
+        return all(token.depth > self.tokens[0].depth for token in self.tokens[2:-1])
+
     @property
     def is_offset(self) -> bool:
         return self.key[:2] == ("offset", "(")
 
+    @property
+    def is_random(self) -> bool:
+        return self.key[:3] == ("(", "1", "|")
 
-Term = tuple[Piece, ...]
+
+Product = tuple[Piece, ...]
 
 
 @dataclass
 class _Sum:
-    terms: dict[frozenset[Piece], Term] = field(default_factory=dict)
+    terms: dict[frozenset[Piece], Product] = field(default_factory=dict)
     intercept: bool | None = None
 
-    def add(self, terms: Iterable[Term]) -> None:
+    def add(self, terms: Iterable[Product]) -> None:
         for term in terms:
             self.terms.setdefault(frozenset(term), term)
             if len(self.terms) > MOST_COLUMNS:
@@ -73,6 +83,7 @@ class RightSide:
         self.mentioned: dict[Piece, Piece] = {}
         self.warnings: list[str] = []
         self._formula, self._dot, self._work = formula, dot, 0
+        self._groups: set[str] = set()
         if not tokens:
             raise syntax_error(formula, len(formula), "Put predictors, or 1 for none, after '~'")
         try:
@@ -81,8 +92,10 @@ class RightSide:
             problem = "A term or an operator is missing here. Put arithmetic inside I()"
             raise syntax_error(formula, error.origin.start, problem) from None
         total = self._expand(tree, 0)
+        for term in total.terms.values():
+            _check_random_is_alone(term)
         self.intercept = total.intercept is not False
-        terms = sorted(total.terms.values(), key=len)
+        terms = sorted(total.terms.values(), key=lambda term: (term[0].is_random, len(term)))
         self.terms = [term for term in terms if not term[0].is_offset]
         self.offsets = [term[0] for term in terms if term[0].is_offset]
         self.used = dict.fromkeys([*(p for term in self.terms for p in term), *self.offsets])
@@ -94,7 +107,8 @@ class RightSide:
 
     @functools.cached_property
     def _dot_pieces(self) -> list[Piece]:
-        return [Piece.cut(text, tokenize(text)) for text in map(quote, self._dot)]
+        texts = [quote(name) for name in self._dot if name not in self._groups]
+        return [Piece.cut(text, tokenize(text)) for text in texts]
 
     def _operands(self, tokens: Sequence[Token]) -> Iterator[infix_parser.Token]:
         """Group the tokens into operators, brackets and the pieces between them."""
@@ -102,7 +116,10 @@ class RightSide:
         while first < len(tokens):
             token, stop = tokens[first], first + 1
             origin = Origin(self._formula, token.start, token.end)
-            if token.text in _PRECEDENCE or token.text in _BRACKETS:
+            if bracket := _bracket_with_bar(tokens, first):
+                stop = first + len(bracket)
+                yield infix_parser.Token("piece", origin, self._random_piece(bracket))
+            elif token.text in _PRECEDENCE or token.text in _BRACKETS:
                 yield infix_parser.Token(_BRACKETS.get(token.text, token.text), origin)
             else:
                 while stop < len(tokens) and not _ends_piece(tokens[stop], token.depth):
@@ -110,13 +127,29 @@ class RightSide:
                 yield infix_parser.Token("piece", origin, self._piece(tokens, first, stop))
             first = stop
 
+    def _random_piece(self, bracket: Sequence[Token]) -> Piece:
+        """Read `(1 | g)`, the one random effect that can be fitted."""
+        piece = Piece.cut(self._formula, bracket)
+        if not piece.is_random:
+            problem = (
+                "Random slopes are not supported, only a random intercept such as (1 | g). "
+                "For a slope in each group write x:g, and for a logical 'or' use I()"
+            )
+            raise syntax_error(self._formula, bracket[1].start, problem)
+        group = bracket[3:-1]
+        if len(group) != 1 or group[0].kind not in ("name", "quoted"):
+            problem = (
+                "The groups of a random intercept must be one column, of numbers or labels. "
+                "For nested groups, join the two labels in a new column"
+            )
+            raise syntax_error(self._formula, bracket[3].start, problem)
+        self._groups.add(group[0].name)
+        return piece
+
     def _piece(self, tokens: Sequence[Token], first: int, stop: int) -> Piece:
         outer = {t.text: t.start for t in tokens[first:stop] if t.depth == tokens[first].depth}
         for bar in outer.keys() & {"|", "||"}:
-            problem = (
-                "Random effects are not supported: enter the group as a factor, or use by=. "
-                "For a logical 'or', use I()"
-            )
+            problem = "Put a random intercept in brackets, as (1 | g). For a logical 'or', use I()"
             raise syntax_error(self._formula, outer[bar], problem)
         if outer.keys() & _LOGIC and stop - first > 1:
             # R would take the whole sum around a comparison for its operands.
@@ -193,7 +226,7 @@ class RightSide:
             total.add(self._products(base, newest))
             newest = list(total.terms.values())[known:]
 
-    def _crossable(self, side: _Sum, link: ParseNode) -> list[Term]:
+    def _crossable(self, side: _Sum, link: ParseNode) -> list[Product]:
         self._spend(len(side.terms))
         terms = [term for term in side.terms.values() if not term[0].is_offset]
         if not terms:
@@ -201,7 +234,7 @@ class RightSide:
             raise self._error(link, problem)
         return terms
 
-    def _products(self, lefts: list[Term], rights: list[Term]) -> Iterator[Term]:
+    def _products(self, lefts: list[Product], rights: list[Product]) -> Iterator[Product]:
         for left in lefts:
             for right in rights:
                 self._spend(len(left) + len(right))
@@ -214,6 +247,29 @@ class RightSide:
 
     def _error(self, node: ParseNode, problem: str) -> ConformalError:
         return syntax_error(self._formula, node.token.origin.start, problem)
+
+
+def _bracket_with_bar(tokens: Sequence[Token], first: int) -> Sequence[Token]:
+    """Return the bracket that opens at `first` if a '|' divides it, and else no tokens."""
+    if tokens[first].text != "(":
+        return []
+    inner_depth = tokens[first].depth + 1
+    has_bar = False
+    last = first + 1
+    while tokens[last].depth >= inner_depth:
+        if tokens[last].depth == inner_depth and tokens[last].text in ("|", "||"):
+            has_bar = True
+        last += 1
+    return tokens[first : last + 1] if has_bar else []
+
+
+def _check_random_is_alone(term: Product) -> None:
+    if len(term) > 1 and any(piece.is_random for piece in term):
+        text = ":".join(piece.text for piece in term)
+        raise ConformalError(
+            f"{text!r} crosses a random intercept with another variable, and random slopes are "
+            "not supported. Add (1 | g) as a term of its own."
+        )
 
 
 def _ends_piece(token: Token, depth: int) -> bool:

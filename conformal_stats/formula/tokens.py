@@ -4,8 +4,8 @@ import keyword
 import re
 from typing import NamedTuple
 
-from conformal_stats.data.limits import MOST_DEPTH, check_length
 from conformal_stats.errors import ConformalError
+from conformal_stats.formula.limits import MOST_DEPTH, check_length
 
 # Anything outside ASCII counts as a letter, since \w leaves out the vowel signs of many scripts.
 _LETTER = r"(?:[A-Za-z_]|[^\x00-\x7f\s])"

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.data.limits import check_size
 from conformal_stats.errors import warn
+from conformal_stats.formula.limits import check_size
 
 Transform = Callable[..., Floats]
 
@@ -143,8 +144,12 @@ def ns(
     spline, ends = _spline(sequence, 3, 1 - bool(intercept)), sequence[[0, -1]]
     # Keep the combinations that have no curvature at either end.
     spline.c = spline.c @ np.linalg.qr(spline(ends, 2).T, mode="complete")[0][:, 2:]
+    return _linear_beyond(spline, np.unique(sequence))
+
+
+def _linear_beyond(spline: Any, breaks: Floats) -> Transform:
+    """Return cubic splines that go on as straight lines beyond their first and last break."""
     # Taylor coefficients of each piece are quicker to evaluate, and the outer two are lines.
-    breaks = np.unique(sequence)
     origins = np.append(breaks[0], breaks)
     taylor = np.array([spline(origins, order).T / math.factorial(order) for order in range(4)])
     taylor[2:, :, [0, -1]] = 0.0
@@ -158,6 +163,50 @@ def ns(
         return columns.T
 
     return basis
+
+
+@dataclass(frozen=True, eq=False)
+class Smooth:
+    """A spline basis, with the penalty on its coefficients."""
+
+    basis: Transform
+    penalty: Floats
+
+    def __call__(self, new: Floats) -> Floats:
+        return self.basis(new)
+
+
+def smooth(x: Floats, *others: Any, k: Any = 10, bs: str = "cr", **options: Any) -> Smooth:
+    """The cubic regression spline of mgcv: its coefficients are its heights at the knots."""
+    from scipy.interpolate import CubicSpline
+
+    if others or options or bs != "cr" or x.ndim > 1:
+        raise ValueError("s() takes one variable and the number of knots, as in s(x, k=10)")
+    distinct = np.unique(x)
+    if len(distinct) < 3:
+        raise ValueError("a smooth needs three distinct values. Enter the variable without s()")
+    count = min(_count(k, "k", 3, len(x)), len(distinct))
+    knots = np.quantile(distinct, np.linspace(0, 1, count))
+    spline = CubicSpline(knots, np.eye(count), bc_type="natural")
+    columns = _linear_beyond(spline, knots)(x)
+    penalty = _curvature_penalty(spline(knots, 2), np.diff(knots))
+    # As in mgcv, so that the strength of the penalty does not depend on the units of x.
+    penalty *= np.linalg.norm(columns, np.inf) ** 2 / np.linalg.norm(penalty, 1)
+    # Keep the combinations that sum to zero over the rows, which leaves the level to the intercept.
+    means = columns.mean(axis=0)
+    centred = np.linalg.qr(means[:, None], mode="complete")[0][:, 1:]
+    basis = _linear_beyond(CubicSpline(knots, centred, bc_type="natural"), knots)
+    penalty = centred.T @ penalty @ centred
+    return Smooth(basis, (penalty + penalty.T) / 2)
+
+
+def _curvature_penalty(curvatures: Floats, gaps: Floats) -> Floats:
+    """Integrate the products of second derivatives, which are linear between the knots."""
+    left = curvatures[:-1]
+    right = curvatures[1:]
+    middle = (left + right) / 2
+    # Simpson's rule is exact for these quadratics.
+    return (left.T * gaps @ left + 4 * middle.T * gaps @ middle + right.T * gaps @ right) / 6
 
 
 def from_patsy(kind: Any, arrays: list[Any], rest: list[Any], options: dict[str, Any]) -> Transform:
@@ -177,4 +226,5 @@ LEARNERS: dict[str, Callable[..., Transform]] = {
     "poly": poly,
     "bs": bs,
     "ns": ns,
+    "s": smooth,
 }

@@ -1,7 +1,7 @@
 """A variable of a fit: an expression, with what it has learned from the fitted rows."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +10,16 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.data.columns import Values, normalise, to_levels
-from conformal_stats.data.frames import column_values, unknown_column
+from conformal_stats.data.frames import column_values, name_rows, unknown_column
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels, as_levels
-from conformal_stats.errors import ConformalError, did_you_mean, held_warnings, warn
+from conformal_stats.errors import ConformalError, did_you_mean, held_warnings, listing, warn
 from conformal_stats.formula import functions
 from conformal_stats.formula.expressions import Expression
-from conformal_stats.formula.transforms import LEARNERS, Transform, from_patsy
+from conformal_stats.formula.transforms import LEARNERS, Smooth, Transform, from_patsy
 
 
-class Rows:
+class Table:
     """The columns of one table, each read once."""
 
     def __init__(self, frame: pd.DataFrame, inputs: dict[Hashable, Input]) -> None:
@@ -33,6 +33,10 @@ class Rows:
             else:
                 self.inputs[name], self._read[name] = Input.learn(self.frame, name)
         return self._read[name]
+
+    def assume(self, name: Hashable, values: Values) -> None:
+        """Take these values for a column, whether or not the table has it."""
+        self._read[name] = values
 
     def levels(self, name: Hashable) -> Levels:
         return to_levels(column_values(self.frame, name), name)
@@ -87,11 +91,14 @@ class Variable:
         self._unlabelled: dict[int, list[Any]] = {}
         self.columns = tuple(expression.columns.values())
 
-    def evaluate(self, rows: Rows, *, learning: bool = False) -> tuple[Values, Mask | None]:
+    def evaluate(self, rows: Table, *, learning: bool = False) -> tuple[Values, Mask | None]:
         """Return one value per row, and which rows are missing (None if none can be).
 
         The expression never sees a row in which one of its columns is missing.
         """
+        if self.expression.is_random:
+            groups = replace(rows.levels(self.columns[0]), declared=True)
+            return groups, missing_in(groups)
         if self.expression.code is None:
             values = rows.values(self.columns[0])
             return values, None if is_clean(values) else missing_in(values)
@@ -125,6 +132,16 @@ class Variable:
             missing |= handled & np.isnan(result.reshape(rows.count, -1)).any(axis=1)
         return result, missing
 
+    @property
+    def penalty(self) -> Floats | None:
+        """The penalty on the columns, if the whole expression is a smooth."""
+        smooths = [each for each in self.transforms.values() if isinstance(each, Smooth)]
+        if not smooths:
+            return None
+        if len(smooths) > 1 or not self.expression.is_call_of("s"):
+            raise ConformalError(f"In {self.label!r}, s() must be outermost, as in s(log(x)).")
+        return smooths[0].penalty
+
     def _surely_row_wise(self) -> bool:
         ours = functions.KNOWN | functions.VALUES
         return self.expression.row_wise and all(
@@ -132,7 +149,7 @@ class Variable:
             for identifier, name in self.expression.names.items()
         )
 
-    def _run(self, rows: Rows, columns: dict[str, Values], labels: dict[str, Levels]) -> Values:
+    def _run(self, rows: Table, columns: dict[str, Values], labels: dict[str, Levels]) -> Values:
         namespace = {**functions.OPERATORS, **self.names, "_call_": self._call, "_labels_": labels}
         for identifier, values in columns.items():
             namespace[identifier] = rows.inputs[self.expression.columns[identifier]].series(values)
@@ -177,7 +194,7 @@ class Variable:
         return pd.Series(result.ravel()) if result.size == count else result
 
     def _check_row_wise(
-        self, rows: Rows, columns: dict[str, Values], labels: dict[str, Levels], whole: Values
+        self, rows: Table, columns: dict[str, Values], labels: dict[str, Levels], whole: Values
     ) -> None:
         """Refuse an expression that gives a row another value when it comes alone."""
         probes = {0, len(whole) // 2, len(whole) - 1}
@@ -202,6 +219,56 @@ class Variable:
                     "each batch of new data. Use center(), scale(), poly() or ns(), which remember "
                     "the fitted rows, or compute it as a column."
                 )
+
+
+def evaluate_complete(
+    variables: Sequence[Variable], table: Table, usable: Mask | None, *, learning: bool
+) -> tuple[list[Values], Mask]:
+    """Return each variable's values in the complete rows, which are checked to be finite."""
+    complete = np.ones(table.count, bool) if usable is None else np.array(usable, bool)
+    found = [variable.evaluate(table, learning=learning) for variable in variables]
+    for _, missing in found:
+        if missing is not None:
+            complete &= ~missing
+    if learning and not complete.any():
+        raise _no_rows(variables, [missing for _, missing in found], table.count)
+    kept = None if complete.all() else np.flatnonzero(complete)
+    values = [value if kept is None else value[kept] for value, _ in found]
+    for variable, value, (_, missing) in zip(variables, values, found, strict=True):
+        if missing is not None and not isinstance(value, Levels):
+            check_finite(value, f"{variable.label!r}", table.frame, complete)
+    return values, complete
+
+
+def _no_rows(variables: Sequence[Variable], missing: list[Any], count: int) -> ConformalError:
+    if not count:
+        return ConformalError("The data has no rows to fit.")
+    gaps = {v.label: m.sum() for v, m in zip(variables, missing, strict=True) if m is not None}
+    worst = sorted((label for label in gaps if gaps[label]), key=lambda label: -gaps[label])
+    hint = f" Most are in {listing(worst)}: fill them in, or leave that out." if worst else ""
+    return ConformalError(f"No rows are left to fit, since each has a missing value.{hint}")
+
+
+def check_finite(values: Floats, subject: str, frame: pd.DataFrame, complete: Mask) -> None:
+    """Refuse values of the complete rows that are infinite or undefined."""
+    if is_clean(values):
+        return
+    wrong = np.zeros(len(frame), bool)
+    wrong[complete] = ~np.isfinite(values.reshape(len(values), -1)).all(axis=1)
+    if wrong.any():
+        raise ConformalError(
+            f"{subject} is infinite or undefined in {name_rows(frame.index, wrong)}. Correct the "
+            "values, leave out such rows, or use another transform, such as log1p() for zeros."
+        )
+
+
+def one_column(values: Values, label: str) -> Values:
+    """Return values that must not be a matrix."""
+    if isinstance(values, Levels) or values.ndim == 1:
+        return values
+    if values.shape[1] > 1:
+        raise ConformalError(f"{label!r} must be one column, but has {values.shape[1]}.")
+    return values[:, 0]
 
 
 def _scatter(values: Floats, rows: Any, count: int) -> Floats:

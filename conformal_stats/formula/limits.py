@@ -1,8 +1,9 @@
 """Sizes that are refused before anything is allocated."""
 
+from conformal_stats.data.levels import MOST_LEVELS
 from conformal_stats.errors import ConformalError
 
-MOST_COLUMNS = 5_000
+MOST_COLUMNS = MOST_LEVELS
 MOST_CELLS = 2 * 10**9
 MOST_CHARACTERS = 100_000
 MOST_DEPTH = 50

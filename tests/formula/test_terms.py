@@ -1,0 +1,117 @@
+"""A design knows its terms, their penalties, and which rows it cannot code."""
+
+import numpy as np
+import pandas as pd
+import patsy
+import pytest
+
+import conformal_stats as cs
+from conformal_stats.formula import learn_design, update_formula
+
+
+@pytest.fixture
+def data():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(60, 3)), columns=["y", "x", "z"])
+    return frame.assign(g=np.resize(["a", "b", "c"], 60), h=np.resize([10, 20, 30, 40], 60))
+
+
+def learn(formula, frame):
+    return learn_design(formula, frame, {}, penalties=True)
+
+
+def test_terms_have_the_names_and_widths_that_patsy_gives(data):
+    right = "x * g + g:C(h) + cr(z, df=3)"
+    design, _ = learn(f"y ~ {right}", data)
+    expected = patsy.dmatrix(right, data).design_info
+    assert {term.name for term in design.terms} == set(expected.term_names)
+    for term in design.terms:
+        assert design.names[term.columns] == expected.column_names[expected.slice(term.name)]
+
+
+def test_the_text_of_each_term_drops_it(data):
+    frame = data.rename(columns={"z": "blood pressure", "h": "ward no"})
+    formula = "y ~ s(x, k=4) + (1 | `ward no`) + `blood pressure` * g"
+    design, _ = learn(formula, frame)
+    for term in design.terms:
+        smaller, _ = learn(update_formula(design.expanded, f". ~ . - {term.text}"), frame)
+        others = [other.name for other in design.terms if other is not term]
+        assert [kept.name for kept in smaller.terms] == others
+
+
+def test_a_smooth_has_the_basis_and_penalty_of_mgcv():
+    # R: smoothCon(s(x, k = 4, bs = "cr"), data.frame(x), absorb.cons = TRUE), and PredictMat.
+    design, coded = learn(
+        "x ~ 0 + s(u, k=4)", pd.DataFrame({"u": [1, 2, 2, 3.5, 5, 8, 9, 12]}).assign(x=1.0)
+    )
+    basis = [
+        [-3.483422311, -0.777616655, -0.600258351],
+        [0.764035883, -0.119520405, -0.123910049],
+        [0.328915825, -1.166989663, 1.94416422],
+    ]
+    penalty = [
+        [1.321327267, -0.525604609, 0.268438877],
+        [-0.525604609, 0.412986086, -0.22157024],
+        [0.268438877, -0.22157024, 0.119155668],
+    ]
+    np.testing.assert_allclose(design.code(pd.DataFrame({"u": [-3, 4, 15]})).x, basis, atol=1e-8)
+    np.testing.assert_allclose(design.terms[0].penalty, penalty, atol=1e-8)
+    np.testing.assert_allclose(coded.x.sum(axis=0), 0, atol=1e-12)
+
+
+def test_few_distinct_values_lower_the_knots_of_a_smooth(data):
+    assert len(learn("y ~ 0 + s(x)", data)[0].names) == 9
+    assert len(learn("y ~ 0 + s(h)", data)[0].names) == 3
+
+
+def test_a_random_intercept_has_every_dummy_and_none_for_a_new_level(data):
+    design, coded = learn("y ~ (1|h) + 0 + g", data)
+    term = design.terms[-1]
+    assert (term.name, term.group, term.is_random) == ("(1 | h)", "h", True)
+    assert design.names[:3] == ["g[a]", "g[b]", "g[c]"]
+    np.testing.assert_array_equal(term.penalty, np.eye(4))
+    np.testing.assert_array_equal(coded.x[:, term.columns], pd.get_dummies(data.h))
+    new = design.code(pd.DataFrame({"g": "a", "h": [30.0, np.nan, 99.0]}))
+    assert new.complete.tolist() == [True, False, True]
+    assert new.x[:, term.columns].tolist() == [[0, 0, 1, 0], [0, 0, 0, 0]]
+    assert new.level_codes[term.name].tolist() == [2, -1]
+    assert new.new_levels[term.name].tolist() == [False, True]
+
+
+def test_the_dot_leaves_out_the_groups_of_a_random_intercept(data):
+    assert learn("y ~ . + (1 | g)", data)[0].expanded == "y ~ x + z + h + (1 | g)"
+
+
+@pytest.mark.parametrize(
+    ("right", "message"),
+    [
+        ("(1 + x | g)", "Random slopes"),
+        ("x * (1 | g)", "random slopes"),
+        ("(1 | g/h)", "one column"),
+        ("s(x):g", "term of its own"),
+        ("I(2 * s(x))", "outermost"),
+        ("s(x, z)", "one variable"),
+        ("s(x, by=g)", "one variable"),
+        ("s(x > 0)", "three distinct"),
+    ],
+)
+def test_penalised_terms_that_cannot_be_fitted_are_refused(data, right, message):
+    with pytest.raises(cs.ConformalError, match=message):
+        learn(f"y ~ {right}", data)
+
+
+@pytest.mark.parametrize("term", ["s(x)", "(1 | g)"])
+def test_a_formula_that_takes_no_penalty_refuses_one(data, term):
+    with pytest.raises(cs.ConformalError, match="`scale` cannot hold the penalised term"):
+        learn_design(f"~ {term}", data, {}, response=None, argument="scale")
+
+
+def test_unseen_levels_are_all_named_or_make_rows_incomplete(data):
+    design, _ = learn("y ~ g + factor(h)", data)
+    new = pd.DataFrame({"g": ["a", "d", "b", None], "h": [10, 20, 50, 10]})
+    with pytest.raises(cs.ConformalError, match=r"'g' has 'd'.*'factor\(h\)' has 50.*unseen=.nan."):
+        design.code(new)
+    coded = design.code(new, unseen="nan")
+    assert coded.complete.tolist() == [True, False, False, False]
+    np.testing.assert_array_equal(coded.x, design.code(new[:1]).x)
+    assert design.code(new[1:], unseen="nan").x.shape == (0, 6)
