@@ -1,42 +1,62 @@
-"""The negative binomial's dispersion α, in Var = μ + αμ²: its score and its estimate."""
+"""The negative binomial's dispersion α, in Var = μ + αμ²: its score and its estimate.
+
+A row's score is `count_term` plus `mean_term`. They are split so that neither cancels the other,
+however large the count or the mean.
+"""
+
+from functools import cache
 
 import numpy as np
 
 from conformal_stats.arrays import Floats
+from conformal_stats.blocks import blocks
 
-# Below this α the digamma form cancels, and Stirling's series is exact to rounding.
+# Below this α the direct forms cancel, and their series are exact to rounding.
 _SMALL = 0.02
 _LARGEST = 1e6
-
-
-def _log_gap(u: Floats) -> Floats:
-    """(u − log(1 + u))/u², which is 1/2 at 0."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        gap = (u - np.log1p(u)) / u**2
-    small = np.abs(u) < 1e-3
-    u = u[small]
-    gap[small] = 1 / 2 - u * (1 / 3 - u * (1 / 4 - u * (1 / 5 - u / 6)))
-    return gap
+# (v − log(1 + v))/v² as a polynomial in v, highest power first, and where that is exact.
+_LOG_SERIES = (1 / 8, -1 / 7, 1 / 6, -1 / 5, 1 / 4, -1 / 3, 1 / 2)
+_LOG_SERIES_RADIUS = 0.01
 
 
 def count_term(y: Floats, alpha: Floats | float) -> Floats:
-    """The part of a row's score for α that is free of the mean: Σ k/(1 + αk) over k < y."""
+    """The part of a row's score that is free of the mean.
+
+    It is (log(1 + αy) − ψ(y + 1/α) + ψ(1/α))/α², by Stirling's series if α is small.
+    """
     from scipy.special import digamma
 
     size = 1 / np.maximum(alpha, _SMALL)
-    direct = size * (y - size * (digamma(y + size) - digamma(size)))
+    direct = size**2 * (np.log1p(y / size) - digamma(y + size) + digamma(size))
     if np.min(alpha, initial=1) >= _SMALL:
         return direct
     shrink = 1 / (1 + alpha * y)
-    series = y**2 * _log_gap(alpha * y) - y * shrink / 2 - (1 - shrink**2) / 12
-    series += alpha**2 * (1 - shrink**4) / 120 - alpha**4 * (1 - shrink**6) / 252
+    square = shrink * shrink
+    series = -y * shrink / 2 - (1 - square) / 12
+    series += alpha**2 * (1 - square**2) / 120
+    series -= alpha**4 * (1 - square**2 * square) / 252
     return np.where(np.asarray(alpha) < _SMALL, series, direct)
 
 
 def mean_term(y: Floats, mean: Floats, alpha: Floats | float) -> Floats:
-    """The rest of a row's score for α."""
-    u = alpha * mean
-    return mean * ((mean - y) / (1 + u) - mean * _log_gap(u))
+    """The rest of a row's score: (v − log(1 + v))/α², where 1 + v = (1 + αy)/(1 + αμ)."""
+    if not np.any(alpha):
+        return (y - mean) ** 2 / 2
+    inflation = alpha * mean
+    inflation += 1
+    ratio = alpha * y
+    ratio += 1
+    ratio /= inflation
+    term = ratio - 1
+    term -= np.log(ratio, out=ratio)
+    if np.min(alpha) >= _SMALL:
+        term /= alpha**2
+        return term
+    residual = (y - mean) / inflation
+    v = alpha * residual
+    with np.errstate(all="ignore"):
+        series = residual**2 * np.polyval(_LOG_SERIES, v)
+        return np.where(np.abs(v) < _LOG_SERIES_RADIUS, series, term / alpha**2)
 
 
 class DispersionScore:
@@ -45,28 +65,37 @@ class DispersionScore:
     def __init__(self, y: Floats, weights: Floats | None) -> None:
         self.y = y
         self.weights = np.ones(len(y)) if weights is None else weights
-        self.counts, codes = np.unique(y, return_inverse=True)
-        self.count_weights = np.bincount(codes, self.weights)
+        self.counts = np.unique(y)
+        self.count_weights = np.bincount(np.searchsorted(self.counts, y), self.weights)
 
-    def total(self, mean: Floats, alpha: Floats | float) -> Floats:
-        """Sum over the rows, which run along the last axis of `mean`."""
-        by_count = count_term(self.counts, alpha) @ self.count_weights
-        return by_count + mean_term(self.y, mean, alpha) @ self.weights
+    def count_total(self, alpha: Floats | float) -> Floats:
+        """The sum of `count_term` over the rows, for one α or a column of them."""
+        return count_term(self.counts, alpha) @ self.count_weights
+
+    def total(self, mean: Floats, alpha: float) -> float:
+        total = self.count_total(alpha)
+        for block in blocks(len(mean), 4):
+            total += mean_term(self.y[block], mean[block], alpha) @ self.weights[block]
+        return float(total)
 
     def maximise(self, mean: Floats, near: float = 0.0) -> float:
         """The maximum likelihood α given the means: 0 if the counts are not overdispersed."""
         from scipy.optimize import brentq
 
+        @cache
         def score(alpha: float) -> float:
-            return float(self.total(mean, alpha))
+            return self.total(mean, alpha)
 
-        low, high = 0.99 * near, 1.01 * near or 0.1
+        low = 0.99 * near
+        high = 1.01 * near or 0.1
         if score(low) <= 0:
-            low, high = 0.0, low
-            if score(0.0) <= 0:
+            high = low
+            low = 0.0
+            if score(low) <= 0:
                 return 0.0
         while score(high) > 0:
-            low, high = high, 4 * high
+            low = high
+            high = 4 * high
             if high > _LARGEST:
                 return _LARGEST
         return float(brentq(score, low, high, xtol=1e-14 / self.y.max(initial=1), rtol=1e-12))

@@ -6,8 +6,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.basis import Basis, find_basis
-from conformal_stats.core.learners.likelihood import NUDGE, Likelihood, maximise, weighted_gram
+from conformal_stats.core.learners.basis import Basis, find_basis, sparse_design
+from conformal_stats.core.learners.likelihood import NEGLIGIBLE, Likelihood, maximise
 from conformal_stats.core.learners.quiet import quietly
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
@@ -40,48 +40,60 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
     """Fit a GLM. `near` is the linear predictor of a similar fit, to be updated instead."""
     basis = find_basis(rows.x, rows.weights)
     if family.is_least_squares:
-        # The basis has already factorised the problem. A second pass removes its rounding.
-        coordinates = np.zeros(basis.rank)
-        rest = y if rows.offset is None else y - rows.offset
-        coordinates += basis.project(rows.x, rows.weighted(rest))
-        rest = rest - basis.combine(rows.x, coordinates)
-        return LinearFit(basis, coordinates + basis.project(rows.x, rows.weighted(rest)), family)
+        return LinearFit(basis, _least_squares(basis, rows, y), family)
 
-    problem = Likelihood(replace(rows, x=basis.whiten(rows.x)), y, family)
+    whitened = replace(rows, x=basis.whiten(rows.x))
+    problem = Likelihood(whitened, y, family, sparse=sparse_design(basis, rows.x))
+    iterations = 0
     if near is None:
         start, iterations = _statsmodels_solution(problem, _first_guess(problem))
     else:
-        start, iterations = _coordinates_of(problem, near), 0
-    coordinates, excess, converged = maximise(problem, start)
-    eta = problem.eta(coordinates)
+        start = _coordinates_of(problem, near)
+    solution = maximise(problem, start)
+    eta = problem.eta(solution.coordinates)
+    at_edge = problem.at_edge(eta)
     # Under some links a mean can reach the edge, where Newton's steps shrink without an optimum.
-    converged = converged and not (np.abs(family.slope(eta[problem.at_edge(eta)])) > 1e-5).any()
-    edge = _separated_rows(problem, eta)
-    return LinearFit(basis, coordinates, family.held_at(excess), converged, edge, iterations)
+    is_stuck = (np.abs(family.slope(eta[at_edge])) > 1e-5).any()
+    is_separated = at_edge.any() and _has_no_information(problem, eta)
+    return LinearFit(
+        basis=basis,
+        coordinates=solution.coordinates,
+        family=family.held_at(solution.dispersion),
+        converged=solution.converged and not is_stuck,
+        rows_at_edge=int(at_edge.sum()) if is_separated else 0,
+        iterations=iterations,
+    )
 
 
-def _separated_rows(problem: Likelihood, eta: Floats) -> int:
-    """Count the rows at the edge, if only the nudge keeps some coefficient finite."""
-    edge = int(problem.at_edge(eta).sum())
-    if edge == 0 or problem.rows.x.shape[1] == 0:
-        return 0
-    information = weighted_gram(problem.rows.x, problem.expected_curvature(eta))
-    total = problem.rows.weighted(np.ones(len(eta))).sum()
-    return edge if np.linalg.eigvalsh(information / total)[0] < 1e3 * NUDGE else 0
+def _least_squares(basis: Basis, rows: Rows, y: Floats) -> Floats:
+    """The basis has already factorised the problem. A second pass removes its rounding."""
+    target = y if rows.offset is None else y - rows.offset
+    coordinates = basis.project(rows.x, rows.weighted(target))
+    residuals = target - basis.combine(rows.x, coordinates)
+    return coordinates + basis.project(rows.x, rows.weighted(residuals))
+
+
+def _has_no_information(problem: Likelihood, eta: Floats) -> bool:
+    """Whether only the nudge keeps some combination of the coefficients finite."""
+    information = problem.gram(problem.expected_curvature(eta))
+    total_weight = problem.rows.weighted(np.ones(len(eta))).sum()
+    return bool((np.linalg.eigvalsh(information / total_weight) < NEGLIGIBLE).any())
 
 
 def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = None) -> Floats:
     """Regress a linear predictor on the design, which is orthonormal under its own weights."""
     rows = problem.rows
-    eta = eta if rows.offset is None else eta - rows.offset
+    if rows.offset is not None:
+        eta = eta - rows.offset
     if weights is None:
         return rows.weighted(eta) @ rows.x / rows.weighted(np.ones(len(eta))).sum()
-    return np.linalg.lstsq(weighted_gram(rows.x, weights), (weights * eta) @ rows.x, -1)[0]
+    return np.linalg.lstsq(problem.gram(weights), (weights * eta) @ rows.x, rcond=-1)[0]
 
 
 def _first_guess(problem: Likelihood) -> Floats:
     """One reweighted least squares step, or the constant fit where that step goes astray."""
-    family, y = problem.family, problem.response
+    family = problem.family
+    y = problem.response
     average = np.full(len(y), y.mean())
     with np.errstate(all="ignore"):
         for mean in ((y + average) / 2, average):

@@ -105,10 +105,11 @@ def test_dispersion_is_learned_without_the_row(source, n):
 
 
 @pytest.mark.parametrize("alpha", [0, 1e-9, 1e-3, 0.0199, 0.0201, 3])
-def test_count_term_equals_its_sum(alpha):
+def test_the_score_at_a_mean_of_zero_equals_its_sum(alpha):
     y = np.array([0.0, 1, 2, 17, 4000])
     expected = [sum(k / (1 + alpha * k) for k in range(int(count))) for count in y]
-    assert_allclose(dispersion.count_term(y, alpha), expected, 1e-10, 1e-10)
+    score = dispersion.count_term(y, alpha) + dispersion.mean_term(y, np.zeros(5), alpha)
+    assert_allclose(score, expected, 1e-10, 1e-10)
 
 
 @pytest.mark.parametrize(

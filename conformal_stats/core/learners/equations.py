@@ -1,0 +1,149 @@
+"""A GLM's likelihood equations near their solution, as functions of a move away from it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Picks
+from conformal_stats.blocks import blocks
+from conformal_stats.core.learners.basis import SparseDesign
+from conformal_stats.core.learners.dispersion import mean_term
+from conformal_stats.core.learners.likelihood import Likelihood
+
+
+def lengths(matrix: Floats) -> Floats:
+    """The length of each row."""
+    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
+
+
+class Equations:
+    """The gradient of the log likelihood, in coordinates where the information matrix is I.
+
+    A move is a row of `size` numbers: the change in the `rank` coordinates and then, if the
+    family learns it, that in the dispersion. To save memory, the design is rewritten in place.
+    """
+
+    # The cells that `total` needs for each move.
+    width = 512
+
+    def __init__(self, problem: Likelihood, eta: Floats) -> None:
+        self.eta = eta
+        self.z = problem.rows.x
+        self.rank = self.z.shape[1]
+        self.size = self.rank + problem.family.learns_excess
+        factor, self.curvature = problem.factor(eta)
+        # A move times the transpose of this matrix is in the coordinates of the basis.
+        self.to_basis = np.linalg.inv(factor).T
+        sparse = problem.sparse
+        if sparse is not None:
+            sparse = SparseDesign(sparse.columns, sparse.transform @ self.to_basis)
+        self.problem = replace(problem, sparse=sparse)
+        self.columns = self.z if sparse is None else sparse.columns
+        transform = self.to_basis if sparse is None else sparse.transform
+        for block in blocks(*self.z.shape):
+            self.z[block] = self.columns[block] @ transform
+
+        self.norms = lengths(self.z)
+        self.at_edge = problem.at_edge(eta)
+        # A move of length 1 changes no linear predictor that matters by more than the reach.
+        scaled = self.norms / np.mean(problem.grain(eta))
+        self.reach = float(scaled.min() if self.at_edge.all() else scaled[~self.at_edge].max())
+        self.dispersion = DispersionEquation(self.problem, eta) if self.size > self.rank else None
+
+    def to_columns(self, moves: Floats) -> Floats:
+        """Turn moves into coefficients of `columns`."""
+        moves = moves[:, : self.rank]
+        sparse = self.problem.sparse
+        return moves if sparse is None else moves @ sparse.transform.T
+
+    def from_columns(self, sums: Floats) -> Floats:
+        """Turn weighted sums of the rows of `columns` into those of z."""
+        sparse = self.problem.sparse
+        return sums if sparse is None else sums @ sparse.transform
+
+    def terms(self, eta: Floats, moves: Floats, picks: Picks) -> tuple[Floats, Floats | None]:
+        """Some rows' derivatives in η and, but for their count terms, in the dispersion.
+
+        `eta` holds their linear predictors, with one line for each move.
+        """
+        if self.dispersion is None:
+            return self.problem.pull(eta, picks), None
+        return self.dispersion.terms(eta, self.dispersion.after(moves), picks)
+
+    def total(self, moves: Floats) -> Floats:
+        """The exact gradient of all rows, after each of some moves."""
+        coefficients = self.to_columns(moves)
+        sums = np.zeros(coefficients.shape)
+        total = np.zeros(moves.shape)
+        for block in blocks(len(self.eta), 4 * len(moves)):
+            columns = self.columns[block]
+            eta = coefficients @ columns.T
+            eta += self.eta[block]
+            gradients, mean_terms = self.terms(eta, moves, block)
+            sums += gradients @ columns
+            if mean_terms is not None:
+                total[:, -1] += mean_terms.sum(axis=1)
+        total[:, : self.rank] = self.from_columns(sums)
+        if self.dispersion is not None:
+            total[:, -1] += self.dispersion.score.count_total(self.dispersion.after(moves))
+        return total
+
+    def error(self, moves: Floats) -> Floats:
+        """A bound on the error that `total` causes in a linear predictor."""
+        return np.zeros(len(moves))
+
+    def length(self, moves: Floats) -> Floats:
+        """A bound on how far each move changes any linear predictor or log variance."""
+        length = self.reach * lengths(moves[:, : self.rank])
+        if self.dispersion is not None:
+            length += self.dispersion.sensitivity * np.abs(moves[:, -1])
+        return length
+
+
+class DispersionEquation:
+    """The equation for the negative binomial's dispersion α, under the log link.
+
+    `score_series` is its Taylor series in the change of α, with the means held still. `cross` is
+    the information shared with the coordinates, and `information` what they leave for α alone.
+    """
+
+    def __init__(self, problem: Likelihood, eta: Floats) -> None:
+        self.problem = problem
+        self.score = problem.dispersion_score
+        self.alpha = problem.family.excess
+        mean = problem.family.mean(eta)
+        # No log variance changes faster with α than this.
+        self.sensitivity = 1 / (self.alpha + 1 / max(mean.max(), problem.y.max(), 1))
+        step = 0.01 / self.sensitivity
+        points = np.arange(-2, 3)
+        scores = [self.score.total(mean, self.alpha + step * point) for point in points]
+        series = np.polynomial.polynomial.polyfit(points, scores, 4) / step ** np.arange(5)
+        self.score_series = series[:4]
+
+        slope = self.log_variance_slope(eta)
+        self.cross = (problem.pull(eta) * slope) @ problem.rows.x
+        observed = -series[1] - self.cross @ self.cross
+        expected = problem.rows.weighted(slope**2).sum() / 2
+        self.information = observed if observed > 1e-3 * expected else expected
+
+    def after(self, moves: Floats) -> Floats:
+        """The dispersion after each move, as a column."""
+        return self.alpha + moves[:, -1:]
+
+    def log_variance_slope(self, eta: Floats) -> Floats:
+        """The derivative of each row's log variance in α."""
+        mean = self.problem.family.mean(eta)
+        return mean / (1 + self.alpha * mean)
+
+    def terms(self, eta: Floats, alpha: Floats, picks: Picks) -> tuple[Floats, Floats]:
+        problem = self.problem
+        mean = problem.family.mean(eta)
+        mean_terms = mean_term(problem.y[picks], mean, alpha)
+        gradients = problem.response[picks] - mean
+        mean *= alpha
+        mean += 1
+        gradients /= mean
+        if problem.rows.weights is not None:
+            gradients *= problem.rows.weights[picks]
+            mean_terms *= problem.rows.weights[picks]
+        return gradients, mean_terms
