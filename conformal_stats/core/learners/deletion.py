@@ -13,7 +13,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask, Picks
 from conformal_stats.blocks import progress
 from conformal_stats.core.learners.dispersion import count_term
-from conformal_stats.core.learners.equations import Equations
+from conformal_stats.core.learners.equations import Equations, lengths
 from conformal_stats.core.learners.groups import Downdate, Groups, along, summed
 from conformal_stats.core.learners.likelihood import maximise
 from conformal_stats.core.learners.series import (
@@ -102,9 +102,10 @@ class Deletions:
     def _settle(self, batch: _Batch, gradient: Series | Equations) -> Mask:
         """Improve the moves of a batch, and mark those that are now within the tolerance."""
         moves = self.moves.take(batch.groups, axis=0)
-        if not moves.any():
+        fresh = np.flatnonzero(lengths(moves) == 0)
+        if len(fresh) == len(moves):
             moves = self._step(batch, moves, self._first_total)
-        elif (fresh := ~moves.any(axis=1)).any():
+        elif len(fresh):
             moves[fresh] = self._step(batch.take(fresh), moves[fresh], self._first_total)
         converged = self._iterate(batch, moves, gradient)
         # A group that went astray starts afresh with the next gradient.
@@ -150,7 +151,7 @@ class Deletions:
         rest = total[:, : self.equations.rank] - summed(batch.z, gradients)
         step = batch.downdate.solve(rest)
         dispersion = self.equations.dispersion
-        if dispersion is None:
+        if dispersion is None or mean_terms is None:
             return step
 
         alpha = dispersion.after(moves)

@@ -1,6 +1,7 @@
 """A GLM's likelihood equations near their solution, as functions of a move away from it."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Equations:
         if sparse is not None:
             sparse = SparseDesign(sparse.columns, sparse.transform @ self.to_basis)
         self.problem = replace(problem, sparse=sparse)
-        self.columns = self.z if sparse is None else sparse.columns
+        self.columns: Any = self.z if sparse is None else sparse.columns
         transform = self.to_basis if sparse is None else sparse.transform
         for block in blocks(*self.z.shape):
             self.z[block] = self.columns[block] @ transform
