@@ -1,0 +1,132 @@
+"""The functions of a row from which `scale="auto"` learns: its fitted mean and its columns."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints
+
+# Of a wider design, only the columns that say most about the errors are used.
+MOST_COLUMNS = 40
+# Standardised values are cut here, so that no far-out row sets a slope or rides one.
+_COLUMN_LIMIT = 2.5
+_MEAN_LIMIT = 4.0
+# The normal scores at which the fitted means' distribution is tabulated.
+_NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
+_BUMP_PLACES = np.linspace(-2.0, 2.0, 6)
+_BUMP_WIDTH = 0.9
+# What varies by less than this share of its size varies by rounding alone.
+_ROUNDING = 1e-12
+
+
+class Kind(IntEnum):
+    """The kinds of feature, in the order in which they are stacked."""
+
+    CONSTANT = 0
+    MEAN = 1  # The standardised mean, and its square.
+    COLUMN = 2
+    BUMP = 3  # Bell curves along the normal score of the mean's rank.
+    SQUARE = 4  # Of each column that takes more than two values.
+    PRODUCT = 5  # Of each column with the mean.
+
+
+@dataclass(frozen=True, eq=False)
+class Standardiser:
+    """The map of each row of a matrix to mean 0 and variance 1. A constant row maps to 0."""
+
+    centre: Floats
+    factor: Floats
+
+    @classmethod
+    def of(cls, values: Floats) -> "Standardiser":
+        centre = values.mean(axis=-1, keepdims=True)
+        deviation = values.std(axis=-1, keepdims=True)
+        varies = deviation > _ROUNDING * np.abs(centre)
+        return cls(centre, 1 / np.where(varies, deviation, np.inf))
+
+    def apply(self, values: Floats, limit: float) -> Floats:
+        standard = (values - self.centre) * self.factor
+        return np.clip(standard, -limit, limit, out=standard)
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """A map from rows to bounded features, each of about unit size.
+
+    `columns` are positions in the design, and `curved` positions among those. `knots` holds
+    standardised means, and `normal_scores` the normal scores of their ranks.
+    """
+
+    columns: Ints
+    curved: Ints
+    column_scale: Standardiser
+    mean_scale: Standardiser
+    knots: Floats
+    normal_scores: Floats
+
+    @property
+    def kinds(self) -> Ints:
+        """The `Kind` of each feature."""
+        counts = {
+            Kind.CONSTANT: 1,
+            Kind.MEAN: 2,
+            Kind.COLUMN: len(self.columns),
+            Kind.BUMP: len(_BUMP_PLACES),
+            Kind.SQUARE: len(self.curved),
+            Kind.PRODUCT: len(self.columns),
+        }
+        return np.repeat(list(counts), list(counts.values()))
+
+    def at(self, x: Floats, mean: Floats) -> Floats:
+        """A matrix of features by rows."""
+        columns = self.column_scale.apply(x.T[self.columns], _COLUMN_LIMIT)
+        standard_mean = self.mean_scale.apply(mean, _MEAN_LIMIT)
+        normal_score = np.interp(standard_mean, self.knots, self.normal_scores)
+        distance = (normal_score - _BUMP_PLACES[:, None]) / _BUMP_WIDTH
+        return np.vstack(
+            [
+                np.ones(len(mean)),
+                standard_mean,
+                standard_mean**2 * 0.5**0.5,
+                columns,
+                2 * np.exp(-(distance**2)),
+                columns[self.curved] ** 2 * 0.5**0.5,
+                columns * standard_mean,
+            ]
+        )
+
+
+def learn_features(x: Floats, mean: Floats, sizes: Floats) -> Features:
+    """Scale the features to some rows, whose errors have the absolute values `sizes`."""
+    from scipy.special import ndtr
+
+    columns = _telling_columns(x, sizes)
+    values = x.T[columns]
+    above_least = values > values.min(axis=1, keepdims=True)
+    below_most = values < values.max(axis=1, keepdims=True)
+
+    mean_scale = Standardiser.of(mean)
+    ordered = np.sort(mean_scale.apply(mean, _MEAN_LIMIT))
+    probabilities = (np.arange(len(mean)) + 0.5) / len(mean)
+    quantiles = np.interp(ndtr(_NORMAL_SCORES), probabilities, ordered)
+    # Means that are tied but for rounding must share a rank.
+    knots, ties = np.unique(quantiles.round(6), return_inverse=True)
+    return Features(
+        columns=columns,
+        curved=np.flatnonzero((above_least & below_most).any(axis=1)),
+        column_scale=Standardiser.of(values),
+        mean_scale=mean_scale,
+        knots=knots,
+        normal_scores=np.bincount(ties, _NORMAL_SCORES) / np.bincount(ties),
+    )
+
+
+def _telling_columns(x: Floats, sizes: Floats) -> Ints:
+    """The columns that vary or, if they are many, those most correlated with `sizes`."""
+    varying = np.flatnonzero((x != x[0]).any(axis=0))
+    if len(varying) <= MOST_COLUMNS:
+        return varying
+    covariance = (sizes - sizes.mean()) @ x
+    correlation = np.abs(covariance * Standardiser.of(x.T).factor[:, 0])[varying]
+    return np.sort(varying[np.argsort(-correlation, kind="stable")[:MOST_COLUMNS]])
