@@ -1,16 +1,16 @@
 """Any scikit-learn style estimator, as a learner of the mean."""
 
-import inspect
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners import wrappers
 from conformal_stats.core.learners.dispersion import DispersionScore
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, warn
@@ -21,7 +21,10 @@ _LEAST_SHARE_OF_MEAN = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class EstimatorFit:
-    """A fitted estimator. It learned the response with any offset taken out."""
+    """A fitted estimator. It learned the response with any offset taken out.
+
+    Its predictions are raised to `floor`, and kept as far below the top of the support.
+    """
 
     estimator: Any
     family: Family
@@ -31,13 +34,22 @@ class EstimatorFit:
     def mean(self, rows: Rows) -> Floats:
         if len(rows) == 0:
             return np.empty(0)
-        mean = predict_mean(self.estimator, _features(rows, self.family), self.family.is_binomial)
-        if rows.offset is not None and self.family.link == "Identity":
+        family = self.family
+        mean = predict_mean(self.estimator, _features(rows, family), binary=family.is_binomial)
+        if rows.offset is not None and family.link == "Identity":
             mean = mean + rows.offset
-        mean = np.clip(mean, self.floor, self.family.highest - max(self.floor, 0))
-        if rows.offset is not None and self.family.link == "Log":
-            mean = np.minimum(mean * self.family.mean(rows.offset), self.family.highest)
+        mean = np.clip(mean, self.floor, family.highest - max(self.floor, 0))
+        if rows.offset is not None and family.link == "Log":
+            mean = np.minimum(mean * family.mean(rows.offset), family.highest)
         return mean
+
+
+class _Examples(NamedTuple):
+    """What an estimator is trained on."""
+
+    x: Floats
+    y: Floats
+    weights: Floats | None
 
 
 def own_estimator(estimator: Any, argument: str) -> Any:
@@ -48,13 +60,35 @@ def own_estimator(estimator: Any, argument: str) -> Any:
             f"`{argument}` must be a scikit-learn style estimator, such as "
             f"RandomForestRegressor(), not {reprlib.repr(estimator)}."
         )
-    return _clone(estimator)
-
-
-def _clone(estimator: Any) -> Any:
-    from sklearn.base import clone
-
+    try:
+        from sklearn.base import clone
+    except ImportError as error:
+        raise ConformalError(
+            f"An estimator as `{argument}` needs scikit-learn. Run: pip install scikit-learn"
+        ) from error
     return clone(estimator, safe=False)
+
+
+def check_not_frozen(estimator: Any) -> None:
+    """Refuse a predictor that cannot be refitted: the rows that score it may have trained it."""
+    for part in wrappers.parts_of(estimator):
+        if wrappers.is_frozen(part) and hasattr(part, "predict") and not hasattr(part, "transform"):
+            raise ConformalError(
+                f"`learner` holds a {type(part).__name__}, which cannot be fitted again without "
+                "the rows that score it, so the intervals could be far too narrow. For a model "
+                "that is already trained, take other rows than it saw, put its predictions in a "
+                'column, and use the formula "y ~ 0 + offset(predicted)".'
+            )
+
+
+def is_classifier(estimator: Any) -> bool:
+    """Ask scikit-learn. It knows nothing of an object that merely has `fit` and `predict`."""
+    from sklearn import base
+
+    try:
+        return bool(base.is_classifier(estimator))
+    except AttributeError:
+        return False
 
 
 @contextmanager
@@ -70,31 +104,28 @@ def _explained(estimator: Any, failure: str) -> Iterator[None]:
 
 def train(estimator: Any, x: Floats, y: Floats, weights: Floats | None, seed: int) -> Any:
     """Fit a seeded clone, so that neither the original nor global random state changes."""
-    copy = _clone(estimator)
-    if hasattr(copy, "get_params"):
-        unseeded = [
-            name
-            for name, value in copy.get_params().items()
-            if name.endswith("random_state") and value is None
-        ]
-        copy.set_params(**dict.fromkeys(unseeded, seed % 2**32))
-    keyword = _weight_keyword(copy)
-    if weights is not None and keyword is None:
-        warn(f"{type(copy).__name__} takes no sample_weight, so it is fitted without weights.")
-    # Some estimators work in place, so each gets arrays of its own.
-    options = {keyword: np.array(weights)} if keyword and weights is not None else {}
-    with _explained(copy, "be fitted"):
+    from sklearn import clone, config_context
+
+    copy = clone(estimator, safe=False)
+    wrappers.seed_parts(copy, seed % 2**32)
+    options = {}
+    # None leaves the user's setting as it is.
+    routing = None
+    if weights is not None:
+        routing = wrappers.requests_weights(copy)
+        keyword = wrappers.WEIGHTS if routing else wrappers.weight_keyword(copy)
+        if keyword is not None:
+            options[keyword] = np.array(weights)
+        elif np.ptp(weights) > 0:
+            warn(
+                f"{type(copy).__name__} takes no sample_weight, or cannot pass it on, so it is "
+                "fitted as if all rows had the same weight and exposure. The intervals hold, "
+                "but an estimator that takes weights may give narrower ones."
+            )
+    with _explained(copy, "be fitted"), config_context(enable_metadata_routing=routing):
+        # Some estimators work in place, so each gets arrays of its own.
         copy.fit(np.array(x), np.array(y), **options)
     return copy
-
-
-def _weight_keyword(estimator: Any) -> str | None:
-    if hasattr(estimator, "steps"):
-        name, last = estimator.steps[-1]
-        keyword = _weight_keyword(last)
-        return keyword and f"{name}__{keyword}"
-    takes = "sample_weight" in inspect.signature(estimator.fit).parameters
-    return "sample_weight" if takes else None
 
 
 def predict_mean(estimator: Any, x: Floats, binary: bool) -> Floats:
@@ -113,60 +144,98 @@ def predict_mean(estimator: Any, x: Floats, binary: bool) -> Floats:
     return mean
 
 
+def fit_estimator(
+    estimator: Any,
+    rows: Rows,
+    y: Floats,
+    family: Family,
+    seed: int,
+    trained: Any = None,
+    *,
+    old_floor: bool = False,
+) -> EstimatorFit:
+    """Fit an estimator on the design, unless it is given already `trained` on these rows.
+
+    With `old_floor`, a positive response has the floor of the fits that were stored in format 1.
+    """
+    examples = _without_offset(rows, y, family)
+    floor = -np.inf
+    if family.power:
+        floor = _LEAST_SHARE_OF_MEAN * max(examples.y.mean(), 1e-8)
+    if trained is None:
+        check_not_frozen(estimator)
+        _check_gives_means(estimator, family)
+        if family.is_binomial and hasattr(estimator, "predict_proba"):
+            examples = _as_labels(estimator, examples, seed)
+        trained = train(estimator, examples.x, examples.y, examples.weights, seed)
+    if family.power and not family.discrete and not old_floor:
+        predicted = predict_mean(trained, examples.x, binary=False)
+        # Under the identity link, the floor applies after the offset is put back.
+        shift = y - examples.y if family.link == "Identity" else 0.0
+        floor = max(floor, _least_mean(predicted + shift, examples.y + shift))
+    fit = EstimatorFit(trained, family, floor, magnitude=float(np.abs(y).mean()))
+    if not family.learns_excess:
+        return fit
+    dispersion = DispersionScore(y, rows.weights).maximise(fit.mean(rows))
+    return replace(fit, family=family.held_at(dispersion))
+
+
+def _least_mean(predicted: Floats, y: Floats) -> float:
+    """The least mean that a positive response may be given: at least its least value.
+
+    A linear estimator may predict less than that, even less than 0. The lowest predictions are
+    then pooled until the mean of their responses is no higher than the next prediction.
+    """
+    if predicted.min() >= y.min():
+        return float(y.min())
+    order = np.argsort(predicted)
+    pooled = np.cumsum(y[order]) / np.arange(1, len(y) + 1)
+    following = np.append(predicted[order[1:]], np.inf)
+    ends_a_tie = following > predicted[order]
+    return float(pooled[np.argmax(ends_a_tie & (pooled <= following))])
+
+
 def _features(rows: Rows, family: Family) -> Floats:
-    """Under other links an offset cannot be taken out of the response, so it is a feature."""
+    """The design. An offset that cannot be taken out of the response is one more column."""
     if rows.offset is None or family.link in ("Identity", "Log"):
         return rows.x
     return np.column_stack([rows.x, rows.offset])
 
 
-def fit_estimator(
-    estimator: Any, rows: Rows, y: Floats, family: Family, seed: int, trained: Any = None
-) -> EstimatorFit:
-    """Fit an estimator on the design, unless it is given already `trained` on these rows."""
-    x, target, weights = _features(rows, family), y, rows.weights
+def _without_offset(rows: Rows, y: Floats, family: Family) -> _Examples:
     if rows.offset is not None and family.link == "Identity":
-        target = y - rows.offset
-    elif rows.offset is not None and family.link == "Log":
+        return _Examples(rows.x, y - rows.offset, rows.weights)
+    if rows.offset is not None and family.link == "Log":
         exposure = family.mean(rows.offset)
-        target = y / exposure
-        if _weight_keyword(estimator):
-            # A rate is as precise as its variance function says.
-            weights = rows.weighted(exposure ** (2 - family.power))
-    floor = _LEAST_SHARE_OF_MEAN * max(target.mean(), 1e-8) if family.power else -np.inf
-    if trained is None:
-        if family.is_binomial and hasattr(estimator, "predict_proba"):
-            x, target, weights = _as_labels(estimator, x, target, seed)
-        trained = train(estimator, x, target, weights, seed)
-        _check_gives_means(trained, family)
-    fit = EstimatorFit(trained, family, floor, float(np.abs(y).mean()))
-    if not family.learns_excess:
-        return fit
-    excess = DispersionScore(y, rows.weights).maximise(fit.mean(rows))
-    return EstimatorFit(trained, family.held_at(excess), floor, fit.magnitude)
+        # A rate is as precise as its variance function says.
+        return _Examples(rows.x, y / exposure, rows.weighted(exposure ** (2 - family.power)))
+    return _Examples(_features(rows, family), y, rows.weights)
 
 
-def _check_gives_means(trained: Any, family: Family) -> None:
-    if not hasattr(trained, "classes_"):
+def _check_gives_means(estimator: Any, family: Family) -> None:
+    name = type(estimator).__name__
+    has_probabilities = hasattr(estimator, "predict_proba")
+    if not (has_probabilities or is_classifier(estimator)):
         return
-    name = type(trained).__name__
     if not family.is_binomial:
         raise ConformalError(
             f"{name} is a classifier, and the {family.name} family needs a mean. "
             'Use a regressor, or family="binomial".'
         )
-    if not hasattr(trained, "predict_proba"):
+    if not has_probabilities:
         raise ConformalError(
             f"{name} gives labels but no probabilities. Wrap it in CalibratedClassifierCV."
         )
 
 
-def _as_labels(
-    classifier: Any, x: Floats, chances: Floats, seed: int
-) -> tuple[Floats, Floats, Floats | None]:
-    """Classifiers take labels, but the homeostasis diagnostic gives them probabilities."""
+def _as_labels(classifier: Any, examples: _Examples, seed: int) -> _Examples:
+    """Turn proportions into the labels that a classifier takes: both, weighted, or else a draw."""
+    x, chances, weights = examples
     if np.isin(chances, (0, 1)).all():
-        return x, chances.astype(int), None
-    if _weight_keyword(classifier):
-        return np.vstack([x, x]), np.repeat([1, 0], len(x)), np.append(chances, 1 - chances)
-    return x, np.random.default_rng(seed).binomial(1, chances), None
+        return _Examples(x, chances.astype(int), weights)
+    if wrappers.weight_keyword(classifier) is None:
+        return _Examples(x, np.random.default_rng(seed).binomial(1, chances), weights)
+    shares = np.append(chances, 1 - chances)
+    if weights is not None:
+        shares *= np.tile(weights, 2)
+    return _Examples(np.vstack([x, x]), np.repeat([1, 0], len(x)), shares)

@@ -9,20 +9,50 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.estimators import predict_mean, train
 from conformal_stats.core.learners.quiet import quietly
+from conformal_stats.core.learners.wrappers import final_predictor, parameters_of
 
 
 def quantile_learner(estimator: Any, probability: float) -> Any:
     """A copy of `estimator` set to learn a quantile, or None if it cannot learn one."""
-    parameters = estimator.get_params(deep=False) if hasattr(estimator, "get_params") else {}
-    if "quantile" in parameters:
-        settings: dict[str, Any] = {"quantile": probability}
-    elif parameters.get("loss") == "quantile" and "alpha" in parameters:
-        settings = {"alpha": probability}
-    else:
+    final = final_predictor(estimator)
+    settings = _quantile_settings(parameters_of(final.estimator), probability)
+    if not settings:
         return None
-    if "loss" in parameters:
-        settings["loss"] = "quantile"
-    return type(estimator)(**(parameters | settings))
+    from sklearn.base import clone
+
+    copy = clone(estimator)
+    copy.set_params(**{final.prefix + name: value for name, value in settings.items()})
+    return copy
+
+
+def quantile_fitter(estimator: Any) -> str:
+    """Name what fits the quantiles, for a summary."""
+    if quantile_learner(estimator, 0.5) is None:
+        return "linear quantile regression"
+    return type(final_predictor(estimator).estimator).__name__
+
+
+def _quantile_settings(parameters: dict[str, Any], probability: float) -> dict[str, Any]:
+    """The parameters that aim an estimator at a quantile, as each library spells them."""
+    # scikit-learn
+    if "quantile" in parameters and "loss" in parameters:
+        return {"quantile": probability, "loss": "quantile"}
+    if "quantile" in parameters:
+        return {"quantile": probability}
+    if parameters.get("loss") == "quantile" and "alpha" in parameters:
+        return {"alpha": probability}
+    # LightGBM
+    if parameters.get("objective") == "quantile":
+        return {"alpha": probability}
+    # XGBoost
+    if parameters.get("objective") == "reg:quantileerror":
+        return {"quantile_alpha": probability}
+    # CatBoost, which has two names for its loss
+    return {
+        name: f"Quantile:alpha={probability}"
+        for name in ("loss_function", "objective")
+        if str(parameters.get(name)).startswith("Quantile")
+    }
 
 
 def fit_quantile(
@@ -39,7 +69,8 @@ def fit_quantile(
     basis = find_basis(x)
     # QuantReg's tolerances are absolute.
     size = float(np.abs(y).mean()) or 1.0
-    z, y = basis.whiten(x), y / size
+    z = basis.whiten(x)
+    y = y / size
     with quietly():
         rough = QuantReg(y, z, hasconst=False).fit(probability, vcov="iid", p_tol=1e-3).params
     coordinates = size * _finish(z, y, probability, rough)
@@ -58,12 +89,16 @@ def _finish(z: Floats, y: Floats, probability: float, rough: Floats) -> Floats:
     nearest = np.argsort(np.abs(residuals))
     count = int(np.sqrt(z.size)) + 20
     while True:
-        free, pulls = nearest[:count], probability - (residuals < 0)
-        pulls[free] = 0.0
-        limits = probability - 1, probability
-        dual = linprog(-y[free], A_eq=z[free].T, b_eq=-pulls @ z, bounds=limits)
-        if dual.success and (pulls * (y + z @ dual.eqlin.marginals) >= -1e-9).all():
-            return -dual.eqlin.marginals
+        free = nearest[:count]
+        # The slope of the pinball loss at each row that keeps its side.
+        slopes = probability - (residuals < 0)
+        slopes[free] = 0.0
+        bounds = (probability - 1, probability)
+        dual = linprog(-y[free], A_eq=z[free].T, b_eq=-slopes @ z, bounds=bounds)
+        if dual.success:
+            exact = -dual.eqlin.marginals
+            if (slopes * (y - z @ exact) >= -1e-9).all():
+                return exact
         if count >= len(y):
             return rough
         count *= 3
