@@ -9,3 +9,10 @@ Ints: TypeAlias = NDArray[Any]
 Mask: TypeAlias = NDArray[Any]
 # Whatever picks rows out of an array.
 Picks: TypeAlias = NDArray[Any] | slice
+
+EVERY_ROW = slice(None)
+
+
+def thinned(rows: int, most: int) -> slice:
+    """Pick evenly spaced rows, and no more than `most` of them."""
+    return slice(None, None, rows // most + 1)

@@ -25,7 +25,7 @@ class ConformalError(ValueError):
     ...     cs.conformal("y ~ x", {"x": [1, 2, 3], "y": [2, 4, 7]}, method="bootstrap")
     ... except cs.ConformalError as error:
     ...     print(error)
-    method='bootstrap' is not known. Use 'jackknife+', 'split', 'cv+' or 'full'.
+    method='bootstrap' is not known. Use 'jackknife+', 'split', 'cv+'...
     """
 
 
@@ -43,10 +43,12 @@ class ConformalWarning(UserWarning):
 
 def user_frame() -> tuple[FrameType, int]:
     """Return the nearest frame outside the package, and its stack level from the caller."""
-    frame, level = sys._getframe(1), 1
+    frame = sys._getframe(1)
+    level = 1
     inside = ("conformal_stats", "functools")
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in inside:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     return frame, level
 
 
@@ -103,5 +105,5 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`, else raise an error that shows them."""
     if isinstance(value, str) and value in choices:
         return value
-    valid = listing(list(choices), "or", most=12)
+    valid = listing(list(choices), "or", most=20)
     raise ConformalError(f"{argument}={value!r} is not known. Use {valid}.")

@@ -7,9 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core.atoms.base import Atoms, Tail
+from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.ranks import INTERVALS, rows_needed
+from conformal_stats.core.ranks import INTERVALS, Side, Sign, Tail, rows_needed
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.rule import Rule
 
 # Counting takes in slightly more than a bound does, so that a bound lies in its own set.
 _COUNTING_MARGIN = 1.25
@@ -17,23 +19,28 @@ _COUNTING_MARGIN = 1.25
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
-    """`unbounded` marks rows with an infinite end, before the support was applied.
-
-    `fell_back` marks those that took the symmetric interval for want of calibration rows.
-    """
+    """The intervals of some rows, or their sets of whole numbers if `discrete`."""
 
     lower: Floats
     upper: Floats
+    discrete: bool
+    # Rows with an infinite end, before the support was applied.
     unbounded: Mask
+    # Rows that took the symmetric interval for want of calibration rows.
     fell_back: Mask
 
     def covers(self, y: Floats) -> Mask:
         return (self.lower <= y) & (y <= self.upper)
 
+    @property
+    def widths(self) -> Floats:
+        """The lengths of intervals, or the sizes of sets."""
+        return self.upper - self.lower + self.discrete
+
 
 @dataclass(eq=False)
 class Forecast:
-    """The predictive distributions of some rows.
+    """The predictive distributions of some `rows`, or of the calibration rows if that is None.
 
     If `about_fit`, intervals are symmetric by default and discrete sets hold the value
     nearest the fit. Otherwise they are equal-tailed and hold the median.
@@ -41,48 +48,56 @@ class Forecast:
 
     atoms: Atoms
     support: Support
+    rows: Rows | None
+    rule: Rule = field(default_factory=Rule)
     about_fit: bool = False
-    held_out: bool = field(default=False, kw_only=True)
+    # What warnings call the things that are too few for a level.
+    units_name: str = "calibration rows"
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.rows is None
 
     @property
     def usual_kind(self) -> str:
         return "symmetric" if self.about_fit else "equal-tailed"
 
-    def working_alpha(self, alpha: Fraction) -> Fraction | float:
-        """The α at which to build an interval that must miss at most `alpha`."""
-        return alpha
-
-    def adjusted(self, pvalues: Floats) -> Floats:
-        return pvalues
-
     def interval(self, alpha: Fraction, kind: str | None) -> Bounds:
-        return self.interval_at(self.working_alpha(alpha), kind)
+        """Intervals that miss at most `alpha`, of a kind in `INTERVALS` or of the usual one."""
+        return self.interval_at(self.rule.working_alpha(alpha), kind)
 
     def interval_at(self, alpha: Tail, kind: str | None) -> Bounds:
-        """Build an interval at a working α."""
-        count, size = self.atoms.count, len(self.atoms.centre)
-        fell_back = np.zeros(size, dtype=bool)
+        """Intervals at a working α."""
+        centre = self.atoms.centre
+        fell_back = np.zeros(len(centre), dtype=bool)
         if kind is None and not self.about_fit and not isinstance(alpha, np.ndarray):
+            count = self.atoms.independent
             fell_back |= (count < rows_needed(alpha / 2)) & (count >= rows_needed(alpha))
-        kind = kind or self.usual_kind
-        (tails, sides), centre = INTERVALS[kind], self.atoms.centre
-        ends, unbounded = [], np.zeros(size, dtype=bool)
-        for side in (-1, 1):
-            end = np.full(size, side * np.inf)
-            if side in sides:
-                end = self.atoms.end(alpha / tails, side, kind == "symmetric")
-                if fell_back.any():
-                    end = np.where(fell_back, self.atoms.end(alpha, side, True), end)
-                unbounded |= np.isinf(end)
-            ends.append(self.support.outward(end, side, centre))
-        return Bounds(*self._never_empty(*ends), unbounded, fell_back)
+        shape = INTERVALS[kind or self.usual_kind]
+        unbounded = np.zeros(len(centre), dtype=bool)
+        ends = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
+        for side in shape.sides:
+            end = self._end(alpha / shape.tails, side, shape.sign(side))
+            if fell_back.any():
+                end = np.where(fell_back, self._end(alpha, side, Sign(side)), end)
+            unbounded |= np.isinf(end)
+            ends[side] = self.support.outward(end, side, centre)
+        lower, upper = self._never_empty(ends[Side.LOWER], ends[Side.UPPER])
+        return Bounds(
+            lower=self.support.clip(lower),
+            upper=self.support.clip(upper),
+            discrete=self.support.discrete,
+            unbounded=unbounded,
+            fell_back=fell_back,
+        )
+
+    def _end(self, tail: Tail, side: Side, sign: Sign) -> Floats:
+        return self.rule.end(self.atoms, self.rows, tail, side, sign)
 
     def _never_empty(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-        if self.support.discrete:
-            lower, upper = np.minimum(lower, self.anchor), np.maximum(upper, self.anchor)
-        elif (crossed := lower > upper).any():
-            lower[crossed] = upper[crossed] = (lower[crossed] + upper[crossed]) / 2
-        return self.support.clip(lower), self.support.clip(upper)
+        if not self.support.discrete:
+            return self.rule.uncrossed(lower, upper)
+        return np.minimum(lower, self.anchor), np.maximum(upper, self.anchor)
 
     @cached_property
     def anchor(self) -> Floats:
@@ -100,21 +115,23 @@ class Forecast:
         return Ranks(self, rows, y)
 
     def crps(self, y: Floats) -> Floats:
-        known = np.isfinite(y)
-        values = self.atoms.crps(np.where(known, y, self.atoms.centre), self.support)
-        return np.where(known, values, np.abs(y))
+        is_finite = np.isfinite(y)
+        values = self.atoms.crps(np.where(is_finite, y, self.atoms.centre), self.support)
+        return np.where(is_finite, values, np.abs(y))
 
 
 class Ranks:
     """Where each y falls among the atoms of its row, and all that follows from that."""
 
     def __init__(self, forecast: Forecast, rows: Ints, y: Floats) -> None:
-        self.forecast, self.rows, self.y = forecast, rows, y
-        atoms = forecast.atoms
-        self.total, self.own = (
-            mass[rows] if isinstance(mass, np.ndarray) else mass
-            for mass in (atoms.total, atoms.own)
-        )
+        self.forecast = forecast
+        self.rows = rows
+        self.y = y
+        self.total = self._of_rows(forecast.atoms.total)
+        self.own = self._of_rows(forecast.atoms.own)
+
+    def _of_rows(self, values: Floats | float) -> Floats | float:
+        return values[self.rows] if isinstance(values, np.ndarray) else values
 
     def _margin(self, y: Floats) -> Floats:
         centre = self.forecast.atoms.centre[self.rows]
@@ -131,25 +148,28 @@ class Ranks:
 
     @property
     def under(self) -> Floats:
+        """The mass of the atoms below y."""
         return self._masses[0]
 
     @property
     def through(self) -> Floats:
+        """The mass of the atoms at or below y."""
         return self._masses[1]
 
     def _pvalue(self, mass: Floats) -> Floats:
         return (mass + self.own) / (self.total + self.own)
 
     def q_minus(self) -> Floats:
-        return self.forecast.adjusted(self._pvalue(self.through))
+        return self.forecast.rule.adjusted(self._pvalue(self.through))
 
     def less(self) -> Floats:
-        return self.forecast.adjusted(self._pvalue(self.total - self.under))
+        """1 − Q⁺, the p-value against a smaller response."""
+        return self.forecast.rule.adjusted(self._pvalue(self.total - self.under))
 
     def q_plus(self) -> Floats:
         plain = self._pvalue(self.total - self.under)
         # Written as a correction, so that without one Q⁺ is an exact quotient.
-        correction = self.forecast.adjusted(plain) - plain
+        correction = self.forecast.rule.adjusted(plain) - plain
         return np.maximum(self.under / (self.total + self.own) - correction, 0.0)
 
     def q(self) -> Floats:
@@ -157,14 +177,19 @@ class Ranks:
 
     def pv(self) -> Floats:
         smaller = self._pvalue(np.minimum(self.through, self.total - self.under))
-        pv = self.forecast.adjusted(np.minimum(1.0, 2 * smaller))
+        pv = self.forecast.rule.adjusted(np.minimum(1.0, 2 * smaller))
         if not self.forecast.support.discrete:
             return pv
         return np.where(self.y == self.forecast.anchor[self.rows], 1.0, pv)
 
     def cdf(self) -> Floats:
-        support, y = self.forecast.support, self.y
-        edge = np.floor(y) + 0.5 if support.discrete else y
-        edge = edge - self._margin(edge) if support.discrete else edge + self._margin(edge)
-        share = self._share(self.forecast.atoms.below(self.rows, edge, 0))
-        return np.where(y < support.lowest, 0.0, np.where(y >= support.highest, 1.0, share))
+        support = self.forecast.support[self.rows]
+        if support.discrete:
+            edge = np.floor(self.y) + 0.5
+            edge -= self._margin(edge)
+        else:
+            edge = self.y + self._margin(self.y)
+        share = self._share(self.forecast.atoms.below(self.rows, edge))
+        share[self.y < support.lowest] = 0.0
+        share[self.y >= support.highest] = 1.0
+        return share

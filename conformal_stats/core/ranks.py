@@ -1,18 +1,53 @@
-"""Levels as exact fractions, and the ranks that follow from them."""
+"""Levels as exact fractions, the kinds of interval, and the ranks that follow from them."""
 
 import math
+from enum import IntEnum
 from fractions import Fraction
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
+from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError
 
-# How many tails share α, and which ends are finite.
+# A tail probability. It is exact unless a shift has inflated the level, maybe row by row.
+Tail = Fraction | float | Floats
+
+
+class Side(IntEnum):
+    """An end of an interval, or neither."""
+
+    LOWER = -1
+    MIDDLE = 0
+    UPPER = 1
+
+
+class Sign(IntEnum):
+    """The sign that scores are given. A symmetric interval makes them all negative or positive."""
+
+    NEGATIVE = -1
+    KEPT = 0
+    POSITIVE = 1
+
+
+BOTH_SIDES = (Side.LOWER, Side.UPPER)
+
+
+class IntervalKind(NamedTuple):
+    """`tails` is how many tails share α, and `sides` are the finite ends."""
+
+    tails: int
+    sides: tuple[Side, ...]
+    is_symmetric: bool = False
+
+    def sign(self, side: Side) -> Sign:
+        return Sign(side) if self.is_symmetric else Sign.KEPT
+
+
 INTERVALS = {
-    "equal-tailed": (2, (-1, 1)),
-    "symmetric": (1, (-1, 1)),
-    "lower-bound": (1, (-1,)),
-    "upper-bound": (1, (1,)),
+    "equal-tailed": IntervalKind(tails=2, sides=BOTH_SIDES),
+    "symmetric": IntervalKind(tails=1, sides=BOTH_SIDES, is_symmetric=True),
+    "lower-bound": IntervalKind(tails=1, sides=(Side.LOWER,)),
+    "upper-bound": IntervalKind(tails=1, sides=(Side.UPPER,)),
 }
 
 
@@ -26,19 +61,14 @@ def as_fraction(value: Any) -> Fraction:
 def miscoverage(level: Any) -> Fraction:
     """Check a level, and return α = 1 − level exactly."""
     if isinstance(level, bool) or not isinstance(level, Real) or not 0 < float(level) < 1:
-        percent = isinstance(level, Real) and 1 < float(level) < 100
-        example = f"{float(level) / 100:g}" if percent else "0.95"
+        is_percent = isinstance(level, Real) and 1 < float(level) < 100
+        example = f"{float(level) / 100:g}" if is_percent else "0.95"
         raise ConformalError(
             f"level={level!r} is not valid. Give a number between 0 and 1, such as {example}."
         )
     return 1 - as_fraction(level)
 
 
-def tail_rank(tail: Fraction, atoms: int) -> int:
-    """The rank k of a bound that leaves `tail` outside. At 0 the bound is infinite."""
-    return math.floor(tail * (atoms + 1))
-
-
 def rows_needed(tail: Fraction | float) -> float:
-    """The fewest calibration rows for which `tail_rank` is not 0."""
+    """The fewest calibration rows that give a finite bound with `tail` outside it."""
     return math.ceil(1 / tail) - 1 if tail > 0 else math.inf

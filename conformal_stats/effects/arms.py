@@ -12,20 +12,21 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import members
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
-from conformal_stats.core.atoms.weighted import WeightedAtoms, WeightedPool
-from conformal_stats.core.learners.linear import LinearFit
-from conformal_stats.core.learners.odds import OddsLearner
-from conformal_stats.core.methods.split import Split
-from conformal_stats.core.rules.robust import Ball, RobustForecast
-from conformal_stats.core.scores.model import Plan
+from conformal_stats.core.atoms.pool import Weights
+from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.rules.robust import Ball, RobustRule
+from conformal_stats.core.scores.base import Plan
 from conformal_stats.data.columns import read_binary, read_column
 from conformal_stats.data.frames import name_rows
 from conformal_stats.data.values import as_numbers, function_values
-from conformal_stats.errors import ConformalError
+from conformal_stats.errors import ConformalError, warn
 from conformal_stats.model.call import Call
-from conformal_stats.model.features import Features, KnownRows, classifier_of, is_function
-from conformal_stats.model.fitted import warn_of_convergence
-from conformal_stats.model.reader import Cases, Reader
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.choosing import settle
+from conformal_stats.model.features import Features, KnownRows
+from conformal_stats.model.odds import KnownOdds, LearnedOdds, Odds, is_function
+from conformal_stats.model.reader import learn_reader
 
 POPULATIONS = ("control", "treated", "all")
 _FEWEST_IN_ARM = 4
@@ -52,10 +53,23 @@ class Arms:
         self.known = self.column is not None or is_function(propensity)
         treated, self.labels = read_binary(data, treatment, "treatment")
         reserved = (treatment,) if self.column is None else (treatment, self.column)
-        self.reader, cases, self.y = Reader.learn(call, data, scope, ~np.isnan(treated), reserved)
+        self.reader, cases, self.y = learn_reader(call, data, scope, ~np.isnan(treated), reserved)
+        call, self.procedure = settle(self.reader, cases.complete)
+        self.reader = replace(self.reader, call=call)
         self.treated = treated[cases.complete].astype(np.intp)
-        choice = None if self.known else propensity
-        self.features = Features(choice, "propensity", self.reader, (data, cases), scope, reserved)
+        formula = propensity if isinstance(propensity, str) and not self.known else None
+        self.features = Features(
+            formula,
+            "propensity",
+            main=self.reader.design,
+            frame=data,
+            cases=cases,
+            scope=scope,
+            reserved=reserved,
+        )
+        self.propensity_odds: Odds = (
+            KnownOdds(self._known_odds) if self.known else LearnedOdds(self.features, propensity)
+        )
         if treatment in (*self.reader.columns, *self.features.columns):
             raise ConformalError(
                 f"The treatment {treatment!r} is in a formula. Leave it out: each arm is fitted "
@@ -69,7 +83,7 @@ class Arms:
         self.halves = drawn.setdefault("halves", self._draw_halves(call.seed))
         self.odds = self._learn_odds(cases, call.seed)
         own_odds = np.where(self.halves, self.odds[1], self.odds[0])
-        self.cases = cases.with_extras(half=self.halves, ratio=own_odds)
+        self.cases = cases.with_extras(half=self.halves, odds=own_odds)
         self.splits = {(half, arm): self._split(half, arm) for half in (0, 1) for arm in (0, 1)}
 
     def _draw_halves(self, seed: int) -> Ints:
@@ -80,7 +94,7 @@ class Arms:
 
     def _learn_odds(self, cases: Cases, seed: int) -> list[Floats]:
         """The odds of treatment at every row, as each half sees them."""
-        if self.known:
+        if not isinstance(self.propensity_odds, LearnedOdds):
             if "odds" not in self.drawn:
                 self.drawn["odds"] = self._known_odds(self.data)[cases.complete]
             if (missing := np.isnan(self.drawn["odds"])).any():
@@ -89,11 +103,11 @@ class Arms:
                     "Fill it in, or leave those rows out."
                 )
             return [self.drawn["odds"]] * 2
-        classifier, x = classifier_of(self.propensity), self.features.values
+        x = self.features.values
+        subsets = {half: self.halves != half for half in (0, 1)}
         trained = self.drawn.setdefault("classifiers", {})
-        learner = OddsLearner(x, self.treated == 1, classifier, seed, trained)
-        self.models = [learner.fit(half, self.halves != half) for half in (0, 1)]
-        return [model(x) for model in self.models]
+        self.propensity_odds.learn(x, self.treated == 1, subsets, seed, trained)
+        return [self.propensity_odds.at(half, x) for half in (0, 1)]
 
     def _known_odds(self, frame: pd.DataFrame) -> Floats:
         if self.column is None:
@@ -107,46 +121,44 @@ class Arms:
             )
         return chances / (1 - chances)
 
-    def _split(self, half: int, arm: int) -> Split:
-        call, rows = self.reader.call, np.flatnonzero(self.treated == arm)
+    def _split(self, half: int, arm: int) -> Calibration:
+        rows = np.flatnonzero(self.treated == arm)
         learners = self.drawn.setdefault("learners", {})
-        plan = Plan(call.family, call.chosen_score, call.learner, call.seed)
-        plan = replace(plan, trained=learners.get((half, arm), {}))
-        split = Split(plan, self.cases.rows.take(rows), self.y[rows], self.halves[rows] == half)
+        plan = self.procedure.plan
+        learner = replace(plan.learner, trained=learners.get((half, arm), {}))
+        method = self.procedure.with_plan(Plan(learner, plan.score)).method
+        split = method.calibrate(
+            self.cases.rows.take(rows), self.y[rows], self.halves[rows] == half
+        )
         learners[half, arm] = split.trained
-        if isinstance(split.model.learner, LinearFit) and half == 0:
-            warn_of_convergence(split.model.learner, str(self.reader.design.response_name))
+        if half == 0:
+            for caution in learner.cautions(split.fit, str(self.reader.design.response_name)):
+                warn(caution)
         return split
 
     def read(self, frame: pd.DataFrame) -> Cases:
-        """Read new rows, each with its `half` and, as `ratio`, its odds of treatment."""
-        cases, x = self.features.read(frame, self.reader.read(frame))
-        if self.known:
-            odds = self._known_odds(frame)
-            cases = cases.narrowed(~np.isnan(odds))
+        """Read new rows, each with its `half` and its `odds` of treatment."""
+        cases, inputs = self.propensity_odds.read(frame, self.reader.read(frame))
         half_of = np.zeros(len(self.own_rows) + 1, dtype=np.intp)
         half_of[self.own_rows.codes] = self.halves
         halves = half_of[self.own_rows.find(cases)]
-        if self.known:
-            return cases.with_extras(half=halves, ratio=odds[cases.complete])
-        return cases.with_extras(half=halves, ratio=np.choose(halves, [m(x) for m in self.models]))
+        return cases.with_extras(half=halves, odds=self.propensity_odds.by_key(halves, inputs))
 
-    def pool(self, half: int, arm: int, population: str) -> WeightedPool:
-        split = self.splits[half, arm]
-        odds = self.odds[half][self.treated == arm][split.scored]
-        return WeightedPool(split.pool, _ratios(odds, arm, population))
+    def weights(self, half: int, arm: int, population: str) -> Weights:
+        odds = self.odds[half][self.treated == arm][self.splits[half, arm].scored]
+        return Weights(_ratios(odds, arm, population))
 
-    def forecast(self, cases: Cases, arm: int, population: str, ball: Ball) -> RobustForecast:
+    def forecast(self, cases: Cases, arm: int, population: str, ball: Ball) -> Forecast:
         """The distribution of the outcome under `arm`, for units drawn from `population`."""
 
         def make(half: int, rows: Ints) -> Atoms:
-            centre, unit = self.splits[half, arm].model.locate(cases.rows.take(rows))
-            own = _ratios(cases.extras["ratio"][rows], arm, population)
-            return WeightedAtoms(centre, unit, self.pool(half, arm, population), own)
+            ratios = _ratios(cases.extras["odds"][rows], arm, population)
+            weights = self.weights(half, arm, population)
+            return self.splits[half, arm].weighted_atoms(cases.rows.take(rows), weights, ratios)
 
         ball = replace(ball, rho=0.0) if population == POPULATIONS[arm] else ball
-        atoms, support = GroupedAtoms(cases.extras["half"], make), self.splits[0, arm].support
-        return RobustForecast(atoms, support, self.reader.call.family.is_binomial, ball)
+        atoms = GroupedAtoms(cases.extras["half"], make)
+        return self.splits[0, arm].forecast(cases.rows, RobustRule(ball), lambda _: atoms)
 
 
 def _ratios(odds: Floats, arm: int, population: str) -> Floats:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import members
-from conformal_stats.core.families.family import resolve_family
+from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.rules.robust import Ball, bisect
 from conformal_stats.data.columns import read_binary
@@ -20,9 +20,10 @@ from conformal_stats.effects.arms import POPULATIONS, Arms, Contrast
 from conformal_stats.effects.summary import summarise
 from conformal_stats.errors import ConformalError, check_choice, public
 from conformal_stats.formula import caller_scope
-from conformal_stats.model.call import Call, check_column_name
-from conformal_stats.model.features import own_choice
-from conformal_stats.model.reader import Cases
+from conformal_stats.model.call import Call
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.odds import own_choice
+from conformal_stats.model.roles import check_column_name
 from conformal_stats.model.saving import call_from_state, call_state
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.storage import Stored
@@ -80,7 +81,9 @@ def treatment_effects(
     """
     check_column_name("treatment", treatment)
     ball, propensity = Ball.of(divergence, rho), own_choice(propensity, "propensity")
-    call = Call(formula, resolve_family(family), "split", seed=seed, learner=learner).checked()
+    call = Call(
+        formula=formula, family=resolve_family(family), method="split", seed=seed, learner=learner
+    ).checked()
     arms = Arms(call, as_frame(data).copy(), caller_scope(), treatment, propensity, {})
     return TreatmentEffects(arms, ball, divergence, formula)
 

@@ -12,7 +12,7 @@ from conformal_stats.effects.arms import POPULATIONS, Arms
 def summarise(
     arms: Arms, formula: str, rho: float, divergence: Any, effects: pd.DataFrame, level: float
 ) -> Summary:
-    odds, overlap, found = arms.cases.extras["ratio"], {}, {}
+    odds, overlap, found = arms.cases.extras["odds"], {}, {}
     for arm, name in enumerate(POPULATIONS):
         rows = (arms.treated == arm) | (name == "all")
         part, width = effects[rows], (effects["upper"] - effects["lower"])[rows]
@@ -25,7 +25,7 @@ def summarise(
         }
         if name != "all":
             chances = odds[rows] / (1 + odds[rows])
-            pools = [arms.pool(half, arm, POPULATIONS[1 - arm]) for half in (0, 1)]
+            pools = [arms.weights(half, arm, POPULATIONS[1 - arm]) for half in (0, 1)]
             overlap[f"{name} ({arms.labels[arm]})"] = {
                 "n": int(rows.sum()),
                 "effective_size": sum(pool.effective_size for pool in pools),

@@ -6,8 +6,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import blocks
+from conformal_stats.core.screening import SIZE, winsorised
 
-SIZE = 0.01
 # Under this many rows, the tests cannot be trusted.
 FEWEST_ROWS = 20
 
@@ -27,22 +27,6 @@ class Check:
     @property
     def failed(self) -> bool:
         return bool(self.pvalue <= SIZE)
-
-
-def tamed(values: Floats, numeric: Mask | None = None, out: Floats | None = None) -> Floats:
-    """Centre each column, and scale and winsorise the numeric ones, so no outlier decides."""
-    sample = values[:: max(len(values) // 4000, 1)]
-    low, middle, high = np.quantile(sample, (0.1, 0.5, 0.9), axis=0)
-    scale = (high - low) / 2.5
-    if not np.all(scale):
-        scale = np.where(scale > 0, scale, values.std(axis=0) + 1e-300)
-    if numeric is not None:
-        middle, scale = np.where(numeric, middle, 0.0), np.where(numeric, scale, 1.0)
-    result = np.subtract(values, middle, out=out)
-    result /= scale
-    np.clip(result, -3, 3, out=result)
-    result -= result.mean(axis=0)
-    return result
 
 
 def _chi2(statistic: float, df: int) -> Check:
@@ -74,7 +58,7 @@ def check_covariates(values: Floats, fitted: int, owners: Ints, numeric: Mask) -
     # A leading 1 makes the means the first row of the products.
     columns = np.empty((len(values), values.shape[1] + 1), order="F")
     columns[:, 0] = 1.0
-    tamed(values, numeric, out=columns[:, 1:])
+    winsorised(values, numeric, out=columns[:, 1:])
     parts = columns[:fitted], columns[fitted:]
     first = np.array([part.T @ part / len(part) for part in parts])
     columns **= 2
@@ -108,17 +92,6 @@ def check_covariates(values: Floats, fitted: int, owners: Ints, numeric: Mask) -
     return Check(float(max(z[kind].max() for kind in kinds)), float(min(least, 1.0)), list(moved))
 
 
-def related_to_scores(values: Floats, numeric: Mask, scores: Floats) -> bool:
-    """Whether a variable's columns, or their squares, go with the scores or their size."""
-    from scipy.special import ndtr
-
-    features, targets = tamed(values, numeric), tamed(scores[:, None])
-    features, targets = (np.hstack([part, part**2]) for part in (features, targets))
-    features, targets = features - features.mean(axis=0), targets - targets.mean(axis=0)
-    z = features.T @ targets / np.sqrt((features**2).T @ targets**2 + 1e-300)
-    return bool(2 * ndtr(-np.abs(z).max(initial=0)) * z.size <= SIZE < z.size)
-
-
 def check_added_terms(z: Floats, added: Floats, pull: Floats, curvature: Floats) -> Check:
     """The robust score test of adding columns to a GLM with whitened design z."""
     weighted = z.T * curvature
@@ -146,7 +119,7 @@ def check_spread(errors: Floats, values: Floats, numeric: Mask) -> Check:
     """Koenker's studentised Breusch–Pagan test, on the variables and their squares."""
     features = np.empty((len(values), len(numeric) + numeric.sum()), order="F")
     plain, squares = np.hsplit(features, [len(numeric)])
-    np.square(tamed(values, numeric, out=plain)[:, numeric], out=squares)
+    np.square(winsorised(values, numeric, out=plain)[:, numeric], out=squares)
     squares -= squares.mean(axis=0)
     sizes = errors**2 - np.mean(errors**2)
     return _chi2(*_quadratic(sizes @ features, features.T @ features * sizes.var()))

@@ -8,20 +8,24 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.coverage import widths
-from conformal_stats.core.forecast import Bounds, Forecast
+from conformal_stats.core.forecast import Bounds
 from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.learners.linear import LinearFit, fit_linear
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.rule import Rule
+from conformal_stats.core.scores.residual_model import ResidualModel
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
 from conformal_stats.homeostasis import checks
-from conformal_stats.homeostasis.cancellation import cancellation, without_noise
+from conformal_stats.homeostasis.cancellation import (
+    cancellation,
+    share_beyond_overlap,
+    without_noise,
+)
 from conformal_stats.homeostasis.expected import Truth, expected_coverage
 from conformal_stats.homeostasis.reference import Reference
 from conformal_stats.model.fitted import Fitted
+from conformal_stats.model.variables import encode, telling_columns
 from conformal_stats.prediction.intervals import warned_bounds
-from conformal_stats.shift.balance import share_beyond_overlap
-from conformal_stats.shift.variables import encode, telling_columns
 
 _PLOTTED_SHIFTS = 5000
 
@@ -32,7 +36,7 @@ class Diagnosis:
     def __init__(
         self, fitted: Fitted, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
     ) -> None:
-        fitted.call.refuse_cqr("`homeostasis`")
+        fitted.check_question("`homeostasis`")
         self.fitted, self.alpha, self.has_new = fitted, alpha, frame is not None
         self.frame = fitted.frame if frame is None else frame
         cases = fitted.cases if frame is None else fitted.reader.read(frame)
@@ -49,13 +53,12 @@ class Diagnosis:
         self.new_truth = self._truth(self.theirs.rows, slice(len(self.old), None))
         self.noiseless = without_noise(fitted.calibration, self.reference.kept, self.old_truth.mean)
         forecast = fitted.forecast(self.cases.rows)
-        self.about_fit = forecast.about_fit
         self.bounds = warned_bounds(fitted.reader, forecast, self.cases, alpha, None)
 
     def _encode_variables(self) -> None:
         fitted, reference = self.fitted, self.reference
         names = telling_columns(fitted, self.frame, reference.variables)
-        if unseen := [name for name in fitted.lost if name in self.frame.columns]:
+        if unseen := [name for name in fitted.scope.lost if name in self.frame.columns]:
             warn(
                 f"This fit was loaded from a pickle, which lacks {listing(unseen)}, so a shift "
                 "there goes unseen. Give it the whole data again, with fit.update(data=...)."
@@ -93,19 +96,24 @@ class Diagnosis:
             )
         if len(y) < max(checks.FEWEST_ROWS, self.reference.fit.basis.rank + 5):
             return {"covariates": covariates, "model": checks.Check(), "errors": checks.Check()}
-        errors = (y - old.mean) / self.fitted.calibration.model.unit(self.old, old.mean)
+        errors = (y - old.mean) / self._own_unit(old.mean)
         spread = checks.check_spread(errors, old.values, self.numeric)
         return {"covariates": covariates, "model": self._check_model(), "errors": spread}
 
+    def _own_unit(self, mean: Floats) -> Floats:
+        model = self.noiseless.model
+        assert isinstance(model, ResidualModel)
+        return model.unit(self.old, mean)
+
     def _check_model(self) -> checks.Check:
         method, reference = self.fitted.calibration, self.reference
-        learner, rows, y = method.model.learner, self.old, reference.y
+        learner, rows, y = method.fit, self.old, reference.y
         if not isinstance(learner, LinearFit):
             theirs = reference.calibration
-            ours = method.held_mean[reference.kept[method.scored]]
+            ours = method.held.fit[reference.kept[method.scored]]
             scored_y, unit = y[theirs.scored], self.old_truth.unit[theirs.scored]
             return checks.check_losses(
-                (scored_y - ours) / unit, (scored_y - theirs.held_mean) / unit
+                (scored_y - ours) / unit, (scored_y - theirs.held.fit) / unit
             )
         if len(method.fitting) != len(y) or not reference.kept.all():
             learner = fit_linear(rows, y, self.fitted.family)
@@ -116,7 +124,7 @@ class Diagnosis:
         )
 
     def _mean_width(self, bounds: Bounds) -> float:
-        each = widths(bounds.lower, bounds.upper, self.fitted.family.discrete)
+        each = bounds.widths
         return float(each.mean()) if len(each) else np.nan
 
     def _observed_coverage(self) -> tuple[int, int]:
@@ -134,13 +142,13 @@ class Diagnosis:
         """All else that the summary and the plot show, as plain values."""
         fitted, reference, variables = self.fitted, self.reference, self.variables
         theirs = reference.calibration
-        forecast = Forecast(theirs.atoms(self.theirs.rows), theirs.support, self.about_fit)
+        forecast = theirs.forecast(self.theirs.rows, Rule())
         beyond = np.nan
         if outcomes["covariates"].failed:
             old, new = np.split(variables.values, [len(self.old)])
             beyond = share_beyond_overlap(old, new, len(old) // 2, float(self.alpha) / 2)
         noiseless, named = self.noiseless, {*fitted.reader.predictors, *reference.variables}
-        shifts = noiseless.y[noiseless.scored] - noiseless.held_mean
+        shifts = noiseless.y[noiseless.scored] - noiseless.held.fit
         return {
             "level": float(1 - self.alpha),
             "reference": reference.name,

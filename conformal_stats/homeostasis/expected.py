@@ -61,7 +61,7 @@ def expected_coverage(
 ) -> Floats:
     """`errors` are the reference's Pearson residuals at the old rows."""
     lower, upper = bounds
-    if family.is_binomial:
+    if family.has_labels:
         return (1 - new.mean) * (lower == 0) + new.mean * (upper == 1)
     old_spread, new_spread = _spreads(errors, old, new, numeric)
     noise, scale = np.sort(errors / old_spread), new.unit * new_spread

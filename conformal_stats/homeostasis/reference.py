@@ -7,16 +7,17 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
+from conformal_stats.core.learners.glm import Glm
 from conformal_stats.core.learners.linear import LinearFit, fit_linear
-from conformal_stats.core.methods.base import calibrate
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.model import Plan
+from conformal_stats.core.scores.base import Plan
 from conformal_stats.data.columns import read_column
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import is_update, quote, update_formula
+from conformal_stats.model.cases import Cases
 from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import Cases, Reader
+from conformal_stats.model.reader import learn_reader
 
 
 class Reference:
@@ -45,24 +46,25 @@ class Reference:
         partition = None if partition is None else partition[self.kept]
         if len(self.y) < 2 or (partition is not None and np.ptp(partition) == 0):
             raise ConformalError("`reference` is missing for too many rows. Use fuller variables.")
-        plan = Plan(fitted.family, fitted.score)
-        self.calibration = calibrate(fitted.method, plan, self.old.rows, self.y, partition)
-        learner = self.calibration.model.learner
+        request = fitted.learner.request
+        plan = Plan(Glm(replace(request, arguments={}, penalties=())), fitted.score)
+        self.calibration = fitted.procedure.with_plan(plan).method.calibrate(
+            self.old.rows, self.y, partition
+        )
+        learner = self.calibration.fit
         assert isinstance(learner, LinearFit)
-        on_all_rows = fitted.method != "split"
+        on_all_rows = not fitted.method.has_one_model
         self.fit = learner if on_all_rows else fit_linear(self.old.rows, self.y, fitted.family)
 
     def _learn(self, reference: str | None) -> None:
         fitted = self.fitted
         if reference is None or is_update(reference):
             formula = update_formula(fitted.design.expanded, reference or _with_splines(fitted))
-            scope = fitted.scope_for(update=reference)
+            scope = fitted.scope.for_formulas(update=reference)
         else:
-            formula, scope = reference, fitted.scope_for(reference)
-        call = replace(fitted.call, formula=formula)
-        if fitted.reader.spread is not None:
-            call = replace(call, scale=fitted.reader.spread.expanded)
-        self.reader, self.old, y = Reader.learn(call, fitted.frame, scope, fitted.cases.complete)
+            formula, scope = reference, fitted.scope.for_formulas(reference)
+        call = replace(fitted.reader.expanded_call(), formula=formula)
+        self.reader, self.old, y = learn_reader(call, fitted.frame, scope, fitted.cases.complete)
         if not np.allclose(y, fitted.calibration.y[self.old.complete[fitted.cases.complete]]):
             raise ConformalError(
                 f"`reference` must model the fit's response, {fitted.response!r}, and not "
@@ -72,7 +74,7 @@ class Reference:
 
     def _with_function(self, frame: pd.DataFrame, cases: Cases) -> Cases:
         family = self.fitted.family
-        means = self.fitted.evaluate(self.function, frame, "reference")
+        means = self.fitted.scope.evaluate(self.function, frame, "reference")
         cases = cases.narrowed(~np.isnan(means))
         means = means[cases.complete]
         wrong = np.isinf(means) | (means < family.lowest) | (means > family.highest)

@@ -15,8 +15,8 @@ from conformal_stats.errors import ConformalError
 from conformal_stats.homeostasis.cancellation import without_noise
 from conformal_stats.homeostasis.diagnosis import Diagnosis
 from conformal_stats.homeostasis.summary import summarise
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import Cases
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.fitted import Fitted, restore_fitted
 from conformal_stats.storage import Stored
 
 
@@ -180,5 +180,5 @@ class Homeostasis(Stored, kind="homeostasis"):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "Homeostasis":
-        fitted, cases = Fitted.from_state(state["fit"]), Cases.from_state(state["cases"])
+        fitted, cases = restore_fitted(state["fit"]), Cases.from_state(state["cases"])
         return cls(fitted, cases, state["columns"], state["facts"], state["truth"])

@@ -149,7 +149,7 @@ def _next_steps(fitted: Fitted, facts: dict[str, Any], failed: set[str]) -> str:
         gain = "may restore coverage" if "covariates" in failed else "would narrow the intervals"
         steps.append(f"A formula nearer the reference {gain}.")
     if "covariates" in failed and facts["verdict"] != "right model":
-        if fitted.family.power and fitted.score == "residual" and not fitted.family.is_binomial:
+        if fitted.family.power and not fitted.score.uses_variance and not fitted.family.has_labels:
             steps.append('score="pearson" lets the width follow the mean.')
         elif "errors" in failed and not facts["unnamed"]:
             steps.append("`scale` lets the width follow the spread.")
@@ -165,7 +165,7 @@ def _reweighting(fitted: Fitted, beyond: float) -> str:
             "There is too little overlap for under_shift: reweighting would leave about "
             f"{percent(beyond, 2)} of the new rows unbounded. Get responses from rows like these."
         )
-    changes = ['method="split"'] * (fitted.method != "split")
+    changes = ['method="split"'] * (not fitted.method.has_one_model)
     changes += ["by=None"] * (fitted.call.by is not None)
     call = f"fit.update({', '.join(changes)})" if changes else "fit"
     return f"{call}.under_shift(new) reweights the scores to match the new rows" + (

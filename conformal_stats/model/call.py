@@ -1,4 +1,4 @@
-"""The arguments of `conformal`: their defaults, and which of them combine."""
+"""The arguments of `conformal`, as they were given."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.core.families.family import Family, resolve_family
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.core.learners.estimators import own_estimator
-from conformal_stats.core.methods.base import METHODS
-from conformal_stats.core.scores.model import SCORES
-from conformal_stats.errors import ConformalError, check_choice, did_you_mean
+from conformal_stats.errors import ConformalError, did_you_mean
+from conformal_stats.model.roles import ROLES, SIDE_FORMULAS, check_column_name
 
 
 def resolve_seed(seed: Any) -> int:
@@ -32,17 +32,9 @@ def check_jobs(n_jobs: Any) -> None:
         )
 
 
-def check_column_name(argument: str, name: Any) -> None:
-    if not isinstance(name, str | Integral | None):
-        raise ConformalError(
-            f"`{argument}` must be the name of one column, and not a {type(name).__name__}. "
-            "Put the values in a column of the data, and pass its name."
-        )
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Call:
-    """The arguments as given. `method` and `score` stay None where the default was taken."""
+    """A call of `conformal` without its data. An argument stays None where it was left out."""
 
     formula: str
     family: Family
@@ -53,93 +45,69 @@ class Call:
     seed: Any = None
     exposure: Hashable | None = None
     weights: Hashable | None = None
+    trials: Hashable | None = None
+    bounds: Any = None
     scale: str | None = None
     by: Hashable | None = None
+    penalty: str | None = None
+    cluster: Hashable | None = None
+    time: Hashable | None = None
     learner: Any = None
     n_jobs: int = 1
+    # No argument: see `Request.guards`.
+    guards: bool = True
 
     @property
-    def chosen_method(self) -> str:
-        if self.method is not None:
-            return check_choice("method", self.method, METHODS)
-        refits = self.learner is not None or self.scale is not None or self.score == "cqr"
-        return "cv+" if refits else "jackknife+"
+    def given(self) -> dict[str, Any]:
+        """The optional arguments that were given, but for the seed."""
+        values = {name: getattr(self, name) for name in OPTIONS if name != "seed"}
+        if self.n_jobs == 1:
+            del values["n_jobs"]
+        return {name: value for name, value in values.items() if value is not None}
 
     @property
-    def chosen_score(self) -> str:
-        if self.score is not None:
-            return check_choice("score", self.score, SCORES)
-        return "residual" if self.family.is_binomial else "pearson"
+    def side_formulas(self) -> dict[str, str]:
+        """The arguments that were given as one-sided formulas."""
+        given = self.given
+        return {
+            name: given[name]
+            for name, side in SIDE_FORMULAS.items()
+            if name in given and side.is_formula(given[name])
+        }
 
     @property
-    def is_random(self) -> bool:
-        given = self.calibration if self.chosen_method == "split" else self.folds
-        drawn = self.chosen_method in ("split", "cv+") and (given is None or np.isscalar(given))
-        return drawn or self.learner is not None
-
-    def unusable(self) -> dict[str, str]:
-        """The given arguments that this method has no use for, and what would use them."""
-        method, wrong = self.chosen_method, {}
-        if self.calibration is not None and method != "split":
-            wrong["calibration"] = 'method="split"'
-        if self.folds is not None and method != "cv+":
-            wrong["folds"] = 'method="cv+"'
-        refits = method == "cv+" or (method == "jackknife+" and self.learner is not None)
-        if self.n_jobs != 1 and not refits:
-            wrong["n_jobs"] = 'methods that refit: "cv+", or "jackknife+" with a learner'
-        return wrong
+    def columns(self) -> dict[str, Hashable]:
+        """The arguments that name a column."""
+        given = self.given
+        formulas = self.side_formulas
+        return {name: given[name] for name in ROLES if name in given and name not in formulas}
 
     def checked(self) -> "Call":
-        """Refuse what does not combine, and settle the seed and the learner."""
-        method, score, family = self.chosen_method, self.chosen_score, self.family
+        """Refuse arguments of the wrong kind, and part the seed and learner from the caller's."""
         check_jobs(self.n_jobs)
-        for name, use in self.unusable().items():
-            raise ConformalError(
-                f"method={method!r} cannot use `{name}`, which is for {use}. "
-                "Leave it out, or change the method."
-            )
-        for name in ("exposure", "weights", "by"):
-            check_column_name(name, getattr(self, name))
-        learner = None if self.learner is None else own_estimator(self.learner, "learner")
-        refused = {
-            "`scale`": self.scale is not None and method in ("full", "jackknife+"),
-            'score="cqr"': score == "cqr" and method in ("full", "jackknife+"),
-            "`learner`": self.learner is not None and method == "full",
-            f"the {family.name} family with the {family.link} link": method == "full"
-            and not family.is_least_squares,
-        }
-        for name in (name for name, is_refused in refused.items() if is_refused):
-            raise ConformalError(
-                f'method="{method}" does not combine with {name}. Use method="cv+" or "split".'
-            )
-        if self.exposure is not None and family.link != "Log":
-            raise ConformalError(
-                f"`exposure` needs the log link, and this {family.name} family has the "
-                f"{family.link} link. Put offset(...) in the formula instead."
-            )
-        if self.weights is not None and family.is_binomial:
-            raise ConformalError(
-                "`weights` does not combine with the binomial family, whose response is one "
-                "trial per row. Give each trial a row of its own."
-            )
-        seed = resolve_seed(self.seed) if self.is_random or self.seed is not None else None
-        return replace(self, seed=seed, learner=learner)
-
-    def refuse_cqr(self, asked: str) -> None:
-        if self.score == "cqr":
-            raise ConformalError(
-                f'score="cqr" gives symmetric intervals only, and does not combine with {asked}. '
-                "For a spread that varies with x, use `scale` with the default score."
-            )
+        for argument, column in self.columns.items():
+            check_column_name(argument, column)
+            ROLES[argument].check(self.family)
+        return replace(
+            self,
+            seed=None if self.seed is None else resolve_seed(self.seed),
+            learner=None if self.learner is None else own_estimator(self.learner, "learner"),
+        )
 
     def updated(self, arguments: dict[str, Any]) -> "Call":
-        """Change some arguments, and drop inherited ones that the method no longer uses."""
-        defaults = {field.name: field.default for field in fields(self)}
-        for name in arguments.keys() - defaults.keys():
-            hint = did_you_mean(name, [*defaults, "data"])
+        """The call with some arguments changed."""
+        known = ["formula", "family", *OPTIONS]
+        for name in arguments.keys() - set(known):
+            hint = did_you_mean(name, [*known, "data"])
             raise ConformalError(f"`{name}` is not an argument of conformal().{hint}")
         if "family" in arguments:
             arguments = arguments | {"family": resolve_family(arguments["family"])}
-        call = replace(self, **arguments)
-        stale: dict[str, Any] = {n: defaults[n] for n in call.unusable() if n not in arguments}
-        return replace(call, **stale)
+        return replace(self, guards=True, **arguments)
+
+
+# The optional arguments, with their defaults.
+OPTIONS: dict[str, Any] = {
+    field.name: field.default
+    for field in fields(Call)
+    if field.name not in ("formula", "family", "guards")
+}

@@ -6,63 +6,45 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.estimators import own_estimator
+from conformal_stats.arrays import Floats, Ints
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Design
-from conformal_stats.model.reader import Cases, Reader, learn_side, within
-
-
-def own_choice(choice: Any, argument: str) -> Any:
-    """Check what odds come from: None, text, a function, or a classifier, which is cloned."""
-    if choice is None or isinstance(choice, str) or is_function(choice):
-        return choice
-    if not hasattr(choice, "fit"):
-        raise ConformalError(
-            f"`{argument}` cannot be of type {type(choice).__name__}, since new rows need values "
-            'too. If they are known, give a function of the rows, such as lambda rows: rows["w"]. '
-            "To estimate them, give a one-sided formula or a classifier."
-        )
-    if not hasattr(choice, "predict_proba"):
-        raise ConformalError(f"A classifier given as `{argument}` needs a predict_proba method.")
-    return own_estimator(choice, argument)
-
-
-def classifier_of(choice: Any) -> Any:
-    return choice if hasattr(choice, "fit") else None
-
-
-def is_function(choice: Any) -> bool:
-    return callable(choice) and not hasattr(choice, "fit")
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.reader import learn_side, within
 
 
 class Features:
-    """`values` are those of the fitted `cases`. Without a formula, the fit's terms serve."""
+    """The design of a one-sided formula, or else the fit's own terms.
 
-    design: Design | None
+    `values` are those of the fitted `cases`, which were read from `frame` by the `main` design.
+    """
+
+    design: Design | None = None
 
     def __init__(
         self,
-        choice: Any,
+        formula: str | None,
         argument: str,
-        reader: Reader,
-        fitted: tuple[pd.DataFrame, Cases],
+        *,
+        main: Design,
+        frame: pd.DataFrame,
+        cases: Cases,
         scope: Mapping[str, Any],
         reserved: tuple[Hashable, ...] = (),
     ) -> None:
-        (frame, cases), self.design = fitted, None
-        self.values = _own_terms(cases)
-        if isinstance(choice, str):
-            design, coded = learn_side(
-                choice, frame, scope, reader.design, reserved, cases.complete, argument
+        if formula is None:
+            self.values = _own_terms(cases)
+            return
+        design, coded = learn_side(formula, frame, scope, main, reserved, cases.complete, argument)
+        missing = cases.complete & ~coded.complete
+        if missing.any():
+            raise ConformalError(
+                f"`{argument}` lacks a value in {name_rows(frame.index, missing)} of the "
+                "fitted data. Fill them in, or fit without those rows."
             )
-            if (missing := cases.complete & ~coded.complete).any():
-                raise ConformalError(
-                    f"`{argument}` lacks a value in {name_rows(frame.index, missing)} of the "
-                    "fitted data. Fill them in, or fit without those rows."
-                )
-            self.design, self.values = design, coded.x
+        self.design = design
+        self.values = coded.x
 
     @property
     def columns(self) -> tuple[Any, ...]:
@@ -73,14 +55,16 @@ class Features:
         return {} if self.design is None else self.design.constants
 
     def stored(self, choice: Any) -> Any:
-        """The choice, as it must be given again to data with fewer columns."""
+        """The user's choice, as it must be given again to data with fewer columns."""
         return choice if self.design is None else self.design.expanded
 
-    def read(self, frame: pd.DataFrame, cases: Cases) -> tuple[Cases, Floats]:
+    def read(
+        self, frame: pd.DataFrame, cases: Cases, unseen: str = "error"
+    ) -> tuple[Cases, Floats]:
         """The new cases that have these features, and their values."""
         if self.design is None:
             return cases, _own_terms(cases)
-        coded = self.design.code(frame)
+        coded = self.design.code(frame, unseen)
         cases = cases.narrowed(coded.complete)
         return cases, within(coded, cases.complete).x
 
@@ -100,14 +84,19 @@ class KnownRows:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def find(self, cases: Cases) -> Floats:
+    def find(self, cases: Cases) -> Ints:
         """Each row's code among the known rows, or −1."""
         return self._keys.get_indexer(_keys(cases))
 
 
-def _keys(cases: Cases) -> Floats:
-    keys = pd.util.hash_pandas_object(cases.labels).to_numpy(copy=True)
-    for column in cases.rows.x.T:
+def _keys(cases: Cases) -> Ints:
+    labels = pd.util.hash_pandas_object(cases.labels).to_numpy(copy=True)
+    return hash_rows(cases.rows.x, labels)
+
+
+def hash_rows(matrix: Floats, keys: Ints) -> Ints:
+    """Mix each row's values into its key."""
+    for column in matrix.T:
         # Single precision hides the rounding by which one batch differs from another.
         with np.errstate(over="ignore"):
             bits = (column + 0.0).astype(np.float32).view(np.uint32)

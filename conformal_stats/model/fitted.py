@@ -1,9 +1,7 @@
-"""A call carried out on its data: the core that every result looks into."""
+"""A formula fitted to data, with its held-out scores."""
 
-import re
-from collections import ChainMap
-from collections.abc import Mapping
-from fractions import Fraction
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,111 +9,113 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.families.family import Family
 from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.learners.base import Fit, Learner
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.inference import Inference, infer
 from conformal_stats.core.learners.linear import LinearFit
-from conformal_stats.core.methods.base import calibrate
-from conformal_stats.core.rows import Rows
-from conformal_stats.core.rules.cqr import QuantileBand, QuantileEnds
-from conformal_stats.core.scores.model import Plan
-from conformal_stats.data.values import function_values
+from conformal_stats.core.methods.base import Method
+from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.procedure import Procedure
+from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.core.rules.base import FitRule
+from conformal_stats.core.scores.base import Plan, Score
 from conformal_stats.errors import ConformalError, listing, warn
-from conformal_stats.formula import caller_scope, means_all_columns
-from conformal_stats.model import partition as parts
+from conformal_stats.formula import Design
 from conformal_stats.model.call import Call
-from conformal_stats.model.reader import Cases, Reader
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.choosing import settle
+from conformal_stats.model.partition import own_calibration, own_folds, stack
+from conformal_stats.model.reader import Learned, Reader, learn_reader
 from conformal_stats.model.repeats import repeats
 from conformal_stats.model.saving import call_from_state, call_state
+from conformal_stats.model.scope import Scope
 
 
+@dataclass(frozen=True, eq=False)
 class Fitted:
-    """`data` is the fit's own copy. `stored` is the state of a fit that is being loaded."""
+    """A formula fitted to data, with its held-out scores. Every result looks into one."""
 
-    def __init__(
-        self,
-        call: Call,
-        data: pd.DataFrame,
-        scope: Mapping[str, Any],
-        stored: Mapping[str, Any] | None = None,
-        lost: tuple[Any, ...] = (),
-    ) -> None:
-        self.call, self.data, self.family = call, data, call.family
-        self.method, self.score = call.chosen_method, call.chosen_score
-        # The columns of the user's data that a pickle left out.
-        self.lost = lost
-        self.formula = stored["shown"] if stored else call.formula
-        separate = isinstance(call.calibration, pd.DataFrame)
-        self.frame = parts.stack(data, call.calibration) if separate else data
-        self.reader, self.cases, y = Reader.learn(call, self.frame, scope)
-        self.design = self.reader.design
-        if separate and not stored:
-            self._check_separate(y)
-        if len(y) < 2:
-            raise ConformalError("Only one row is complete, and a fit needs at least two.")
-        trained = stored["trained"] if stored else {}
-        plan = Plan(call.family, self.score, call.learner, call.seed or 0, call.n_jobs, trained)
-        partition = stored["partition"] if stored else self._draw_partition()
-        self.calibration = calibrate(self.method, plan, self.cases.rows, y, partition)
-        self._bands: dict[Fraction, QuantileBand] = {}
-        self._warn_of_trouble()
+    # The formula as the user typed it.
+    formula: str
+    # The fit's own copy of `data`, and the same with any separate calibration rows under it.
+    data: pd.DataFrame
+    frame: pd.DataFrame
+    reader: Reader
+    cases: Cases
+    scope: Scope
+    procedure: Procedure
+    calibration: Calibration
+    rule: FitRule
 
-    def _check_separate(self, y: Floats) -> None:
-        for name in self.reader.columns:
-            if name not in self.call.calibration.columns:
-                raise ConformalError(f"`calibration` has no column {name!r}, which the fit uses.")
-        old, new = map(self.cases.take, np.split(np.arange(len(self.frame)), [len(self.data)]))
-        if len(old.rows) and repeats(new, y[len(old.rows) :], old, y[: len(old.rows)]):
-            raise ConformalError(
-                "`calibration` repeats rows of `data`, whose scores would be too small to cover. "
-                "Leave them out of `data`, or mark them: calibration=data.index.isin(labels)."
-            )
+    @property
+    def call(self) -> Call:
+        return self.reader.call
 
-    def _draw_partition(self) -> Ints | None:
-        call, complete = self.call, self.cases.complete
-        if self.method == "split":
-            return parts.draw_split(call.calibration, complete, call.seed)
-        return parts.draw_folds(call.folds, complete, call.seed) if self.method == "cv+" else None
+    @property
+    def design(self) -> Design:
+        return self.reader.design
 
-    def _warn_of_trouble(self) -> None:
-        learner = self.calibration.model.learner
-        if not isinstance(learner, LinearFit):
-            return
-        warn_of_convergence(learner, self.response)
-        if self.method == "split" and learner.basis.rank < len(self.design.names):
-            lost = np.setdiff1d(find_basis(self.cases.rows.x).kept, learner.basis.kept)
-            if len(lost):
-                warn(
-                    f"The fitting rows say nothing of {listing(self.names(lost))}, as when a level "
-                    "falls wholly among the calibration rows. Those columns are dropped, and "
-                    'coverage holds. method="jackknife+" would use every row.'
-                )
+    @property
+    def family(self) -> Family:
+        return self.reader.family
+
+    @property
+    def method(self) -> Method:
+        return self.procedure.method
+
+    @property
+    def learner(self) -> Learner:
+        return self.procedure.plan.learner
+
+    @property
+    def score(self) -> Score:
+        return self.procedure.plan.score
+
+    @property
+    def fit(self) -> Fit:
+        """The learner's fit to all fitting rows."""
+        return self.calibration.fit
 
     @property
     def response(self) -> str:
         return str(self.design.response_name)
 
+    @property
+    def y(self) -> Floats:
+        """The responses of the complete rows."""
+        return self.calibration.y
+
     def names(self, columns: Ints) -> list[str]:
         return [self.design.names[column] for column in columns]
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether the learner has coefficients."""
+        return isinstance(self.fit, LinearFit)
+
     def linear(self, asked: str) -> LinearFit:
-        learner = self.calibration.model.learner
-        if not isinstance(learner, LinearFit):
+        if not isinstance(self.fit, LinearFit):
             raise ConformalError(
                 f"{asked} needs a GLM, and this fit has a `learner`. "
                 "Use fit.update(learner=None), or look at the estimator in fit.model."
             )
-        return learner
+        return self.fit
 
     @cached_property
-    def fitting_rows(self) -> Rows:
-        rows, fitting = self.cases.rows, self.calibration.fitting
-        return rows if len(fitting) == len(rows) else rows.take(fitting)
+    def fitting(self) -> Sample:
+        """The rows that the learner saw, with their responses."""
+        return self.calibration.sample()
 
     @cached_property
     def inference(self) -> Inference:
-        y = self.calibration.y[self.calibration.fitting]
-        return infer(self.linear("Classical inference"), self.fitting_rows, y)
+        return infer(self.linear("Classical inference"), self.fitting.rows, self.fitting.y)
+
+    @property
+    def fitting_positions(self) -> Ints:
+        """Where the fitting rows are in `frame`."""
+        return np.flatnonzero(self.cases.complete)[self.calibration.fitting]
 
     @property
     def scored_positions(self) -> Ints:
@@ -125,82 +125,133 @@ class Fitted:
     @cached_property
     def scored(self) -> Cases:
         """The calibration rows. Where they are all complete rows, so are the others, as NaN."""
-        if self.method != "split":
+        scored = self.calibration.scored
+        if np.array_equal(scored, np.arange(len(self.y))):
             return self.cases
         return self.cases.take(self.scored_positions)
 
-    def band(self, alpha: Fraction) -> QuantileBand:
-        if alpha not in self._bands:
-            self._bands[alpha] = QuantileBand(self.calibration, alpha)
-        return self._bands[alpha]
+    @property
+    def scored_y(self) -> Floats:
+        return self.y[self.calibration.scored]
 
     def forecast(self, rows: Rows | None) -> Forecast:
         """The distributions at new rows, or else the held-out ones of the calibration rows."""
-        atoms = self.calibration.held_out() if rows is None else self.calibration.atoms(rows)
-        if self.score == "cqr":
-            atoms = QuantileEnds(atoms, rows, self.band)
-        about_fit = self.family.is_binomial or self.score == "cqr"
-        return Forecast(atoms, self.calibration.support, about_fit, held_out=rows is None)
+        return self.calibration.forecast(rows, self.rule)
 
-    def scope_for(
-        self, *formulas: object, update: object = None, check_lost: bool = True
-    ) -> Mapping[str, Any]:
-        """Names for formulas typed now: the caller's, but frozen ones for all else.
-
-        A dot in the `update` stands for the fit's terms, and in the `formulas` for all columns.
-        """
-        texts = [formula for formula in formulas if isinstance(formula, str)]
-        text = " ".join([*texts, update if isinstance(update, str) else ""])
-        for name in self.lost if check_lost else ():
-            named = re.search(rf"(?<![\w.]){re.escape(str(name))}(?![\w.(])", text)
-            if named or any(map(means_all_columns, texts)):
-                raise self.lost_column(name)
-        typed, frozen = set(re.findall(r"\w+", text)), self.reader.constants
-        inherited = {name: value for name, value in frozen.items() if name not in typed}
-        return ChainMap(inherited, caller_scope(), frozen)  # type: ignore[arg-type]
-
-    def evaluate(self, function: Any, frame: pd.DataFrame, argument: str) -> Floats:
-        """Call a user's function of a DataFrame, on a copy that it is free to change."""
-        try:
-            values = function(frame.copy())
-        except (KeyError, AttributeError) as error:
-            name = getattr(error, "name", None) or error.args[0]
-            if name in self.lost and name not in frame.columns:
-                raise self.lost_column(name) from error
-            raise
-        return function_values(values, frame, argument)
-
-    def lost_column(self, name: object) -> ConformalError:
-        return ConformalError(
-            f"This fit was loaded from a pickle, which holds only the columns that it uses, and "
-            f"not {name!r}. Give it the whole data again, with fit.update(data=...)."
-        )
+    def check_question(self, asked: str) -> None:
+        """Raise unless the fit has whole distributions, and its method can answer `asked`."""
+        self.rule.require_distribution(asked)
+        self.method.check_question(asked)
 
     def state(self, also: tuple[Any, ...] = ()) -> dict[str, Any]:
         """The plain state, with the fit's columns and those named in `also`."""
         state = call_state(self.reader, self.data, also)
         return state | {
             "shown": self.formula,
-            "lost": [*self.lost, *state["lost"]],
+            "lost": [*self.scope.lost, *state["lost"]],
             "partition": self.calibration.partition,
             "trained": self.calibration.trained,
         }
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Fitted":
-        return cls(*call_from_state(state), state, tuple(state["lost"]))
+
+def carry_out(
+    call: Call,
+    data: pd.DataFrame,
+    scope: Mapping[str, Any],
+    *,
+    lost: tuple[Any, ...] = (),
+    optional: Collection[str] = (),
+) -> Fitted:
+    """Check a call and fit it, on data that the caller cannot change.
+
+    `optional` arguments are dropped if the call's method has no use for them.
+    """
+    call = replace(
+        call.checked(),
+        calibration=own_calibration(call.calibration, data.index),
+        folds=own_folds(call.folds, data.index),
+    )
+    frame = _with_calibration_rows(call, data)
+    learned = learn_reader(call, frame, scope)
+    settled, procedure = settle(learned.reader, learned.cases.complete, optional)
+    if frame is not data:
+        if settled.calibration is None:
+            return carry_out(settled, data, scope, lost=lost)
+        _check_separate(learned, len(data))
+    if len(learned.y) < 2:
+        raise ConformalError("Only one row is complete, and a fit needs at least two.")
+    partition = procedure.method.partition(learned.cases.rows)
+    learned = learned._replace(reader=replace(learned.reader, call=settled))
+    fitted = _calibrated(learned, procedure, partition, data, frame, lost)
+    _warn_of_trouble(fitted)
+    return fitted
 
 
-def warn_of_convergence(learner: LinearFit, response: str) -> None:
-    if learner.rows_at_edge:
-        cause = "separation" if learner.family.is_binomial else "a group with only zeros"
-        warn(
-            f"The fitted mean of {response!r} runs to the edge of its range in "
-            f"{learner.rows_at_edge:,} rows, as with {cause}. The intervals hold, but some "
-            "coefficients are infinite in theory: merge rare levels, or drop a term."
+def restore_fitted(state: dict[str, Any]) -> Fitted:
+    """Learn again all that a stored state leaves out."""
+    call, data, scope = call_from_state(state)
+    frame = _with_calibration_rows(call, data)
+    learned = learn_reader(call, frame, scope)
+    _, procedure = settle(learned.reader, learned.cases.complete)
+    learner = replace(procedure.plan.learner, trained=state["trained"])
+    procedure = procedure.with_plan(Plan(learner, procedure.plan.score))
+    fitted = _calibrated(learned, procedure, state["partition"], data, frame, tuple(state["lost"]))
+    return replace(fitted, formula=state["shown"])
+
+
+def _with_calibration_rows(call: Call, data: pd.DataFrame) -> pd.DataFrame:
+    return stack(data, call.calibration) if isinstance(call.calibration, pd.DataFrame) else data
+
+
+def _calibrated(
+    learned: Learned,
+    procedure: Procedure,
+    partition: Ints | None,
+    data: pd.DataFrame,
+    frame: pd.DataFrame,
+    lost: tuple[Any, ...],
+) -> Fitted:
+    calibration = procedure.method.calibrate(learned.cases.rows, learned.y, partition)
+    return Fitted(
+        formula=learned.reader.call.formula,
+        data=data,
+        frame=frame,
+        reader=learned.reader,
+        cases=learned.cases,
+        scope=Scope(learned.reader.constants, lost),
+        procedure=procedure,
+        calibration=calibration,
+        rule=procedure.rule(calibration),
+    )
+
+
+def _check_separate(learned: Learned, data_rows: int) -> None:
+    """Refuse separate calibration rows that lack a column, or that repeat the fitting rows."""
+    reader, cases, y = learned
+    for name in reader.columns:
+        if name not in reader.call.calibration.columns:
+            raise ConformalError(f"`calibration` has no column {name!r}, which the fit uses.")
+    old = cases.take(np.arange(data_rows))
+    new = cases.take(np.arange(data_rows, len(cases.index)))
+    old_y, new_y = np.split(y, [len(old.rows)])
+    if len(old.rows) and repeats(new, new_y, old, old_y):
+        raise ConformalError(
+            "`calibration` repeats rows of `data`, whose scores would be too small to cover. "
+            "Leave them out of `data`, or mark them: calibration=data.index.isin(labels)."
         )
-    elif not learner.converged:
-        warn(
-            f"The {learner.family.name} fit of {response!r} did not converge. The intervals may be "
-            "wide, and the coefficients are unreliable: try the default link, or fewer terms."
-        )
+
+
+def _warn_of_trouble(fitted: Fitted) -> None:
+    fit = fitted.fit
+    for caution in fitted.learner.cautions(fit, fitted.response):
+        warn(caution)
+    if not (fitted.method.has_one_model and isinstance(fit, LinearFit)):
+        return
+    if fit.basis.rank < len(fitted.design.names):
+        lost = np.setdiff1d(find_basis(fitted.cases.rows.x).kept, fit.basis.kept)
+        if len(lost):
+            warn(
+                f"The fitting rows say nothing of {listing(fitted.names(lost))}, as when a level "
+                "falls wholly among the calibration rows. Those columns are dropped, and "
+                'coverage holds. method="jackknife+" would use every row.'
+            )

@@ -1,141 +1,44 @@
-"""From data frames to rows: the formula, and the columns that are read beside it."""
+"""From data frames to rows: the formula, and all that is read beside it."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core.rows import Rows, take
-from conformal_stats.data.columns import read_labels, read_positive
+from conformal_stats.arrays import Floats, Mask
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.request import Penalty
+from conformal_stats.core.rows import Rows
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Coded, Design, learn_design
 from conformal_stats.model.call import Call
-from conformal_stats.storage.packing import pack_frame, unpack_frame
-
-
-@dataclass(frozen=True, eq=False)
-class Cases:
-    """A user's rows: all their labels, and arrays for those that are complete."""
-
-    index: pd.Index
-    complete: Mask
-    rows: Rows
-    extras: dict[str, Floats] = field(default_factory=dict)
-
-    @cached_property
-    def labels(self) -> pd.Index:
-        return self.index if len(self.rows) == len(self.index) else self.index[self.complete]
-
-    def expand(self, values: Floats) -> Floats:
-        """Give every row a value, with NaN where it is incomplete."""
-        if len(values) == len(self.index):
-            return values
-        full = np.full(len(self.index), np.nan, dtype=np.result_type(values.dtype, float))
-        full[self.complete] = values
-        return full
-
-    def series(self, values: Floats, name: str) -> pd.Series:
-        # A view, so that naming the result's index leaves the user's alone.
-        return pd.Series(self.expand(values), self.index.view(), name=name, copy=False)
-
-    def table(self, columns: dict[str, Floats]) -> pd.DataFrame:
-        full, index = {name: self.expand(each) for name, each in columns.items()}, self.index.view()
-        if any(values.dtype == object for values in full.values()):
-            return pd.DataFrame(full, index)
-        return pd.DataFrame(np.array(list(full.values())).T, index, list(full), copy=False)
-
-    def _among_complete(self, index: pd.Index, complete: Mask, picks: Ints) -> "Cases":
-        extras = {name: take(values, picks) for name, values in self.extras.items()}
-        return Cases(index, complete, self.rows.take(picks), extras)
-
-    def take(self, positions: Ints) -> "Cases":
-        complete = self.complete[positions]
-        picks = positions[complete]
-        if len(self.rows) < len(self.index):
-            picks = np.cumsum(self.complete)[picks] - 1
-        return self._among_complete(self.index[positions], complete, picks)
-
-    def narrowed(self, usable: Mask) -> "Cases":
-        """Count further rows as incomplete."""
-        if usable[self.complete].all():
-            return self
-        picks = np.flatnonzero(usable[self.complete])
-        return self._among_complete(self.index, self.complete & usable, picks)
-
-    def with_extras(self, **extras: Floats) -> "Cases":
-        return replace(self, extras=self.extras | extras)
-
-    def state(self) -> dict[str, Any]:
-        rows = {field.name: getattr(self.rows, field.name) for field in fields(self.rows)}
-        index = pack_frame(pd.DataFrame(index=self.index))
-        return {"index": index, "complete": self.complete, "rows": rows, "extras": self.extras}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Cases":
-        index = unpack_frame(state["index"]).index
-        return cls(index, state["complete"], Rows(**state["rows"]), state["extras"])
-
-
-def within(coded: Coded, complete: Mask) -> Rows:
-    """The coded rows that are also `complete`."""
-    rows, kept = Rows(coded.x, coded.offset), complete[coded.complete]
-    return rows if kept.all() else rows.take(kept)
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.roles import ROLES, SIDE_FORMULAS, Reading, Role
+from conformal_stats.model.trials import BoundTrials
 
 
 @dataclass(frozen=True, eq=False)
 class Reader:
-    """Reads any table as the fitted one was read. `groups` are the levels of `by`."""
+    """Reads any table as the fitted one was read.
+
+    `family` is the call's, fitted to its response. `sides` and `roles` are keyed by argument.
+    """
 
     call: Call
+    family: Family
     design: Design
-    spread: Design | None
-    groups: pd.Index | None
+    sides: dict[str, Design]
+    roles: dict[str, Role]
 
-    @classmethod
-    def learn(
-        cls,
-        call: Call,
-        frame: pd.DataFrame,
-        scope: Mapping[str, Any],
-        usable: Mask | None = None,
-        reserved: tuple[Hashable, ...] = (),
-    ) -> tuple["Reader", Cases, Floats]:
-        """Learn the designs, and return them with the fitted rows and their responses."""
-        groups = None if call.by is None else read_labels(frame, call.by).categories
-        beside, known = _read_beside(call, frame, groups)
-        usable = known if usable is None else usable & known
-        reserved += tuple(name for name in (call.exposure, call.weights) if name is not None)
-        kind = "binary" if call.family.is_binomial else "numeric"
-
-        def learn_mean(usable: Mask) -> tuple[Design, Coded]:
-            return learn_design(
-                call.formula, frame, scope, response=kind, reserved=reserved, usable=usable
-            )
-
-        (design, coded), spread, spread_coded = learn_mean(usable), None, None
-        if call.scale is not None:
-            spread, spread_coded = learn_side(
-                call.scale, frame, scope, design, reserved, coded.complete, "scale"
-            )
-            if not np.array_equal(spread_coded.complete, coded.complete):
-                design, coded = learn_mean(spread_coded.complete)
-        for argument in ("exposure", "weights", "by"):
-            _refuse_response(design, (getattr(call, argument),), argument)
-        reader = cls(call, design, spread, groups)
-        cases = _assemble(frame.index, coded, spread_coded, beside, known)
-        assert coded.y is not None
-        reader.check_response(coded.y, cases)
-        return reader, cases, coded.y
-
-    def read(self, frame: pd.DataFrame) -> Cases:
-        spread = None if self.spread is None else self.spread.code(frame)
-        coded = self.design.code(frame)
-        return _assemble(frame.index, coded, spread, *_read_beside(self.call, frame, self.groups))
+    def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        """Read new rows. If `unseen` is "nan", one that cannot be predicted is incomplete."""
+        coded = self.design.code(frame, unseen)
+        sides = {name: design.code(frame, unseen) for name, design in self.sides.items()}
+        readings = {role: role.read_new(frame) for role in self.roles_of_new_rows}
+        return assemble(frame.index, coded, sides, readings)
 
     def read_labelled(self, frame: pd.DataFrame, cases: Cases) -> tuple[Cases, Floats]:
         """Keep the cases that have a response, and return those responses."""
@@ -149,29 +52,126 @@ class Reader:
         return cases, y[cases.complete]
 
     def check_response(self, y: Floats, cases: Cases) -> None:
-        family = self.call.family
-        wrong, needed = family.impossible(y)
+        wrong, needed = self.family.impossible(y, cases.rows)
         if wrong.any():
             raise ConformalError(
-                f"The {family.name} family needs {needed}, but {self.design.response_name!r} has "
-                f"others in {name_rows(cases.labels, wrong)}. Correct them, or change the family."
+                f"The {self.family.name} family needs {needed}, but "
+                f"{self.design.response_name!r} has others in {name_rows(cases.labels, wrong)}. "
+                "Correct them, or change the family."
             )
+
+    @property
+    def roles_of_new_rows(self) -> list[Role]:
+        return [role for role in self.roles.values() if role.is_in_new_rows]
+
+    @property
+    def designs(self) -> list[Design]:
+        return [self.design, *self.sides.values()]
 
     @property
     def predictors(self) -> list[Any]:
         """Every column that a prediction reads."""
-        beside = (self.call.exposure, self.call.weights, self.call.by)
-        spread = () if self.spread is None else self.spread.predictors
-        names = [*self.design.predictors, *spread, *(n for n in beside if n is not None)]
-        return list(dict.fromkeys(names))
+        in_formulas = [name for design in self.designs for name in design.predictors]
+        beside = [name for role in self.roles_of_new_rows for name in role.columns]
+        return list(dict.fromkeys(in_formulas + beside))
+
+    @property
+    def numeric_predictors(self) -> set[Any]:
+        """The predictors that are read as numbers, and by nothing as labels."""
+        names = {name for design in self.designs for name in design.numeric_predictors}
+        for role in self.roles_of_new_rows:
+            names = names.union(role.columns) if role.is_numeric else names - set(role.columns)
+        return names
 
     @property
     def columns(self) -> list[Any]:
-        return list(dict.fromkeys([*self.design.response_columns, *self.predictors]))
+        """Every column that the fit reads."""
+        beside = [name for role in self.roles.values() for name in role.columns]
+        return list(dict.fromkeys([*self.design.response_columns, *self.predictors, *beside]))
 
     @property
     def constants(self) -> dict[str, Any]:
-        return self.design.constants | ({} if self.spread is None else self.spread.constants)
+        return {name: value for design in self.designs for name, value in design.constants.items()}
+
+    @property
+    def penalties(self) -> tuple[Penalty, ...]:
+        return tuple(
+            Penalty(term.name, term.columns, term.penalty)
+            for term in self.design.terms
+            if term.penalty is not None
+        )
+
+    @property
+    def is_by_class(self) -> bool:
+        """Whether `by` names the response, so that each label is covered on its own."""
+        return "by" in self.call.columns and "by" not in self.roles
+
+    def expanded_call(self) -> Call:
+        """The call with every dot in its formulas written out."""
+        formulas: dict[str, Any] = {name: side.expanded for name, side in self.sides.items()}
+        return replace(self.call, formula=self.design.expanded, **formulas)
+
+
+class Learned(NamedTuple):
+    """A reader, with the rows that it was learned from and their responses."""
+
+    reader: Reader
+    cases: Cases
+    y: Floats
+
+
+def learn_reader(
+    call: Call,
+    frame: pd.DataFrame,
+    scope: Mapping[str, Any],
+    usable: Mask | None = None,
+    reserved: tuple[Hashable, ...] = (),
+) -> Learned:
+    """Learn a call's designs and roles from the `usable` rows. A dot leaves out `reserved`."""
+    family = call.family.for_arguments(call.given)
+    roles = {name: ROLES[name].learn(frame, column) for name, column in call.columns.items()}
+    readings = {role: role.read(frame) for role in roles.values()}
+    usable = np.ones(len(frame), dtype=bool) if usable is None else usable
+    for reading in readings.values():
+        usable = usable & reading.known
+    reserved += tuple(role.column for role in roles.values() if role.is_reserved)
+
+    # Each formula is learned from the rows that are complete in all of them.
+    while True:
+        design, coded = learn_design(
+            call.formula,
+            frame,
+            scope,
+            response=family.response_kind,
+            reserved=reserved,
+            usable=usable,
+            penalties=True,
+        )
+        usable = coded.complete
+        sides = {}
+        coded_sides = {}
+        for name, formula in call.side_formulas.items():
+            side = learn_side(formula, frame, scope, design, reserved, usable, name)
+            sides[name], coded_sides[name] = side
+            usable = coded_sides[name].complete
+        if np.array_equal(usable, coded.complete):
+            break
+
+    if family.has_labels and "by" in roles and roles["by"].columns == design.response_columns:
+        del roles["by"]
+    for name, role in roles.items():
+        _refuse_response(design, role.columns, name)
+    if design.has_trials:
+        family = call.family.for_arguments(call.given | {"trials": True})
+        roles["trials"] = BoundTrials(design.response_name, design)
+    roles = {name: role.settled(frame, usable) for name, role in roles.items()}
+    readings = {role: readings.get(role) or role.read(frame) for role in roles.values()}
+
+    reader = Reader(call, family.for_labels(design.labels), design, sides, roles)
+    cases = assemble(frame.index, coded, coded_sides, readings)
+    assert coded.y is not None
+    reader.check_response(coded.y, cases)
+    return Learned(reader, cases, coded.y)
 
 
 def learn_side(
@@ -201,32 +201,32 @@ def _refuse_response(main: Design, columns: tuple[Any, ...], argument: str) -> N
         )
 
 
-def _read_beside(
-    call: Call, frame: pd.DataFrame, groups: pd.Index | None
-) -> tuple[dict[str, Floats], Mask]:
-    columns, known = {}, np.ones(len(frame), dtype=bool)
-    for argument, name in (("exposure", call.exposure), ("weights", call.weights)):
-        if name is not None:
-            columns[argument] = read_positive(frame, name, argument)
-            known &= ~np.isnan(columns[argument])
-    if groups is not None:
-        labels = read_labels(frame, call.by)
-        columns["groups"] = np.append(groups.get_indexer(labels.categories), -1)[labels.codes]
-        known &= labels.codes >= 0
-    return columns, known
+def within(coded: Coded, complete: Mask) -> Rows:
+    """The coded rows that are also `complete`."""
+    rows = Rows(coded.x, coded.offset)
+    kept = complete[coded.complete]
+    return rows if kept.all() else rows.take(kept)
 
 
-def _assemble(
-    index: pd.Index, coded: Coded, spread: Coded | None, beside: dict[str, Floats], known: Mask
+def assemble(
+    index: pd.Index, coded: Coded, sides: dict[str, Coded], readings: dict[Role, Reading]
 ) -> Cases:
-    complete = coded.complete & known
-    parts: dict[str, Any] = {}
-    if spread is not None:
-        complete &= spread.complete
-        spread_rows = within(spread, complete)
-        parts = {"spread_x": spread_rows.x, "spread_offset": spread_rows.offset}
+    """Put together the rows that are complete in every formula and role."""
+    complete = coded.complete
+    for side in sides.values():
+        complete = complete & side.complete
+    for reading in readings.values():
+        complete = complete & reading.known
     rows = within(coded, complete)
-    parts |= {name: values[complete] for name, values in beside.items()}
-    if "exposure" in parts:
-        parts["offset"] = rows.plus_offset(np.log(parts.pop("exposure")))
-    return Cases(index, complete, replace(rows, **parts) if parts else rows)
+    for name, side in sides.items():
+        side_rows = within(side, complete)
+        fields = SIDE_FORMULAS[name]
+        parts: dict[str, Any] = {fields.design_field: side_rows.x}
+        if fields.offset_field is not None:
+            parts[fields.offset_field] = side_rows.offset
+        elif side_rows.offset is not None:
+            raise ConformalError(f"`{name}` has no use for an offset. Leave it out.")
+        rows = replace(rows, **parts)
+    for role, reading in readings.items():
+        rows = role.attach(rows, reading.values[complete])
+    return Cases(index, complete, rows)

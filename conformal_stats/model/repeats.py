@@ -4,7 +4,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.data.values import positions_in
-from conformal_stats.model.reader import Cases
+from conformal_stats.model.cases import Cases
 
 _ROWS_COMPARED = 1000
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from conformal_stats.core.families.family import FAMILIES, Family
-from conformal_stats.model.call import Call
+from conformal_stats.model.call import OPTIONS, Call
 from conformal_stats.model.reader import Reader
 from conformal_stats.storage.packing import (
     pack_constants,
@@ -15,21 +15,24 @@ from conformal_stats.storage.packing import (
     unpack_frame,
 )
 
-_PLAIN_ARGUMENTS = ("method", "score", "folds", "seed", "exposure", "weights", "by", "n_jobs")
+# The state holds these under keys of their own.
+_APART = ("scale", "calibration", "learner")
 
 
 def call_state(reader: Reader, data: pd.DataFrame, also: tuple[Any, ...] = ()) -> dict[str, Any]:
     """Keep the columns that the call uses, and those named in `also`."""
-    call, used = reader.call, {*reader.columns, *also}
-    kept, calibration = [name for name in data.columns if name in used], call.calibration
+    call = reader.expanded_call()
+    used = {*reader.columns, *also}
+    kept = [name for name in data.columns if name in used]
+    calibration = call.calibration
     if isinstance(calibration, pd.DataFrame):
-        calibration = pack_frame(calibration[[n for n in kept if n in calibration.columns]])
+        calibration = pack_frame(calibration[[name for name in kept if name in calibration]])
     return {
-        "formula": reader.design.expanded,
-        "scale": None if reader.spread is None else reader.spread.expanded,
+        "formula": call.formula,
+        "scale": call.scale,
         "constants": pack_constants(reader.constants),
         "family": _family_state(call.family),
-        "arguments": {name: getattr(call, name) for name in _PLAIN_ARGUMENTS},
+        "arguments": {name: getattr(call, name) for name in OPTIONS if name not in _APART},
         "calibration": calibration,
         "learner": call.learner,
         "data": pack_frame(data[kept]),
@@ -41,8 +44,8 @@ def call_from_state(state: dict[str, Any]) -> tuple[Call, pd.DataFrame, dict[str
     """Return the call, its data, and the constants of its formulas."""
     calibration = state["calibration"]
     call = Call(
-        state["formula"],
-        _family_from_state(state["family"]),
+        formula=state["formula"],
+        family=_family_from_state(state["family"]),
         calibration=unpack_frame(calibration) if isinstance(calibration, dict) else calibration,
         scale=state["scale"],
         learner=state["learner"],
@@ -52,14 +55,16 @@ def call_from_state(state: dict[str, Any]) -> tuple[Call, pd.DataFrame, dict[str
 
 
 def _family_state(family: Family) -> dict[str, Any]:
-    excess = None if family.learns_excess else family.excess
-    link = (family.link, family.link_parameter)
-    return {"name": family.name, "link": link, "power": family.power, "excess": excess}
+    return {
+        "name": family.name,
+        "link": (family.link, family.link_parameter),
+        "power": family.power,
+        "excess": None if family.learns_excess else family.excess,
+    }
 
 
 def _family_from_state(state: dict[str, Any]) -> Family:
-    (link, parameter), excess = state["link"], state["excess"]
-    family = replace(
-        FAMILIES[state["name"]], link=link, link_parameter=parameter, power=state["power"]
-    )
-    return family if excess is None else family.held_at(excess)
+    link, parameter = state["link"]
+    family = FAMILIES.named(state["name"])
+    family = replace(family, link=link, link_parameter=parameter, power=state["power"])
+    return family if state["excess"] is None else family.held_at(state["excess"])

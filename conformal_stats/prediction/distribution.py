@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,11 @@ from conformal_stats.core.ranks import as_fraction, miscoverage
 from conformal_stats.data.values import as_numbers, per_row
 from conformal_stats.display import curves
 from conformal_stats.errors import ConformalError, check_choice, public
-from conformal_stats.model.reader import Cases
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.source import HasSource, source_of
 from conformal_stats.prediction import grids
 from conformal_stats.prediction.intervals import set_columns, warned_bounds
 from conformal_stats.storage import Stored
-
-if TYPE_CHECKING:
-    from conformal_stats.prediction.predictor import Predictor
 
 _ALTERNATIVES = {"two-sided": Ranks.pv, "greater": Ranks.q_minus, "less": Ranks.less}
 _MOST_PANELS = 12
@@ -41,12 +39,15 @@ class PredictiveDistribution(Stored, kind="distribution"):
     (0.2, 0.4, 0.8)
     """
 
-    def __init__(self, source: "Predictor", cases: Cases) -> None:
-        self._source, self._cases, self._fitted = source, cases, source._fitted
+    def __init__(self, predictor: HasSource, cases: Cases) -> None:
+        self._predictor = predictor
+        self._source = source_of(predictor)
+        self._fitted = self._source.fitted
+        self._cases = cases
 
     @cached_property
     def _forecast(self) -> Forecast:
-        return self._source._forecast(self._cases)
+        return self._source.forecast(self._cases)
 
     def __len__(self) -> int:
         return len(self._cases.index)
@@ -57,14 +58,14 @@ class PredictiveDistribution(Stored, kind="distribution"):
             positions = np.array(picked, dtype=np.intp, ndmin=1)
         else:
             positions = np.arange(len(self))[np.asarray(rows)]
-        return PredictiveDistribution(self._source, self._cases.take(positions))
+        return PredictiveDistribution(self._predictor, self._cases.take(positions))
 
     def __iter__(self) -> Iterator["PredictiveDistribution"]:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
         fitted, rows = self._fitted, f"{len(self):,} row{'s' * (len(self) != 1)}"
-        basis = f"{fitted.method} on {len(fitted.calibration.scores):,} scores"
+        basis = f"{fitted.method.name} on {len(fitted.calibration.scores):,} scores"
         return f"<PredictiveDistribution of {fitted.response}: {rows}, {basis}>"
 
     def _numbers(self, values: Any, argument: str) -> Floats:
@@ -231,7 +232,7 @@ class PredictiveDistribution(Stored, kind="distribution"):
         distinct, codes = np.unique(probabilities, return_inverse=True)
         values, positions = np.empty(len(codes)), np.flatnonzero(self._cases.complete)
         for code, rows in members(codes):
-            forecast = self._source._forecast(self._cases.take(positions[rows]))
+            forecast = self._source.forecast(self._cases.take(positions[rows]))
             values[rows] = forecast.quantile(as_fraction(distinct[code]))
         return self._cases.series(values, "quantile")
 
@@ -387,7 +388,7 @@ class PredictiveDistribution(Stored, kind="distribution"):
         return curves.draw_rows(drawn, list(self._cases.index), kind, level, ax)
 
     def _state(self) -> dict[str, Any]:
-        return {"source": self._source, "cases": self._cases.state()}
+        return {"source": self._predictor, "cases": self._cases.state()}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "PredictiveDistribution":

@@ -8,7 +8,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.forecast import Forecast
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.reader import Cases
+from conformal_stats.model.cases import Cases
 
 POINTS = 201
 _COLUMNS, _MOST_CELLS = 6, 10**8

@@ -12,12 +12,17 @@ from conformal_stats.core.forecast import Bounds, Forecast
 from conformal_stats.core.ranks import INTERVALS, rows_needed
 from conformal_stats.display.summary import percent
 from conformal_stats.errors import check_choice, listing, warn
-from conformal_stats.model.reader import Cases, Reader
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.reader import Reader
+from conformal_stats.model.roles import Groups
 
 
-def check_interval(reader: Reader, interval: str | None) -> str | None:
-    if interval is not None and check_choice("interval", interval, INTERVALS) != "symmetric":
-        reader.call.refuse_cqr(f"interval={interval!r}")
+def check_interval(forecast: Forecast, interval: str | None) -> str | None:
+    if interval is None:
+        return None
+    check_choice("interval", interval, INTERVALS)
+    if forecast.rule.kinds is not None and interval not in forecast.rule.kinds:
+        forecast.rule.require_distribution(f"interval={interval!r}")
     return interval
 
 
@@ -25,7 +30,7 @@ def warned_bounds(
     reader: Reader, forecast: Forecast, cases: Cases, alpha: Fraction, interval: str | None
 ) -> Bounds:
     """Build intervals, and warn where the calibration rows were too few for them."""
-    bounds = forecast.interval(alpha, check_interval(reader, interval))
+    bounds = forecast.interval(alpha, check_interval(forecast, interval))
     if bounds.fell_back.any() or bounds.unbounded.any():
         warn(_explain(reader, forecast, cases, bounds, alpha, interval or forecast.usual_kind))
     return bounds
@@ -34,8 +39,8 @@ def warned_bounds(
 def _explain(
     reader: Reader, forecast: Forecast, cases: Cases, bounds: Bounds, alpha: Fraction, kind: str
 ) -> str:
-    working, tails = forecast.working_alpha(alpha), INTERVALS[kind][0]
-    counts = np.broadcast_to(forecast.atoms.count, len(bounds.lower))
+    working, tails = forecast.rule.working_alpha(alpha), INTERVALS[kind].tails
+    counts = np.broadcast_to(forecast.atoms.independent, len(bounds.lower))
     needed, level = rows_needed(working / tails), percent(float(1 - alpha))
     if working != alpha:
         level += f" (inflated by rho to {percent(float(1 - working))})"
@@ -43,7 +48,7 @@ def _explain(
     fewest = int(counts[affected].min())
     if fewest >= needed:
         cause = "they share a level with a single fitted row, or the model has too many terms"
-        if "ratio" in cases.extras:
+        if np.any(forecast.atoms.own != 1):
             cause = "the calibration rows overlap them too little, so their own weight is too large"
         return (
             f"{int(affected.sum()):,} of {len(counts):,} intervals at level {level} are "
@@ -52,9 +57,9 @@ def _explain(
     if needed == np.inf:
         return f"No number of rows bounds an interval at level {level}. Lower `rho` or the level."
     short = (
-        f"At level {level}, {kind} intervals need {needed:,} calibration rows, "
+        f"At level {level}, {kind} intervals need {needed:,} {forecast.units_name}, "
         f"and {_who_has(reader, cases, affected)} {fewest:,}"
-        f"{' besides the row held out' if forecast.held_out else ''}."
+        f"{' besides the row held out' if forecast.is_held_out else ''}."
     )
     if not bounds.unbounded.any():
         return f'{short} Symmetric intervals are given instead; interval="symmetric" asks for them.'
@@ -65,16 +70,17 @@ def _explain(
     if kind == "equal-tailed" and fewest >= rows_needed(working):
         remedies.append('use interval="symmetric"')
     outcome = "The bounds are infinite"
-    if reader.call.family.is_binomial:
+    if reader.family.has_labels:
         outcome = "The sets rule out no label"
     return f"{short} {outcome}. {', or '.join(remedies)}."
 
 
 def _who_has(reader: Reader, cases: Cases, affected: Floats) -> str:
-    if reader.groups is None or cases.rows.groups is None:
+    role = reader.roles.get("by")
+    if not isinstance(role, Groups) or cases.rows.groups is None:
         return "there are"
     codes = np.unique(cases.rows.groups[affected])
-    names = listing(list(reader.groups[codes[codes >= 0]]))
+    names = listing(list(role.levels[codes[codes >= 0]]))
     groups = " and ".join(filter(None, [names, "an unseen group" if codes[0] < 0 else ""]))
     return f"in by={reader.call.by!r}, {groups} {'have as few as' if len(codes) > 1 else 'has'}"
 
@@ -83,8 +89,8 @@ def set_columns(reader: Reader, bounds: Bounds) -> dict[str, Floats]:
     """`lower` and `upper`, with `size` and `labels` where the family has them."""
     lower, upper = bounds.lower, bounds.upper
     columns = {"lower": lower, "upper": upper}
-    if reader.call.family.discrete:
-        columns["size"] = coverage.widths(lower, upper, discrete=True)
+    if bounds.discrete:
+        columns["size"] = bounds.widths
     if reader.design.labels is not None:
         no, yes = reader.design.labels
         sets = np.fromiter([(no,), (no, yes), (yes,)], dtype=object)
@@ -96,7 +102,6 @@ def record(
     bounds: Bounds,
     y: Floats,
     alpha: Fraction,
-    discrete: bool,
     crps: Floats | None,
     groups: tuple[Ints, pd.Index] | None = None,
 ) -> pd.DataFrame:
@@ -115,7 +120,7 @@ def record(
         "coverage": covered / n,
         "coverage_lower": limits[0],
         "coverage_upper": limits[1],
-        "width": total(coverage.widths(lower, upper, discrete)) / n,
+        "width": total(bounds.widths) / n,
         "interval_score": total(coverage.interval_scores(lower, upper, y, float(alpha))) / n,
         "crps": np.nan if crps is None else total(crps) / n,
     }

@@ -12,38 +12,29 @@ from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.data.columns import read_labels
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, public, warn
-from conformal_stats.model.call import check_column_name
+from conformal_stats.model.cases import Cases
 from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import Cases
 from conformal_stats.model.repeats import repeats
+from conformal_stats.model.roles import check_column_name
+from conformal_stats.model.source import HasSource
 from conformal_stats.prediction.distribution import PredictiveDistribution
 from conformal_stats.prediction.intervals import record, set_columns, warned_bounds
-from conformal_stats.storage import Stored
 
 
-class Predictor(Stored):
-    _fitted: Fitted
-
-    def _default_frame(self) -> pd.DataFrame:
-        raise ConformalError("`newdata` is needed here. Give a DataFrame with the predictors.")
-
+class Predictor(HasSource):
     def _frame(self, newdata: Any) -> pd.DataFrame:
-        return self._default_frame() if newdata is None else as_frame(newdata, "newdata")
-
-    def _read(self, frame: pd.DataFrame) -> Cases:
-        return self._fitted.reader.read(frame)
-
-    def _forecast(self, cases: Cases) -> Forecast:
-        return self._fitted.forecast(cases.rows)
+        if newdata is not None:
+            return as_frame(newdata, "newdata")
+        if self._source.default_frame is None:
+            raise ConformalError("`newdata` is needed here. Give a DataFrame with the predictors.")
+        return self._source.default_frame
 
     def _subjects(self, newdata: Any) -> tuple[Cases, Forecast]:
         """The rows that `predict` speaks of."""
-        cases = self._read(self._frame(newdata))
-        return cases, self._forecast(cases)
-
-    @property
-    def _has_distribution(self) -> bool:
-        return self._fitted.score != "cqr"
+        if newdata is None and self._source.has_held_out:
+            return self._fitted.scored, self._fitted.forecast(None)
+        cases = self._source.read(self._frame(newdata))
+        return cases, self._source.forecast(cases)
 
     @public
     def predict(
@@ -105,7 +96,7 @@ class Predictor(Stored):
                 )
             for name in columns.keys() - {"size", "labels"}:
                 columns[name] = undo(columns[name])
-        return cases.table(columns)
+        return cases.table(columns | fitted.calibration.extra_columns(forecast.rows))
 
     @public
     def distribution(self, newdata: Any = None) -> PredictiveDistribution:
@@ -126,13 +117,8 @@ class Predictor(Stored):
         >>> fit.distribution({"z": [0, 1], "w": [0, 1]}).median().round(2).tolist()
         [-0.99, 2.99]
         """
-        self._fitted.call.refuse_cqr("`distribution`")
-        if not self._has_distribution:
-            raise ConformalError(
-                "`debias` corrects one cutoff at a time, and does not combine with "
-                "`distribution`. Use predict(), or leave out `debias`."
-            )
-        return PredictiveDistribution(self, self._read(self._frame(newdata)))
+        self._source.require_distribution("`distribution`")
+        return PredictiveDistribution(self, self._source.read(self._frame(newdata)))
 
     @public
     def evaluate(
@@ -171,38 +157,40 @@ class Predictor(Stored):
         """
         fitted, alpha, frame = self._fitted, miscoverage(level), self._frame(newdata)
         check_column_name("by", by)
-        cases, groups = self._read(frame), None
+        cases, groups = self._source.read(frame), None
         if by is not None:
             labels = read_labels(frame, by)
             cases = cases.narrowed(labels.codes >= 0)
         cases, y = fitted.reader.read_labelled(frame, cases)
         if by is not None:
             groups = labels.codes[cases.complete], labels.categories.rename(by)
-        if repeats(cases, y, fitted.cases, fitted.calibration.y):
+        if repeats(cases, y, fitted.cases, fitted.y):
             warn(
                 "These are rows that the fit has seen, so the figures flatter it. Give new rows, "
                 "or read the held-out coverage in summary()."
             )
-        return self._record(cases, self._forecast(cases), y, alpha, interval, groups)
+        return measured(fitted, cases, self._source.forecast(cases), y, alpha, interval, groups)
 
-    def _record(
-        self,
-        cases: Cases,
-        forecast: Forecast,
-        y: Floats,
-        alpha: Fraction,
-        interval: str | None = None,
-        groups: Any = None,
-    ) -> pd.DataFrame:
-        bounds = warned_bounds(self._fitted.reader, forecast, cases, alpha, interval)
-        crps = forecast.crps(y) if self._has_distribution else None
-        return record(bounds, y, alpha, self._fitted.family.discrete, crps, groups)
+
+def measured(
+    fitted: Fitted,
+    cases: Cases,
+    forecast: Forecast,
+    y: Floats,
+    alpha: Fraction,
+    interval: str | None = None,
+    groups: Any = None,
+) -> pd.DataFrame:
+    """The table of `evaluate`."""
+    bounds = warned_bounds(fitted.reader, forecast, cases, alpha, interval)
+    crps = forecast.crps(y) if forecast.rule.has_distribution else None
+    return record(bounds, y, alpha, crps, groups)
 
 
 def classical_ends(
     fitted: Fitted, cases: Cases, alpha: Fraction, interval: str | None
 ) -> list[Floats]:
-    sides = INTERVALS[interval or "equal-tailed"][1]
+    sides = INTERVALS[interval or "equal-tailed"].sides
     tail = float(alpha) / len(sides)
     probabilities = [tail if -1 in sides else 0.0, 1 - tail if 1 in sides else 1.0]
     return fitted.inference.predictive_quantiles(cases.rows, probabilities)

@@ -48,12 +48,12 @@ class PlottedTable(pd.DataFrame):
         table.attrs["level"] = float(level)
         return table
 
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> "PlottedTable":
-        return cls.at_level(unpack_frame(state["frame"]), state["level"])
-
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (FORMAT, "table", {"frame": pack_frame(self), "level": self.attrs["level"]})
 
 
-KINDS["table"] = PlottedTable
+def _table_from_state(state: dict[str, Any]) -> PlottedTable:
+    return PlottedTable.at_level(unpack_frame(state["frame"]), state["level"])
+
+
+KINDS["table"] = _table_from_state

@@ -8,18 +8,16 @@ import pandas as pd
 
 from conformal_stats.display.bands import draw_bands
 from conformal_stats.errors import ConformalError, did_you_mean, listing
+from conformal_stats.model.source import source_of
 from conformal_stats.prediction.predictor import Predictor
 
 _MOST_POINTS, _GRID = 5000, 200
 
 
 def plot_along(fit: Predictor, x: Hashable | None, levels: Sequence[float], ax: Any) -> Any:
-    fitted = fit._fitted
+    fitted = source_of(fit).fitted
     reader, predictors = fitted.reader, fitted.reader.predictors
-    designs = [design for design in (reader.design, reader.spread) if design is not None]
-    numeric = {name for design in designs for name in design.numeric_predictors}
-    numeric |= {fitted.call.exposure, fitted.call.weights} - {None}
-    numeric -= {fitted.call.by}
+    numeric = reader.numeric_predictors
     if x is None and predictors:
         x = next((name for name in predictors if name in numeric), predictors[0])
     elif x is not None and x not in predictors:

@@ -1,6 +1,7 @@
 """Several fits in one table."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.errors import ConformalError, listing, public, warn
-from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.model.fitted import Fitted
+from conformal_stats.model.source import source_of
+from conformal_stats.prediction.predictor import Predictor, measured
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.regression.fit import ConformalFit
 
@@ -47,16 +50,14 @@ def compare(fits: Mapping[Any, Any], newdata: Any = None, level: float = 0.95) -
         raise ConformalError(
             '`fits` must map names to fits, as in {"linear": fit}. Shifted fits need `newdata`.'
         )
-    responses = list(dict.fromkeys(fit._fitted.response for fit in fits.values()))
+    responses = list(dict.fromkeys(source_of(fit).fitted.response for fit in fits.values()))
     if len(responses) > 1:
         raise ConformalError(
             f"The fits model {listing(responses)}, whose widths and scores cannot be compared. "
             "Give them one response; a log link can stand in for a logged one."
         )
     lines = [
-        fit._record(*fit._subjects(None), _scored_responses(fit), alpha)
-        if newdata is None
-        else fit.evaluate(newdata, level)
+        _held_out(source_of(fit).fitted, alpha) if newdata is None else fit.evaluate(newdata, level)
         for fit in fits.values()
     ]
     table = pd.concat(lines).set_axis(pd.Index(list(fits), name="fit", tupleize_cols=False))
@@ -71,10 +72,9 @@ def compare(fits: Mapping[Any, Any], newdata: Any = None, level: float = 0.95) -
 
 
 def _share_rows(fits: list[ConformalFit]) -> bool:
-    first, *others = (np.sort(fit._fitted.calibration.y) for fit in fits)
+    first, *others = (np.sort(source_of(fit).fitted.calibration.y) for fit in fits)
     return all(np.array_equal(first, other) for other in others)
 
 
-def _scored_responses(fit: ConformalFit) -> Any:
-    method = fit._fitted.calibration
-    return method.y[method.scored]
+def _held_out(fitted: Fitted, alpha: Fraction) -> pd.DataFrame:
+    return measured(fitted, fitted.scored, fitted.forecast(None), fitted.scored_y, alpha)

@@ -1,42 +1,24 @@
 """The fit that users hold."""
 
-import copy
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from conformal_stats.core.forecast import Forecast
-from conformal_stats.core.learners.estimators import EstimatorFit
-from conformal_stats.core.learners.inference import statsmodels_results
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.display.summary import Summary
-from conformal_stats.errors import ConformalError, did_you_mean, listing, public
-from conformal_stats.formula import update_formula
+from conformal_stats.errors import public
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
-from conformal_stats.model.call import Call
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.partition import carried_over, own_copy
-from conformal_stats.model.reader import Cases
-from conformal_stats.prediction.predictor import Predictor
-from conformal_stats.regression.along import plot_along
+from conformal_stats.model.fitted import Fitted, restore_fitted
+from conformal_stats.model.source import Source
+from conformal_stats.model.updating import update
+from conformal_stats.regression.plots import Plots
 from conformal_stats.regression.summary import summarise
-from conformal_stats.shift.result import ShiftedFit, shift
+from conformal_stats.regression.terms import Terms
+from conformal_stats.shift.result import ShiftedFit, under_shift
 
 
-def carry_out(
-    call: Call, data: pd.DataFrame, scope: Mapping[str, Any], lost: tuple[Any, ...] = ()
-) -> "ConformalFit":
-    """Check a call and fit it, on data that the caller cannot change."""
-    call = call.checked()
-    call = replace(call, **own_copy(call.calibration, call.folds, data.index))
-    return ConformalFit(Fitted(call, data, scope, lost=lost))
-
-
-class ConformalFit(Predictor, kind="fit"):
+class ConformalFit(Terms, Plots, kind="fit"):
     """A fitted learner with its conformity scores. Made by `conformal`, and immutable.
 
     The level belongs to each question, never to the fit.
@@ -48,53 +30,24 @@ class ConformalFit(Predictor, kind="fit"):
     """
 
     def __init__(self, fitted: Fitted) -> None:
-        self._fitted = fitted
+        self._source = Source(fitted)
 
     def __repr__(self) -> str:
         fitted = self._fitted
-        facts = f"{fitted.family.name}, {fitted.method}, {self.nobs:,} rows"
+        facts = f"{fitted.family.name}, {fitted.method.name}, {self.nobs:,} rows"
         return f"<ConformalFit {fitted.formula}: {facts}>"
-
-    def _subjects(self, newdata: Any) -> tuple[Cases, Forecast]:
-        if newdata is None:
-            return self._fitted.scored, self._fitted.forecast(None)
-        return super()._subjects(newdata)
 
     @property
     def nobs(self) -> int:
         """The number of rows used, to fit or to calibrate."""
-        return len(self._fitted.calibration.y)
-
-    @property
-    def params(self) -> pd.Series:
-        """The coefficients, by term and in the user's units. Aliased columns are left out."""
-        fitted = self._fitted
-        learner = fitted.linear("`params`")
-        values = learner.basis.to_coefficients() @ learner.coordinates
-        return pd.Series(values, fitted.names(learner.basis.kept), name="estimate")
+        return len(self._fitted.y)
 
     @property
     def scores(self) -> pd.Series:
         """The conformity scores, indexed by row. For cqr, those of level 0.95."""
         fitted = self._fitted
-        source = fitted.band(miscoverage(0.95)) if fitted.score == "cqr" else fitted.calibration
-        return pd.Series(source.scores, fitted.scored.labels.view(), name="score", copy=True)
-
-    @cached_property
-    def model(self) -> Any:
-        """The learner's statsmodels results, or a copy of the fitted estimator if one was given.
-
-        For split, it has seen only the fitting rows. A least squares model holds the response
-        less any offset.
-        """
-        fitted, method = self._fitted, self._fitted.calibration
-        learner, rows = method.model.learner, fitted.fitting_rows
-        if isinstance(learner, EstimatorFit):
-            return copy.deepcopy(learner.estimator)
-        index, kept = fitted.cases.labels[method.fitting], learner.basis.kept
-        response = pd.Series(method.y[method.fitting], index, name=fitted.response)
-        design = pd.DataFrame(rows.x[:, kept], index, fitted.names(kept))
-        return statsmodels_results(fitted.inference, rows, response, design)
+        scores = fitted.rule.scores(miscoverage(0.95))
+        return pd.Series(scores, fitted.scored.labels.view(), name="score", copy=True)
 
     @public
     def summary(self, level: float = 0.95) -> Summary:
@@ -140,75 +93,7 @@ class ConformalFit(Predictor, kind="fit"):
         >>> fit.update(". ~ . + w", method="split", seed=1)
         <ConformalFit y ~ z + w: gaussian, split, 200 rows>
         """
-        fitted, data = self._fitted, arguments.pop("data", None)
-        lost = fitted.lost if data is None else ()
-        for name in (arguments.get(argument) for argument in ("exposure", "weights", "by")):
-            if isinstance(name, str) and name in lost:
-                raise fitted.lost_column(name)
-        scope = fitted.scope_for(arguments.get("scale"), update=formula, check_lost=data is None)
-        if formula is not None:
-            arguments["formula"] = update_formula(fitted.design.expanded, formula)
-        call = fitted.call.updated(arguments)
-        if data is None:
-            return carry_out(call, fitted.data, scope, lost)
-        data = as_frame(data).copy()
-        for name in {"calibration", "folds"} - arguments.keys():
-            value = carried_over(getattr(call, name), fitted.data.index, data.index, name)
-            call = replace(call, **{name: value})
-        return carry_out(call, data, scope)
-
-    def confidence_distribution(self, term: str) -> Any:
-        """The confidence distribution of a coefficient. It assumes that the model is right.
-
-        Parameters
-        ----------
-        term : str
-            A name in `params`.
-
-        Returns
-        -------
-        frozen scipy distribution
-            Student's t where the family's scale is estimated, and otherwise normal.
-
-        Examples
-        --------
-        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
-        >>> np.round(fit.confidence_distribution("z").interval(0.95), 2)
-        array([2.1, 2.6])
-        """
-        self._fitted.linear("`confidence_distribution`")
-        names, inference = list(self.params.index), self._fitted.inference
-        if term not in names:
-            hint = did_you_mean(term, names) or f" They are {listing(names, most=10)}."
-            raise ConformalError(f"{term!r} is not among the estimated coefficients.{hint}")
-        place = names.index(term)
-        return inference.law(inference.coefficients[place], inference.errors[place])
-
-    @public
-    def plot(
-        self, x: Hashable | None = None, levels: Sequence[float] = (0.5, 0.8, 0.95), ax: Any = None
-    ) -> Any:
-        """Draw the data with nested bands along one predictor.
-
-        Other predictors are held at their median or their commonest level.
-
-        Parameters
-        ----------
-        x : str, optional
-            By default, the first numeric predictor.
-        levels : sequence of float, default (0.5, 0.8, 0.95)
-        ax : Axes, optional
-
-        Returns
-        -------
-        Axes
-
-        Examples
-        --------
-        >>> cs.conformal("y ~ z", cs.designs.linear.draw(200, seed=1)).plot().get_xlabel()
-        'z'
-        """
-        return plot_along(self, x, levels, ax)
+        return ConformalFit(update(self._fitted, formula, arguments))
 
     @public
     def homeostasis(
@@ -283,11 +168,19 @@ class ConformalFit(Predictor, kind="fit"):
         >>> round(fit.under_shift(rho=0.01).inflated_level(0.9), 4)
         0.9371
         """
-        return shift(self._fitted, target, ratio, rho, divergence, debias, seed)
+        return under_shift(
+            self._fitted,
+            target,
+            ratio=ratio,
+            rho=rho,
+            divergence=divergence,
+            debias=debias,
+            seed=seed,
+        )
 
     def _state(self) -> dict[str, Any]:
         return self._fitted.state()
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "ConformalFit":
-        return cls(Fitted.from_state(state))
+        return cls(restore_fitted(state))

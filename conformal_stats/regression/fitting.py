@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.families.family import resolve_family
+from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.core.learners.linear import fit_linear
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.formula import caller_scope, quote
 from conformal_stats.model.call import Call
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import Reader
-from conformal_stats.regression.fit import ConformalFit, carry_out
+from conformal_stats.model.fitted import Fitted, carry_out
+from conformal_stats.model.reader import learn_reader
+from conformal_stats.regression.fit import ConformalFit
 
 
 @public
@@ -32,8 +32,13 @@ def conformal(
     seed: int | np.random.Generator | None = None,
     exposure: Hashable | None = None,
     weights: Hashable | None = None,
+    trials: Hashable | None = None,
+    bounds: tuple[float | None, float | None] | None = None,
     scale: str | None = None,
     by: Hashable | None = None,
+    penalty: str | None = None,
+    cluster: Hashable | None = None,
+    time: Hashable | None = None,
     learner: Any = None,
     n_jobs: int = 1,
 ) -> ConformalFit:
@@ -94,8 +99,24 @@ def conformal(
     1  632.7  493.0  824.3
     """
     call = Call(
-        *(formula, resolve_family(family), method, score, calibration, folds, seed),
-        *(exposure, weights, scale, by, learner, n_jobs),
+        formula=formula,
+        family=resolve_family(family),
+        method=method,
+        score=score,
+        calibration=calibration,
+        folds=folds,
+        seed=seed,
+        exposure=exposure,
+        weights=weights,
+        trials=trials,
+        bounds=bounds,
+        scale=scale,
+        by=by,
+        penalty=penalty,
+        cluster=cluster,
+        time=time,
+        learner=learner,
+        n_jobs=n_jobs,
     )
     if hasattr(formula, "model") and hasattr(formula, "fittedvalues"):
         if data is not None or family != "gaussian" or (exposure, weights) != (None, None):
@@ -108,7 +129,7 @@ def conformal(
         raise ConformalError("This statsmodels model is not fitted yet. Give model.fit().")
     if data is None:
         raise ConformalError("`data` is missing. Give a DataFrame with the formula's columns.")
-    return carry_out(call, as_frame(data).copy(), caller_scope())
+    return ConformalFit(carry_out(call, as_frame(data).copy(), caller_scope()))
 
 
 def _from_statsmodels(result: Any, call: Call) -> ConformalFit:
@@ -139,24 +160,26 @@ def _from_statsmodels(result: Any, call: Call) -> ConformalFit:
         exposure=None if exposure is None else _need_column(used, np.exp(exposure), "exposure"),
         weights=_need_column(used, weights, "weights") if np.any(weights != 1) else None,
     )
-    fit = carry_out(call, data, caller_scope())
-    ours, theirs = _plain_fitted_values(fit._fitted), np.asarray(result.fittedvalues)
+    fitted = carry_out(call, data, caller_scope())
+    ours, theirs = _plain_fitted_values(fitted), np.asarray(result.fittedvalues)
     if len(ours) != len(theirs) or not np.allclose(ours, theirs, 1e-3, 1e-3 * theirs.std()):
         warn(
             f"Fitted again as R would, {formula!r} gives other values than the statsmodels result "
             "has. The cause may be a penalty, data changed since, its event level, a use of ^, or "
             "badly scaled columns. The intervals are those of the new fit."
         )
-    return fit
+    return ConformalFit(fitted)
 
 
 def _plain_fitted_values(fitted: Fitted) -> Floats:
     """Those of the GLM on all complete rows, whatever else the call asks for."""
-    call, learner = fitted.call, fitted.calibration.model.learner
-    if fitted.method != "split" and (call.learner, call.scale, call.by) == (None, None, None):
-        return learner.mean(fitted.cases.rows)
-    plain = Call(call.formula, call.family, exposure=call.exposure, weights=call.weights)
-    _, cases, y = Reader.learn(plain, fitted.data, fitted.reader.constants)
+    call = fitted.call
+    if call.given.keys() <= {"exposure", "weights"}:
+        return fitted.fit.mean(fitted.cases.rows)
+    plain = Call(
+        formula=call.formula, family=call.family, exposure=call.exposure, weights=call.weights
+    )
+    _, cases, y = learn_reader(plain, fitted.data, fitted.reader.constants)
     return fit_linear(cases.rows, y, call.family).mean(cases.rows)
 
 

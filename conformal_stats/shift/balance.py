@@ -1,46 +1,129 @@
-"""Whether weights can make, and did make, the source look like the target."""
+"""Whether the weights make the source look like the target."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.learners.odds import OddsLearner
+from conformal_stats.arrays import Floats, Mask, thinned
+from conformal_stats.errors import listing
+from conformal_stats.formula import quote
+from conformal_stats.model.variables import Variables, encode, telling_columns
+from conformal_stats.shift.reweighting import Reweighting
 
+# A gap is clear if it is over this share of a standard deviation, and this many standard errors.
+_LARGE_GAP = 0.2
 _CLEAR_Z = 4.0
-_OVERLAP_ROWS = 2000
+# Enough rows to see a clear gap.
+_ROWS = 20_000
 
-Moments = tuple[Floats, Floats, Floats, Floats]
+
+class Moments(NamedTuple):
+    """Each column's mean and standard deviation, with the standard errors of the two."""
+
+    mean: Floats
+    sd: Floats
+    mean_se: Floats
+    sd_se: Floats
 
 
 def moments(values: Floats, weights: Floats | None = None) -> Moments:
-    """Each column's mean and standard deviation, then the standard errors of the two."""
     shares = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
     mean = shares @ values
     squares = (values - mean) ** 2
     variance = shares @ squares
-    spread = np.sqrt(variance)
-    variance_error = np.sqrt(shares**2 @ (squares - variance) ** 2)
+    sd = np.sqrt(variance)
+    variance_se = np.sqrt(shares**2 @ (squares - variance) ** 2)
     # A few large weights hide their own noise, so take no less than an equal sample would show.
-    floor = spread * np.sqrt(shares @ shares)
-    mean_error = np.maximum(np.sqrt(shares**2 @ squares), floor)
-    return mean, spread, mean_error, np.maximum(variance_error / (2 * spread + 1e-300), floor / 1.5)
+    least_se = sd * np.sqrt(shares @ shares)
+    return Moments(
+        mean=mean,
+        sd=sd,
+        mean_se=np.maximum(np.sqrt(shares**2 @ squares), least_se),
+        sd_se=np.maximum(variance_se / (2 * sd + 1e-300), least_se / 1.5),
+    )
 
 
 def clear_gaps(ours: Moments, theirs: Moments) -> tuple[Mask, Mask]:
-    """Mark columns whose weighted mean, and whose spread, miss the target's by much, and surely."""
-    size = np.maximum(ours[1], theirs[1])
+    """Mark the columns whose means differ by much and surely, and those whose spreads do."""
+    large = _LARGE_GAP * np.maximum(ours.sd, theirs.sd)
+    mean_noise = _CLEAR_Z * np.hypot(ours.mean_se, theirs.mean_se)
+    sd_noise = _CLEAR_Z * np.hypot(ours.sd_se, theirs.sd_se)
+    return (
+        np.abs(ours.mean - theirs.mean) > np.maximum(large, mean_noise),
+        np.abs(ours.sd - theirs.sd) > np.maximum(large, sd_noise),
+    )
 
-    def gap(moment: int) -> Mask:
-        difference = np.abs(ours[moment] - theirs[moment])
-        noise = np.hypot(ours[moment + 2], theirs[moment + 2])
-        return (difference > 0.2 * size) & (difference > _CLEAR_Z * noise)
 
-    return gap(0), gap(1)
+@dataclass(frozen=True, eq=False)
+class Balance:
+    """The target against the calibration rows, and what the user should be warned of."""
+
+    table: pd.DataFrame | None
+    caution: str | None
 
 
-def share_beyond_overlap(old: Floats, new: Floats, calibration_rows: int, tail: float) -> float:
-    """The share of new rows to which weighting by a logistic ratio would give no bounds."""
-    old, new = (part[:: max(len(part) // _OVERLAP_ROWS, 1)] for part in (old, new))
-    labels = np.arange(len(old) + len(new)) >= len(old)
-    odds = OddsLearner(np.vstack([old, new]), labels).fit(0, np.ones(len(labels), dtype=bool))
-    own, total = odds(new), odds(old).mean() * calibration_rows
-    return float(np.mean(own > tail * (total + own)))
+def check_balance(source: Reweighting) -> Balance:
+    caution = _poor_overlap(source)
+    cases = source.target_cases
+    if cases is None or len(cases.rows) == 0:
+        return Balance(None, caution)
+    fitted = source.fitted
+    target = source.shift.target
+    old = fitted.scored_positions
+    new = np.flatnonzero(cases.complete)
+    kept_old = thinned(len(old), _ROWS)
+    names = telling_columns(fitted, target, source.ratio_features.columns)
+    samples = (fitted.frame, old[kept_old]), (target, new[thinned(len(new), _ROWS)])
+    variables = encode(fitted, names, *samples)
+    ratios = source.relative_ratios()[kept_old] + 1e-300
+    old_values, new_values = np.split(variables.values, [len(ratios)])
+    found = {
+        "target": moments(new_values),
+        "source": moments(old_values),
+        "weighted": moments(old_values, ratios),
+    }
+    means = {f"{sample}_mean": each.mean for sample, each in found.items()}
+    spreads = {f"{sample}_sd": each.sd for sample, each in found.items()}
+    table = pd.DataFrame(means | spreads, variables.labels)
+    mean_gaps, sd_gaps = clear_gaps(found["weighted"], found["target"])
+    return Balance(table, caution or _remaining_gaps(source, variables, mean_gaps, sd_gaps))
+
+
+def _poor_overlap(source: Reweighting) -> str | None:
+    rows = len(source.fitted.calibration.scored)
+    is_poor = source.effective_size < min(rows / 10, 100)
+    cases = source.target_cases
+    if cases is not None and len(cases.rows) > 0:
+        is_poor = is_poor or np.median(source.relative_ratios(cases)) > max(rows / 20, 10)
+    if not is_poor:
+        return None
+    return (
+        f"The source overlaps the target poorly: its {rows:,} calibration rows are worth "
+        f"{source.effective_size:.1f} once weighted. Expect wide or unbounded intervals. Only "
+        "responses from rows like the target's can mend that."
+    )
+
+
+def _remaining_gaps(
+    source: Reweighting, variables: Variables, mean_gaps: Mask, sd_gaps: Mask
+) -> str | None:
+    """Name what the weights leave unbalanced, with a formula for the ratio that may mend it."""
+    design = source.fitted.design
+    sd_gaps = sd_gaps & variables.numeric
+    moved = [variables.names[owner] for owner in np.unique(variables.owners[mean_gaps | sd_gaps])]
+    if not moved:
+        return None
+    used = [*design.predictors, *source.ratio_features.columns]
+    terms = [quote(name) for name in dict.fromkeys([*used, *moved])]
+    for owner, mean_is_off, sd_is_off in zip(variables.owners, mean_gaps, sd_gaps, strict=True):
+        name = variables.names[owner]
+        if sd_is_off:
+            terms.append(f"I({quote(name)}^2)")
+        elif mean_is_off and name in design.numeric_predictors:
+            terms.append(f"ns({quote(name)}, df=4)")
+    return (
+        f"After weighting, the source still differs clearly from the target in "
+        f"{listing(moved)}, so coverage may be off. Try ratio={'~ ' + ' + '.join(terms)!r}."
+    )

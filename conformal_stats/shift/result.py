@@ -1,32 +1,26 @@
 """A fit that stays valid when the population shifts."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from conformal_stats.core.coverage import widths
-from conformal_stats.core.ranks import miscoverage, rows_needed
-from conformal_stats.core.rules.robust import Ball, RobustForecast, bisect
-from conformal_stats.core.scores.model import MAIN
+from conformal_stats.core.ranks import miscoverage
+from conformal_stats.core.rules.robust import Ball
 from conformal_stats.data.frames import as_frame
-from conformal_stats.display.diagnostics import draw_weights
-from conformal_stats.display.summary import Summary, percent
+from conformal_stats.display.shift import draw_weights
+from conformal_stats.display.summary import Summary
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.model.call import resolve_seed
-from conformal_stats.model.features import own_choice
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import Cases
+from conformal_stats.model.fitted import Fitted, restore_fitted
+from conformal_stats.model.odds import own_choice
 from conformal_stats.prediction.intervals import check_interval
 from conformal_stats.prediction.predictor import Predictor
 from conformal_stats.prediction.tables import PlottedTable
-from conformal_stats.shift import summary as shift_summary
-from conformal_stats.shift.reweighting import Reweighting
+from conformal_stats.shift.balance import Balance, check_balance
+from conformal_stats.shift.radius import RADII, costs, least_radius
+from conformal_stats.shift.reweighting import Reweighting, Shift
+from conformal_stats.shift.summary import summarise
 from conformal_stats.storage.packing import (
     pack_constants,
     pack_frame,
@@ -34,32 +28,40 @@ from conformal_stats.storage.packing import (
     unpack_frame,
 )
 
-_RADII = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1)
 
-
-def shift(
-    fitted: Fitted, target: Any, ratio: Any, rho: float, divergence: Any, debias: Any, seed: Any
+def under_shift(
+    fitted: Fitted, target: Any, *, ratio: Any, rho: float, divergence: Any, debias: Any, seed: Any
 ) -> "ShiftedFit":
-    fitted.call.refuse_cqr("`under_shift`")
-    if fitted.method != "split" or fitted.call.by is not None:
-        changes = ['method="split", seed=1'] * (fitted.method != "split")
-        changes += ["by=None"] * (fitted.call.by is not None)
+    """Check the arguments of `ConformalFit.under_shift`, and reweight the fit."""
+    fitted.check_question("`under_shift`")
+    changes = []
+    if not fitted.method.has_one_model:
+        changes.append('method="split", seed=1')
+    if fitted.call.by is not None:
+        changes.append("by=None")
+    if changes:
         raise ConformalError(
             "under_shift needs a split fit without `by`. "
             f"Use fit.update({', '.join(changes)}).under_shift(...)."
         )
     if not isinstance(debias, bool | str):
         raise ConformalError(f"debias={debias!r} is not valid. Give True, or a one-sided formula.")
-    ball, ratio = Ball.of(divergence, rho), own_choice(ratio, "ratio")
-    frame = None if target is None else as_frame(target, "target").copy()
-    seed = resolve_seed(fitted.call.seed if seed is None else seed)
-    scope = fitted.scope_for(ratio, debias)
-    result = ShiftedFit(
-        Reweighting(fitted, frame, ratio, debias, seed, scope, {}), ball, divergence
+    shift = Shift(
+        target=None if target is None else as_frame(target, "target").copy(),
+        ratio=own_choice(ratio, "ratio"),
+        rho=rho,
+        divergence=divergence,
+        debias=debias,
+        seed=resolve_seed(fitted.call.seed if seed is None else seed),
     )
-    for message in result._balance.cautions:
-        warn(message)
-    return result
+    source = Reweighting(fitted, shift, fitted.scope.for_formulas(ratio, debias), drawn={})
+    return ShiftedFit(source, _warned(check_balance(source)))
+
+
+def _warned(balance: Balance) -> Balance:
+    if balance.caution is not None:
+        warn(balance.caution)
+    return balance
 
 
 class ShiftedFit(Predictor, kind="shifted fit"):
@@ -74,44 +76,21 @@ class ShiftedFit(Predictor, kind="shifted fit"):
     <ShiftedFit y ~ z: WRCP, rho 0.01, effective size 222>
     """
 
-    def __init__(self, weights: Reweighting, ball: Ball, divergence: Any) -> None:
-        self._weights, self._fitted = weights, weights.fitted
-        self._ball, self._divergence = ball, divergence
+    _source: Reweighting
 
-    @property
-    def _name(self) -> str:
-        weighted = self._weights.known or self._weights.estimated
-        debiased = "D-" if self._weights.debias else ""
-        return f"{debiased}{'W' * weighted}{'R' * (self._ball.rho > 0)}CP"
+    def __init__(self, source: Reweighting, balance: Balance | None = None) -> None:
+        self._source = source
+        self._balance = balance
 
     def __repr__(self) -> str:
-        facts = f"{self._name}, rho {self._ball.rho:g}, effective size {self.effective_size:,.0f}"
+        source = self._source
+        facts = f"{source.name}, rho {source.ball.rho:g}, effective size {self.effective_size:,.0f}"
         return f"<ShiftedFit {self._fitted.formula}: {facts}>"
-
-    def _default_frame(self) -> pd.DataFrame:
-        target = self._weights.target
-        return super()._default_frame() if target is None else target
-
-    def _read(self, frame: pd.DataFrame) -> Cases:
-        own = self._weights.target_cases if frame is self._weights.target else None
-        return self._weights.read(frame) if own is None else own
-
-    def _forecast(self, cases: Cases) -> RobustForecast:
-        atoms, support = self._weights.atoms(cases), self._fitted.calibration.support
-        return RobustForecast(atoms, support, self._fitted.family.is_binomial, self._ball)
-
-    @property
-    def _has_distribution(self) -> bool:
-        return not self._weights.debias
-
-    @cached_property
-    def _balance(self) -> shift_summary.Balance:
-        return shift_summary.Balance(self._weights)
 
     @property
     def effective_size(self) -> float:
         """How many equally weighted calibration rows these are worth: (Σw)²/Σw²."""
-        return self._weights.pools[MAIN].effective_size
+        return self._source.effective_size
 
     @property
     def covariate_divergence(self) -> float:
@@ -120,10 +99,7 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         It is the out-of-fold mean of log w over the target, and at least 0. Without a target,
         it is the mean of w log w over the calibration rows.
         """
-        target = self._weights.target_cases
-        ratios = self._weights.relative(target)
-        logs = np.log(np.maximum(ratios, 1e-300))
-        return max(float(np.mean(logs * ratios if target is None else logs)), 0.0)
+        return self._source.covariate_divergence
 
     def inflated_level(self, level: float = 0.95) -> float:
         """The level at which to build an interval, so that `level` survives a shift of `rho`.
@@ -142,7 +118,7 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         >>> round(fit.under_shift(rho=0.03, divergence="tv").inflated_level(0.9), 6)
         0.93
         """
-        return float(1 - self._ball.working_alpha(miscoverage(level)))
+        return float(1 - self._source.ball.working_alpha(miscoverage(level)))
 
     @public
     def summary(self, level: float = 0.95) -> Summary:
@@ -170,9 +146,8 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         source_sd      0.66
         weighted_sd    0.69
         """
-        for message in self._balance.cautions:
-            warn(message)
-        return shift_summary.summarise(self, miscoverage(level))
+        balance = _warned(self._balance or check_balance(self._source))
+        return summarise(self._source, balance, miscoverage(level))
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the ratios in the source and the target, and how far a few rows hold the weight.
@@ -191,9 +166,11 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         >>> fit.under_shift(ratio=lambda rows: np.exp(rows["z"])).plot()[0].get_title()
         'Overlap'
         """
-        weights, target = self._weights, self._weights.target_cases
-        ratios = weights.relative(target) if target is not None and len(target.rows) else None
-        return draw_weights(weights.relative(), ratios, self.effective_size, ax)
+        source = self._source
+        target = source.target_cases
+        has_target = target is not None and len(target.rows) > 0
+        in_target = source.relative_ratios(target) if has_target else None
+        return draw_weights(source.relative_ratios(), in_target, self.effective_size, ax)
 
     @public
     def sensitivity(
@@ -231,18 +208,14 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         0.01            0.94   6.88        0.0
         0.20            0.99    inf        1.0
         """
-        alpha, (cases, forecast) = miscoverage(level), self._subjects(newdata)
+        alpha = miscoverage(level)
+        cases, forecast = self._subjects(newdata)
         if len(cases.rows) == 0:
             raise ConformalError("`newdata` has no complete rows. Give at least one.")
-        lines, kind = {}, check_interval(self._fitted.reader, interval) or forecast.usual_kind
-        for radius in _RADII if rho is None else np.atleast_1d(rho).tolist():
-            working = Ball.of(self._divergence, radius).working_alpha(alpha)
-            bounds = forecast.interval_at(working, kind)
-            width = np.median(widths(bounds.lower, bounds.upper, self._fitted.family.discrete))
-            lines[float(radius)] = float(1 - working), width, bounds.unbounded.mean()
-        columns = ["inflated_level", "width", "unbounded"]
-        table = pd.DataFrame.from_dict(lines, "index", columns=columns).rename_axis("rho")
-        return PlottedTable.at_level(table, level)
+        kind = check_interval(forecast, interval) or forecast.usual_kind
+        radii = RADII if rho is None else np.atleast_1d(rho).tolist()
+        balls = [Ball.of(self._source.shift.divergence, radius) for radius in radii]
+        return PlottedTable.at_level(costs(forecast, balls, alpha, kind), level)
 
     @public
     def required_rho(
@@ -274,62 +247,44 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         >>> round(fit.under_shift().required_rho(drifted, level=0.9), 3)
         0.021
         """
-        alpha, reader = miscoverage(level), self._fitted.reader
-        frame, kind = as_frame(labelled, "labelled"), check_interval(reader, interval)
-        cases, y = reader.read_labelled(frame, self._read(frame))
-        needed = math.ceil((1 - alpha) * (len(y) + 1))
-        if needed > len(y):
-            raise ConformalError(
-                f"Level {percent(level)} needs {rows_needed(alpha):,} labelled rows, and "
-                f"`labelled` has {len(y):,}. Add rows, or lower the level."
-            )
-        forecast = self._forecast(cases)
-
-        def covers(working: Fraction | float) -> bool:
-            return bool(forecast.interval_at(working, kind).covers(y).sum() >= needed)
-
-        rho = 0.0
-        if not covers(alpha):
-            working = bisect(lambda a: np.asarray(covers(float(a))), 0.0, float(alpha), 36)[0]
-            rho = float(self._ball.distance(float(alpha), working * (1 - 1e-8)))
-        final = replace(self._ball, rho=rho).working_alpha(alpha)
-        if (unbounded := forecast.interval_at(final, kind).unbounded).any():
-            warn(
-                f"At rho={rho:.4g}, {percent(unbounded.mean(), 3)} of these sets are unbounded, so "
-                "they cover by saying nothing. More calibration rows, or a refit, would help."
-            )
-        return rho
+        alpha = miscoverage(level)
+        frame = as_frame(labelled, "labelled")
+        cases, y = self._fitted.reader.read_labelled(frame, self._source.read(frame))
+        forecast = self._source.forecast(cases)
+        kind = check_interval(forecast, interval)
+        return least_radius(forecast, y, self._source.ball, alpha, kind)
 
     def _state(self) -> dict[str, Any]:
-        weights, target = self._weights, self._weights.target
-        ratio, scores = weights.ratio_features, weights.score_features
-        also = (*ratio.columns, *scores.columns)
+        source = self._source
+        shift = source.shift
+        also = (*source.ratio_features.columns, *source.score_features.columns)
+        target = shift.target
         # A function may read any column.
-        if target is not None and not weights.known:
-            target = target[
-                [name for name in target if name in (*self._fitted.reader.columns, *also)]
-            ]
+        if target is not None and not source.is_known:
+            used = {*self._fitted.reader.columns, *also}
+            target = target[[name for name in target if name in used]]
+        constants = source.ratio_features.constants | source.score_features.constants
         return {
             "fit": self._fitted.state(also),
             "target": None if target is None else pack_frame(target),
-            "ratio": ratio.stored(weights.ratio),
-            "debias": scores.stored(weights.debias),
-            "constants": pack_constants(ratio.constants | scores.constants),
-            "rho": self._ball.rho,
-            "divergence": self._divergence,
-            "seed": weights.seed,
-            "drawn": weights.drawn,
+            "ratio": source.ratio_features.stored(shift.ratio),
+            "debias": source.score_features.stored(shift.debias),
+            "constants": pack_constants(constants),
+            "rho": source.ball.rho,
+            "divergence": shift.divergence,
+            "seed": shift.seed,
+            "drawn": source.drawn,
         }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "ShiftedFit":
-        weights = Reweighting(
-            Fitted.from_state(state["fit"]),
-            None if state["target"] is None else unpack_frame(state["target"]),
-            state["ratio"],
-            state["debias"],
-            state["seed"],
-            unpack_constants(state["constants"]),
-            state["drawn"],
+        shift = Shift(
+            target=None if state["target"] is None else unpack_frame(state["target"]),
+            ratio=state["ratio"],
+            rho=state["rho"],
+            divergence=state["divergence"],
+            debias=state["debias"],
+            seed=state["seed"],
         )
-        return cls(weights, Ball.of(state["divergence"], state["rho"]), state["divergence"])
+        scope = unpack_constants(state["constants"])
+        return cls(Reweighting(restore_fitted(state["fit"]), shift, scope, state["drawn"]))

@@ -1,7 +1,7 @@
-"""A split fit's scores, reweighted for a target: known or cross-fitted ratios, and debiasing."""
+"""A fit's scores, reweighted for a target: known or cross-fitted ratios, and debiasing."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,113 +9,159 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.blocks import members, progress
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
-from conformal_stats.core.atoms.weighted import WeightedAtoms, WeightedPool
-from conformal_stats.core.learners.odds import OddsLearner
-from conformal_stats.core.methods.cv import CrossValidation
-from conformal_stats.core.rules.debiased import DebiasedAtoms, Debiasing, ScoreModel
-from conformal_stats.core.scores.model import MAIN
+from conformal_stats.core.atoms.pool import Weights
+from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.learners.base import MAIN
+from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.methods.cv import FoldCalibration
+from conformal_stats.core.rule import Rule
+from conformal_stats.core.rules.debiased import DebiasedRule, Debiasing, ScoreModel
+from conformal_stats.core.rules.robust import Ball, RobustRule
+from conformal_stats.core.scores.base import Plan
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.features import Features, KnownRows, classifier_of, is_function
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.features import Features, KnownRows
 from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import Cases
+from conformal_stats.model.odds import KnownOdds, LearnedOdds, Odds, is_function
+from conformal_stats.model.source import Source
 
-FOLDS, FEWEST_TARGET_ROWS = 5, 10
+FOLDS = 5
+FEWEST_TARGET_ROWS = 10
 
 
-class Reweighting:
-    """`drawn` holds what came of chance, or of the user's function or classifier.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shift:
+    """The arguments of `under_shift`."""
 
-    Entries that it starts with are used as they are, which is how a stored fit is loaded.
+    target: pd.DataFrame | None
+    ratio: Any
+    rho: float
+    divergence: Any
+    debias: bool | str
+    seed: int
+
+
+class Reweighting(Source):
+    """The source of a shifted fit's predictions.
+
+    `drawn` holds what came of chance, or of the user's function or classifier. Entries that it
+    starts with are used as they are, which is how a stored fit is loaded.
     """
 
-    def __init__(
-        self,
-        fitted: Fitted,
-        target: pd.DataFrame | None,
-        ratio: Any,
-        debias: bool | str,
-        seed: int,
-        scope: Mapping[str, Any],
-        drawn: dict[str, Any],
-    ) -> None:
-        self.fitted, self.target, self.ratio, self.debias = fitted, target, ratio, debias
-        self.seed, self.drawn, method = seed, drawn, fitted.calibration
-        self.known = is_function(ratio)
-        self.estimated = not self.known and target is not None
-        if target is None and (debias or not (self.known or ratio is None)):
-            raise ConformalError(
-                f"`{'debias' if debias else 'ratio'}` has to be learned from `target`, which is "
-                "missing. Give the predictors of some rows from the target population."
-            )
-        source = fitted.frame, fitted.cases
-        self.ratio_features = Features(ratio, "ratio", fitted.reader, source, scope)
-        self.score_features = Features(debias, "debias", fitted.reader, source, scope)
-        if self.estimated or debias:
-            self._know_target()
-        if debias:
-            self._model_scores()
-        if self.estimated:
-            ratios = self._estimate(classifier_of(ratio))
-        elif self.known:
-            if "source" not in drawn:
-                drawn["source"] = self._source_ratios()
-            ratios = {MAIN: drawn["source"]}
-        else:
-            ratios = {MAIN: np.ones(len(method.scored))}
-        self.pools = {key: WeightedPool(method.pool, values) for key, values in ratios.items()}
+    has_held_out = False
+    # The calibration rows' ratios, by the key of the version of the odds that gave them.
+    weights: dict[int, Weights]
 
-    def _featured(self, frame: pd.DataFrame) -> Cases:
-        cases = self.fitted.reader.read(frame)
-        if self.estimated:
-            cases, values = self.ratio_features.read(frame, cases)
-            cases = cases.with_extras(ratio_x=values)
-        if self.debias:
-            cases, values = self.score_features.read(frame, cases)
+    def __init__(
+        self, fitted: Fitted, shift: Shift, scope: Mapping[str, Any], drawn: dict[str, Any]
+    ) -> None:
+        super().__init__(fitted)
+        self.shift = shift
+        self.drawn = drawn
+        self.default_frame = shift.target
+        self.ball = Ball.of(shift.divergence, shift.rho)
+        self.is_known = is_function(shift.ratio)
+        self.is_estimated = not self.is_known and shift.target is not None
+        self._check_target()
+        self.ratio_features = self._features(shift.ratio, "ratio", scope)
+        self.score_features = self._features(shift.debias, "debias", scope)
+        self.odds: Odds = KnownOdds(self._known_ratios)
+        if self.is_estimated:
+            self.odds = LearnedOdds(self.ratio_features, shift.ratio)
+        if self.is_estimated or shift.debias:
+            self._know_target()
+        if shift.debias:
+            self._model_scores()
+        if isinstance(self.odds, LearnedOdds):
+            self.weights = self._estimated_weights(self.odds)
+        else:
+            self.weights = {MAIN: Weights(self._source_ratios())}
+
+    def _check_target(self) -> None:
+        shift = self.shift
+        learns_ratio = not (self.is_known or shift.ratio is None)
+        if shift.target is None and (shift.debias or learns_ratio):
+            raise ConformalError(
+                f"`{'debias' if shift.debias else 'ratio'}` has to be learned from `target`, which "
+                "is missing. Give the predictors of some rows from the target population."
+            )
+
+    def _features(self, choice: Any, argument: str, scope: Mapping[str, Any]) -> Features:
+        return Features(
+            choice if isinstance(choice, str) else None,
+            argument,
+            main=self.fitted.design,
+            frame=self.fitted.frame,
+            cases=self.fitted.cases,
+            scope=scope,
+        )
+
+    def _read_inputs(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        """Read rows with what their ratio, and the model of their scores, follow from."""
+        cases, inputs = self.odds.read(frame, self.fitted.reader.read(frame, unseen), unseen)
+        cases = cases.with_extras(odds_inputs=inputs)
+        if self.shift.debias:
+            cases, values = self.score_features.read(frame, cases, unseen)
             cases = cases.with_extras(score_x=values)
         return cases
 
+    @cached_property
+    def _target_inputs(self) -> Cases:
+        return self._read_inputs(self.shift.target)
+
     def _know_target(self) -> None:
-        self._target_cases = self._featured(self.target)
-        self.own_rows = KnownRows(self._target_cases)
+        self.own_rows = KnownRows(self._target_inputs)
         if len(self.own_rows) < FEWEST_TARGET_ROWS:
             raise ConformalError(
                 f"`target` has {len(self.own_rows)} distinct complete rows, too few to learn from. "
                 f"Give at least {FEWEST_TARGET_ROWS}, or a known `ratio` without `debias`."
             )
-        shuffled = np.random.default_rng(self.seed).permutation(len(self.own_rows))
-        self.folds = self.drawn.setdefault("folds", shuffled % FOLDS)
+        self.target_folds = self.drawn.setdefault("folds", self._draw_folds(len(self.own_rows)))
 
-    def _estimate(self, classifier: Any) -> dict[int, Floats]:
+    def _draw_folds(self, count: int) -> Ints:
+        return np.random.default_rng(self.shift.seed).permutation(count) % FOLDS
+
+    def _estimated_weights(self, odds: LearnedOdds) -> dict[int, Weights]:
         """Learn the odds from the fitting rows, once without each fold of the target."""
-        method, source = self.fitted.calibration, self.ratio_features.values
-        x = np.vstack([source[method.fitting], self._target_cases.extras["ratio_x"]])
-        folds = np.append(np.full(len(method.fitting), FOLDS), self.folds[self.own_rows.codes])
-        trained = self.drawn.setdefault("classifiers", {})
-        learner = OddsLearner(x, folds < FOLDS, classifier, self.seed, trained)
-        keys = progress(range(MAIN, FOLDS), FOLDS + 1, "Learning ratios")
-        self.odds = {key: learner.fit(key, folds != key) for key in keys}
-        scored = source[method.scored]
-        return {key: odds(scored) for key, odds in self.odds.items()}
+        calibration = self.fitted.calibration
+        source = self.ratio_features.values
+        x = np.vstack([source[calibration.fitting], self._target_inputs.extras["odds_inputs"]])
+        is_target = np.arange(len(x)) >= len(calibration.fitting)
+        folds = np.full(len(x), FOLDS)
+        folds[is_target] = self.target_folds[self.own_rows.codes]
+        subsets = {key: folds != key for key in range(MAIN, FOLDS)}
+        odds.learn(x, is_target, subsets, self.shift.seed, self.drawn.setdefault("classifiers", {}))
+        scored = source[calibration.scored]
+        return {key: Weights(odds.at(key, scored)) for key in subsets}
 
     def _model_scores(self) -> None:
-        method, values = self.fitted.calibration, self.score_features.values
+        calibration = self.fitted.calibration
         if "scores" not in self.drawn:
-            folds = np.random.default_rng(self.seed).permutation(len(method.fitting)) % FOLDS
-            if len(folds) < 2 * FOLDS:
-                raise ConformalError(f"`debias` needs {2 * FOLDS} fitting rows or more. Add rows.")
-            plan, y = replace(method.plan, trained={}), method.y[method.fitting]
-            self.drawn["scores"] = CrossValidation(plan, self.fitted.fitting_rows, y, folds).scores
-        self.score_model = ScoreModel(values[method.fitting], self.drawn["scores"])
-        laws = (values[method.scored], self._target_cases.extras["score_x"])
-        self.debiasing = Debiasing(*map(self.score_model.at, laws))
+            self.drawn["scores"] = self._cross_validated_scores()
+        values = self.score_features.values
+        self.score_model = ScoreModel(values[calibration.fitting], self.drawn["scores"])
+        self.debiasing = Debiasing(
+            source=self.score_model.at(values[calibration.scored]),
+            target=self.score_model.at(self._target_inputs.extras["score_x"]),
+        )
+
+    def _cross_validated_scores(self) -> Floats:
+        fitting = self.fitted.fitting
+        if len(fitting.y) < 2 * FOLDS:
+            raise ConformalError(f"`debias` needs {2 * FOLDS} fitting rows or more. Add rows.")
+        plan = Plan(self.fitted.learner.afresh(), self.fitted.score)
+        folds = self._draw_folds(len(fitting.y))
+        return FoldCalibration(plan, fitting.rows, fitting.y, folds).scores
 
     def _known_ratios(self, frame: pd.DataFrame) -> Floats:
-        ratios = self.fitted.evaluate(self.ratio, frame, "ratio")
-        if (wrong := (ratios < 0) | np.isinf(ratios)).any():
+        if not self.is_known:
+            return np.ones(len(frame))
+        ratios = self.fitted.scope.evaluate(self.shift.ratio, frame, "ratio")
+        wrong = (ratios < 0) | np.isinf(ratios)
+        if wrong.any():
             raise ConformalError(
                 f"`ratio` is negative or infinite in {name_rows(frame.index, wrong)}. "
                 "Return density ratios, not their logs."
@@ -123,8 +169,12 @@ class Reweighting:
         return ratios
 
     def _source_ratios(self) -> Floats:
+        if not self.is_known:
+            return np.ones(len(self.fitted.calibration.scored))
+        if "source" in self.drawn:
+            return self.drawn["source"]
         frame = self.fitted.frame.take(self.fitted.scored_positions)
-        ratios = self._known_ratios(frame)
+        ratios = self.drawn["source"] = self._known_ratios(frame)
         if np.isnan(ratios).any():
             raise ConformalError(
                 f"`ratio` is missing for the calibration {name_rows(frame.index, np.isnan(ratios))}"
@@ -136,45 +186,79 @@ class Reweighting:
 
     @cached_property
     def target_cases(self) -> Cases | None:
-        return None if self.target is None else self.read(self.target)
+        return None if self.shift.target is None else self._with_ratios(self._target_inputs)
 
-    def read(self, frame: pd.DataFrame) -> Cases:
-        """Read new rows, each with its `ratio` and the `fold` whose weights it is ranked by."""
-        learned = self.estimated or self.debias
-        cases = self._target_cases if learned and frame is self.target else self._featured(frame)
-        if self.known:
-            ratios = self._known_ratios(frame)
-            cases = cases.narrowed(~np.isnan(ratios))
-        size = len(cases.rows)
-        own = self.own_rows.find(cases) if learned else np.full(size, -1)
-        extras = {"ratio": ratios[cases.complete] if self.known else np.ones(size)}
-        if self.estimated:
-            extras["fold"] = np.append(self.folds, MAIN)[own]
-            for key, rows in members(extras["fold"]):
-                extras["ratio"][rows] = self.odds[key](cases.extras["ratio_x"][rows])
-        if self.debias:
-            extras |= {"in_target": own >= 0, "score_x": cases.extras["score_x"]}
+    def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        if frame is self.shift.target and self.target_cases is not None:
+            return self.target_cases
+        return self._with_ratios(self._read_inputs(frame, unseen))
+
+    def _with_ratios(self, cases: Cases) -> Cases:
+        """Give each row its `ratio` and, if that is learned, the `fold` whose weights rank it."""
+        inputs = cases.extras["odds_inputs"]
+        extras = {"ratio": inputs}
+        if self.is_estimated or self.shift.debias:
+            own_codes = self.own_rows.find(cases)
+        if self.is_estimated:
+            extras["fold"] = np.append(self.target_folds, MAIN)[own_codes]
+            extras["ratio"] = self.odds.by_key(extras["fold"], inputs)
+        if self.shift.debias:
+            extras["in_target"] = own_codes >= 0
+            extras["score_x"] = cases.extras["score_x"]
         return replace(cases, extras=extras)
 
-    def atoms(self, cases: Cases) -> Atoms:
-        centre, unit = self.fitted.calibration.model.locate(cases.rows)
-        extras = cases.extras
+    def forecast(self, cases: Cases) -> Forecast:
+        rows = cases.rows
+        ratios = cases.extras["ratio"]
 
-        def make(key: int, rows: Ints | slice) -> Atoms:
-            plain = centre[rows], unit[rows], self.pools[key], extras["ratio"][rows]
-            if not self.debias:
-                return WeightedAtoms(*plain)
-            laws = self.score_model.at(extras["score_x"][rows])
-            return DebiasedAtoms(plain, self.debiasing, laws, extras["in_target"][rows])
+        def atoms_of(calibration: Calibration) -> Atoms:
+            def in_fold(key: int, picks: Ints) -> Atoms:
+                weights = self.weights[key]
+                return calibration.weighted_atoms(rows.take(picks), weights, ratios[picks])
 
-        return GroupedAtoms(extras["fold"], make) if self.estimated else make(MAIN, slice(None))
+            if self.is_estimated:
+                return GroupedAtoms(cases.extras["fold"], in_fold)
+            return calibration.weighted_atoms(rows, self.weights[MAIN], ratios)
 
-    def relative(self, cases: Cases | None = None) -> Floats:
+        return self.fitted.calibration.forecast(rows, self._rule(cases), atoms_of)
+
+    def require_distribution(self, asked: str) -> None:
+        if self.shift.debias:
+            raise ConformalError(DebiasedRule.intervals_only.format(asked=asked))
+
+    def _rule(self, cases: Cases) -> Rule:
+        if not self.shift.debias:
+            return RobustRule(self.ball)
+        laws = self.score_model.at(cases.extras["score_x"])
+        return DebiasedRule(self.ball, self.debiasing, laws, cases.extras["in_target"])
+
+    @property
+    def name(self) -> str:
+        """The method's name in Ai and Ren (2024)."""
+        name = "CP"
+        if self.ball.rho > 0:
+            name = "R" + name
+        if self.is_known or self.is_estimated:
+            name = "W" + name
+        return "D-" + name if self.shift.debias else name
+
+    @property
+    def effective_size(self) -> float:
+        return self.weights[MAIN].effective_size
+
+    def relative_ratios(self, cases: Cases | None = None) -> Floats:
         """The ratios of some cases, or of the calibration rows, with mean 1 in the source."""
         if cases is None:
-            masses = self.pools[MAIN].masses
-            return masses / (masses.mean() or 1.0)
+            values = self.weights[MAIN].values
+            return values / (values.mean() or 1.0)
         means = np.ones(FOLDS + 1)
-        for key, pool in self.pools.items():
-            means[key] = pool.scale * pool.masses.mean() or 1.0
+        for key, weights in self.weights.items():
+            means[key] = weights.scale * weights.values.mean() or 1.0
         return cases.extras["ratio"] / means[cases.extras.get("fold", MAIN)]
+
+    @property
+    def covariate_divergence(self) -> float:
+        ratios = self.relative_ratios(self.target_cases)
+        logs = np.log(np.maximum(ratios, 1e-300))
+        terms = logs * ratios if self.target_cases is None else logs
+        return max(float(terms.mean()), 0.0)

@@ -4,12 +4,14 @@ A pickle names `restore` and nothing else in this package, so that name must nev
 hold builtins, numpy arrays, other stored results, and the user's own functions and estimators.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from conformal_stats.errors import ConformalError, held_warnings
 
 FORMAT = 1
-KINDS: dict[str, Any] = {}
+# How to rebuild each kind of result from its state.
+KINDS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
 def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
@@ -21,7 +23,7 @@ def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
         )
     # Its warnings were given when it was first made.
     with held_warnings():
-        return KINDS[kind]._from_state(state)
+        return KINDS[kind](state)
 
 
 class Stored:
@@ -31,7 +33,8 @@ class Stored:
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
-            cls._kind, KINDS[kind] = kind, cls
+            cls._kind = kind
+            KINDS[kind] = cls._from_state
 
     def _state(self) -> dict[str, Any]:
         raise NotImplementedError

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.blocks import progress
-from conformal_stats.core.coverage import widths
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.data.frames import as_frame
@@ -19,11 +18,14 @@ from conformal_stats.display.summary import Summary, Table, number, percent
 from conformal_stats.errors import ConformalError, check_choice, held_warnings, public, warn
 from conformal_stats.formula import caller_scope
 from conformal_stats.model.call import Call, check_jobs, resolve_seed
+from conformal_stats.model.fitted import carry_out
+from conformal_stats.model.source import source_of
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.predictor import Predictor
-from conformal_stats.regression.fit import carry_out
+from conformal_stats.regression.fit import ConformalFit
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
+from conformal_stats.workers import in_parallel
 
 _RESULTS = ["seed", "scenario", "model", "coverage", "width"]
 _FAILURES = ["seed", "model", "error"]
@@ -74,8 +76,6 @@ def coverage_study(
     0      iid  no w      0.95  0.01   6.32
     1  shifted  no w      0.75  0.01   6.32
     """
-    from joblib import Parallel, delayed
-
     miscoverage(level)
     check_jobs(n_jobs)
     if interval is not None:
@@ -89,7 +89,7 @@ def coverage_study(
     seed, models = resolve_seed(seed), {name: _settled(name, m) for name, m in models.items()}
     replicate = _Replicate(sampler, models, _names_used(models), level, interval, response)
     seeds = np.random.SeedSequence(seed).generate_state(reps, np.uint64) >> np.uint64(1)
-    runs = Parallel(n_jobs, return_as="generator")(delayed(replicate)(int(s)) for s in seeds)
+    runs = in_parallel(replicate, [(int(seed),) for seed in seeds], n_jobs)
     results, failures, messages = [], [], {}
     for lines, errors, cautions in progress(runs, reps, "Replicates"):
         results += lines
@@ -113,7 +113,7 @@ def coverage_study(
 def _settled(name: Any, model: Any) -> Any:
     arguments = {"formula": model} if isinstance(model, str) else model
     if isinstance(arguments, Mapping) and "formula" in arguments:
-        return Call("", FAMILIES["gaussian"]).updated(dict(arguments))
+        return Call(formula="", family=FAMILIES["gaussian"]).updated(dict(arguments))
     if callable(model):
         return model
     raise ConformalError(
@@ -124,7 +124,7 @@ def _settled(name: Any, model: Any) -> Any:
 def _names_used(models: Mapping[Any, Any]) -> dict[str, Any]:
     """The caller's objects that the formulas may name, since workers cannot see the caller."""
     given = (model for model in models.values() if not callable(model))
-    text = " ".join(f"{model.formula} {model.scale}" for model in given)
+    text = " ".join(f"{model.formula} {model.scale} {model.by}" for model in given)
     scope = caller_scope()
     return {name: scope[name] for name in re.findall(r"\w+", text) if name in scope}
 
@@ -171,20 +171,20 @@ class _Replicate:
             fit = model(data.copy(), predictors, _stream(seed))
             if not isinstance(fit, Predictor):
                 raise ConformalError(f"The model returned a {type(fit).__name__}, and not a fit.")
-            responses = list(fit._fitted.design.response_columns)
+            responses = list(source_of(fit).fitted.design.response_columns)
             return fit if responses == hidden else call(new, responses)
 
         if callable(model):
             return {name: call(new, [self.response]) for name, new in scenarios.items()}
         seeded = model if model.seed is not None else replace(model, seed=_stream(seed))
-        return dict.fromkeys(scenarios, carry_out(seeded, data, self.scope))
+        return dict.fromkeys(scenarios, ConformalFit(carry_out(seeded, data, self.scope)))
 
     def _measure(self, fit: Predictor, new: pd.DataFrame) -> tuple[float, float]:
-        reader = fit._fitted.reader
-        cases, y = reader.read_labelled(new, fit._read(new))
+        reader = source_of(fit).fitted.reader
+        cases, y = reader.read_labelled(new, source_of(fit).read(new))
         alpha = miscoverage(self.level)
-        bounds = warned_bounds(reader, fit._forecast(cases), cases, alpha, self.interval)
-        width = widths(bounds.lower, bounds.upper, reader.call.family.discrete).mean()
+        bounds = warned_bounds(reader, source_of(fit).forecast(cases), cases, alpha, self.interval)
+        width = bounds.widths.mean()
         return float(bounds.covers(y).mean()), float(width)
 
 

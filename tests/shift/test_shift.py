@@ -12,6 +12,7 @@ from pandas.testing import assert_frame_equal
 from sklearn.linear_model import LogisticRegression
 
 import conformal_stats as cs
+from conformal_stats.core.ranks import Side, Sign
 
 DATA, NEW = simulate("gaussian", 400, 1), simulate("gaussian", 40, 2).eval("x0 = x0 + 0.3")
 FIT = cs.conformal("y ~ x0 + x1", DATA, method="split", seed=1)
@@ -102,13 +103,14 @@ def test_debiased_equals_its_definition(kind):
     shifted = FIT.under_shift(NEW, ratio=tilt, rho=0.005, debias=True)
     rows = pd.concat([NEW, simulate("gaussian", 3, 7)])
     table, level = shifted.predict(rows, 0.8, kind), shifted.inflated_level(0.8)
-    symmetric, laws = kind == "symmetric", shifted._weights.debiasing
+    symmetric, laws = kind == "symmetric", shifted._source.debiasing
     weights = tilt(DATA.loc[FIT.scores.index]).to_numpy()
-    for side, end in ((-1, "lower"), (1, "upper")):
+    for side, end in ((Side.LOWER, "lower"), (Side.UPPER, "upper")):
+        sign = Sign(side) if symmetric else Sign.KEPT
         scores = np.abs(FIT.scores) if symmetric else side * FIT.scores
         steps = np.sort(scores)
-        source = [(scores <= t) - laws.source.chance(t, side, symmetric) for t in steps]
-        target = np.array([laws.target.chance(t, side, symmetric) for t in steps])
+        source = [(scores <= t) - laws.source.chance(t, side, sign) for t in steps]
+        target = np.array([laws.target.chance(t, side, sign) for t in steps])
         for j in range(len(rows)):
             others = np.arange(len(NEW)) != j
             p = np.array(source) @ weights / weights.sum() + target[:, others].mean(axis=1)
@@ -199,7 +201,7 @@ def test_ratios_are_not_learned_from_calibration_rows():
     ratios = [
         cs.conformal("y ~ x0", data, method="split", calibration=mask)
         .under_shift(target, seed=1)
-        ._weights.target_cases.extras["ratio"]
+        ._source.target_cases.extras["ratio"]
         for data in (DATA, moved)
     ]
     assert_array_equal(*ratios)

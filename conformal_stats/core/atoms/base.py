@@ -2,100 +2,184 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
-from conformal_stats.blocks import blocks
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
+from conformal_stats.blocks import blocks, progress
 from conformal_stats.core.atoms import crps
+from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.ranks import tail_rank
+from conformal_stats.core.ranks import Side, Sign, Tail
 
-# A tail probability: exact, unless a shift has inflated the level, maybe row by row.
-Tail = Fraction | float | Floats
+# Sums of masses that differ by less than this share are equal but for rounding.
+ROUNDING = 1e-12
 
 
 class Atoms(ABC):
     """The atoms of some new rows. They are searched, and never all stored.
 
-    `centre` is the learner's mean and `count` the number of atoms. They have mass `total`, and
-    the new row has mass `own`. A `side` is −1 or +1 for the lower or upper end; it also says
-    where an atom that ties at every y is put, and 0 puts it at the centre.
+    `centre` is each row's prediction, and `count` its number of atoms. These have mass `total`,
+    and the row itself has mass `own`. An atom may tie with every y: a `side` says where to put it.
     """
 
     centre: Floats
     count: int | Ints
-    own: float | Floats = 1.0
-    masses: Floats | None = None
-
-    @property
-    def total(self) -> float | Floats:
-        return self.count
+    total: float | Floats
+    own: float | Floats
+    # How many independent rows or clusters gave the atoms, which limits the level.
+    independent: int | Ints
 
     @abstractmethod
-    def end(self, tail: Tail, side: int, symmetric: bool) -> Floats:
-        """The bound that leaves `tail` outside on one side, or on both if symmetric."""
+    def bound(self, tail: Tail, side: Side, sign: Sign = Sign.KEPT) -> Floats:
+        """The atom that leaves at most `tail` of all mass beyond it, the row's own included."""
 
+    @abstractmethod
     def quantile(self, probability: Fraction) -> Floats:
-        raise NotImplementedError
+        """The least atom at which the atoms' share of their own mass reaches `probability`."""
 
-    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
+    @abstractmethod
+    def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
         """The mass of the atoms of each of `rows` that lie below its y."""
-        raise NotImplementedError
 
     def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         """The masses below two close values, with atoms that tie everywhere between them."""
-        return self.below(rows, low, 1), self.below(rows, high, -1)
+        return self.below(rows, low, Side.UPPER), self.below(rows, high, Side.LOWER)
 
+    @abstractmethod
     def matrix(self, rows: Ints) -> Floats:
         """All atoms of a few rows, in the order of the calibration rows."""
-        raise NotImplementedError
 
+    @abstractmethod
     def average(self) -> Floats:
         """The mean of each row's atoms."""
-        rows = np.arange(len(self.centre))
-        pieces = blocks(len(rows), int(self.count), "Averaging")
-        return np.concatenate([self.matrix(rows[block]).mean(axis=1) for block in pieces] or [[]])
 
+    @abstractmethod
     def crps(self, y: Floats, support: Support) -> Floats:
         """The CRPS of the atoms, each moved to the nearest point of the support."""
-        if self.count == 0:
-            return np.full(len(y), np.nan)
-        inside = np.maximum(y, support.lowest)
-        if support.discrete:
-            values = crps.on_integers(self, inside, support)
-        else:
-            values = self.quick_crps(inside, support.lowest)
-        rest = np.flatnonzero(np.isnan(values))
-        for block in blocks(len(rest), int(self.count), "CRPS"):
-            rows = rest[block]
-            atoms = support.nearest(self.matrix(rows), self.centre[rows, None])
-            values[rows] = crps.of_matrix(atoms, self.masses, inside[rows])
-        return values + (inside - y)
 
-    def quick_crps(self, y: Floats, lowest: float) -> Floats:
+    @abstractmethod
+    def by_pool(self, ask: Callable[["PooledAtoms", Picks], Floats | float]) -> Floats:
+        """Put a question to each set of rows that share a pool, and gather the answers."""
+
+
+class PooledAtoms(Atoms):
+    """The atoms of rows that are all ranked in one pool.
+
+    A subclass needs only `first_past`, `below` and `matrix`.
+    """
+
+    count: int
+    total: float
+
+    def __init__(self, centre: Floats, pool: Pool, own: float | Floats = 1.0) -> None:
+        self.centre = centre
+        self.pool = pool
+        self.own = own
+        self.count = len(pool)
+        self.total = pool.total
+        self.independent = pool.independent
+
+    @abstractmethod
+    def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
+        """Each row's least atom at which the cumulative mass exceeds `mass`.
+
+        Where masses are equal, `mass` is a whole number: k − 1 gives the k-th smallest atom.
+        """
+
+    def bound(self, tail: Tail, side: Side, sign: Sign = Sign.KEPT) -> Floats:
+        spare = self._spare_mass(tail)
+        is_finite = (spare >= 0) & (self.total > 0)
+        if not np.any(is_finite):
+            return np.full(len(self.centre), side * np.inf)
+        # Unbounded rows ask what some other row asks anyway.
+        spare = np.where(is_finite, spare, np.max(spare)) if np.ndim(spare) else spare
+        found = self.first_past(self._mass_before(spare, side), side, sign)
+        return found if np.all(is_finite) else np.where(is_finite, found, side * np.inf)
+
+    def _spare_mass(self, tail: Tail) -> Any:
+        """The most mass of atoms that may lie beyond a bound."""
+        if self.pool.masses is None and isinstance(tail, Fraction):
+            return math.floor(tail * (self.count + 1)) - 1
+        share = tail if isinstance(tail, np.ndarray) else np.float64(tail)
+        spare = share * (1 + ROUNDING) * (self.total + self.own) - self.own
+        return np.floor(spare).astype(np.intp) if self.pool.masses is None else spare
+
+    def _mass_before(self, spare: Floats, side: Side) -> Floats:
+        """The cumulative mass that a bound is the first to pass."""
+        if self.pool.masses is None:
+            spare = np.minimum(spare, self.count - 1)
+            return spare if side is Side.LOWER else self.count - 1 - spare
+        margin = ROUNDING * self.total
+        mass = spare + margin if side is Side.LOWER else self.total - spare - margin
+        return np.clip(mass, 0.0, self.total - margin)
+
+    def quantile(self, probability: Fraction) -> Floats:
+        if self.total == 0:
+            return np.full(len(self.centre), np.nan)
+        mass: int | Floats
+        if self.pool.masses is None:
+            mass = max(math.ceil(probability * self.count) - 1, 0)
+        else:
+            mass = np.multiply(float(probability) * (1 - ROUNDING), self.total)
+        return self.first_past(mass, Side.MIDDLE, Sign.KEPT)
+
+    def by_pool(self, ask: Callable[["PooledAtoms", Picks], Floats | float]) -> Floats:
+        return np.broadcast_to(ask(self, EVERY_ROW), len(self.centre))
+
+    def average(self) -> Floats:
+        return self.listed_average()
+
+    def listed_average(self) -> Floats:
+        rows = np.arange(len(self.centre))
+        means = np.empty(len(rows))
+        for block in blocks(len(rows), self.count, "Averaging"):
+            atoms = self.matrix(rows[block])
+            means[block] = np.average(atoms, axis=1, weights=self.masses_of(rows[block]))
+        return means
+
+    def masses_of(self, rows: Ints) -> Floats | None:
+        """The masses of the atoms in `matrix`, or None if they are equal."""
+        return self.pool.masses
+
+    def crps(self, y: Floats, support: Support) -> Floats:
+        if self.total == 0:
+            return np.full(len(y), np.nan)
+        inside = support.clip(y)
+        if support.discrete:
+            values = self._crps_on_integers(inside, support)
+        else:
+            values = self.quick_crps(inside, support)
+        rest = np.flatnonzero(np.isnan(values))
+        for block in blocks(len(rest), self.count, "CRPS"):
+            rows = rest[block]
+            atoms = support[rows, None].nearest(self.matrix(rows), self.centre[rows, None])
+            values[rows] = crps.of_matrix(atoms, self.masses_of(rows), inside[rows])
+        return values + np.abs(inside - y)
+
+    def quick_crps(self, y: Floats, support: Support) -> Floats:
         """A continuous CRPS without listing the atoms. NaN for rows that need the list."""
         return np.full(len(y), np.nan)
 
+    def _crps_on_integers(self, y: Floats, support: Support) -> Floats:
+        """The CRPS from the distribution function. NaN where listing the atoms is cheaper."""
+        values = np.full(len(y), np.nan)
+        if self.count < 100:
+            return values
+        top = support.nearest(self.quantile(Fraction(1)), self.centre)
+        high = np.minimum(self.quantile(Fraction(99, 100)), top)
+        span = high - self.quantile(Fraction(1, 100))
+        chosen = np.flatnonzero((span * 40 < self.count) & (top < 1e15))
 
-class EqualAtoms(Atoms):
-    """Atoms of equal mass, whose bounds and quantiles are order statistics."""
+        def cdf(rows: Ints, at: Floats) -> Floats:
+            edge = at + 0.5
+            edge -= support.tolerance(edge, self.centre[rows])
+            return self.below(rows, edge) / self.total
 
-    count: int
-
-    @abstractmethod
-    def kth(self, k: int, side: int, fold: int) -> Floats:
-        """The k-th smallest atom, for k from 1 to `count`. `fold` is as in `Pool`."""
-
-    def end(self, tail: Tail, side: int, symmetric: bool) -> Floats:
-        assert isinstance(tail, Fraction)
-        k = tail_rank(tail, self.count)
-        if k == 0:
-            return np.full(len(self.centre), side * np.inf)
-        return self.kth(k if side < 0 else self.count + 1 - k, side, side * symmetric)
-
-    def quantile(self, probability: Fraction) -> Floats:
-        if self.count == 0:
-            return np.full(len(self.centre), np.nan)
-        return self.kth(max(math.ceil(probability * self.count), 1), 0, 0)
+        batches = np.array_split(chosen, 1 + len(chosen) // 20_000)
+        for rows in progress(batches, len(batches), "CRPS"):
+            values[rows] = crps.on_integers(cdf, rows, top[rows], y[rows])
+        return values

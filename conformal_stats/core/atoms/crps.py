@@ -1,18 +1,13 @@
 """The continuous ranked probability score, ∫ (F(t) − 1{y ≤ t})² dt, by several routes."""
 
-from fractions import Fraction
+from collections.abc import Callable
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.blocks import progress
-from conformal_stats.core.atoms.pool import rank_among
-from conformal_stats.core.families.support import Support
-
-if TYPE_CHECKING:
-    from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.atoms.pool import Pool, rank_among
 
 # Atoms that move with x are sorted row by row up to this many in all. Past it, a row takes a
 # shortcut if its error bound is under this share of the scores' mean absolute deviation.
@@ -22,90 +17,106 @@ SHORTCUT_TOLERANCE = 1e-5
 
 def of_matrix(atoms: Floats, masses: Floats | None, y: Floats) -> Floats:
     """From every atom of each row, as twice the mean pinball loss."""
+    gaps = atoms - y[:, None]
     if masses is None:
-        gaps, shares = np.sort(atoms, axis=1), np.full(atoms.shape[1], 1 / atoms.shape[1])
-    else:
-        # Weighted atoms keep one order in all rows.
-        order = np.argsort(atoms.sum(axis=0))
-        gaps, shares = np.sort(atoms, axis=1), masses[order] / masses.sum()
-    gaps -= y[:, None]
-    ranked = gaps @ (shares * (np.cumsum(shares) - shares / 2))
-    return 2 * (np.maximum(gaps, 0, out=gaps) @ shares - ranked)
+        gaps.sort(axis=1)
+        count = atoms.shape[1]
+        ranked = gaps @ ((np.arange(count) + 0.5) / count)
+        return 2 * (np.maximum(gaps, 0, out=gaps).sum(axis=1) - ranked) / count
+    order = np.argsort(gaps, axis=1)
+    gaps = np.take_along_axis(gaps, order, axis=1)
+    shares = np.take_along_axis(np.broadcast_to(masses, atoms.shape), order, axis=1)
+    shares /= shares.sum(axis=1, keepdims=True)
+    mid_ranks = shares.cumsum(axis=1) - shares / 2
+    return 2 * (shares * gaps * ((gaps > 0) - mid_ranks)).sum(axis=1)
 
 
-def on_integers(atoms: "Atoms", y: Floats, support: Support) -> Floats:
-    """Halve ranges of integers until F is flat on each. NaN where listing atoms is cheaper."""
-    values = np.full(len(y), np.nan)
-    if atoms.count < 100:
-        return values
-    top = support.nearest(atoms.quantile(Fraction(1)), atoms.centre)
-    span = np.minimum(atoms.quantile(Fraction(99, 100)), top) - atoms.quantile(Fraction(1, 100))
-    chosen = np.flatnonzero((span * 40 < atoms.count) & (top < 1e15))
-    values[chosen] = np.maximum(y - top, 0)[chosen]
+def on_integers(
+    cdf: Callable[[Ints, Floats], Floats], rows: Ints, top: Floats, y: Floats
+) -> Floats:
+    """For laws on 0 to `top`: halve ranges of integers until `cdf` is flat on each."""
+    values = np.maximum(y - top, 0)
+    owner = np.arange(len(rows))
+    start = np.zeros(len(rows))
+    stop = top
+    at_start = cdf(rows, start)
+    at_stop = np.ones(len(rows))
+    while len(owner):
+        is_flat = (at_start == at_stop) | (stop - start <= 1)
+        cut = np.clip(y[owner], start, stop)
+        area = at_start**2 * (cut - start) + (1 - at_start) ** 2 * (stop - cut)
+        np.add.at(values, owner[is_flat], area[is_flat])
 
-    def cdf(rows: Ints, at: Floats) -> Floats:
-        edge = at + 0.5
-        return (
-            atoms.below(rows, edge - support.tolerance(edge, atoms.centre[rows]), 0) / atoms.total
-        )
-
-    batches = np.array_split(chosen, 1 + len(chosen) // 20_000)
-    for rows in progress(batches, len(batches), "CRPS"):
-        start, stop = np.zeros(len(rows)), top[rows]
-        left, right = cdf(rows, start), np.ones(len(rows))
-        while len(rows):
-            flat = (left == right) | (stop - start <= 1)
-            cut = np.clip(y[rows], start, stop)
-            area = left**2 * (cut - start) + (1 - left) ** 2 * (stop - cut)
-            np.add.at(values, rows[flat], area[flat])
-            rows, start, stop, left, right = (a[~flat] for a in (rows, start, stop, left, right))
-            middle = np.floor((start + stop) / 2)
-            height = cdf(rows, middle)
-            rows, start, stop = np.tile(rows, 2), np.append(start, middle), np.append(middle, stop)
-            left, right = np.append(left, height), np.append(height, right)
+        steep = ~is_flat
+        middle = np.floor((start[steep] + stop[steep]) / 2)
+        at_middle = cdf(rows[owner[steep]], middle)
+        owner = np.tile(owner[steep], 2)
+        start = np.append(start[steep], middle)
+        stop = np.append(middle, stop[steep])
+        at_start = np.append(at_start[steep], at_middle)
+        at_stop = np.append(at_middle, at_stop[steep])
     return values
 
 
-class Integrals:
-    """Running integrals of the distribution function of sorted scores, from prefix sums."""
+class _StepFunction(NamedTuple):
+    """A function's height between sorted scores, and its integral up to each of them."""
 
-    def __init__(self, ordered: Floats, cumulative: Floats | None = None) -> None:
-        self.ordered = ordered
-        # Entry j is the mass of the first j scores.
-        self.cumulative = np.arange(len(ordered) + 1.0) if cumulative is None else cumulative
+    heights: Floats
+    integrals: Floats
+
+
+class Integrals:
+    """Running integrals of the distribution function of a pool's scores, from prefix sums.
+
+    A `floor` or a `ceiling` is a score to which those beyond it are moved.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.ordered = pool.ordered()
+        self.cumulative = pool.cumulative()
         self.total = self.cumulative[-1]
 
+    def _step_function(self, heights: Floats) -> _StepFunction:
+        # Integrals start at the middle score, so that a far outlier swamps no digits.
+        middle = len(self.ordered) // 2
+        areas = heights[1:-1] * np.diff(self.ordered)
+        before = -areas[:middle][::-1].cumsum()[::-1]
+        return _StepFunction(heights, np.concatenate([before, [0.0], areas[middle:].cumsum()]))
+
     @cached_property
-    def _tables(self) -> list[tuple[Floats, Floats]]:
-        """The masses under t and over it, and their product, each with its integral.
+    def _under(self) -> _StepFunction:
+        return self._step_function(self.cumulative)
 
-        Integrals start at the middle score, so that a far outlier swamps no digits.
-        """
-        under, over = self.cumulative, self.total - self.cumulative
-        middle, gaps, tables = len(self.ordered) // 2, np.diff(self.ordered), []
-        for heights in (under, over, under * over):
-            areas = heights[1:-1] * gaps
-            before = -areas[:middle][::-1].cumsum()[::-1]
-            tables.append((heights, np.concatenate([before, [0.0], areas[middle:].cumsum()])))
-        return tables
+    @cached_property
+    def _over(self) -> _StepFunction:
+        return self._step_function(self.total - self.cumulative)
 
-    def _integrals(self, t: Floats, *tables: int) -> list[Floats]:
+    @cached_property
+    def _product(self) -> _StepFunction:
+        return self._step_function(self._under.heights * self._over.heights)
+
+    def _integrate(self, t: Floats, *functions: _StepFunction) -> list[Floats]:
         rank = rank_among(self.ordered, t)
         knot = rank - (rank > len(self.ordered) // 2)
         past = t - self.ordered[knot]
-        chosen = (self._tables[table] for table in tables)
-        return [running[knot] + heights[rank] * past for heights, running in chosen]
+        return [each.integrals[knot] + each.heights[rank] * past for each in functions]
 
-    def distance(self, t: Floats, floor: Floats | None = None) -> Floats:
-        """Σ mass · |max(score, floor) − t|, for t at or above the floor."""
-        under, over = self._integrals(t, 0, 1)
-        start = self._tables[0][1][0] if floor is None else self._integrals(floor, 0)[0]
-        return (under - start) + (self._tables[1][1][-1] - over)
+    def _from(self, function: _StepFunction, floor: Floats | None) -> Floats:
+        return function.integrals[0] if floor is None else self._integrate(floor, function)[0]
 
-    def spread(self, floor: Floats | None = None) -> Floats:
-        """Σ over pairs of their masses times their distance, with scores raised to the floor."""
-        running = self._tables[2][1]
-        return running[-1] - (running[0] if floor is None else self._integrals(floor, 2)[0])
+    def _to(self, function: _StepFunction, ceiling: Floats | None) -> Floats:
+        return function.integrals[-1] if ceiling is None else self._integrate(ceiling, function)[0]
+
+    def distance(
+        self, t: Floats, floor: Floats | None = None, ceiling: Floats | None = None
+    ) -> Floats:
+        """Σ mass · |score − t|, for t between the floor and the ceiling."""
+        under, over = self._integrate(t, self._under, self._over)
+        return (under - self._from(self._under, floor)) + (self._to(self._over, ceiling) - over)
+
+    def spread(self, floor: Floats | None = None, ceiling: Floats | None = None) -> Floats:
+        """Σ over pairs of scores of their masses times their distance."""
+        return self._to(self._product, ceiling) - self._from(self._product, floor)
 
 
 def shortcut_allowance(scores: Floats) -> float:
@@ -113,32 +124,38 @@ def shortcut_allowance(scores: Floats) -> float:
 
 
 def cross_distance(first: Integrals, second: Integrals, points: Floats, allowed: float) -> Floats:
-    """The mean of |shift + stretch · A − B| over two sets of scores, within `allowed`.
+    """Σ masses · |shift + stretch · A − B| over two sets of scores, with a mean error `allowed`.
 
-    `points` holds the shifts and the stretches. The mean is convex in them, so interpolating
-    between the corners of a box strays by at most four times its gap at the centre.
+    `points` has a line of shifts and a line of stretches. The sum is convex in them, so
+    interpolating between the corners of a box strays by at most four times its gap at the centre.
     """
+    masses = np.diff(first.cumulative)
+    allowed *= first.total * second.total
 
     @cache
     def exact(shift: float, stretch: float) -> float:
-        return float(second.distance(shift + stretch * first.ordered).mean() / second.total)
+        return float(second.distance(shift + stretch * first.ordered) @ masses)
 
-    size = np.abs(first.ordered).mean() + 1e-300
-    values, boxes = np.empty(points.shape[1]), [(np.arange(points.shape[1]), points)]
+    typical_score = np.abs(first.ordered).mean() + 1e-300
+    values = np.empty(points.shape[1])
+    boxes = [(np.arange(points.shape[1]), points)]
     while boxes:
         places, inside = boxes.pop()
         if len(places) <= 5:
             values[places] = [exact(*point) for point in inside.T]
             continue
-        low, high = inside.min(axis=1), inside.max(axis=1)
-        corners = np.array([[exact(s, r) for r in (low[1], high[1])] for s in (low[0], high[0])])
-        middle, sides = (low + high) / 2, high - low
+        low = inside.min(axis=1)
+        high = inside.max(axis=1)
+        middle = (low + high) / 2
+        sides = high - low
+        shifts, stretches = np.column_stack([low, high])
+        corners = np.array([[exact(shift, stretch) for stretch in stretches] for shift in shifts])
         if corners.mean() - exact(*middle) <= allowed / 4:
-            s, r = (inside - low[:, None]) / np.where(sides > 0, sides, 1.0)[:, None]
-            at_low, at_high = (left + (right - left) * r for left, right in corners)
-            values[places] = at_low + (at_high - at_low) * s
+            shifted, stretched = (inside - low[:, None]) / np.where(sides > 0, sides, 1.0)[:, None]
+            at_low, at_high = (left + (right - left) * stretched for left, right in corners)
+            values[places] = at_low + (at_high - at_low) * shifted
             continue
-        axis = int(sides[1] * size > sides[0])
-        near = inside[axis] < max(middle[axis], np.nextafter(low[axis], np.inf))
-        boxes += [(places[half], inside[:, half]) for half in (near, ~near)]
+        longer = int(sides[1] * typical_score > sides[0])
+        is_near = inside[longer] < max(middle[longer], np.nextafter(low[longer], np.inf))
+        boxes += [(places[half], inside[:, half]) for half in (is_near, ~is_near)]
     return values

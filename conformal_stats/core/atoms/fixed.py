@@ -1,68 +1,85 @@
-"""Atoms that keep the order of the scores: centre + unit · score."""
+"""Atoms that keep the order of the scores, because one model places them all."""
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.atoms.base import EqualAtoms
+from conformal_stats.core.atoms.base import PooledAtoms
 from conformal_stats.core.atoms.crps import Integrals
-from conformal_stats.core.atoms.pool import Pool, rank_among
+from conformal_stats.core.atoms.pool import Pool
+from conformal_stats.core.families.support import Support
+from conformal_stats.core.maps import LocationScale, ScoreMap
+from conformal_stats.core.ranks import Side, Sign
 
 
-class FixedAtoms(EqualAtoms):
+class FixedAtoms(PooledAtoms):
     """The atoms of split conformal prediction: sort once, then search."""
 
-    def __init__(self, centre: Floats, unit: Floats, pool: Pool) -> None:
-        self.centre, self.unit, self.pool, self.count = centre, unit, pool, len(pool)
+    def __init__(self, score_map: ScoreMap, pool: Pool, own: float | Floats = 1.0) -> None:
+        super().__init__(score_map.fit, pool, own)
+        self.map = score_map
 
-    def kth(self, k: int, side: int, fold: int) -> Floats:
-        return self.centre + self.unit * self.pool.ordered(fold)[k - 1]
+    def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
+        return self.map.response(self.pool.score_past(mass, sign))
 
-    def score_of(self, rows: Ints | slice, y: Floats | float) -> Floats:
-        with np.errstate(over="ignore"):
-            return (y - self.centre[rows]) / self.unit[rows]
-
-    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
-        return rank_among(self.pool.ordered(), self.score_of(rows, y))
+    def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
+        return self.pool.mass_below(self.map[rows].threshold(y))
 
     def matrix(self, rows: Ints) -> Floats:
-        return self.centre[rows, None] + self.unit[rows, None] * self.pool.scores
+        return self.map[rows, None].response(self.pool.scores)
 
     def average(self) -> Floats:
-        return self.centre + self.unit * self.pool.scores.mean()
+        if isinstance(self.map, LocationScale):
+            return self.map.response(self.pool.mean(self.pool.scores))
+        return self.listed_average()
 
-    def integrals(self) -> Integrals:
-        return Integrals(self.pool.ordered())
+    def edges(self, support: Support) -> tuple[Floats | None, Floats | None]:
+        """The scores of the support's lower and upper end, or None where it has none."""
+        floor = self.map.threshold(support.lowest) if support.lowest > -np.inf else None
+        ceiling = self.map.threshold(support.highest) if np.any(support.highest < np.inf) else None
+        return floor, ceiling
 
-    def floor(self, lowest: float) -> Floats | None:
-        return self.score_of(slice(None), lowest) if lowest > -np.inf else None
+    def quick_crps(self, y: Floats, support: Support) -> Floats:
+        if not isinstance(self.map, LocationScale):
+            return super().quick_crps(y, support)
+        floor, ceiling = self.edges(support)
+        distance, spread = self.distances(self.map.threshold(y), floor, ceiling)
+        return self.map.unit * (distance / self.total - spread / self.total**2)
 
-    def quick_crps(self, y: Floats, lowest: float) -> Floats:
-        sums, floor = self.integrals(), self.floor(lowest)
-        distance = sums.distance(self.score_of(slice(None), y), floor)
-        return self.unit * (distance / sums.total - sums.spread(floor) / sums.total**2)
+    def distances(
+        self, t: Floats, floor: Floats | None, ceiling: Floats | None
+    ) -> tuple[Floats, Floats]:
+        """The scores' total distance from t, and from each other."""
+        integrals = Integrals(self.pool)
+        return integrals.distance(t, floor, ceiling), integrals.spread(floor, ceiling)
 
 
 class HeldOutAtoms(FixedAtoms):
     """The atoms of the calibration rows themselves: each sees all scores but its own."""
 
-    def __init__(self, centre: Floats, unit: Floats, pool: Pool) -> None:
-        super().__init__(centre, unit, pool)
-        self.count = len(pool) - 1
+    def __init__(self, score_map: ScoreMap, pool: Pool) -> None:
+        super().__init__(score_map, pool)
+        self.total = self.count = self.independent = len(pool) - 1
 
-    def kth(self, k: int, side: int, fold: int) -> Floats:
-        first, second = self.pool.ordered(fold)[k - 1 : k + 1]
-        return self.centre + self.unit * np.where(self.pool.folded(fold) <= first, second, first)
+    def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
+        first = self.pool.score_past(mass, sign)
+        second = self.pool.score_past(mass + 1, sign)
+        return self.map.response(np.where(self.pool.signed(sign) <= first, second, first))
 
-    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
-        return super().below(rows, y, side) - (self.pool.scores[rows] < self.score_of(rows, y))
+    def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
+        thresholds = self.map[rows].threshold(y)
+        return self.pool.mass_below(thresholds) - (self.pool.scores[rows] < thresholds)
 
     def matrix(self, rows: Ints) -> Floats:
-        others = np.arange(len(self.pool)) != rows[:, None]
-        return super().matrix(rows)[others].reshape(len(rows), self.count)
+        is_other = np.arange(len(self.pool)) != rows[:, None]
+        return super().matrix(rows)[is_other].reshape(len(rows), self.count)
 
-    def quick_crps(self, y: Floats, lowest: float) -> Floats:
-        sums, floor, t = self.integrals(), self.floor(lowest), self.score_of(slice(None), y)
-        own = self.pool.scores if floor is None else np.maximum(self.pool.scores, floor)
-        distance = sums.distance(t, floor) - np.abs(own - t)
-        spread = sums.spread(floor) - sums.distance(own, floor)
-        return self.unit * (distance / self.count - spread / self.count**2)
+    def distances(
+        self, t: Floats, floor: Floats | None, ceiling: Floats | None
+    ) -> tuple[Floats, Floats]:
+        own = self.pool.scores
+        if floor is not None or ceiling is not None:
+            own = np.clip(own, floor, ceiling)
+        integrals = Integrals(self.pool)
+        distance = integrals.distance(t, floor, ceiling) - np.abs(own - t)
+        spread = integrals.spread(floor, ceiling) - integrals.distance(own, floor, ceiling)
+        return distance, spread

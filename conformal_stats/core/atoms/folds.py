@@ -6,18 +6,22 @@ from itertools import combinations
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import blocks, progress
 from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.moving import MovingAtoms
-from conformal_stats.core.atoms.pool import Pool
+from conformal_stats.core.atoms.pool import Pool, Window
 from conformal_stats.core.atoms.selection import SortedLists
+from conformal_stats.core.families.support import Support
+from conformal_stats.core.maps import LocationScale, ScoreMap, side_by_side
+from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
 
-Locate = Callable[[int, Rows], tuple[Floats, Floats]]
+# Gives the score map of a fold's model at some rows.
+Locate = Callable[[int, Rows], ScoreMap]
 
 # The most predictions, over rows and folds, that are held at once.
 _HELD_CELLS = 12 * 10**6
@@ -25,100 +29,118 @@ _MOST_PAIRED_FOLDS = 30
 
 
 def fold_atoms(
-    centre: Floats, unit: Floats, pool: Pool, folds: Ints, locate: Locate, new: Rows
+    main: ScoreMap, pool: Pool, folds: Ints, locate: Locate, new: Rows, own: float | Floats = 1.0
 ) -> Atoms:
-    """`locate` gives a fold's means and units. `centre` and `unit` should lie among them."""
+    """The atoms at `new` rows. `main` is the map of a model that lies among the folds' own."""
 
-    def make(_: int, rows: Ints | slice) -> Atoms:
-        return FoldAtoms(centre[rows], unit[rows], pool, folds, locate, new.take(rows))
+    def make(_: int, rows: Picks) -> Atoms:
+        own_part = own[rows] if isinstance(own, np.ndarray) else own
+        return FoldAtoms(main[rows], pool, folds, locate, new.take(rows), own_part)
 
     batch = _HELD_CELLS // max(len(pool.parts(folds)), 1)
     if len(new) <= batch:
-        return make(0, slice(None))
+        return make(0, EVERY_ROW)
     return GroupedAtoms(np.arange(len(new)) // batch, make, keep=False)
 
 
 class FoldAtoms(MovingAtoms):
+    """The atoms of cv+. `folds` holds the fold of every calibration row."""
+
     def __init__(
-        self, centre: Floats, unit: Floats, pool: Pool, folds: Ints, locate: Locate, new: Rows
+        self,
+        main: ScoreMap,
+        pool: Pool,
+        folds: Ints,
+        locate: Locate,
+        new: Rows,
+        own: float | Floats,
     ) -> None:
-        super().__init__(centre, unit, pool)
-        self.parts, self._locate, self._new = pool.parts(folds), locate, new
-        self._folds, self._keys = folds, np.array(list(self.parts), dtype=np.intp)
+        super().__init__(main, pool, own)
+        self.parts = pool.parts(folds)
+        self._folds = folds
+        self._keys = np.array(list(self.parts), dtype=np.intp)
+        self._locate = locate
+        self._new = new
 
     @cached_property
-    def traits(self) -> tuple[Floats, Floats]:  # type: ignore[override]
-        """Each fold's mean and unit, a column each."""
-        means, units = np.empty((2, len(self.parts), len(self.centre)))
-        for column, fold in enumerate(self.parts):
-            means[column], units[column] = self._locate(fold, self._new)
-        return np.ascontiguousarray(means.T), np.ascontiguousarray(units.T)
+    def maps(self) -> ScoreMap:
+        """The map of each fold's model, a column each."""
+        return side_by_side([self._locate(fold, self._new) for fold in self.parts] or [self.map])
+
+    @property
+    def determinants(self) -> tuple[Floats, ...]:  # type: ignore[override]
+        return tuple(self.maps.arrays())
 
     @cached_property
     def reach(self) -> Floats:  # type: ignore[override]
-        means, units = self.traits
-        reach = np.empty(len(means))
-        for block in blocks(*means.shape):
-            moved = np.abs(means[block] - self.centre[block, None])
-            stretched = np.abs(units[block] - self.unit[block, None])
-            reach[block] = np.maximum(moved, stretched).max(axis=1) / self.unit[block]
+        reach = np.full(len(self.centre), np.inf)
+        if not isinstance(self.map, LocationScale):
+            return reach
+        assert isinstance(self.maps, LocationScale)
+        for block in blocks(*self.maps.fit.shape):
+            main = self.map[block, None]
+            moved = np.abs(self.maps.fit[block] - main.fit)
+            stretched = np.abs(self.maps.unit[block] - main.unit)
+            reach[block] = np.maximum(moved, stretched).max(axis=1) / main.unit[:, 0]
         return reach
 
-    @cached_property
-    def _shared_unit(self) -> bool:
-        return bool((self.traits[1] == self.unit[:, None]).all())
+    def _by_fold(self, rows: Picks = EVERY_ROW) -> list[FixedAtoms]:
+        pools = enumerate(self.parts.values())
+        return [FixedAtoms(self.maps[rows, column], pool) for column, pool in pools]
 
-    def _by_fold(self, rows: Ints | slice = slice(None)) -> list[FixedAtoms]:
-        means, units = self.traits
-        return [
-            FixedAtoms(means[rows, column], units[rows, column], pool)
-            for column, pool in enumerate(self.parts.values())
-        ]
-
-    def values(self, rows: Ints, picks: Ints, side: int, fold: int) -> Floats:
+    def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
         columns = self._keys.searchsorted(self._folds[self.pool.positions[picks]])
-        means, units = self.traits
-        atoms = means[rows[:, 0]].take(columns, axis=1)
-        unit = self.unit[rows] if self._shared_unit else units[rows[:, 0]].take(columns, axis=1)
-        atoms += unit * self.pool.folded(fold, picks)
-        return atoms
+        return self.maps[rows[:, 0]].columns(columns).response(self.pool.signed(sign, picks))
 
-    def _count(self, rows: Ints, y: Floats, side: int) -> Ints:
-        if self.count < 5 * len(self.parts):
+    def masses_below(self, rows: Ints, y: Floats, side: Side) -> Floats:
+        if self.count < 5 * len(self.parts) and self.map.is_ordered and not self.map.is_discrete:
             return self.count_all(rows, y, side)
-        counts = np.zeros(y.shape, dtype=np.intp)
+        masses = np.zeros(y.shape)
         for part in self._by_fold():
-            counts += [part.below(rows, line, side) for line in y]
-        return counts
+            masses += [part.below(rows, line) for line in y]
+        return masses
 
     def average(self) -> Floats:
-        return np.sum([part.average() * part.count for part in self._by_fold()], 0) / self.count
+        parts = [part for part in self._by_fold() if part.total > 0]
+        return np.sum([part.average() * part.total for part in parts], axis=0) / self.total
 
-    def select(self, rows: Ints, picks: Ints, rank: int, k: int, side: int, fold: int) -> Floats:
-        if len(picks) < 30 * len(self.parts):
-            return super().select(rows, picks, rank, k, side, fold)
-        lists = SortedLists([pool.ordered(fold) for pool in self.parts.values()], k)
-        found, (means, units) = np.empty(len(rows)), self.traits
+    def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
+        # A discrete map finds a response far more slowly than it counts the scores under one.
+        if len(window.picks) < 30 * len(self.parts) and not self.map.is_discrete:
+            return super().select(rows, window, masses, side, sign)
+        lists = SortedLists(list(self.parts.values()), sign)
+        found = np.empty(len(rows))
         for block in blocks(len(rows), 4 * len(self.parts), "Ranking"):
-            found[block] = lists.kth(means[rows[block]], units[rows[block]])
+            found[block] = lists.first_past(self.maps[rows[block]], masses[block])
         return found
 
-    def quick_crps(self, y: Floats, lowest: float) -> Floats:
+    def quick_crps(self, y: Floats, support: Support) -> Floats:
         """A pair of folds enters only by the gap of its means and the ratio of its units."""
-        values = np.full(len(y), np.nan)
-        if len(y) * self.count <= crps.EXACT_CELLS or len(self.parts) > _MOST_PAIRED_FOLDS:
+        values = super().quick_crps(y, support)
+        is_small = len(y) * self.count <= crps.EXACT_CELLS
+        if is_small or len(self.parts) > _MOST_PAIRED_FOLDS:
             return values
-        # Atoms under the support would have to be moved first.
-        rows = np.flatnonzero(np.min([part.kth(1, 0, 0) for part in self._by_fold()], 0) >= lowest)
-        parts = [(part, part.integrals()) for part in self._by_fold(rows)]
-        allowed, total = crps.shortcut_allowance(self.pool.scores), np.zeros(len(rows))
-        for part, sums in parts:
-            distance = sums.distance(part.score_of(slice(None), y[rows]))
-            total += part.unit * (distance * self.count - sums.spread())
-        pairs = list(combinations(parts, 2))
-        for (first, first_sums), (second, second_sums) in progress(pairs, len(pairs), "CRPS"):
-            points = np.array([first.centre - second.centre, first.unit]) / second.unit
-            distance = crps.cross_distance(first_sums, second_sums, points, allowed)
-            total -= second.unit * distance * first.count * second.count
-        values[rows] = total / self.count**2
+        if not isinstance(self.maps, LocationScale):
+            return values
+        # Atoms outside the support would have to be moved first.
+        extremes = np.array([pool.ordered()[[0, -1]] for pool in self.parts.values()])
+        is_inside = self.maps.response(extremes[:, 0]).min(axis=1) >= support.lowest
+        is_inside &= self.maps.response(extremes[:, 1]).max(axis=1) <= support.highest
+        rows = np.flatnonzero(is_inside)
+
+        integrals = [crps.Integrals(pool) for pool in self.parts.values()]
+        maps = [self.maps[rows, column] for column in range(len(self.parts))]
+        total = np.zeros(len(rows))
+        for own_map, sums in zip(maps, integrals, strict=True):
+            distance = sums.distance(own_map.threshold(y[rows]))
+            total += own_map.unit * (distance * self.total - sums.spread())
+        allowed = crps.shortcut_allowance(self.pool.scores)
+        pairs = list(combinations(range(len(maps)), 2))
+        for first, second in progress(pairs, len(pairs), "CRPS"):
+            unit = maps[second].unit
+            points = np.array([maps[first].fit - maps[second].fit, maps[first].unit]) / unit
+            total -= unit * crps.cross_distance(
+                integrals[first], integrals[second], points, allowed
+            )
+        values[rows] = total / self.total**2
         return values

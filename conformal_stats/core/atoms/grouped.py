@@ -5,30 +5,42 @@ from fractions import Fraction
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, Picks
 from conformal_stats.blocks import members, progress
-from conformal_stats.core.atoms.base import Atoms, Tail
+from conformal_stats.core.atoms.base import Atoms, PooledAtoms
 from conformal_stats.core.families.support import Support
+from conformal_stats.core.ranks import Side, Sign, Tail
 
 
 class GroupedAtoms(Atoms):
-    """Hands each question to the parts. Unless `keep`, a part is made anew when it is asked."""
+    """Hands each question to the parts, which `make` builds from a label and its rows.
 
-    def __init__(self, labels: Ints, make: Callable[[int, Ints], Atoms], keep: bool = True) -> None:
-        self._make, self._groups = make, list(members(labels))
-        self._kept = [make(*group) for group in self._groups] if keep else None
-        self._part_of, self._place = np.empty((2, len(labels)), dtype=np.intp)
-        self.centre, self.own, self._total = np.empty((3, len(labels)))
-        self.count = np.empty(len(labels), dtype=np.intp)
+    Unless `keep`, a part is made anew each time it is asked, to save memory.
+    """
+
+    def __init__(
+        self, labels: Ints, make: Callable[[int, Ints], Atoms], *, keep: bool = True
+    ) -> None:
+        size = len(labels)
+        self._make = make
+        self._groups = list(members(labels))
+        self._kept = [make(label, rows) for label, rows in self._groups] if keep else None
+        self._part_of = np.empty(size, dtype=np.intp)
+        self._place_in_part = np.empty(size, dtype=np.intp)
+        self.centre = np.empty(size)
+        self.count = np.empty(size, dtype=np.intp)
+        self.independent = np.empty(size, dtype=np.intp)
+        self.total = np.empty(size)
+        self.own = np.empty(size)
         for number, (_, rows) in enumerate(self._groups):
             part = self._part(number)
-            self._part_of[rows], self._place[rows] = number, np.arange(len(rows))
-            self.centre[rows], self.count[rows] = part.centre, part.count
-            self.own[rows], self._total[rows] = part.own, part.total
-
-    @property
-    def total(self) -> Floats:
-        return self._total
+            self._part_of[rows] = number
+            self._place_in_part[rows] = np.arange(len(rows))
+            self.centre[rows] = part.centre
+            self.count[rows] = part.count
+            self.independent[rows] = part.independent
+            self.total[rows] = part.total
+            self.own[rows] = part.own
 
     def _part(self, number: int) -> Atoms:
         return self._make(*self._groups[number]) if self._kept is None else self._kept[number]
@@ -39,35 +51,43 @@ class GroupedAtoms(Atoms):
             answers[rows] = ask(self._part(number), rows)
         return answers
 
-    def end(self, tail: Tail, side: int, symmetric: bool) -> Floats:
-        return self._gather(
-            lambda part, rows: part.end(
-                tail[rows] if isinstance(tail, np.ndarray) else tail, side, symmetric
-            )
-        )
+    def by_pool(self, ask: Callable[[PooledAtoms, Picks], Floats | float]) -> Floats:
+        def ask_part(part: Atoms, rows: Ints) -> Floats:
+            return part.by_pool(lambda pooled, within: ask(pooled, rows[within]))
+
+        return self._gather(ask_part)
+
+    def bound(self, tail: Tail, side: Side, sign: Sign = Sign.KEPT) -> Floats:
+        def bound_of(part: Atoms, rows: Ints) -> Floats:
+            return part.bound(tail[rows] if isinstance(tail, np.ndarray) else tail, side, sign)
+
+        return self._gather(bound_of)
 
     def quantile(self, probability: Fraction) -> Floats:
         return self._gather(lambda part, _: part.quantile(probability))
 
     def average(self) -> Floats:
-        return self._gather(lambda part, _: part.average() if np.any(part.count) else np.nan)
+        return self.by_pool(lambda part, _: part.average() if np.any(part.total) else np.nan)
 
     def crps(self, y: Floats, support: Support) -> Floats:
-        return self._gather(lambda part, rows: part.crps(y[rows], support))
+        return self._gather(lambda part, rows: part.crps(y[rows], support[rows]))
 
-    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
+    def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
         masses = np.empty(len(rows))
         for number, asked in members(self._part_of[rows]):
-            masses[asked] = self._part(number).below(self._place[rows[asked]], y[asked], side)
+            places = self._place_in_part[rows[asked]]
+            masses[asked] = self._part(number).below(places, y[asked], side)
         return masses
 
     def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        masses = np.empty((2, len(rows)))
+        under = np.empty(len(rows))
+        through = np.empty(len(rows))
         for number, asked in members(self._part_of[rows]):
-            places = self._place[rows[asked]]
-            masses[:, asked] = self._part(number).straddle(places, low[asked], high[asked])
-        return masses[0], masses[1]
+            places = self._place_in_part[rows[asked]]
+            part = self._part(number)
+            under[asked], through[asked] = part.straddle(places, low[asked], high[asked])
+        return under, through
 
     def matrix(self, rows: Ints) -> Floats:
         """For rows of one part only, since parts differ in their number of atoms."""
-        return self._part(int(self._part_of[rows[0]])).matrix(self._place[rows])
+        return self._part(int(self._part_of[rows[0]])).matrix(self._place_in_part[rows])

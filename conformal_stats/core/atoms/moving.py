@@ -1,184 +1,214 @@
-"""Atoms whose order changes with x, searched without the rows-by-n matrix.
+"""Atoms whose order changes with x, searched without the matrix of new rows by calibration rows.
 
 In score units, atom i of a new row lies within reach(row) · slack(i) of score i. Only the few
 atoms whose range meets the point of interest are computed, so the answers are exact.
 """
 
 from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
-from conformal_stats.blocks import CELLS, blocks
-from conformal_stats.core.atoms.crps import EXACT_CELLS, shortcut_allowance
-from conformal_stats.core.atoms.fixed import FixedAtoms
-from conformal_stats.core.atoms.pool import rank_among, rungs
+from conformal_stats.arrays import Floats, Ints, Mask
+from conformal_stats.blocks import CELLS, blocks, members
+from conformal_stats.core.atoms.base import PooledAtoms
+from conformal_stats.core.atoms.pool import Pool, SlackClass, Window, by_magnitude
+from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.ranks import Side, Sign
 
 # With more candidates than this the scores are probably tied, and so may the new rows be.
 _CROWDED = 128
+# Rows share a window if the masses that they seek are within this many atoms of each other.
+_ATOMS_PER_WINDOW = 16
 
 
-class MovingAtoms(FixedAtoms):
-    """Atoms near centre + unit · score. A method says exactly where, in `values`."""
+class MovingAtoms(PooledAtoms):
+    """Atoms near where `map` would put the scores. A subclass says exactly where, in `values`."""
 
     reach: Floats
-    # Arrays with one row per new row that, with `centre` and `unit`, decide its atoms.
-    traits: tuple[Floats, ...]
-    is_linear = False
+    # Arrays with one entry per new row, such that rows which agree in all have the same atoms.
+    determinants: tuple[Floats, ...]
+
+    def __init__(self, score_map: ScoreMap, pool: Pool, own: float | Floats = 1.0) -> None:
+        super().__init__(score_map.fit, pool, own)
+        self.map = score_map
 
     @abstractmethod
-    def values(self, rows: Ints, picks: Ints, side: int, fold: int) -> Floats:
+    def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
         """The atoms `picks` of the pool: a matrix for a column of `rows`, else pair by pair."""
 
-    def drift(self) -> tuple[Floats, Floats]:
-        """U and V such that, to first order, atom i of row j is at score i + U[i] · V[j]."""
-        raise NotImplementedError
+    def matrix(self, rows: Ints, side: Side = Side.MIDDLE) -> Floats:
+        return self.values(rows[:, None], np.arange(self.count), side, Sign.KEPT)
 
-    def matrix(self, rows: Ints, side: int = 0) -> Floats:
-        return self.values(rows[:, None], np.arange(self.count), side, 0)
-
-    def kth(self, k: int, side: int, fold: int) -> Floats:
+    def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
         found = np.empty(len(self.centre))
-        for reach, rows in rungs(self.reach):
-            picks, rank = self.pool.window(k, fold, reach)
-            sample = self.centre[rows[:2000]]
-            tied = len(picks) > _CROWDED and len(np.unique(sample)) < len(sample)
-            first, repeat = self._distinct(rows) if tied else (slice(None),) * 2
-            found[rows] = self.select(rows[first], picks, rank, k, side, fold)[repeat]
+        masses = np.broadcast_to(mass, len(found))
+        for rows, window in self.windows(mass, sign):
+            if len(window.picks) > _CROWDED and self._has_ties(rows):
+                distinct, repeat = self._distinct(rows, masses)
+                found[rows] = self.select(distinct, window, masses[distinct], side, sign)[repeat]
+            else:
+                found[rows] = self.select(rows, window, masses[rows], side, sign)
         return found
 
-    def select(self, rows: Ints, picks: Ints, rank: int, k: int, side: int, fold: int) -> Floats:
-        """The k-th atom of all, which has `rank` among `picks`."""
+    def windows(self, mass: int | Floats, sign: Sign) -> Iterator[tuple[Ints, Window]]:
+        """Yield sets of rows, each with the atoms that can be its first past `mass`."""
+        pool = self.pool
+        if pool.masses is None:
+            for reach, rows in by_magnitude(self.reach):
+                yield rows, pool.window(int(mass), sign, reach)
+            return
+        masses = np.broadcast_to(mass, len(self.centre))
+        batches = (masses / (_ATOMS_PER_WINDOW * pool.total / len(pool))).astype(np.intp)
+        shared = pool.whole_window()
+        for reach, rows in by_magnitude(self.reach):
+            shared = pool.narrowed(shared, np.min(mass), np.max(mass), sign, reach)
+            for _, batch in members(batches[rows]):
+                sought = masses[rows[batch]]
+                yield rows[batch], pool.narrowed(shared, sought.min(), sought.max(), sign, reach)
+
+    def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
+        """Compute a window's atoms, and find each row's first past its mass."""
         found = np.empty(len(rows))
-        for block in blocks(len(rows), len(picks) + 8, "Ranking"):
-            atoms = self.values(rows[block, None], picks, side, fold)
-            atoms.partition(rank - 1, axis=1)
-            found[block] = atoms[:, rank - 1]
+        for block in blocks(len(rows), len(window.picks) + 8, "Ranking"):
+            atoms = self.values(rows[block, None], window.picks, side, sign)
+            if self.pool.masses is None:
+                rank = int(masses[0] - window.mass_below)
+                atoms.partition(rank, axis=1)
+                found[block] = atoms[:, rank]
+            else:
+                remaining = masses[block] - window.mass_below
+                found[block] = _weighted_select(atoms, self.pool.masses[window.picks], remaining)
         return found
 
-    def below(self, rows: Ints, y: Floats, side: int) -> Floats:
-        return self._count(rows, y[None], side)[0]
+    def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
+        return self.masses_below(rows, y[None], side)[0]
 
     def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        under, through = self._count(rows, np.array([low, high]), 0)
+        under, through = self.masses_below(rows, np.array([low, high]), Side.MIDDLE)
         return under, through
 
-    def _count(self, rows: Ints, y: Floats, side: int) -> Ints:
-        """Count below each line of `y`. Its lines are close, and in increasing order."""
+    def masses_below(self, rows: Ints, y: Floats, side: Side) -> Floats:
+        """The mass below each line of `y`. Its lines are close, and in increasing order."""
         if len(rows) * self.count <= CELLS // 8:
             return self.count_all(rows, y, side)
-        t = self.score_of(rows, y[0])
-        order = np.argsort(t)
-        # Tied questions are neighbours now, and need one answer.
-        fresh = np.append(True, t[order[1:]] != t[order[:-1]])
-        if not fresh.all():
-            fresh[1:] |= ~self._alike(rows[order[1:]], rows[order[:-1]], ~fresh[1:])
-        first = order[fresh]
-        answers, counts = np.empty((len(y), len(first)), dtype=np.intp), np.empty(y.shape, np.intp)
-        for block in blocks(len(first), 32, "Counting"):
-            answers[:, block] = self._count_near(rows[first[block]], y[:, first[block]], side)
-        counts[:, order] = answers[:, np.cumsum(fresh) - 1]
-        return counts
+        thresholds = self.map[rows].threshold(y[0])
+        order = np.argsort(thresholds)
+        # Equal questions are neighbours now, and need one answer.
+        is_tied = thresholds[order[1:]] == thresholds[order[:-1]]
+        if is_tied.any():
+            is_tied &= (y[:, order[1:]] == y[:, order[:-1]]).all(axis=0)
+            is_tied = self._alike(rows[order[1:]], rows[order[:-1]], is_tied)
+        is_fresh = np.append(True, ~is_tied)
+        fresh = order[is_fresh]
+        answers = np.empty((len(y), len(fresh)))
+        for block in blocks(len(fresh), 32, "Counting"):
+            answers[:, block] = self._count_near(rows[fresh[block]], y[:, fresh[block]], side)
+        masses = np.empty(y.shape)
+        masses[:, order] = answers[:, np.cumsum(is_fresh) - 1]
+        return masses
 
-    def count_all(self, rows: Ints, y: Floats, side: int) -> Ints:
-        counts = np.empty(y.shape, dtype=np.intp)
+    def count_all(self, rows: Ints, y: Floats, side: Side) -> Floats:
+        masses = np.empty(y.shape)
         for block in blocks(len(rows), self.count, "Counting"):
-            counts[:, block] = (self.matrix(rows[block], side) < y[:, block, None]).sum(axis=2)
-        return counts
+            is_below = self.matrix(rows[block], side) < y[:, block, None]
+            if self.pool.masses is None:
+                masses[:, block] = is_below.sum(axis=2)
+            else:
+                masses[:, block] = is_below @ self.pool.masses
+        return masses
 
-    def _count_near(self, rows: Ints, y: Floats, side: int) -> Ints:
+    def _count_near(self, rows: Ints, y: Floats, side: Side) -> Floats:
         """In each class of atoms, only a run of scores around y is in doubt."""
-        reach, classes = np.fmin(self.reach[rows], 1e300) + 1e-300, self.pool.classes
-        starts, runs = np.empty((2, len(classes), len(rows)), dtype=np.intp)
-        low, high = self.score_of(rows, y[0]), self.score_of(rows, y[-1])
-        with np.errstate(over="ignore", invalid="ignore"):
-            for number, (slack, scores, _) in enumerate(classes):
-                starts[number] = scores.searchsorted(np.fmax(low - reach * slack, -np.inf))
-                runs[number] = scores.searchsorted(high + reach * slack, "right") - starts[number]
-        counts = np.tile(starts.sum(axis=0), (len(y), 1))
-        crowded = runs.sum(axis=0) > (self.count / 10 if len(y) == 1 else 8 * _CROWDED)
+        classes = self.pool.classes
+        reach = np.fmin(self.reach[rows], 1e300) + 1e-300
+        score_map = self.map[rows]
+        low = score_map.threshold(y[0])
+        high = score_map.threshold(y[-1])
+        starts = np.empty((len(classes), len(rows)), dtype=np.intp)
+        lengths = np.empty_like(starts)
+        masses = np.zeros(y.shape)
+        for start, length, each in zip(starts, lengths, classes, strict=True):
+            with np.errstate(over="ignore", invalid="ignore"):
+                radius = reach * each.slack
+                start[:] = each.scores.searchsorted(np.fmax(low - radius, -np.inf))
+                length[:] = each.scores.searchsorted(high + radius, "right") - start
+            masses += start if each.cumulative is None else each.cumulative[start]
+
+        most = self.count / 10 if len(y) == 1 else 8 * _CROWDED
+        crowded = lengths.sum(axis=0) > most
         if crowded.any():
             # Scores that tie between two values are in no doubt for either alone.
             count = self.count_all if len(y) == 1 else self._count_near
-            counts[:, crowded] = [count(rows[crowded], line[None, crowded], side)[0] for line in y]
-            runs[:, crowded] = 0
-        pairs = 2 * CELLS // (sum(trait[0].size for trait in self.traits) + 1)
-        for start, run, (_, _, places) in zip(starts, runs, classes, strict=True):
-            doubtful = np.flatnonzero(run)
-            cuts = np.flatnonzero(np.diff(run[doubtful].cumsum() // pairs)) + 1
-            for asked in np.split(doubtful, cuts) if len(doubtful) else ():
-                lengths = run[asked]
-                firsts = lengths.cumsum() - lengths
-                picks = places[np.arange(lengths.sum()) + np.repeat(start[asked] - firsts, lengths)]
-                atoms = self.values(np.repeat(rows[asked], lengths), picks, side, 0)
-                for line, found in zip(y, counts, strict=True):
-                    under = atoms < np.repeat(line[asked], lengths)
-                    found[asked] += np.add.reduceat(under, firsts, dtype=np.intp)
-        return counts
+            masses[:, crowded] = [count(rows[crowded], line[None, crowded], side)[0] for line in y]
+            lengths[:, crowded] = 0
+        for start, length, each in zip(starts, lengths, classes, strict=True):
+            for asked in self._batches_in_doubt(length):
+                run = start[asked], length[asked]
+                masses[:, asked] += self._count_runs(rows[asked], y[:, asked], side, each, *run)
+        return masses
 
-    def _alike(self, rows: Ints, others: Ints, among: Floats) -> Floats:
+    def _batches_in_doubt(self, lengths: Ints) -> list[Ints]:
+        """Cut the rows that have atoms in doubt into batches that fit the cache."""
+        doubtful = np.flatnonzero(lengths)
+        if len(doubtful) == 0:
+            return []
+        pairs = 2 * CELLS // sum(values[0].size for values in self.determinants)
+        cuts = np.flatnonzero(np.diff(lengths[doubtful].cumsum() // pairs)) + 1
+        return np.split(doubtful, cuts)
+
+    def _count_runs(
+        self, rows: Ints, y: Floats, side: Side, atoms: SlackClass, starts: Ints, lengths: Ints
+    ) -> Floats:
+        """Compute a run of a class's atoms for each row, and weigh those below y."""
+        firsts = lengths.cumsum() - lengths
+        picks = atoms.picks[np.arange(lengths.sum()) + np.repeat(starts - firsts, lengths)]
+        values = self.values(np.repeat(rows, lengths), picks, side, Sign.KEPT)
+        is_below = values < np.repeat(y, lengths, axis=1)
+        if self.pool.masses is None:
+            return np.add.reduceat(is_below, firsts, axis=1, dtype=np.intp)
+        return np.add.reduceat(is_below * self.pool.masses[picks], firsts, axis=1)
+
+    def _has_ties(self, rows: Ints) -> bool:
+        sample = self.centre[rows[:2000]]
+        return len(np.unique(sample)) < len(sample)
+
+    def _alike(self, rows: Ints, others: Ints, among: Mask) -> Mask:
         """Mark the pairs of new rows, `among` those marked, that have the same atoms."""
-        alike, pairs = among.copy(), np.flatnonzero(among)
-        rows, others = rows[pairs], others[pairs]
-        for trait in (self.centre, self.unit, *self.traits):
-            differences = np.nonzero(trait.take(rows, axis=0) != trait.take(others, axis=0))
-            alike[pairs[differences[0]]] = False
+        alike = among.copy()
+        pairs = np.flatnonzero(among)
+        for values in self.determinants:
+            differs = values.take(rows[pairs], axis=0) != values.take(others[pairs], axis=0)
+            alike[pairs[np.nonzero(differs)[0]]] = False
         return alike
 
-    def _distinct(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Pick one of each set of equal rows, and say which pick stands for each row."""
+    def _distinct(self, rows: Ints, masses: Floats) -> tuple[Ints, Ints]:
+        """Pick one of each set of rows with the same question, and say which stands for each."""
         order = np.lexsort((self.reach[rows], self.centre[rows]))
-        tied = np.diff(self.centre[rows[order]]) == 0
-        fresh = np.append(True, ~self._alike(rows[order[1:]], rows[order[:-1]], tied))
+        ordered = rows[order]
+        is_tied = (np.diff(self.centre[ordered]) == 0) & (np.diff(masses[ordered]) == 0)
+        is_fresh = np.append(True, ~self._alike(ordered[1:], ordered[:-1], is_tied))
         repeat = np.empty(len(rows), dtype=np.intp)
-        repeat[order] = np.cumsum(fresh) - 1
-        return order[fresh], repeat
+        repeat[order] = np.cumsum(is_fresh) - 1
+        return ordered[is_fresh], repeat
 
-    def average(self) -> Floats:
-        if not self.is_linear and len(self.centre) * self.count <= EXACT_CELLS // 10:
-            return super(FixedAtoms, self).average()
-        of_atoms, of_rows = self.drift()
-        return super().average() + self.unit * (of_rows @ of_atoms.mean(axis=0))
 
-    def quick_crps(self, y: Floats, lowest: float) -> Floats:
-        """With the atoms left in their scores' order, the CRPS is linear in their drift."""
-        if len(y) * self.count <= EXACT_CELLS:
-            return np.full(len(y), np.nan)
-        of_atoms, of_rows = self.drift()
-        m, t, floor = self.count, self.score_of(slice(None), y), self.floor(lowest)
-        descending = of_atoms[self.pool.order[::-1]]
-        sums = np.zeros((m + 1, descending.shape[1]))
-
-        def from_rank_of(scores: Floats) -> Floats:
-            np.cumsum(descending, axis=0, out=sums[1:])
-            return np.einsum("ij,ij->i", sums[m - rank_among(self.pool.ordered(), scores)], of_rows)
-
-        change = from_rank_of(t)
-        descending *= (np.arange(m, 0, -1)[:, None] - 0.5) / m
-        change -= of_rows @ descending.sum(axis=0) if floor is None else from_rank_of(floor)
-        values = super().quick_crps(y, lowest) + self.unit * change * 2 / m
-        error = self._reordering_error([t] if floor is None else [t, floor])
-        return np.where(error <= shortcut_allowance(self.pool.scores), values, np.nan)
-
-    def _reordering_error(self, points: list[Floats]) -> Floats:
-        """Bound what atoms add to the CRPS by passing each other, or one of `points`."""
-        error, m = np.full(len(self.centre), np.inf), self.count
-        for reach, rows in rungs(self.reach):
-            if len(rows) < 20 or not np.isfinite(self.pool.slack).all():
-                continue
-            lower, upper = self.pool.limits(reach, self.pool.order)
-            radius = (upper - lower) / 2
-            by_lower, by_upper = np.argsort(lower), np.argsort(upper)
-            starts, stops = lower[by_lower], upper[by_upper]
-            neighbours = starts.searchsorted(upper, "right") - stops.searchsorted(lower) - 1
-            error[rows] = radius @ neighbours / m**2
-            begun, ended = (np.append(0, radius[by].cumsum()) for by in (by_lower, by_upper))
-            for t in (point[rows] for point in points):
-                error[rows] += (begun[rank_among(starts, t)] - ended[rank_among(stops, t)]) * 2 / m
-        return error
+def _weighted_select(atoms: Floats, masses: Floats, sought: Floats) -> Floats:
+    """In each row of a matrix, the least atom at which the cumulative mass exceeds `sought`."""
+    order = np.argsort(atoms, axis=1)
+    cumulative = masses[order].cumsum(axis=1)
+    ranks = np.count_nonzero(cumulative[:, :-1] <= sought[:, None], axis=1)
+    each = np.arange(len(atoms))
+    return atoms[each, order[each, ranks]]
 
 
 def products(of_rows: Floats, rows: Ints, of_atoms: Floats, picks: Ints) -> Floats:
     """Dot products of rows with atoms, shaped as `MovingAtoms.values` asks."""
-    left, right = of_rows.take(rows.ravel(), axis=0), of_atoms.take(picks, axis=0)
+    left = of_rows.take(rows.ravel(), axis=0)
+    right = of_atoms.take(picks, axis=0)
     return left @ right.T if rows.ndim == 2 else np.einsum("ij,ij->i", left, right)
+
+
+def row_lengths(matrix: Floats) -> Floats:
+    """The Euclidean length of each row."""
+    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))

@@ -1,12 +1,14 @@
-"""The scores that a new row is ranked among, and the searches that avoid looking at them all."""
+"""The scores that a new row is ranked among, with their masses."""
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import members
+from conformal_stats.core.ranks import Sign
 
 _REMEMBERED_RANKS = 12
 
@@ -16,77 +18,231 @@ def rank_among(ordered: Floats, values: Floats, inclusive: bool = False) -> Ints
     if len(ordered) < 20_000 or len(values) < 1000:
         return ordered.searchsorted(values, "right" if inclusive else "left")
     # A search in random order misses the cache at every step.
-    order, ranks = np.argsort(values), np.empty(len(values), dtype=np.intp)
+    order = np.argsort(values)
+    ranks = np.empty(len(values), dtype=np.intp)
     ranks[order] = ordered.searchsorted(values[order], "right" if inclusive else "left")
     return ranks
 
 
-def rungs(reach: Floats) -> Iterator[tuple[float, Ints]]:
-    """Bucket rows by the power of 2 just above their reach, from the largest down."""
-    exponents = np.frexp(np.maximum(np.fmin(reach, 1e300), 1e-300))[1]
-    for negated, rows in members(-exponents):
-        yield 2.0**-negated, rows
+def by_magnitude(values: Floats) -> Iterator[tuple[float, Ints]]:
+    """Yield each power of 2, from the largest down, with the positions of values just under it."""
+    _, exponents = np.frexp(np.maximum(np.fmin(values, 1e300), 1e-300))
+    for negated, positions in members(-exponents):
+        yield 2.0**-negated, positions
+
+
+def running_total(masses: Floats) -> Floats:
+    """Entry j is the sum of the first j masses."""
+    return np.append(0.0, masses.cumsum())
+
+
+class Window(NamedTuple):
+    """The atoms that may be the one sought, and the mass of those that surely lie below it."""
+
+    picks: Ints
+    mass_below: float
+
+
+class SlackClass(NamedTuple):
+    """The atoms whose slack is just under `slack`, in the order of their scores."""
+
+    slack: float
+    scores: Floats
+    picks: Ints
+    cumulative: Floats | None
 
 
 class Pool:
-    """Calibration rows, by position, with their scores.
+    """Calibration rows, by position, with their scores. Without `masses`, each has mass 1.
 
-    Where atoms move with x, atom i lies within reach(x) · `slack[i]` of its score. The `fold`
-    of a search is 0 for the scores themselves, and ±1 for ±|score|.
+    Where atoms move with x, atom i lies within reach(x) · `slack[i]` of its score. Symmetric
+    intervals rank the scores' `sizes`, which by default are their absolute values.
     """
 
-    def __init__(self, positions: Ints, scores: Floats, slack: Floats | None = None) -> None:
-        self.positions, self.scores = positions, scores
-        self.slack = np.zeros(len(scores)) if slack is None else slack
-        self._ordered: dict[int, Floats] = {}
-        self._windows: dict[tuple[int, int], dict[float, tuple[Ints, int]]] = {}
+    def __init__(
+        self,
+        positions: Ints,
+        scores: Floats,
+        slack: Floats | None = None,
+        masses: Floats | None = None,
+        clusters: Ints | None = None,
+        sizes: Floats | None = None,
+    ) -> None:
+        self.positions = positions
+        self.scores = scores
+        self.slack = np.broadcast_to(0.0, len(scores)) if slack is None else slack
+        self.masses = masses
+        self.clusters = clusters
+        self.sizes = sizes
+        self._ordered: dict[Sign, Floats] = {}
+        self._orders: dict[Sign, Ints] = {}
+        self._cumulative: dict[Sign, Floats] = {}
+        self._windows: dict[tuple[int, Sign], dict[float, Window]] = {}
         self._parts: dict[int, Pool] | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
 
+    @cached_property
+    def total(self) -> float:
+        return len(self) if self.masses is None else float(self.masses.sum())
+
+    @cached_property
+    def independent(self) -> int:
+        """The number of its clusters, or else of its rows."""
+        return len(self) if self.clusters is None else len(np.unique(self.clusters))
+
     def take(self, picks: Ints) -> "Pool":
-        return Pool(self.positions[picks], self.scores[picks], self.slack[picks])
+        return Pool(
+            positions=self.positions[picks],
+            scores=self.scores[picks],
+            slack=self.slack[picks],
+            masses=None if self.masses is None else self.masses[picks],
+            clusters=None if self.clusters is None else self.clusters[picks],
+            sizes=None if self.sizes is None else self.sizes[picks],
+        )
+
+    def weighted(self, weights: Floats) -> "Pool":
+        """The same pool with each mass multiplied by a weight."""
+        return self._variant(self.slack, weights if self.masses is None else self.masses * weights)
+
+    def with_slack(self, slack: Floats) -> "Pool":
+        return self._variant(slack, self.masses)
+
+    def _variant(self, slack: Floats, masses: Floats | None) -> "Pool":
+        pool = Pool(self.positions, self.scores, slack, masses, self.clusters, self.sizes)
+        # The scores are the same, so one sort serves both pools.
+        pool._ordered = self._ordered
+        pool._orders = self._orders
+        return pool
 
     def parts(self, labels: Ints) -> dict[int, "Pool"]:
         """Divide the pool by a label of each calibration row. A pool has one such division."""
         if self._parts is None:
-            self._parts = {key: self.take(rows) for key, rows in members(labels[self.positions])}
+            self._parts = {key: self.take(picks) for key, picks in members(labels[self.positions])}
         return self._parts
 
-    def folded(self, fold: int, picks: Ints | slice = slice(None)) -> Floats:
-        return fold * np.abs(self.scores[picks]) if fold else self.scores[picks]
+    def signed(self, sign: Sign, picks: Picks = EVERY_ROW) -> Floats:
+        if sign is Sign.KEPT:
+            return self.scores[picks]
+        return sign * (np.abs(self.scores[picks]) if self.sizes is None else self.sizes[picks])
 
-    def ordered(self, fold: int = 0) -> Floats:
-        if fold not in self._ordered:
-            self._ordered[fold] = -self.ordered(1)[::-1] if fold < 0 else np.sort(self.folded(fold))
-        return self._ordered[fold]
+    def ordered(self, sign: Sign = Sign.KEPT) -> Floats:
+        """The signed scores, from the least up."""
+        if sign not in self._ordered:
+            if sign is Sign.NEGATIVE:
+                self._ordered[sign] = -self.ordered(Sign.POSITIVE)[::-1]
+            else:
+                self._ordered[sign] = np.sort(self.signed(sign))
+        return self._ordered[sign]
+
+    def order(self, sign: Sign = Sign.KEPT) -> Ints:
+        """The picks that sort the signed scores."""
+        if sign not in self._orders:
+            if sign is Sign.NEGATIVE:
+                self._orders[sign] = self.order(Sign.POSITIVE)[::-1]
+            else:
+                self._orders[sign] = np.argsort(self.signed(sign))
+        return self._orders[sign]
+
+    def cumulative(self, sign: Sign = Sign.KEPT) -> Floats:
+        """Entry j is the mass of the j least signed scores."""
+        if self.masses is None:
+            return np.arange(len(self) + 1.0)
+        if sign not in self._cumulative:
+            self._cumulative[sign] = running_total(self.masses[self.order(sign)])
+        return self._cumulative[sign]
+
+    def mass_below(self, thresholds: Floats) -> Floats:
+        ranks = rank_among(self.ordered(), thresholds)
+        return ranks if self.masses is None else self.cumulative()[ranks]
+
+    def score_past(self, mass: int | Floats, sign: Sign) -> Floats:
+        """The least signed score at which the cumulative mass exceeds `mass`."""
+        if self.masses is None:
+            return self.ordered(sign)[mass]
+        ranks = self.cumulative(sign)[1:-1].searchsorted(mass, "right")
+        return self.ordered(sign)[ranks]
+
+    def mean(self, values: Floats) -> Floats:
+        """Average over the pool's rows, which run along the last axis."""
+        return values.mean(axis=-1) if self.masses is None else values @ self.masses / self.total
 
     @cached_property
-    def order(self) -> Ints:
-        return np.argsort(self.scores)
-
-    @cached_property
-    def classes(self) -> list[tuple[float, Floats, Ints]]:
-        """The atoms by slack: a bound on it, their sorted scores, and their places."""
-        order = self.order
+    def classes(self) -> list[SlackClass]:
+        order = self.order()
         slack = np.maximum(self.slack[order], np.median(self.slack) / 2)
-        return [(bound, self.scores[order[rows]], order[rows]) for bound, rows in rungs(slack)]
+        classes = []
+        for bound, places in by_magnitude(slack):
+            picks = order[places]
+            cumulative = None if self.masses is None else running_total(self.masses[picks])
+            classes.append(SlackClass(bound, self.scores[picks], picks, cumulative))
+        return classes
 
-    def limits(self, reach: float, picks: Ints, fold: int = 0) -> tuple[Floats, Floats]:
+    def limits(self, reach: float, picks: Ints, sign: Sign = Sign.KEPT) -> tuple[Floats, Floats]:
+        """The least and the most that some atoms can score at this reach."""
+        scores = self.signed(sign, picks)
         with np.errstate(over="ignore"):
-            scores, radius = self.folded(fold, picks), reach * self.slack[picks]
+            radius = reach * self.slack[picks]
         return scores - radius, scores + radius
 
-    def window(self, k: int, fold: int, reach: float) -> tuple[Ints, int]:
-        """Find the atoms that can be the k-th at this reach, and its rank among them."""
-        known = self._windows.pop((k, fold), {})
-        self._windows = dict([*self._windows.items(), ((k, fold), known)][-_REMEMBERED_RANKS:])
-        if reach not in known:
-            wider = min((other for other in known if other > reach), default=None)
-            picks, rank = (np.arange(len(self)), k) if wider is None else known[wider]
-            lower, upper = self.limits(reach, picks, fold)
-            below = upper < np.partition(lower, rank - 1)[rank - 1]
-            above = lower > np.partition(upper, rank - 1)[rank - 1]
-            known[reach] = picks[~(below | above)], rank - int(np.count_nonzero(below))
-        return known[reach]
+    def whole_window(self) -> Window:
+        return Window(np.arange(len(self)), 0)
+
+    def narrowed(
+        self, window: Window, least: float, most: float, sign: Sign, reach: float
+    ) -> Window:
+        """Keep the atoms that can be the first past some mass from `least` to `most`."""
+        picks = window.picks
+        lower, upper = self.limits(reach, picks, sign)
+        is_below = upper < self._first_past(lower, picks, least - window.mass_below)
+        is_above = lower > self._first_past(upper, picks, most - window.mass_below)
+        passed = is_below.sum() if self.masses is None else self.masses[picks] @ is_below
+        return Window(picks[~(is_below | is_above)], window.mass_below + passed)
+
+    def _first_past(self, values: Floats, picks: Ints, mass: float) -> float:
+        if self.masses is None:
+            return np.partition(values, int(mass))[int(mass)]
+        order = np.argsort(values)
+        cumulative = self.masses[picks[order]].cumsum()
+        return values[order[cumulative[:-1].searchsorted(mass, "right")]]
+
+    def window(self, count: int, sign: Sign, reach: float) -> Window:
+        """The atoms that can follow the `count` least at this reach, where masses are equal."""
+        key = count, sign
+        known = self._windows.get(key, {})
+        if reach in known:
+            return known[reach]
+        wider = [other for other in known if other > reach]
+        start = known[min(wider)] if wider else self.whole_window()
+        window = self.narrowed(start, count, count, sign, reach)
+        # Other threads may be reading the old tables, so they are replaced and never changed.
+        others = [entry for entry in self._windows.items() if entry[0] != key]
+        self._windows = dict([*others[-_REMEMBERED_RANKS:], (key, known | {reach: window})])
+        return window
+
+
+class Weights:
+    """A weight for each calibration row. `scale` is the factor that was taken out of them."""
+
+    def __init__(self, ratios: Floats) -> None:
+        self.scale = float(ratios.max(initial=0)) or 1.0
+        self.values = ratios / self.scale
+        self._pools: dict[Pool, Pool] = {}
+
+    @property
+    def effective_size(self) -> float:
+        return float(self.values.sum() ** 2 / (self.values @ self.values or 1.0))
+
+    def applied_to(self, pool: Pool) -> Pool:
+        if pool not in self._pools:
+            self._pools[pool] = pool.weighted(self.values[pool.positions])
+        return self._pools[pool]
+
+    def own_masses(self, ratios: Floats) -> Floats:
+        """The masses of new rows that have these ratios."""
+        if not self.values.any():
+            # Nothing overlaps, so even a row of ratio 0 outweighs the pool.
+            return ratios + 1.0
+        with np.errstate(over="ignore"):
+            return np.minimum(ratios / self.scale, 1e300)

@@ -1,81 +1,138 @@
-"""The k-th smallest of several sorted lists, each stretched and moved differently in each row."""
+"""Selection among several sorted lists of scores, which each row maps to responses its own way."""
+
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.atoms.pool import Pool
+from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.ranks import Sign
 
-# A search ends once the k-th is among the next few of each list.
+# Where masses are equal, a search ends once its atom is among the next few of each list.
 _FEW = 8
 
 
 class SortedLists:
-    """In a row, list f is at means[f] + units[f] · its scores.
+    """The signed scores of some pools, each sorted.
 
-    For each row and list, `low` counts entries known to precede the k-th.
+    A search takes `maps` with a row for each new row and a column for each list. Its `low` counts,
+    in the same shape, the entries known to precede the atom sought.
     """
 
-    def __init__(self, lists: list[Floats], k: int) -> None:
-        self.lists, self.k = lists, k
-        self.sizes = np.array([len(scores) for scores in lists])
+    def __init__(self, pools: Sequence[Pool], sign: Sign) -> None:
+        self.lists = [pool.ordered(sign) for pool in pools]
+        self.sizes = np.array([len(pool) for pool in pools])
         # Infinite padding lets a window run past the end of its list.
-        self.padded = np.concatenate([np.append(scores, np.full(_FEW, np.inf)) for scores in lists])
+        padding = np.full(_FEW, np.inf)
+        self.padded = np.concatenate([np.append(scores, padding) for scores in self.lists])
         self.origins = np.cumsum(self.sizes + _FEW) - self.sizes - _FEW
-        pooled = np.sort(np.concatenate(lists), kind="stable")
-        near = pooled[max(k - 100, 0) : k + 100]
-        self.guess, self.spacing = pooled[k - 1], np.ptp(near) / len(near)
+        self.cumulative = None
+        if pools[0].masses is not None:
+            tables = [np.append(pool.cumulative(sign), padding[1:]) for pool in pools]
+            self.cumulative = np.concatenate(tables)
 
-    def kth(self, means: Floats, units: Floats) -> Floats:
-        low, found = np.zeros(means.shape, dtype=np.intp), np.full(len(means), np.nan)
-        if self.k > _FEW:
-            self._narrow(means, units, low, found, self._aim(means, units, low))
+    @cached_property
+    def _pooled(self) -> Floats:
+        return np.sort(np.concatenate(self.lists), kind="stable")
+
+    def first_past(self, maps: ScoreMap, masses: Floats) -> Floats:
+        """Each row's least atom at which the cumulative mass exceeds its entry of `masses`."""
+        low = np.zeros((len(masses), len(self.lists)), dtype=np.intp)
+        if self.cumulative is not None or maps.is_discrete:
+            return self._quickselect(maps, masses, low, np.arange(len(masses)), near_enough=0)
+        count = int(masses[0])
+        missed = self._aim(maps, count, low) if count >= _FEW else np.arange(0)
+        found = self._quickselect(maps, masses, low, missed, near_enough=_FEW)
         rows = np.flatnonzero(np.isnan(found))
-        atoms = np.lib.stride_tricks.sliding_window_view(self.padded, _FEW)[
-            self.origins + low[rows]
-        ]
-        atoms *= units[rows, :, None]
-        atoms += means[rows, :, None]
+        windows = np.lib.stride_tricks.sliding_window_view(self.padded, _FEW)
+        atoms = maps[rows, :, None].response(windows[self.origins + low[rows]])
         atoms = atoms.reshape(len(rows), len(self.lists) * _FEW)
         atoms.sort(axis=1)
-        found[rows] = atoms[np.arange(len(rows)), self.k - low[rows].sum(axis=1) - 1]
+        found[rows] = atoms[np.arange(len(rows)), count - low[rows].sum(axis=1)]
         return found
 
-    def _count(self, t: Floats, inclusive: bool = False) -> Ints:
-        counts = np.empty(t.shape, dtype=np.intp)
+    def _count(self, thresholds: Floats, *, inclusive: bool = False) -> Ints:
+        counts = np.empty(thresholds.shape, dtype=np.intp)
         for column, scores in enumerate(self.lists):
-            counts[:, column] = scores.searchsorted(t[:, column], "right" if inclusive else "left")
+            line = thresholds[:, column]
+            counts[:, column] = scores.searchsorted(line, "right" if inclusive else "left")
         return counts
 
-    def _aim(self, means: Floats, units: Floats, low: Ints) -> Ints:
-        """Where the lists overlap, Newton's method lands just short of k. Return the misses."""
-        shares, rows = self.sizes / self.sizes.sum(), np.arange(len(means))
-        step = units @ shares * self.spacing
-        pivot = (means + units * self.guess) @ shares - step * _FEW / 2
+    def _mass(self, counts: Ints) -> Floats:
+        masses = counts if self.cumulative is None else self.cumulative[self.origins + counts]
+        return masses.sum(axis=1)
+
+    def _aim(self, maps: ScoreMap, count: int, low: Ints) -> Ints:
+        """Where the lists overlap, Newton's method lands just short of `count`. Return misses."""
+        near = self._pooled[max(count - 100, 0) : count + 100]
+        guess = self._pooled[count]
+        shares = self.sizes / self.sizes.sum()
+        pivot = maps.response(guess) @ shares
+        step = maps.response(guess + np.ptp(near) / len(near)) @ shares - pivot
+        pivot -= step * _FEW / 2
+        rows = np.arange(len(low))
         for _ in range(4):
-            counts = self._count((pivot[rows, None] - means[rows]) / units[rows])
-            short = self.k - counts.sum(axis=1)
+            counts = self._count(maps.threshold(pivot[rows, None]))
+            short = count + 1 - counts.sum(axis=1)
             low[rows[short > 0]] = counts[short > 0]
             pivot[rows] += step[rows] * (short - (_FEW + 1) / 2)
-            rows = rows[(short < 1) | (short > _FEW)]
+            missed = (short < 1) | (short > _FEW)
+            rows = rows[missed]
+            maps = maps[missed]
         return rows
 
-    def _narrow(self, means: Floats, units: Floats, low: Ints, found: Floats, rows: Ints) -> None:
-        """Quickselect on entries of the lists, which ties and gaps cannot stall."""
-        high, k, attempt = np.tile(self.sizes, (len(means), 1)), self.k, 0
+    def _quickselect(
+        self, maps: ScoreMap, masses: Floats, low: Ints, rows: Ints, *, near_enough: int
+    ) -> Floats:
+        """Pivot on entries of the lists, which ties and gaps cannot stall.
+
+        A row is left as NaN once `low` is within `near_enough` of its mass.
+        """
+        found = np.full(len(masses), np.nan)
+        high = np.tile(self.sizes, (len(masses), 1))
+        attempt = 0
         while len(rows):
-            start, stop, each = low[rows], high[rows], np.arange(len(rows))
-            widths, attempt = stop - start, attempt + 1
-            widest = widths.argmax(axis=1)
-            share = (k - start.sum(axis=1) - _FEW / 2) / widths.sum(axis=1)
-            # Interpolation crawls when the lists lie far apart, so in time take turns with halving.
-            share = 0.5 if attempt > 6 and attempt % 2 else share
-            place = start[each, widest] + (share * widths[each, widest]).astype(np.intp)
+            attempt += 1
+            start = low[rows]
+            stop = high[rows]
+            sought = masses[rows]
+            each = np.arange(len(rows))
+            widest = (stop - start).argmax(axis=1)
+            width = (stop - start)[each, widest]
+            passed = self._mass(start)
+            share = (sought - passed - near_enough / 2) / (self._mass(stop) - passed)
+            if attempt > 6 and attempt % 2:
+                # Interpolation crawls when the lists lie far apart, so take turns with halving.
+                share = 0.5
+            place = start[each, widest] + np.clip(share * width, 0, width - 1).astype(np.intp)
             score = self.padded[self.origins[widest] + place]
-            pivot = means[rows, widest] + units[rows, widest] * score
-            t = (pivot[:, None] - means[rows]) / units[rows]
-            t[each, widest] = score
-            under, through = (self._count(t, tied).clip(start, stop) for tied in (False, True))
-            too_high, too_low = under.sum(axis=1) >= k, through.sum(axis=1) < k
-            high[rows[too_high]], low[rows[too_low]] = under[too_high], through[too_low]
-            hit = ~too_high & ~too_low
-            found[rows[hit]] = pivot[hit]
-            rows = rows[~hit & (k - low[rows].sum(axis=1) > _FEW)]
+            pivot = maps[rows, widest].response(score)
+            under, through = self._around(maps[rows], pivot, widest, score)
+            under = under.clip(start, stop)
+            through = through.clip(start, stop)
+            is_too_high = self._mass(under) > sought
+            is_too_low = self._mass(through) <= sought
+            high[rows[is_too_high]] = under[is_too_high]
+            low[rows[is_too_low]] = through[is_too_low]
+            is_hit = ~is_too_high & ~is_too_low
+            found[rows[is_hit]] = pivot[is_hit]
+            rows = rows[~is_hit & (sought - self._mass(low[rows]) >= near_enough)]
+        return found
+
+    def _around(
+        self, maps: ScoreMap, pivot: Floats, source: Ints, score: Floats
+    ) -> tuple[Ints, Ints]:
+        """Count the entries under a pivot, and those up to it. It is `score` of list `source`."""
+        own = np.arange(len(pivot)), source
+        lower = maps.threshold(pivot[:, None])
+        # Rounding must not part the pivot from its own score.
+        if maps.is_discrete:
+            upper = maps.threshold(pivot[:, None] + 0.5)
+            lower[own] = np.minimum(lower[own], score)
+            upper[own] = np.maximum(upper[own], score)
+        else:
+            lower[own] = score
+            upper = lower
+        return self._count(lower), self._count(upper, inclusive=True)

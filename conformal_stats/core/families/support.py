@@ -5,32 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.families.family import Family
-
-_ARITHMETIC = 32 * np.finfo(float).eps
-# A link magnifies rounding, and an iterated fit adds its own.
-_ITERATED = 1e-12
-# Covers the nudge that keeps fits finite.
-_BETWEEN_COUNTS = 1e-9
+from conformal_stats.core.maps import PerRow
+from conformal_stats.core.ranks import Side
 
 
-@dataclass(frozen=True)
-class Support:
-    """A family's support. Values tie within `floor` + `precision` · (their size)."""
+@dataclass(frozen=True, eq=False)
+class Support(PerRow):
+    """The support of some rows' responses. Its upper end may differ by row.
+
+    Values tie within `floor` + `precision` · (their size).
+    """
 
     lowest: float
-    highest: float
+    highest: float | Floats
     discrete: bool
     precision: float
     floor: float
-
-    @classmethod
-    def of(cls, family: Family, magnitude: float) -> "Support":
-        """`magnitude` is the size of the terms that were added to get a mean."""
-        precision = _ARITHMETIC if family.is_least_squares else _ITERATED
-        floor = precision * magnitude if family.link == "Identity" else 0.0
-        floor += _BETWEEN_COUNTS if family.discrete else 1e-300
-        return cls(family.lowest, family.highest, family.discrete, float(precision), floor)
 
     def tolerance(self, values: Floats, centre: Floats) -> Floats:
         sizes = np.abs(values)
@@ -42,7 +32,9 @@ class Support:
         return sizes
 
     def clip(self, values: Floats) -> Floats:
-        return np.clip(values, self.lowest, self.highest) if self.lowest > -np.inf else values
+        if self.lowest == -np.inf and np.all(self.highest == np.inf):
+            return values
+        return np.clip(values, self.lowest, self.highest)
 
     def nearest(self, values: Floats, centre: Floats) -> Floats:
         """The nearest point of the support. Halves round up."""
@@ -50,9 +42,11 @@ class Support:
             values = np.floor(values + 0.5 + self.tolerance(values, centre))
         return self.clip(values)
 
-    def outward(self, bound: Floats, side: int, centre: Floats) -> Floats:
+    def outward(self, bound: Floats, side: Side, centre: Floats) -> Floats:
         """Move a bound outward to take in its ties, and then inward to a whole number."""
         bound = bound + side * self.tolerance(bound, centre)
         if not self.discrete:
             return bound
-        return (np.ceil(bound) if side < 0 else np.floor(bound)) + 0.0
+        whole = np.ceil(bound) if side is Side.LOWER else np.floor(bound)
+        # Adding 0 turns −0 into 0.
+        return whole + 0.0

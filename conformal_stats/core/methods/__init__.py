@@ -1,1 +1,5 @@
-"""Which rows fit and which are scored."""
+"""Which rows fit and which are scored. Each module registers its method."""
+
+from conformal_stats.core.methods import cv, full, jackknife, split
+
+__all__ = ["cv", "full", "jackknife", "split"]

@@ -1,36 +1,84 @@
-"""The methods, in one table."""
+"""What a method is: a way to score each calibration row under a model that did not see it."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.methods.calibration import Calibration
-from conformal_stats.core.methods.cv import CrossValidation
-from conformal_stats.core.methods.full import Full
-from conformal_stats.core.methods.jackknife import Jackknife
-from conformal_stats.core.methods.split import Split
+from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.model import Plan
+from conformal_stats.core.scores.base import Plan
+from conformal_stats.errors import ConformalError
+from conformal_stats.registry import Registry
+
+METHODS: Registry[type["Method"]] = Registry("method", ("jackknife+", "split", "cv+", "full"))
 
 
-@dataclass(frozen=True)
-class Method:
-    """A method's calibration, and its worst-case coverage from α and the calibration rows."""
+class Guarantee(NamedTuple):
+    """The least coverage under exchangeability, and any further premise as a sentence.
 
-    calibration: type[Calibration]
-    guarantee: Callable[[float, int], float]
+    Unless it `is_tight`, coverage is about the level in practice.
+    """
 
-
-METHODS = {
-    "jackknife+": Method(Jackknife, lambda alpha, _: 1 - 2 * alpha),
-    "split": Method(Split, lambda alpha, _: 1 - alpha),
-    "cv+": Method(CrossValidation, lambda alpha, n: 1 - 2 * alpha - (2 / n) ** 0.5),
-    "full": Method(Full, lambda alpha, _: 1 - alpha),
-}
+    least: float
+    is_tight: bool = True
+    premise: str = ""
 
 
-def calibrate(
-    method: str, plan: Plan, rows: Rows, y: Floats, partition: Ints | None
-) -> Calibration:
-    refits = method == "jackknife+" and plan.estimator is not None
-    return METHODS["cv+" if refits else method].calibration(plan, rows, y, partition)
+@dataclass(frozen=True, eq=False)
+class Method(Part, ABC):
+    """A method for one call. A subclass needs only `calibrate` and `guarantee`."""
+
+    request: Request
+    plan: Plan
+
+    # Whether a single model, which saw no calibration row, gives all scores and atoms.
+    has_one_model: ClassVar[bool] = False
+
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        """Whether it is the default for this call, whatever the learner and the score."""
+        return False
+
+    def check(self) -> None:
+        """Raise if it does not combine with the rest of the call."""
+
+    def check_question(self, asked: str) -> None:
+        """Raise if its fits cannot answer a call such as "`homeostasis`"."""
+
+    def refuse(self, what: str) -> ConformalError:
+        return ConformalError(
+            f'method="{self.name}" does not combine with {what}. Use method="cv+" or "split".'
+        )
+
+    def partition(self, rows: Rows) -> Ints | None:
+        """Divide the rows, if it does. The division is stored with the fit."""
+        return None
+
+    @abstractmethod
+    def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
+        """Fit the models, and score the calibration rows."""
+
+    @abstractmethod
+    def guarantee(self, alpha: float, independent: int) -> Guarantee | str:
+        """What holds with this many independent calibration rows or clusters.
+
+        A method that assumes no exchangeability says so in words.
+        """
+
+    def details(self, calibration: Calibration) -> list[str]:
+        """What a summary says of it beside its name."""
+        return []
+
+    def describe_rows(self, calibration: Calibration) -> str:
+        return f"{len(calibration.y):,}"
+
+
+def independent_units(rows: Rows) -> Ints:
+    """Number the clusters from 0, or the rows where there are no clusters."""
+    if rows.clusters is None:
+        return np.arange(len(rows))
+    return np.unique(rows.clusters, return_inverse=True)[1]

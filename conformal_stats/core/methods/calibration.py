@@ -1,97 +1,179 @@
-"""What the methods share: held-out scores, groups, and the way from new rows to atoms."""
+"""A method's outcome on some rows: its models, their held-out scores, and the way to atoms."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import HeldOutAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
-from conformal_stats.core.atoms.pool import Pool
+from conformal_stats.core.atoms.pool import Pool, Weights
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.learners.estimators import EstimatorFit
-from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.model import MAIN, Model, Plan
+from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.learners.base import MAIN, Fit
+from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.core.rule import Rule
+from conformal_stats.core.scores.base import Model, Plan, Score
 
 
 class Calibration(ABC):
     """A method, run on some rows.
 
-    `fitting` and `scored` are positions among those rows. `held_mean` and `held_unit` describe
-    each scored row under a model that was fitted without it.
+    `fitting` and `scored` are positions among those rows. `held` is the map of each scored row
+    under a model that did not see it. `like` is a calibration whose fits need no repeating.
     """
 
+    fits: dict[int, Fit]
     models: dict[int, Model]
-    held_mean: Floats
-    held_unit: Floats
+    held: ScoreMap
 
-    def __init__(self, plan: Plan, rows: Rows, y: Floats, partition: Ints | None) -> None:
-        self.plan, self.rows, self.y, self.partition = plan, rows, y, partition
+    def __init__(
+        self, plan: Plan, rows: Rows, y: Floats, partition: Ints | None, like: Self | None = None
+    ) -> None:
+        self.plan = plan
+        self.rows = rows
+        self.y = y
+        self.partition = partition
         self.fitting = self.scored = np.arange(len(y))
-        self.learn()
+        self.learn(like)
 
     @abstractmethod
-    def learn(self) -> None:
-        """Fit `models`, and set the held-out means and units."""
+    def learn(self, like: Self | None) -> None:
+        """Set `fits`, `models` and `held`."""
 
     @abstractmethod
-    def atoms_among(self, new: Rows, pool: Pool) -> Atoms:
-        """The atoms that some calibration rows give at new rows."""
+    def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        """The atoms that some calibration rows give at new rows of mass `own`."""
 
-    def slack(self) -> Floats | None:
-        return None
+    def rescored(self, score: Score) -> Self:
+        """The same fits under another score."""
+        plan = Plan(self.plan.learner, score)
+        return type(self)(plan, self.rows, self.y, self.partition, like=self)
 
     @property
     def model(self) -> Model:
+        """The model that saw all fitting rows."""
         return self.models[MAIN]
 
     @property
+    def fit(self) -> Fit:
+        return self.fits[MAIN]
+
+    @property
+    def scored_by(self) -> Ints:
+        """The key of the model that scored each calibration row, where it is in `models`."""
+        return np.full(len(self.scored), MAIN)
+
+    def sample(self, key: int = MAIN) -> Sample:
+        """The rows that a model saw."""
+        return Sample(self.rows, self.y)
+
+    @property
     def trained(self) -> dict[int, Any]:
-        """The fitted estimators, by key. Only they cannot be relearned exactly."""
-        learners = {key: model.learner for key, model in self.models.items()}
-        return {
-            key: fit.estimator for key, fit in learners.items() if isinstance(fit, EstimatorFit)
-        }
+        """What the learner needs stored of its fits, by key."""
+        saved = {key: self.plan.learner.saved(fit) for key, fit in self.fits.items()}
+        return {key: value for key, value in saved.items() if value is not None}
 
     @cached_property
     def scores(self) -> Floats:
-        return (self.y[self.scored] - self.held_mean) / self.held_unit
+        draws = self.plan.score.draws(self.rows, self.y)
+        return self.held.score(self.y[self.scored], None if draws is None else draws[self.scored])
 
     @cached_property
-    def support(self) -> Support:
-        magnitude = self.model.learner.magnitude + float(np.abs(self.y[self.fitting]).mean())
-        return Support.of(self.plan.family, magnitude)
+    def magnitude(self) -> float:
+        """The size of the numbers that were added to get a residual, which sets its rounding."""
+        return self.fit.magnitude + float(np.abs(self.y[self.fitting]).mean())
+
+    def support(self, rows: Rows | None) -> Support:
+        """Where the responses of new rows can lie, or else those of the calibration rows."""
+        family = self.plan.learner.family
+        if rows is None:
+            return family.support(self.magnitude, self.rows)[self.scored]
+        return family.support(self.magnitude, rows)
+
+    def pool_of(self, scores: Floats, sizes: Floats | None = None) -> Pool:
+        return Pool(np.arange(len(scores)), scores, sizes=sizes)
 
     @cached_property
     def pool(self) -> Pool:
-        return Pool(np.arange(len(self.scores)), self.scores, self.slack())
+        return self.pool_of(self.scores, self.held.sizes(self.scores))
+
+    @cached_property
+    def search_pool(self) -> Pool:
+        """The pool as `atoms_among` searches it."""
+        return self.pool
 
     @cached_property
     def groups(self) -> Ints | None:
         return None if self.rows.groups is None else self.rows.groups[self.scored]
 
     def within_groups(
-        self, groups: Ints | None, pool: Pool, make: Callable[[Ints | slice, Pool], Atoms]
+        self, groups: Ints | None, pool: Pool, make: Callable[[Picks, Pool], Atoms]
     ) -> Atoms:
         """Give each row, by its group, only the calibration rows of that group."""
         if groups is None or self.groups is None:
-            return make(slice(None), pool)
-        pools, nobody = pool.parts(self.groups), pool.take(np.arange(0))
+            return make(EVERY_ROW, pool)
+        pools = pool.parts(self.groups)
+        nobody = pool.take(np.arange(0))
         return GroupedAtoms(groups, lambda group, rows: make(rows, pools.get(group, nobody)))
 
     def atoms(self, new: Rows) -> Atoms:
-        return self.within_groups(
-            new.groups, self.pool, lambda rows, pool: self.atoms_among(new.take(rows), pool)
-        )
+        def make(rows: Picks, pool: Pool) -> Atoms:
+            return self.atoms_among(new.take(rows), pool, 1.0)
+
+        return self.within_groups(new.groups, self.search_pool, make)
+
+    def weighted_atoms(self, new: Rows, weights: Weights, ratios: Floats) -> Atoms:
+        """The atoms with their masses reweighted, at new rows that have these density ratios."""
+        own = weights.own_masses(ratios)
+
+        def make(rows: Picks, pool: Pool) -> Atoms:
+            return self.atoms_among(new.take(rows), pool, own[rows])
+
+        return self.within_groups(new.groups, weights.applied_to(self.search_pool), make)
 
     def held_out(self) -> Atoms:
-        return self.held_out_around(self.held_mean, self.held_unit, self.pool)
+        """The atoms of the calibration rows themselves."""
+        return self.held_out_around(self.held, self.pool)
 
-    def held_out_around(self, centre: Floats, unit: Floats, pool: Pool) -> Atoms:
+    def held_out_around(self, held: ScoreMap, pool: Pool) -> Atoms:
         return self.within_groups(
-            self.groups, pool, lambda rows, pool: HeldOutAtoms(centre[rows], unit[rows], pool)
+            self.groups, pool, lambda rows, pool: HeldOutAtoms(held[rows], pool)
         )
+
+    @property
+    def units_name(self) -> str:
+        return "calibration rows"
+
+    def forecast(
+        self, new: Rows | None, rule: Rule, atoms_of: Callable[[Self], Atoms] | None = None
+    ) -> Forecast:
+        """The distributions at new rows, or else the held-out ones of the calibration rows.
+
+        `atoms_of` gives a calibration's atoms at those rows, if they are not its plain ones.
+        """
+
+        def build(calibration: Self) -> Forecast:
+            if atoms_of is not None:
+                atoms = atoms_of(calibration)
+            else:
+                atoms = calibration.held_out() if new is None else calibration.atoms(new)
+            return Forecast(
+                atoms=atoms,
+                support=calibration.support(new),
+                rows=new,
+                rule=rule,
+                about_fit=rule.about_fit or self.plan.learner.family.sets_about_fit,
+                units_name=calibration.units_name,
+            )
+
+        return self.plan.score.forecast(self, build)
+
+    def extra_columns(self, rows: Rows | None) -> dict[str, Floats]:
+        """What `predict` shows of some rows beside their intervals."""
+        return {}

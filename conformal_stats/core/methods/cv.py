@@ -1,7 +1,7 @@
-"""CV+: refit without each fold. With one row a fold, it is jackknife+ for any estimator."""
+"""CV+: fit without each fold, and score the fold. With one row a fold, it is jackknife+."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -10,59 +10,102 @@ from conformal_stats.blocks import members, progress
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.folds import fold_atoms
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.learners.base import MAIN, Fit
+from conformal_stats.core.maps import ScoreMap, interleaved
+from conformal_stats.core.methods.base import METHODS, Guarantee, Method, independent_units
 from conformal_stats.core.methods.calibration import Calibration
-from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.model import MAIN, Model, Plan, fit_model
-from conformal_stats.errors import held_warnings
+from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.errors import ConformalError, held_warnings
+
+_FOLDS = 10
 
 
-class CrossValidation(Calibration):
-    """`partition` holds each row's fold, numbered from 0. None gives each row its own."""
+class FoldCalibration(Calibration):
+    """`partition` holds each row's fold, numbered from 0. None gives each row or cluster one."""
 
-    def learn(self) -> None:
-        plan, rows, y = self.plan, self.rows, self.y
-        self.folds = np.arange(len(y)) if self.partition is None else self.partition
-        self.models = {MAIN: fit_model(plan, rows, y)}
-        learner, near = self.model.learner, None
-        if isinstance(learner, LinearFit) and not plan.family.is_least_squares:
-            near = learner.eta(rows)
-            plan = replace(plan, family=replace(plan.family, excess=learner.family.excess))
-        self.held_mean, self.held_unit = np.empty((2, len(y)))
-        folds = list(members(self.folds))
-        jobs = ((plan, rows, y, self.folds, fold, near) for fold, _ in folds)
-        refits = progress(_run(_fit_without, jobs, plan.n_jobs), len(folds), "Refitting")
-        for (fold, inside), model in zip(folds, refits, strict=True):
-            self.models[fold] = model
-            self.held_mean[inside], self.held_unit[inside] = model.locate(rows.take(inside))
+    def learn(self, like: Self | None) -> None:
+        self.folds = independent_units(self.rows) if self.partition is None else self.partition
+        folds = dict(members(self.folds))
+        self.fits = like.fits if like else self._fit_without_each(list(folds))
+        self.models = {MAIN: self.plan.model(self.fit, self.sample())}
+        held = []
+        # The main model has already said all there is to say.
+        with held_warnings():
+            for fold, inside in progress(folds.items(), len(folds), "Scoring"):
+                self.models[fold] = self.plan.model(self.fits[fold], self.sample(fold), fold)
+                held.append(self.locate(fold, self.rows.take(inside)))
+        self.held = interleaved(held, list(folds.values()))
 
-    def slack(self) -> Floats:
-        plan = self.plan
-        moves = self.rows.spread_x is not None or (
-            plan.score == "pearson" and plan.family.power > 0
-        )
-        return 1 + moves * np.abs(self.scores)
-
-    def atoms_among(self, new: Rows, pool: Pool) -> Atoms:
-        centre, unit = self.model.locate(new)
-        return fold_atoms(
-            centre, unit, pool, self.folds, lambda fold, rows: self.models[fold].locate(rows), new
+    def _fit_without_each(self, folds: list[int]) -> dict[int, Fit]:
+        learner = self.plan.learner
+        main = learner.fit(self.rows, self.y)
+        refits = learner.leave_out(main, self.rows, self.y, self.folds)
+        return {MAIN: main} | dict(
+            zip(folds, progress(refits, len(folds), "Refitting"), strict=True)
         )
 
+    @property
+    def scored_by(self) -> Ints:
+        return self.folds
 
-def _fit_without(
-    plan: Plan, rows: Rows, y: Floats, folds: Ints, fold: int, near: Floats | None
-) -> Model:
-    others = np.flatnonzero(folds != fold)
-    # The main fit has already said all there is to say.
-    with held_warnings():
-        start = None if near is None else near[others]
-        return fit_model(plan, rows.take(others), y[others], fold, start)
+    def sample(self, key: int = MAIN) -> Sample:
+        return Sample(self.rows, self.y, None if key == MAIN else self.folds != key)
+
+    def locate(self, fold: int, rows: Rows) -> ScoreMap:
+        return self.models[fold].locate(rows)
+
+    @cached_property
+    def search_pool(self) -> Pool:
+        slack = np.ones(len(self.scores))
+        if not self.model.has_fixed_unit:
+            # A change in the unit moves an atom in proportion to its score.
+            slack += np.abs(self.scores)
+        return self.pool.with_slack(slack)
+
+    def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        return fold_atoms(self.model.locate(new), pool, self.folds, self.locate, new, own)
 
 
-def _run(task: Callable[..., Model], jobs: Iterable[tuple], n_jobs: int) -> Iterable[Model]:
-    if n_jobs == 1:
-        return (task(*job) for job in jobs)
-    from joblib import Parallel, delayed
+@METHODS.register
+class CrossValidation(Method):
+    """`folds` is the number of folds, or each row's fold with −1 where it is missing."""
 
-    return Parallel(n_jobs, return_as="generator")(delayed(task)(*job) for job in jobs)
+    name = "cv+"
+    arguments = ("folds", "n_jobs")
+
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return not isinstance(self.request.get("folds"), np.ndarray)
+
+    def partition(self, rows: Rows) -> Ints:
+        given = self.request.get("folds")
+        if not self.is_random:
+            return _numbered(given)
+        units = independent_units(rows)
+        count = int(units.max()) + 1
+        if given is not None and given > count:
+            what = "complete rows" if rows.clusters is None else "clusters"
+            raise ConformalError(f"folds={given} is more than the {count} {what}. Use fewer folds.")
+        shuffled = np.random.default_rng(self.request.seed).permutation(count)
+        return shuffled[units] % (given or _FOLDS)
+
+    def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
+        return FoldCalibration(self.plan, rows, y, partition)
+
+    def guarantee(self, alpha: float, independent: int) -> Guarantee:
+        least = round(1 - 2 * alpha - (2 / independent) ** 0.5, 3)
+        premise = "The bound assumes that the given folds are random and of equal size."
+        return Guarantee(least, is_tight=False, premise="" if self.is_random else premise)
+
+    def details(self, calibration: Calibration) -> list[str]:
+        return [f"{len(calibration.models) - 1} folds"]
+
+
+def _numbered(labels: Ints) -> Ints:
+    """Number the given folds from 0, in the order in which they first appear."""
+    if (labels < 0).any():
+        raise ConformalError("`folds` has missing labels. Give every row a fold.")
+    _, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
+    if len(firsts) < 2:
+        raise ConformalError("`folds` puts all rows in one fold. Give at least two labels.")
+    return np.argsort(np.argsort(firsts))[codes]

@@ -4,75 +4,119 @@ Add (x, y) to the data. If the new row's studentised residual is s, row i's is
 (eᵢ − bᵢ s)/√(1 − hᵢ + bᵢ²), where bᵢ = hᵢₓ/√(1 + hₓ). The two meet at atom i.
 """
 
+from functools import cached_property
+from typing import NamedTuple, Self
+
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.atoms.moving import MovingAtoms, products
+from conformal_stats.core.atoms.drifting import DriftingAtoms
+from conformal_stats.core.atoms.moving import products, row_lengths
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.learners.leave_one_out import leave_one_out
+from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.maps import LocationScale
+from conformal_stats.core.methods.base import METHODS, Guarantee, Method
 from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.model import MAIN, fit_model
 
 # A row whose leverage is 1 but for this much is fitted exactly, whatever its response.
 _EXACTLY_FITTED = 1e-11
 
 
-class Full(Calibration):
-    def learn(self) -> None:
-        self.models = {MAIN: fit_model(self.plan, self.rows, self.y)}
-        assert isinstance(self.model.learner, LinearFit)
-        self.fit = self.model.learner
-        self.z, leverage, weight = self.whiten(self.rows)
+class HatRows(NamedTuple):
+    """Rows `z` whose dot products are entries of the hat matrix."""
+
+    z: Floats
+    leverage: Floats
+    root_weight: Floats
+
+
+class FullCalibration(Calibration):
+    """`pinned` marks the rows that are fitted exactly, and `freedom` is √(1 − leverage)."""
+
+    def learn(self, like: Self | None) -> None:
+        learner = self.plan.learner
+        self.fits = {MAIN: learner.fit(self.rows, self.y)}
+        self.models = {MAIN: self.plan.model(self.fit, self.sample())}
+        self.z, leverage, root_weight = self.hat_rows(self.rows)
         self.pinned = leverage > 1 - _EXACTLY_FITTED
         self.freedom = np.sqrt(np.maximum(1 - leverage, _EXACTLY_FITTED))
-        self.held_mean = leave_one_out(self.fit, self.rows, self.y, self.plan.family).eta
-        self.held_unit = 1 / (self.freedom * weight)
+        held_mean = learner.moves(self.fit, self.rows, self.y).eta
+        self.held = LocationScale(held_mean, 1 / (self.freedom * root_weight))
         self.scores[self.pinned] = 0.0
 
-    def whiten(self, rows: Rows) -> tuple[Floats, Floats, Floats]:
-        """Rows whose dot products are entries of the hat matrix; leverages; root weights."""
-        weight = np.sqrt(rows.weighted(np.ones(len(rows))))
+    def hat_rows(self, rows: Rows) -> HatRows:
+        assert isinstance(self.fit, LinearFit)
+        root_weight = np.sqrt(rows.weighted(np.ones(len(rows))))
         z = self.fit.basis.whiten(rows.x)
-        z *= (weight / np.sqrt(self.fit.basis.total_weight))[:, None]
-        return z, np.einsum("ij,ij->i", z, z), weight
+        z *= (root_weight / np.sqrt(self.fit.basis.total_weight))[:, None]
+        return HatRows(z, np.einsum("ij,ij->i", z, z), root_weight)
 
-    def slack(self) -> Floats:
-        odds = np.sqrt(np.einsum("ij,ij->i", self.z, self.z)) / self.freedom
-        return np.where(self.pinned, np.inf, 2 * np.abs(self.scores) * odds)
+    @cached_property
+    def search_pool(self) -> Pool:
+        slack = 2 * np.abs(self.scores) * row_lengths(self.z) / self.freedom
+        return self.pool.with_slack(np.where(self.pinned, np.inf, slack))
 
-    def atoms_among(self, new: Rows, pool: Pool) -> Atoms:
-        return FullAtoms(self, new, pool)
+    def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        return FullAtoms(self, new, pool, own)
 
 
-class FullAtoms(MovingAtoms):
-    def __init__(self, method: Full, new: Rows, pool: Pool) -> None:
-        z, leverage, weight = method.whiten(new)
+class FullAtoms(DriftingAtoms):
+    def __init__(self, full: FullCalibration, new: Rows, pool: Pool, own: float | Floats) -> None:
+        z, leverage, root_weight = full.hat_rows(new)
         inflation = np.sqrt(1 + leverage)
-        super().__init__(method.fit.mean(new), inflation / weight, pool)
-        self.method, self.z = method, z / inflation[:, None]
-        self.reach, self.traits = np.sqrt(leverage) / inflation, (self.z,)
+        super().__init__(LocationScale(full.fit.mean(new), inflation / root_weight), pool, own)
+        self.full = full
+        self.z = z / inflation[:, None]
+        self.reach = np.sqrt(leverage) / inflation
+        self.determinants = (self.centre, self.map.unit, self.z)
 
-    def values(self, rows: Ints, picks: Ints, side: int, fold: int) -> Floats:
-        method, positions = self.method, self.pool.positions[picks]
-        pull = products(self.z, rows, method.z, positions)
+    def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
+        positions = self.pool.positions[picks]
+        influence = products(self.z, rows, self.full.z, positions)
         # Mirroring a score mirrors its line, which gives the second crossing.
-        mirror = np.where(self.pool.scores[picks] * fold < 0, -1.0, 1.0)
-        tilt = np.arcsinh(pull * (mirror / method.freedom[positions]))
-        scores = self.pool.folded(fold, picks) * np.exp(-tilt)
-        if side and method.pinned[positions].any():
-            # A pinned row's score is −s, s or 0, by the sign of its pull.
-            coincides = method.pinned[positions] & ((np.abs(pull) if fold else -pull) > 1e-9)
-            scores[coincides] = side * np.inf
-        return self.centre[rows] + self.unit[rows] * scores
+        mirror = np.where(self.pool.scores[picks] * sign < 0, -1.0, 1.0)
+        tilt = np.arcsinh(influence * (mirror / self.full.freedom[positions]))
+        scores = self.pool.signed(sign, picks) * np.exp(-tilt)
+        pinned = self.full.pinned[positions]
+        if side is not Side.MIDDLE and pinned.any():
+            # A pinned row's score is −s, s or 0, by the sign of the new row's influence on it.
+            towards = -influence if sign is Sign.KEPT else np.abs(influence)
+            scores[pinned & (towards > 1e-9)] = side * np.inf
+        return self.map[rows].response(scores)
 
     def straddle(self, rows: Ints, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        straddle = Atoms.straddle if self.method.pinned.any() else MovingAtoms.straddle
-        return straddle(self, rows, low, high)
+        if self.full.pinned.any():
+            return Atoms.straddle(self, rows, low, high)
+        return super().straddle(rows, low, high)
 
     def drift(self) -> tuple[Floats, Floats]:
         positions = self.pool.positions
-        rates = -self.pool.scores / self.method.freedom[positions]
-        return self.method.z[positions] * rates[:, None], self.z
+        rates = -self.pool.scores / self.full.freedom[positions]
+        return self.full.z[positions] * rates[:, None], self.z
+
+
+@METHODS.register
+class Full(Method):
+    name = "full"
+
+    def check(self) -> None:
+        learner = self.plan.learner
+        family = learner.family
+        if self.plan.score.needs_folds:
+            raise self.refuse(self.plan.score.needs_folds)
+        if not learner.has_moves:
+            raise self.refuse("`learner`" if self.request.has("learner") else "a penalty")
+        if not family.is_least_squares:
+            raise self.refuse(f"the {family.name} family with the {family.link} link")
+        if self.request.has("cluster"):
+            raise self.refuse("`cluster`")
+
+    def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
+        return FullCalibration(self.plan, rows, y, partition)
+
+    def guarantee(self, alpha: float, independent: int) -> Guarantee:
+        return Guarantee(1 - alpha)

@@ -1,24 +1,77 @@
 """Split conformal prediction: fit on some rows, and score the others."""
 
+from typing import Self
+
 import numpy as np
 
+from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.pool import Pool
+from conformal_stats.core.learners.base import MAIN
+from conformal_stats.core.methods.base import METHODS, Guarantee, Method, independent_units
 from conformal_stats.core.methods.calibration import Calibration
-from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.model import MAIN, fit_model
+from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.errors import ConformalError
 
 
-class Split(Calibration):
+class SplitCalibration(Calibration):
     """`partition` is 1 for the calibration rows, and 0 for the fitting rows."""
 
-    def learn(self) -> None:
+    def learn(self, like: Self | None) -> None:
         self.fitting = np.flatnonzero(self.partition == 0)
         self.scored = np.flatnonzero(self.partition == 1)
-        model = fit_model(self.plan, self.rows.take(self.fitting), self.y[self.fitting])
-        self.models = {MAIN: model}
-        self.held_mean, self.held_unit = model.locate(self.rows.take(self.scored))
+        sample = self.sample()
+        self.fits = like.fits if like else {MAIN: self.plan.learner.fit(sample.rows, sample.y)}
+        self.models = {MAIN: self.plan.model(self.fit, sample)}
+        self.held = self.model.locate(self.rows.take(self.scored))
 
-    def atoms_among(self, new: Rows, pool: Pool) -> Atoms:
-        return FixedAtoms(*self.model.locate(new), pool)
+    def sample(self, key: int = MAIN) -> Sample:
+        assert self.partition is not None
+        return Sample(self.rows, self.y, self.partition == 0)
+
+    def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        return FixedAtoms(self.model.locate(new), pool, own)
+
+
+@METHODS.register
+class Split(Method):
+    """`calibration` is the share of rows to calibrate on, or a mask of them."""
+
+    name = "split"
+    arguments = ("calibration",)
+    has_one_model = True
+
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return not isinstance(self.request.get("calibration"), np.ndarray)
+
+    def partition(self, rows: Rows) -> Ints:
+        given = self.request.get("calibration", 0.5)
+        if not self.is_random:
+            if given.all() or not given.any():
+                lacking = "fit" if given.all() else "calibrate"
+                raise ConformalError(
+                    f"`calibration` leaves no complete rows to {lacking} on. "
+                    "Split needs some of each."
+                )
+            return given.astype(np.int8)
+        units = independent_units(rows)
+        count = int(units.max()) + 1
+        calibrating = min(max(round(count * given), 1), count - 1)
+        rng = np.random.default_rng(self.request.seed)
+        marks = np.zeros(count, dtype=np.int8)
+        marks[rng.choice(count, calibrating, replace=False, shuffle=False)] = 1
+        return marks[units]
+
+    def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
+        return SplitCalibration(self.plan, rows, y, partition)
+
+    def guarantee(self, alpha: float, independent: int) -> Guarantee:
+        return Guarantee(1 - alpha)
+
+    def describe_rows(self, calibration: Calibration) -> str:
+        return (
+            f"{len(calibration.y):,}: {len(calibration.fitting):,} to fit, "
+            f"{len(calibration.scored):,} to calibrate"
+        )

@@ -1,1 +1,5 @@
-"""From atoms and a level to cutoffs."""
+"""From atoms and a level to cutoffs. A module whose rule belongs to a fit registers it."""
+
+from conformal_stats.core.rules import band
+
+__all__ = ["band"]

@@ -1,16 +1,19 @@
-"""D-WRCP: cutoffs from a doubly robust estimate of the scores' distribution in the target."""
+"""The debiased rule: cutoffs from a doubly robust estimate of the scores' law in the target."""
 
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core.atoms.base import Tail
-from conformal_stats.core.atoms.weighted import ROUNDING, WeightedAtoms, WeightedPool
+from conformal_stats.arrays import Floats, Ints, Mask, Picks
+from conformal_stats.core.atoms.base import ROUNDING, Atoms, PooledAtoms
+from conformal_stats.core.atoms.fixed import FixedAtoms
+from conformal_stats.core.atoms.pool import Pool, running_total
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.linear import fit_linear
+from conformal_stats.core.ranks import Side, Sign, Tail
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.rules.robust import Ball, RobustRule
 from conformal_stats.core.scores.spread import fit_spread
 
 _BINS = 8192
@@ -44,18 +47,17 @@ class ScoreLaws:
     spread: Floats
     table: Floats
 
-    def take(self, rows: Ints) -> "ScoreLaws":
+    def take(self, rows: Picks) -> "ScoreLaws":
         return ScoreLaws(self.location[rows], self.spread[rows], self.table)
 
-    def chance(self, t: float, side: int, symmetric: bool) -> Floats:
-        """m(x; t) = P(S ≤ t), where S is |R| if symmetric and otherwise side · R."""
+    def cdf(self, value: float) -> Floats:
+        return self.table[_bin((value - self.location) / self.spread)]
 
-        def cdf(value: float) -> Floats:
-            return self.table[_bin((value - self.location) / self.spread)]
-
-        if symmetric:
-            return cdf(t) - cdf(-t)
-        return cdf(t) if side > 0 else 1 - cdf(-t)
+    def chance(self, t: float, side: Side, sign: Sign) -> Floats:
+        """m(x; t) = P(S ≤ t), where S is side · R if scores keep their sign, and else |R|."""
+        if sign is not Sign.KEPT:
+            return self.cdf(t) - self.cdf(-t)
+        return self.cdf(t) if side is Side.UPPER else 1 - self.cdf(-t)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,58 +68,65 @@ class Debiasing:
     target: ScoreLaws
 
 
-class DebiasedAtoms(WeightedAtoms):
-    """`laws` are those of the new rows, and `in_target` marks the target's own rows.
+class DebiasedRule(RobustRule):
+    """The rule for new rows with these `laws`, of which `in_target` marks the target's own.
 
-    The model is read at the calibration scores, so p(t) steps only there.
+    The model is read at the calibration scores, so the estimate p(t) steps only there.
     """
 
-    def __init__(
-        self,
-        plain: tuple[Floats, Floats, WeightedPool, Floats],
-        debiasing: Debiasing,
-        laws: ScoreLaws,
-        in_target: Mask,
-    ) -> None:
-        super().__init__(*plain)
-        self.debiasing, self.laws, self.in_target = debiasing, laws, in_target
+    intervals_only = (
+        "`debias` corrects one cutoff at a time, and does not combine with {asked}. "
+        "Use predict(), or leave out `debias`."
+    )
 
-    def end(self, tail: Tail, side: int, symmetric: bool) -> Floats:
+    def __init__(self, ball: Ball, debiasing: Debiasing, laws: ScoreLaws, in_target: Mask) -> None:
+        super().__init__(ball)
+        self.debiasing = debiasing
+        self.laws = laws
+        self.in_target = in_target
+
+    def end(self, atoms: Atoms, rows: Rows | None, tail: Tail, side: Side, sign: Sign) -> Floats:
         assert not isinstance(tail, np.ndarray)
-        if not self.total or tail == 0:
-            return np.full(len(self.centre), side * np.inf)
-        cutoffs = self._cutoffs(1 - float(tail) - ROUNDING, side, symmetric)
-        return self.centre + side * self.unit * cutoffs
+        level = 1 - float(tail) - ROUNDING
 
-    def _cutoffs(self, level: float, side: int, symmetric: bool) -> Floats:
+        def end_of(part: PooledAtoms, picks: Picks) -> Floats | float:
+            assert isinstance(part, FixedAtoms)
+            if part.total == 0 or tail == 0:
+                return side * np.inf
+            cutoffs = self._cutoffs(part.pool, picks, level, side, sign)
+            is_finite = np.isfinite(cutoffs)
+            ends = part.map.response(side * np.where(is_finite, cutoffs, 0.0))
+            return np.where(is_finite, ends, side * np.inf)
+
+        return atoms.by_pool(end_of)
+
+    def _cutoffs(self, pool: Pool, picks: Picks, level: float, side: Side, sign: Sign) -> Floats:
         """Find each row's last step with p under the level, by branch and bound.
 
         p is a sum of monotone parts, so their values at the ends of a range bound it there.
         """
-        scores, running = self.weighted.inward(side, symmetric)
-        descending = scores[1:] if symmetric else side * scores[1:]
-        firsts = np.flatnonzero(np.append(True, descending[1:] != descending[:-1]))[::-1]
-        steps, observed = descending[firsts], 1 - running[firsts] / self.total
-        source, target = self.debiasing.source, self.debiasing.target
-        others = len(target.location) - self.in_target
+        steps, observed = _steps(pool, side, sign)
+        laws = self.laws.take(picks)
+        in_target = self.in_target[picks]
+        others = len(self.debiasing.target.location) - in_target
 
         @cache
-        def in_source(step: int) -> float:
-            return source.chance(steps[step], side, symmetric) @ self.masses / self.total
+        def source_mean(step: int) -> float:
+            return float(pool.mean(self.debiasing.source.chance(steps[step], side, sign)))
 
         @cache
-        def in_target(step: int) -> float:
-            return target.chance(steps[step], side, symmetric).sum()
+        def target_sum(step: int) -> float:
+            return self.debiasing.target.chance(steps[step], side, sign).sum()
 
-        last_short = np.full(len(self.centre), -1)
-        ranges = [(0, len(steps) - 1, np.arange(len(self.centre)))]
+        last_short = np.full(len(in_target), -1)
+        ranges = [(0, len(steps) - 1, np.arange(len(in_target)))]
         while ranges:
             first, last, rows = ranges.pop()
             rows = rows[last_short[rows] < 0]
             if len(rows) == 0:
                 continue
-            own = self.laws.take(rows).chance(steps[first], side, symmetric) * self.in_target[rows]
-            least = observed[first] - in_source(last) + (in_target(first) - own) / others[rows]
+            own = laws.take(rows).chance(steps[first], side, sign) * in_target[rows]
+            least = observed[first] - source_mean(last) + (target_sum(first) - own) / others[rows]
             rows = rows[least < level]
             if first == last:
                 last_short[rows] = first
@@ -125,3 +134,13 @@ class DebiasedAtoms(WeightedAtoms):
                 middle = (first + last) // 2
                 ranges += [(first, middle, rows), (middle + 1, last, rows)]
         return np.append(steps, np.inf)[last_short + 1]
+
+
+def _steps(pool: Pool, side: Side, sign: Sign) -> tuple[Floats, Floats]:
+    """The distinct values of S, in rising order, and the share of the mass up to each."""
+    assert pool.masses is not None
+    from_outside = pool.order(sign)[::-side]
+    descending = side * pool.signed(sign, from_outside)
+    firsts = np.flatnonzero(np.append(True, descending[1:] != descending[:-1]))[::-1]
+    beyond = running_total(pool.masses[from_outside])
+    return descending[firsts], 1 - beyond[firsts] / beyond[-1]

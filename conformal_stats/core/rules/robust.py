@@ -1,4 +1,4 @@
-"""How far an f-divergence of ρ can move the probability of an event."""
+"""The robust rule: how far an f-divergence of ρ can move the probability of an event."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.blocks import blocks
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.rule import Rule
 from conformal_stats.errors import ConformalError, check_choice
 
 DIVERGENCES: dict[str, Callable[[Floats], Floats]] = {
@@ -25,11 +25,13 @@ def bisect(
     holds: Callable[[Floats], Mask], good: Floats | float, bad: Floats | float, steps: int = 56
 ) -> tuple[Floats, Floats]:
     """Narrow, elementwise, a point where a monotone condition holds and one where it fails."""
-    inside, outside = np.asarray(good, dtype=float), np.asarray(bad, dtype=float)
+    inside = np.asarray(good, dtype=float)
+    outside = np.asarray(bad, dtype=float)
     for _ in range(steps):
         middle = (inside + outside) / 2
         held = holds(middle)
-        inside, outside = np.where(held, middle, inside), np.where(held, outside, middle)
+        inside = np.where(held, middle, inside)
+        outside = np.where(held, outside, middle)
     return inside, outside
 
 
@@ -52,7 +54,8 @@ class Ball:
 
     def distance(self, target: Floats | float, source: Floats | float) -> Floats:
         """The divergence between two coins, given their chances."""
-        heads, tails = np.maximum(source, _TINY), np.maximum(1 - source, _TINY)
+        heads = np.maximum(source, _TINY)
+        tails = np.maximum(1 - source, _TINY)
         with np.errstate(over="ignore"):
             first = heads * self.f(np.maximum(target / heads, _TINY))
             return first + tails * self.f(np.maximum((1 - target) / tails, _TINY))
@@ -62,7 +65,8 @@ class Ball:
         if self.rho == 0:
             return alpha
         chance = float(alpha)
-        return float(bisect(lambda p: self.distance(chance, p) <= self.rho, chance, 0.0)[1])
+        _, beyond = bisect(lambda source: self.distance(chance, source) <= self.rho, chance, 0.0)
+        return float(beyond)
 
     def worst_chance(self, chances: Floats) -> Floats:
         """1 − g(1 − p): how large each chance in the source can be in the target."""
@@ -70,9 +74,12 @@ class Ball:
             return chances
         worst = np.empty(len(chances))
         for block in blocks(len(chances), 8, "Inflating p-values"):
-            p = chances[block]
-            worst[block] = bisect(lambda q, p=p: self.distance(q, p) <= self.rho, p, 1.0)[1]  # type: ignore[misc]
+            worst[block] = self._largest_within(chances[block])
         return worst
+
+    def _largest_within(self, source: Floats) -> Floats:
+        _, beyond = bisect(lambda target: self.distance(target, source) <= self.rho, source, 1.0)
+        return beyond
 
 
 def _checked(function: Callable[[Any], Any]) -> Callable[[Floats], Floats]:
@@ -91,11 +98,11 @@ def _checked(function: Callable[[Any], Any]) -> Callable[[Floats], Floats]:
     return function
 
 
-@dataclass(eq=False)
-class RobustForecast(Forecast):
-    """A forecast that holds for every law in a ball."""
+class RobustRule(Rule):
+    """The rank rule at a level so inflated that it holds for every law in a ball."""
 
-    ball: Ball = Ball(DIVERGENCES["kl"], 0.0)
+    def __init__(self, ball: Ball) -> None:
+        self.ball = ball
 
     def working_alpha(self, alpha: Fraction) -> Fraction | float:
         return self.ball.working_alpha(alpha)

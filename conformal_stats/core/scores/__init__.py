@@ -1,1 +1,5 @@
-"""How unusual a response is, given a fitted mean."""
+"""How unusual a response is, given a fitted mean. Each module registers its scores."""
+
+from conformal_stats.core.scores import cqr, residual
+
+__all__ = ["cqr", "residual"]

@@ -12,7 +12,8 @@ from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.rows import Rows
 
 # Bounds on a spread, as a share of the typical one: some shapes run to 0 or overflow.
-_LEAST, _MOST = 1e-3, 1e12
+_LEAST = 1e-3
+_MOST = 1e12
 
 
 @dataclass(frozen=True, eq=False)

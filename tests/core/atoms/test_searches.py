@@ -10,6 +10,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import conformal_stats as cs
 from conformal_stats.core.atoms import crps, folds, moving
+from conformal_stats.core.ranks import Side, Sign
 
 PROBIT = sm.families.Binomial(sm.families.links.Probit())
 TREE = DecisionTreeRegressor(min_samples_leaf=10)
@@ -17,13 +18,13 @@ CASES = {
     "gaussian": ("gaussian", {}),
     "weights": ("gaussian", {"weights": "w"}),
     "ties": ("poisson", {"family": "gaussian", "formula": "y ~ g + I(x0 > 0)"}),
-    "poisson": ("poisson", {"exposure": "t"}),
+    "poisson": ("poisson", {"exposure": "t", "score": "pearson"}),
     "poisson residual": ("poisson", {"score": "residual"}),
     "binomial": ("binomial", {"score": "pearson"}),
-    "probit": ("binomial", {"family": PROBIT}),
+    "probit": ("binomial", {"family": PROBIT, "score": "residual"}),
     "gamma": ("gamma", {}),
     "gamma residual": ("gamma", {"score": "residual"}),
-    "negative binomial": ("negative_binomial", {}),
+    "negative binomial": ("negative_binomial", {"score": "pearson"}),
     "full": ("gaussian", {"method": "full"}),
     "cv+": ("gaussian", {"method": "cv+"}),
     "cv+ scale": ("gamma", {"scale": "~ x0"}),
@@ -51,13 +52,15 @@ def test_order_statistics_and_counts(case):
     atoms, rows = dist._forecast.atoms, np.arange(400)
     matrix = np.sort(atoms.matrix(rows))
     for k in (1, 13, 62, atoms.count // 2, atoms.count - 61, atoms.count):
-        assert_allclose(atoms.kth(k, 0, 0), matrix[:, k - 1], 1e-11, 1e-11)
+        assert_allclose(
+            atoms.first_past(k - 1, Side.MIDDLE, Sign.KEPT), matrix[:, k - 1], 1e-11, 1e-11
+        )
     if isinstance(atoms, moving.MovingAtoms):
-        for side in (-1, 1):
-            mirrored = np.sort(atoms.values(rows[:, None], np.arange(atoms.count), side, side))
-            assert_allclose(atoms.kth(1200, side, side), mirrored[:, 1199], 1e-11, 1e-11)
+        for side, sign in ((Side.LOWER, Sign.NEGATIVE), (Side.UPPER, Sign.POSITIVE)):
+            mirrored = np.sort(atoms.values(rows[:, None], np.arange(atoms.count), side, sign))
+            assert_allclose(atoms.first_past(1199, side, sign), mirrored[:, 1199], 1e-11, 1e-11)
     for at in (y + 1e-7, y - 1e-7, matrix[:, 300] + 1e-9):
-        assert_array_equal(atoms.below(rows, at, 0), (matrix < at[:, None]).sum(axis=1))
+        assert_array_equal(atoms.below(rows, at), (matrix < at[:, None]).sum(axis=1))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -79,12 +82,11 @@ def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     dist, y = build(case, 30_000, far=1)
     atoms, support = dist._forecast.atoms, dist._forecast.support
     exact = dist.crps(y).to_numpy()
-    monkeypatch.setattr(moving, "EXACT_CELLS", 0)
     monkeypatch.setattr(crps, "EXACT_CELLS", 0)
-    quick = atoms.quick_crps(y, support.lowest)
+    quick = atoms.quick_crps(y, support)
     taken = ~np.isnan(quick)
     assert taken.mean() > 0.5
-    assert (np.abs(quick - exact) <= crps.shortcut_allowance(atoms.pool.scores) * atoms.unit)[
+    assert (np.abs(quick - exact) <= crps.shortcut_allowance(atoms.pool.scores) * atoms.map.unit)[
         taken
     ].all()
 
@@ -92,7 +94,7 @@ def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
 @pytest.mark.parametrize("case", ["gaussian", "poisson", "full", "cv+"])
 def test_mean_of_the_atoms(case, monkeypatch):
     atoms = build(case, 5000, far=1)[0]._forecast.atoms
-    monkeypatch.setattr(moving, "EXACT_CELLS", 0)
+    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
     assert_allclose(atoms.average(), atoms.matrix(np.arange(400)).mean(axis=1), 1e-5, 1e-6)
 
 

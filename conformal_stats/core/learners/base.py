@@ -1,0 +1,99 @@
+"""What a learner is: something that fits a mean, with all rows or without a group of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.leave_one_out import LeaveOneOut
+from conformal_stats.core.request import Part, Request
+from conformal_stats.core.rows import Rows
+from conformal_stats.errors import held_warnings
+from conformal_stats.registry import Registry
+from conformal_stats.workers import in_parallel
+
+# A fit is known by the number of the group that it leaves out. This one saw all fitting rows.
+MAIN = -1
+
+LEARNERS: Registry[type["Learner"]] = Registry("learner")
+
+
+class Fit(Protocol):
+    """A fitted learner."""
+
+    @property
+    def family(self) -> Family:
+        """The family, with any dispersion that was learned."""
+
+    @property
+    def magnitude(self) -> float:
+        """The size of the terms that add up to a mean, which sets its rounding."""
+
+    def mean(self, rows: Rows) -> Floats: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Learner(Part, ABC):
+    """A way to fit the mean. A subclass needs only `claims` and `fit`.
+
+    `trained` holds what `saved` returned, by key, when a stored fit is being loaded.
+    """
+
+    request: Request
+    trained: Mapping[int, Any] = field(default_factory=dict)
+
+    # Whether `moves` gives every leave-one-out fit without refitting.
+    has_moves: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, request: Request) -> bool:
+        """Whether it serves this call. Of those that do, the last to register is chosen."""
+
+    @abstractmethod
+    def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> Fit:
+        """Fit the mean to these rows."""
+
+    def leave_out(self, fit: Any, rows: Rows, y: Floats, groups: Ints) -> Iterable[Fit]:
+        """Fit without each group in turn, in the order of their numbers. `fit` saw all rows."""
+        jobs = [(fit, rows, y, groups, key) for key in np.unique(groups).tolist()]
+        return in_parallel(self._fit_without, jobs, self.request.get("n_jobs", 1))
+
+    def _fit_without(self, fit: Fit, rows: Rows, y: Floats, groups: Ints, key: int) -> Fit:
+        others = np.flatnonzero(groups != key)
+        # The main fit has already said all there is to say.
+        with held_warnings():
+            return self.refit(fit, rows.take(others), y[others], key)
+
+    def refit(self, fit: Any, rows: Rows, y: Floats, key: int) -> Fit:
+        """Fit to some of the rows that `fit` saw, which may serve as a starting point."""
+        return self.fit(rows, y, key)
+
+    def moves(self, fit: Any, rows: Rows, y: Floats) -> LeaveOneOut:
+        """The fit without each row, or without its cluster, as a move away from `fit`."""
+        raise NotImplementedError
+
+    @property
+    def family(self) -> Family:
+        return self.request.family
+
+    def afresh(self, family: Family | None = None) -> Self:
+        """The same learner for other rows or responses, and perhaps with another family."""
+        request = replace(self.request, family=family or self.family)
+        return replace(self, request=request, trained={})
+
+    def saved(self, fit: Any) -> Any:
+        """What must be stored of a fit, since it cannot be learned again exactly, or None."""
+        return None
+
+    def cautions(self, fit: Any, response: str) -> list[str]:
+        """What the user should be warned of in a fit."""
+        return []
+
+    def describe(self) -> str | None:
+        """A line for summaries, unless the family says it all."""
+        return None

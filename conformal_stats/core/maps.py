@@ -1,0 +1,129 @@
+"""Score maps: how a fitted model turns responses into scores at some rows, and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class PerRow:
+    """A record of arrays with one entry per row, which is indexed as each of them is.
+
+    A field may also be another such record, or a value that all rows share.
+    """
+
+    def __getitem__(self, index: Any) -> Self:
+        return self.changed(lambda array: array[index])
+
+    def columns(self, picks: Ints) -> Self:
+        """Pick along the second axis, which is faster than indexing."""
+        return self.changed(lambda array: array.take(picks, axis=1))
+
+    def changed(self, change: Callable[[Floats], Floats]) -> Self:
+        """The same record with each array changed."""
+        values = []
+        for value in self._values():
+            if isinstance(value, PerRow):
+                value = value.changed(change)
+            elif isinstance(value, np.ndarray):
+                value = change(value)
+            values.append(value)
+        return type(self)(*values)
+
+    def arrays(self) -> Iterator[Floats]:
+        for value in self._values():
+            if isinstance(value, PerRow):
+                yield from value.arrays()
+            elif isinstance(value, np.ndarray):
+                yield value
+
+    def _values(self) -> list[Any]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+    @classmethod
+    def joined(cls, records: Sequence[Self], lengths: Sequence[int], join: Callable) -> Self:
+        """Make one record of several, by calling `join` on each field's arrays."""
+        columns = ([getattr(record, field.name) for record in records] for field in fields(cls))
+        return cls(*(_joined(values, lengths, join) for values in columns))
+
+
+def _joined(values: list[Any], lengths: Sequence[int], join: Callable) -> Any:
+    first = values[0]
+    if isinstance(first, PerRow):
+        return first.joined(values, lengths, join)
+    if isinstance(first, np.ndarray):
+        return join(values)
+    if all(value == first for value in values):
+        return first
+    return join([np.full(length, value) for value, length in zip(values, lengths, strict=True)])
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreMap(PerRow, ABC):
+    """For each row, a rising map between scores and responses. `fit` is its prediction.
+
+    Every method broadcasts its argument against the rows.
+    """
+
+    fit: Floats
+    # Whether it gives whole numbers only, so that a range of scores shares each response.
+    is_discrete: ClassVar[bool] = False
+    # If not, as for labels, `threshold` need not rise with y, and only counts mean anything.
+    is_ordered: ClassVar[bool] = True
+
+    @abstractmethod
+    def response(self, scores: Floats | float) -> Floats:
+        """The responses that would get these scores."""
+
+    @abstractmethod
+    def threshold(self, y: Floats | float) -> Floats:
+        """The score under which exactly the responses below y lie."""
+
+    def score(self, y: Floats, draws: Floats | None = None) -> Floats:
+        """The scores of observed responses. Uniform `draws` place a discrete one in its range."""
+        return self.threshold(y)
+
+    def sizes(self, scores: Floats) -> Floats | None:
+        """How extreme each row's score is, for symmetric sets, unless that is |score|."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class LocationScale(ScoreMap):
+    """The score (y − fit)/unit."""
+
+    unit: Floats
+
+    def response(self, scores: Floats | float) -> Floats:
+        return self.fit + self.unit * scores
+
+    def threshold(self, y: Floats | float) -> Floats:
+        with np.errstate(over="ignore"):
+            return (y - self.fit) / self.unit
+
+
+def interleaved(maps: Sequence[ScoreMap], positions: Sequence[Ints]) -> ScoreMap:
+    """One map for all rows, from maps for the rows at each set of `positions`."""
+    everyone = np.concatenate(positions)
+
+    def in_place(arrays: list[Floats]) -> Floats:
+        stacked = np.concatenate(arrays)
+        placed = np.empty_like(stacked)
+        placed[everyone] = stacked
+        return placed
+
+    return maps[0].joined(maps, [len(each) for each in positions], in_place)
+
+
+def side_by_side(maps: Sequence[ScoreMap]) -> ScoreMap:
+    """The maps of several models at the same rows, with a column for each model."""
+
+    def as_columns(arrays: list[Floats]) -> Floats:
+        return np.ascontiguousarray(np.moveaxis(np.array(arrays), 0, 1))
+
+    return maps[0].joined(maps, [len(each.fit) for each in maps], as_columns)

@@ -1,0 +1,47 @@
+"""The rank rule, which every other way from atoms to cutoffs refines."""
+
+from fractions import Fraction
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.ranks import Side, Sign, Tail
+from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError
+
+
+class Rule:
+    """Turns atoms and α into the ends of intervals. This one takes the atom of α's rank."""
+
+    # The kinds of interval that it gives, or None for all.
+    kinds: tuple[str, ...] | None = None
+    # Whether its intervals are symmetric, and its discrete sets hold the value nearest the fit.
+    about_fit = False
+    # If it gives intervals only: a sentence that says so, with {asked} for what was asked.
+    intervals_only: str | None = None
+
+    @property
+    def has_distribution(self) -> bool:
+        return self.intervals_only is None
+
+    def require_distribution(self, asked: str) -> None:
+        if self.intervals_only is not None:
+            raise ConformalError(self.intervals_only.format(asked=asked))
+
+    def end(self, atoms: Atoms, rows: Rows | None, tail: Tail, side: Side, sign: Sign) -> Floats:
+        """One end of each row's interval. `rows` is None for the calibration rows themselves."""
+        return atoms.bound(tail, side, sign)
+
+    def working_alpha(self, alpha: Fraction) -> Fraction | float:
+        """The α at which to build an interval that must miss at most `alpha`."""
+        return alpha
+
+    def adjusted(self, pvalues: Floats) -> Floats:
+        """The p-values that go with `working_alpha`."""
+        return pvalues
+
+    def uncrossed(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
+        """Let the ends of continuous intervals meet in the middle where they cross."""
+        crossed = lower > upper
+        if crossed.any():
+            lower[crossed] = upper[crossed] = (lower[crossed] + upper[crossed]) / 2
+        return lower, upper

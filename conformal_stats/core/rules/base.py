@@ -1,0 +1,36 @@
+"""Rules that a call chooses, and that last as long as its fit."""
+
+from fractions import Fraction
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.methods.base import Method
+from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.request import Part, Request
+from conformal_stats.core.rule import Rule
+from conformal_stats.core.scores.base import Plan
+from conformal_stats.registry import Registry
+
+RULES: Registry[type["FitRule"]] = Registry("rule")
+
+
+@RULES.register
+class FitRule(Rule, Part):
+    """The rule of a fit. This one, the rank rule, serves unless a later one claims the call."""
+
+    name = "rank"
+
+    def __init__(self, calibration: Calibration) -> None:
+        self.calibration = calibration
+
+    @classmethod
+    def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
+        """Whether it serves this call. `named` is the method, if the user named one."""
+        return True
+
+    @classmethod
+    def check(cls, method: Method) -> None:
+        """Raise if it does not combine with the method, or with the rest of its call."""
+
+    def scores(self, alpha: Fraction) -> Floats:
+        """The calibration rows' scores, which under some rules depend on the level."""
+        return self.calibration.scores

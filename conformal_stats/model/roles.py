@@ -1,0 +1,158 @@
+"""What is read beside the formula: columns that an argument names, and one-sided formulas."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats, Mask
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.scores.base import SCALES
+from conformal_stats.data.columns import read_labels, read_positive
+from conformal_stats.errors import ConformalError
+from conformal_stats.registry import Registry
+
+ROLES: Registry[type["Role"]] = Registry("role")
+
+
+def check_column_name(argument: str, name: Any) -> None:
+    if not isinstance(name, str | Integral | None):
+        raise ConformalError(
+            f"`{argument}` must be the name of one column, and not a {type(name).__name__}. "
+            "Put the values in a column of the data, and pass its name."
+        )
+
+
+class Reading(NamedTuple):
+    """A value for every row of a table, and which of them are not missing."""
+
+    values: Floats
+    known: Mask
+
+    @classmethod
+    def of_numbers(cls, values: Floats) -> "Reading":
+        return cls(values, ~np.isnan(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Role(ABC):
+    """A column that the argument `name` gives a part to play. A row that lacks it is incomplete."""
+
+    column: Hashable
+
+    name: ClassVar[str]
+    # The field of `Rows` that takes its values.
+    field: ClassVar[str]
+    is_numeric: ClassVar[bool] = True
+    # Whether a dot in a formula leaves it out.
+    is_reserved: ClassVar[bool] = True
+    is_in_new_rows: ClassVar[bool] = True
+
+    @classmethod
+    def check(cls, family: Family) -> None:
+        """Raise if the role makes no sense under this family."""
+
+    @classmethod
+    def learn(cls, frame: pd.DataFrame, column: Hashable) -> Self:
+        """Learn from the fitted table what is needed to read any other."""
+        return cls(column)
+
+    def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:
+        """Learn what depends on which fitted rows are complete."""
+        return self
+
+    @abstractmethod
+    def read(self, frame: pd.DataFrame) -> Reading:
+        """Read the fitted table."""
+
+    def read_new(self, frame: pd.DataFrame) -> Reading:
+        return self.read(frame)
+
+    def attach(self, rows: Rows, values: Floats) -> Rows:
+        parts: dict[str, Any] = {self.field: values}
+        return replace(rows, **parts)
+
+    @property
+    def columns(self) -> tuple[Hashable, ...]:
+        return (self.column,)
+
+
+@ROLES.register
+class Exposure(Role):
+    name = "exposure"
+    field = "offset"
+
+    @classmethod
+    def check(cls, family: Family) -> None:
+        if family.link != "Log":
+            raise ConformalError(
+                f"`exposure` needs the log link, and this {family.name} family has the "
+                f"{family.link} link. Put offset(...) in the formula instead."
+            )
+
+    def read(self, frame: pd.DataFrame) -> Reading:
+        return Reading.of_numbers(read_positive(frame, self.column, self.name))
+
+    def attach(self, rows: Rows, values: Floats) -> Rows:
+        return super().attach(rows, rows.plus_offset(np.log(values)))
+
+
+@ROLES.register
+class PrecisionWeights(Role):
+    name = "weights"
+    field = "weights"
+
+    def read(self, frame: pd.DataFrame) -> Reading:
+        return Reading.of_numbers(read_positive(frame, self.column, self.name))
+
+
+@dataclass(frozen=True, eq=False)
+class LabelRole(Role):
+    """A column of labels, coded by their place among the fitted `levels`, or as −1."""
+
+    levels: pd.Index
+
+    is_numeric = False
+
+    @classmethod
+    def learn(cls, frame: pd.DataFrame, column: Hashable) -> Self:
+        return cls(column, read_labels(frame, column).categories)
+
+    def read(self, frame: pd.DataFrame) -> Reading:
+        labels = read_labels(frame, self.column)
+        codes = np.append(self.levels.get_indexer(labels.categories), -1)
+        return Reading(codes[labels.codes], labels.codes >= 0)
+
+
+@ROLES.register
+class Groups(LabelRole):
+    name = "by"
+    field = "groups"
+    is_reserved = False
+
+
+class SideFormula(NamedTuple):
+    """An argument that can be a one-sided formula, and the fields of `Rows` that it fills."""
+
+    name: str
+    is_formula: Callable[[Any], bool]
+    design_field: str
+    offset_field: str | None = None
+
+
+def _is_no_keyword(scale: Any) -> bool:
+    return not (isinstance(scale, str) and scale in SCALES)
+
+
+def _starts_with_tilde(by: Any) -> bool:
+    return isinstance(by, str) and by.lstrip().startswith("~")
+
+
+SIDE_FORMULAS: Registry[SideFormula] = Registry("formula")
+SIDE_FORMULAS.register(SideFormula("scale", _is_no_keyword, "spread_x", "spread_offset"))
+SIDE_FORMULAS.register(SideFormula("by", _starts_with_tilde, "by_x"))
