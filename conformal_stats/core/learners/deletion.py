@@ -7,6 +7,7 @@ to a longer series, and then to the exact sum.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,13 +25,16 @@ from conformal_stats.core.learners.series import (
     column_pairs,
 )
 
-# The error allowed in a leave-out linear predictor. Few rows or groups can afford far less.
-TOLERANCE = 2e-7
+# The error allowed in a leave-out linear predictor, once for the series and once for the
+# iteration. Few rows or groups can afford far less.
+TOLERANCE = 4e-7
 SMALL_DATA_TOLERANCE = 1e-11
 SMALL_DATA = 300
 _MOST_ITERATIONS = 40
 # Steps that shrink more slowly than this are not converging.
 _SLOWEST_RATE = 0.8
+# The error of a series is seldom less than this share of its bound.
+_SHARE_OF_BOUND = 1e-3
 # A series repays its making where the rows times the groups are at least this many.
 _MANY_TERMS = 300_000
 _FEW_GROUPS = 50
@@ -51,6 +55,16 @@ class _Batch:
         )
 
 
+class _Iterate(NamedTuple):
+    """Some groups' moves, and the step that led to each."""
+
+    moves: Floats
+    step: Floats
+
+    def take(self, picks: Picks) -> "_Iterate":
+        return _Iterate(self.moves[picks], self.step[picks])
+
+
 class Deletions:
     """The move that leaves out each group. `ranks_lost` counts the ranks that go with each."""
 
@@ -61,7 +75,7 @@ class Deletions:
         self.moves = np.zeros((len(groups), equations.size))
         is_small = len(equations.eta) <= SMALL_DATA or len(groups) <= _FEW_GROUPS
         self.tolerance = SMALL_DATA_TOLERANCE if is_small else TOLERANCE
-        self._first_total = equations.total(self.moves[:1])
+        self._first_total = equations.total_at_rest()
         # The slowest rate at which each group's steps have shrunk.
         self._rates = np.zeros(len(groups))
 
@@ -120,25 +134,42 @@ class Deletions:
         converged = np.zeros(len(moves), bool)
         active = np.arange(len(moves))
         current = moves
-        previous = self.equations.length(moves)
+        previous = None
+        previous_size = self.equations.length(moves)
+        tolerance = np.full(len(moves), self.tolerance)
         for _ in range(_MOST_ITERATIONS):
             step = self._step(batch, current, gradient.total(current))
-            current = current + step
-            moves[active] = current
+            latest = _Iterate(current + step, step)
+            moves[active] = latest.moves
             size = self.equations.length(step)
-            rate = np.fmax(self._rates[batch.groups], size / previous)
+            rate = np.fmax(self._rates[batch.groups], size / previous_size)
             self._rates[batch.groups] = rate
             # What is left after a step is about the step times the rate of contraction.
-            is_done = 4 * size * np.minimum(rate, 1.0) <= self.tolerance
+            is_done = 4 * size * np.minimum(rate, 1.0) <= tolerance[active]
             converged[active[is_done]] = True
-            goes_on = np.flatnonzero(~is_done & (size < _SLOWEST_RATE * previous))
+            goes_on = np.flatnonzero(~is_done & (size < _SLOWEST_RATE * previous_size))
             if len(goes_on) == 0:
                 break
             batch = batch.take(goes_on)
             active = active[goes_on]
-            current = current[goes_on]
-            previous = size[goes_on]
+            latest = latest.take(goes_on)
+            if previous is None:
+                current = latest.moves
+                # A series that is too short for a group only prepares it for the next one.
+                error = gradient.error(current)
+                tolerance[active] = np.maximum(self.tolerance, _SHARE_OF_BOUND * error)
+            else:
+                current = self._extrapolate(previous.take(goes_on), latest)
+            previous = latest
+            previous_size = size[goes_on]
         return converged
+
+    def _extrapolate(self, previous: _Iterate, latest: _Iterate) -> Floats:
+        """Anderson's secant step: the blend of two iterates whose own step would be least."""
+        rank = self.equations.rank
+        change = (latest.step - previous.step)[:, :rank]
+        share = np.einsum("ij,ij->i", change, latest.step[:, :rank]) / lengths(change) ** 2
+        return latest.moves - np.nan_to_num(share)[:, None] * (latest.moves - previous.moves)
 
     def _own_terms(self, batch: _Batch, moves: Floats) -> tuple[Floats, Floats | None]:
         equations = self.equations

@@ -11,6 +11,8 @@ from conformal_stats.core.learners.basis import SparseDesign
 from conformal_stats.core.learners.dispersion import mean_term
 from conformal_stats.core.learners.likelihood import Likelihood
 
+_TILE_ROWS = 1024
+
 
 def lengths(matrix: Floats) -> Floats:
     """The length of each row."""
@@ -43,6 +45,10 @@ class Equations:
         transform = self.to_basis if sparse is None else sparse.transform
         for block in blocks(*self.z.shape):
             self.z[block] = self.columns[block] @ transform
+        # Sums run over this many rows at a time, which is many beside the columns of the result.
+        height = max(_TILE_ROWS, 4 * self.rank)
+        tiles = [slice(start, start + height) for start in range(0, len(eta), height)]
+        self._tiles = [(tile, self.columns[tile]) for tile in tiles]
 
         self.norms = lengths(self.z)
         self.at_edge = problem.at_edge(eta)
@@ -71,19 +77,26 @@ class Equations:
             return self.problem.pull(eta, picks), None
         return self.dispersion.terms(eta, self.dispersion.after(moves), picks)
 
+    def total_at_rest(self) -> Floats:
+        """The gradient of all rows before any move, as one row. It is 0 but for rounding."""
+        total = self.problem.pull(self.eta) @ self.z
+        if self.dispersion is not None:
+            total = np.append(total, self.dispersion.score_series[0])
+        return total[None]
+
     def total(self, moves: Floats) -> Floats:
         """The exact gradient of all rows, after each of some moves."""
         coefficients = self.to_columns(moves)
         sums = np.zeros(coefficients.shape)
         total = np.zeros(moves.shape)
-        for block in blocks(len(self.eta), 4 * len(moves)):
-            columns = self.columns[block]
-            eta = coefficients @ columns.T
-            eta += self.eta[block]
-            gradients, mean_terms = self.terms(eta, moves, block)
-            sums += gradients @ columns
-            if mean_terms is not None:
-                total[:, -1] += mean_terms.sum(axis=1)
+        for block, columns in self._tiles:
+            for some in blocks(len(moves), columns.shape[0]):
+                eta = coefficients[some] @ columns.T
+                eta += self.eta[block]
+                gradients, mean_terms = self.terms(eta, moves[some], block)
+                sums[some] += gradients @ columns
+                if mean_terms is not None:
+                    total[some, -1] += mean_terms.sum(axis=1)
         total[:, : self.rank] = self.from_columns(sums)
         if self.dispersion is not None:
             total[:, -1] += self.dispersion.score.count_total(self.dispersion.after(moves))

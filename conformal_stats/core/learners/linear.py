@@ -7,10 +7,13 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.basis import Basis, find_basis, sparse_design
-from conformal_stats.core.learners.likelihood import NEGLIGIBLE, Likelihood, maximise
+from conformal_stats.core.learners.likelihood import NEGLIGIBLE, Likelihood, maximise, newton
 from conformal_stats.core.learners.quiet import quietly
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
+
+# The typical change in η below which Newton's steps no longer need damping.
+_NEAR_ENOUGH = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,8 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
     problem = Likelihood(whitened, y, family, sparse=sparse_design(basis, rows.x))
     iterations = 0
     if near is None:
-        start, iterations = _statsmodels_solution(problem, _first_guess(problem))
+        problem, start = _starting_point(problem)
+        start, iterations = _statsmodels_solution(problem, start)
     else:
         start = _coordinates_of(problem, near)
     solution = maximise(problem, start)
@@ -88,6 +92,16 @@ def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = N
     if weights is None:
         return rows.weighted(eta) @ rows.x / rows.weighted(np.ones(len(eta))).sum()
     return np.linalg.lstsq(problem.gram(weights), (weights * eta) @ rows.x, rcond=-1)[0]
+
+
+def _starting_point(problem: Likelihood) -> tuple[Likelihood, Floats]:
+    """Coordinates from which undamped steps are safe, and the problem with a dispersion to suit."""
+    with np.errstate(all="ignore"):
+        start, _ = newton(problem, _first_guess(problem), tolerance=_NEAR_ENOUGH)
+    if not problem.family.learns_excess:
+        return problem, start
+    dispersion = problem.dispersion_score.maximise(problem.family.mean(problem.eta(start)))
+    return replace(problem, family=replace(problem.family, excess=dispersion)), start
 
 
 def _first_guess(problem: Likelihood) -> Floats:
