@@ -20,9 +20,15 @@ class EstimatorLearner(Learner):
         return request.has("learner")
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> EstimatorFit:
-        estimator = self.request.get("learner")
-        trained = self.trained.get(key)
-        return fit_estimator(estimator, rows, y, self.family, self.request.seed, trained)
+        return fit_estimator(
+            self.request.get("learner"),
+            rows,
+            y,
+            self.family,
+            seed=self.request.seed,
+            trained=self.trained.get(key),
+            old_floor=not self.request.guards,
+        )
 
     def saved(self, fit: EstimatorFit) -> Any:
         return fit.estimator

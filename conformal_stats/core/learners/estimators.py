@@ -35,7 +35,7 @@ class EstimatorFit:
         if len(rows) == 0:
             return np.empty(0)
         family = self.family
-        mean = predict_mean(self.estimator, _features(rows, family), binary=family.is_binomial)
+        mean = predict_mean(self.estimator, _features(rows, family), binary=_is_binary(family))
         if rows.offset is not None and family.link == "Identity":
             mean = mean + rows.offset
         mean = np.clip(mean, self.floor, family.highest - max(self.floor, 0))
@@ -165,7 +165,7 @@ def fit_estimator(
     if trained is None:
         check_not_frozen(estimator)
         _check_gives_means(estimator, family)
-        if family.is_binomial and hasattr(estimator, "predict_proba"):
+        if _is_binary(family) and hasattr(estimator, "predict_proba"):
             examples = _as_labels(estimator, examples, seed)
         trained = train(estimator, examples.x, examples.y, examples.weights, seed)
     if family.power and not family.discrete and not old_floor:
@@ -178,6 +178,11 @@ def fit_estimator(
         return fit
     dispersion = DispersionScore(y, rows.weights).maximise(fit.mean(rows))
     return replace(fit, family=family.held_at(dispersion))
+
+
+def _is_binary(family: Family) -> bool:
+    """Whether the mean is the probability of a 1, which a classifier can give."""
+    return family.discrete and family.highest == 1
 
 
 def _least_mean(predicted: Floats, y: Floats) -> float:
@@ -217,7 +222,7 @@ def _check_gives_means(estimator: Any, family: Family) -> None:
     has_probabilities = hasattr(estimator, "predict_proba")
     if not (has_probabilities or is_classifier(estimator)):
         return
-    if not family.is_binomial:
+    if not _is_binary(family):
         raise ConformalError(
             f"{name} is a classifier, and the {family.name} family needs a mean. "
             'Use a regressor, or family="binomial".'

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
-from conformal_stats.core.learners.leave_one_out import LeaveOneOut, leave_one_out
+from conformal_stats.core.learners.leave_one_out import LeaveOneOut, fits_without, leave_one_out
 from conformal_stats.core.learners.linear import LinearFit, fit_linear
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
@@ -28,8 +28,11 @@ class Glm(Learner):
         start = replace(self.family, excess=fit.family.excess)
         return fit_linear(rows, y, start, near=fit.eta(rows))
 
+    def leave_out(self, fit: LinearFit, rows: Rows, y: Floats, groups: Ints) -> list[LinearFit]:
+        return fits_without(fit, rows, y, self.family, groups)
+
     def moves(self, fit: LinearFit, rows: Rows, y: Floats) -> LeaveOneOut:
-        return leave_one_out(fit, rows, y, self.family)
+        return leave_one_out(fit, rows, y, self.family, rows.clusters)
 
     def cautions(self, fit: LinearFit, response: str) -> list[str]:
         if fit.rows_at_edge:

@@ -13,17 +13,23 @@ NEAR_ONE = 1e-4
 
 
 class Groups:
-    """Rows in groups, by `codes` that run from 0. Without codes, each row is a group."""
+    """Rows in groups, by their `numbers`. Without numbers, each row is a group.
 
-    def __init__(self, codes: Ints | None, rows: int) -> None:
-        if codes is None:
+    `codes` numbers the groups afresh, from 0 and in the same order.
+    """
+
+    def __init__(self, numbers: Ints | None, rows: int) -> None:
+        self.are_rows = numbers is None
+        if numbers is None:
             self.codes = self._order = self._starts = np.arange(rows)
             self.sizes = np.ones(rows, np.intp)
         else:
-            self.codes = codes
-            self.sizes = np.bincount(codes)
-            self._order = np.concatenate([inside for _, inside in members(codes)])
+            parts = [inside for _, inside in members(numbers)]
+            self.sizes = np.array([len(inside) for inside in parts])
+            self._order = np.concatenate(parts)
             self._starts = np.cumsum(self.sizes) - self.sizes
+            self.codes = np.empty(rows, np.intp)
+            self.codes[self._order] = np.repeat(np.arange(len(parts)), self.sizes)
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,72 +20,93 @@ from conformal_stats.core.rows import Rows
 
 @dataclass(frozen=True, eq=False)
 class LeaveOneOut:
-    """The fits that leave out each group in turn.
+    """For each row, the fit without it, or without its whole group.
 
-    Without group k, the coordinates move by `moves[k]` and a learned dispersion is `excess[k]`.
-    `eta` is each row's linear predictor under the fit without its group.
+    Row i's fit has its coordinates moved by `moves[i]`, the learned dispersion `excess[i]`, and
+    the linear predictor `eta[i]` at that row. `groups` numbers the groups from 0, if there are any.
     """
 
     moves: Floats
     eta: Floats
     excess: Floats | None
+    groups: Ints | None = None
 
 
 def leave_one_out(
     fit: LinearFit, rows: Rows, y: Floats, family: Family, groups: Ints | None = None
 ) -> LeaveOneOut:
-    """Leave out each row, or each of the `groups`, whose codes run from 0.
+    """Leave out each row, or each of the `groups`.
 
     A fit that loses rank drops the aliased columns, as a refit does.
     """
-    leaver = _Leaver(fit, rows, y, replace(family, excess=fit.family.excess), groups)
-    if not family.is_least_squares:
-        result, unsolved = leaver.by_iteration()
-    elif groups is None:
-        result, unsolved = leaver.least_squares_rows()
-    else:
-        result, unsolved = leaver.least_squares_groups()
-    leaver.drop_own_columns(result)
-    for group in progress(unsolved, len(unsolved), "Refitting"):
-        leaver.refit(result, group)
-    return result
+    solver = _Solver(fit, rows, y, family, Groups(groups, len(y)))
+    solved = solver.solve()
+    if groups is None:
+        return LeaveOneOut(solved.moves, solved.eta, solved.dispersions)
+    codes = solver.groups.codes
+    dispersions = None if solved.dispersions is None else solved.dispersions[codes]
+    return LeaveOneOut(solved.moves[codes], solved.eta, dispersions, codes)
 
 
 def fits_without(
     fit: LinearFit, rows: Rows, y: Floats, family: Family, groups: Ints
 ) -> list[LinearFit]:
-    """The fit without each of the `groups`, as a model of its own in the basis of `fit`."""
-    left_out = leave_one_out(fit, rows, y, family, groups)
-    fits = [replace(fit, coordinates=fit.coordinates + move) for move in left_out.moves]
-    if left_out.excess is None:
+    """The fit without each of the `groups`, in the order of their numbers."""
+    solved = _Solver(fit, rows, y, family, Groups(groups, len(y))).solve()
+    fits = [replace(fit, coordinates=fit.coordinates + move) for move in solved.moves]
+    if solved.dispersions is None:
         return fits
-    pairs = zip(fits, left_out.excess, strict=True)
+    pairs = zip(fits, solved.dispersions, strict=True)
     return [replace(moved, family=family.held_at(dispersion)) for moved, dispersion in pairs]
 
 
-class _Leaver:
-    """The steps of `leave_one_out`. Each way to solve also returns the groups that it could not.
+class _Solved(NamedTuple):
+    """A move and a dispersion for each group, and a held-out linear predictor for each row.
+
+    The entries of the `unsolved` groups await a refit.
+    """
+
+    moves: Floats
+    dispersions: Floats | None
+    eta: Floats
+    unsolved: Ints
+
+
+class _Solver:
+    """Finds the fit without each group.
 
     A group's own columns are those that are 0 in all other rows, as for a level seen once. If
     they are all the rank that it takes along, it needs no refit.
     """
 
     def __init__(
-        self, fit: LinearFit, rows: Rows, y: Floats, family: Family, codes: Ints | None
+        self, fit: LinearFit, rows: Rows, y: Floats, family: Family, groups: Groups
     ) -> None:
         self.fit = fit
         self.rows = rows
         self.y = y
-        self.family = family
-        self.groups = Groups(codes, len(y))
-        # The solvers write over z, to save memory.
+        self.family = replace(family, excess=fit.family.excess)
+        self.groups = groups
+        # To save memory, z is written over once it has served.
         self.z = fit.basis.whiten(rows.x)
         self.eta = rows.plus_offset(self.z @ fit.coordinates)
         # Under these weights, Σ weight · z zᵀ is I.
         self.weights = rows.weighted(np.full(len(y), 1 / fit.basis.total_weight))
         self.own_columns: dict[int, list[int]] = {}
 
-    def least_squares_rows(self) -> tuple[LeaveOneOut, Ints]:
+    def solve(self) -> _Solved:
+        if not self.family.is_least_squares:
+            solved = self._by_iteration()
+        elif self.groups.are_rows:
+            solved = self._least_squares_rows()
+        else:
+            solved = self._least_squares_groups()
+        self._drop_own_columns(solved)
+        for group in progress(solved.unsolved, len(solved.unsolved), "Refitting"):
+            self._refit(solved, group)
+        return solved
+
+    def _least_squares_rows(self) -> _Solved:
         """A row's deleted residual is e/(1 − h)."""
         leverages = self._row_leverages()
         loses_rank = leverages > 1 - NEAR_ONE
@@ -93,11 +115,13 @@ class _Leaver:
         moves = self.z
         moves *= -(self.weights * deleted)[:, None]
         moves[loses_rank] = 0.0
-        return LeaveOneOut(moves, self.y - deleted, None), self._find_own_columns(loses_rank)
+        unsolved = self._find_own_columns(loses_rank)
+        return _Solved(moves, dispersions=None, eta=self.y - deleted, unsolved=unsolved)
 
-    def least_squares_groups(self) -> tuple[LeaveOneOut, Ints]:
+    def _least_squares_groups(self) -> _Solved:
         """A group's deleted residuals are (I − H)⁻¹e, for its block H of the hat matrix."""
-        result = LeaveOneOut(np.zeros((len(self.groups), self.z.shape[1])), self.eta.copy(), None)
+        moves = np.zeros((len(self.groups), self.z.shape[1]))
+        eta = self.eta.copy()
         weighted_residuals = self.weights * (self.y - self.eta)
         ranks_lost = np.zeros(len(self.groups), int)
         for groups, rows in self.groups.batches(np.arange(len(self.groups)), self.z.shape[1]):
@@ -106,12 +130,12 @@ class _Leaver:
             ranks_lost[groups] = _ranks_lost(downdate)
             if ranks_lost[groups].any():
                 downdate = Downdate.of(z, self.weights[rows], ranks_lost[groups])
-            moves = -downdate.solve(summed(z, weighted_residuals[rows]))
-            result.moves[groups] = moves
-            result.eta[rows] += along(z, moves)
-        return result, self._find_own_columns(ranks_lost)
+            moves[groups] = -downdate.solve(summed(z, weighted_residuals[rows]))
+            eta[rows] += along(z, moves[groups])
+        unsolved = self._find_own_columns(ranks_lost)
+        return _Solved(moves, dispersions=None, eta=eta, unsolved=unsolved)
 
-    def by_iteration(self) -> tuple[LeaveOneOut, Ints]:
+    def _by_iteration(self) -> _Solved:
         """Other families have no closed form."""
         ranks_lost = self._count_ranks_lost()
         unsolved = self._find_own_columns(ranks_lost)
@@ -132,7 +156,7 @@ class _Leaver:
             eta[block] += np.einsum("ij,ij->i", equations.z[block], own_moves)
         for block in blocks(*moves.shape):
             moves[block] = moves[block] @ equations.to_basis.T
-        return LeaveOneOut(moves, eta, dispersions), np.append(unsolved, failed)
+        return _Solved(moves, dispersions, eta, unsolved=np.append(unsolved, failed))
 
     def _row_leverages(self) -> Floats:
         return self.weights * np.einsum("ij,ij->i", self.z, self.z)
@@ -161,7 +185,7 @@ class _Leaver:
         }
         return np.setdiff1d(losers, list(self.own_columns))
 
-    def drop_own_columns(self, result: LeaveOneOut) -> None:
+    def _drop_own_columns(self, solved: _Solved) -> None:
         """Set the coefficients of each group's own columns to 0, which changes no other row."""
         if not self.own_columns:
             return
@@ -169,22 +193,22 @@ class _Leaver:
         to_coefficients = basis.to_coefficients()
         to_coordinates = np.linalg.inv(to_coefficients)
         for group, columns in self.own_columns.items():
-            coefficients = to_coefficients[columns] @ (self.fit.coordinates + result.moves[group])
-            result.moves[group] -= to_coordinates[:, columns] @ coefficients
+            coefficients = to_coefficients[columns] @ (self.fit.coordinates + solved.moves[group])
+            solved.moves[group] -= to_coordinates[:, columns] @ coefficients
             inside = self.groups.rows_of(group)
-            result.eta[inside] -= self.rows.x[np.ix_(inside, basis.kept[columns])] @ coefficients
+            solved.eta[inside] -= self.rows.x[np.ix_(inside, basis.kept[columns])] @ coefficients
 
-    def refit(self, result: LeaveOneOut, group: int) -> None:
+    def _refit(self, solved: _Solved, group: int) -> None:
         """Fit the other rows in a basis of their own, and express that fit in the full one."""
         others = np.flatnonzero(self.groups.codes != group)
         refit = fit_linear(self.rows.take(others), self.y[others], self.family, self.eta[others])
         eta = refit.eta(self.rows)
         change = self.rows.weighted(eta - self.eta)
-        result.moves[group] = self.fit.basis.project(self.rows.x, change)
+        solved.moves[group] = self.fit.basis.project(self.rows.x, change)
         inside = self.groups.rows_of(group)
-        result.eta[inside] = eta[inside]
-        if result.excess is not None:
-            result.excess[group] = refit.family.excess
+        solved.eta[inside] = eta[inside]
+        if solved.dispersions is not None:
+            solved.dispersions[group] = refit.family.excess
 
 
 def _ranks_lost(downdate: Downdate) -> Ints:

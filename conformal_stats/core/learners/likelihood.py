@@ -52,7 +52,7 @@ class Likelihood:
     @cached_property
     def _is_logistic(self) -> bool:
         """Logistic regression works from the odds: 1 − μ has no digits left under separation."""
-        return self.family.is_binomial and self.family.is_canonical
+        return self.family.is_canonical and self.family.link == "Logit"
 
     @cached_property
     def _failures(self) -> Floats:
@@ -110,7 +110,7 @@ class Likelihood:
             return self.expected_curvature(eta)
         step = 1e-4 * self.grain(eta)
         curvature = (self.pull(eta - step) - self.pull(eta + step)) / (2 * step)
-        if not family.is_binomial:
+        if family.highest == np.inf:
             return curvature
         # Under some links, the difference can step out of (0, 1).
         outside = np.maximum(family.mean(eta - step), family.mean(eta + step)) >= 1

@@ -33,13 +33,13 @@ def assert_equals_refits(name, rows, y, groups, checked, tolerance):
         rest = rows.take(~inside)
         if name == "negative_binomial":
             dispersion = fit_linear(rest, y[~inside], family).family.excess
-            assert left_out.excess[group] == pytest.approx(dispersion, abs=tolerance)
+            assert_allclose(left_out.excess[inside], dispersion, 0, tolerance)
             peer = family.held_at(dispersion).to_statsmodels()
         else:
             peer = oracle.FAMILIES[name]
         beta = oracle.coefficients(rest.x, y[~inside], peer, rest.offset, rest.weights)
         expected = rows.plus_offset(rows.x @ beta)
-        moved = replace(fit, coordinates=fit.coordinates + left_out.moves[group])
+        moved = replace(fit, coordinates=fit.coordinates + left_out.moves[inside][0])
         assert_allclose(moved.eta(rows), expected, 0, tolerance)
         assert_allclose(left_out.eta[inside], expected[inside], 0, tolerance)
 
@@ -86,8 +86,9 @@ def test_groups_of_one_row_are_leave_one_out(name):
     fit = fit_linear(rows, y, FAMILIES[name])
     order = np.random.default_rng(3).permutation(90)
     by_row = leave_one_out(fit, rows, y, FAMILIES[name])
-    by_group = leave_one_out(fit, rows, y, FAMILIES[name], order)
-    assert_allclose(by_group.moves[order], by_row.moves, 0, 1e-10)
+    by_group = leave_one_out(fit, rows, y, FAMILIES[name], 2 * order)
+    assert (by_group.groups == order).all()
+    assert_allclose(by_group.moves, by_row.moves, 0, 1e-10)
     assert_allclose(by_group.eta, by_row.eta, 0, 1e-10)
 
 

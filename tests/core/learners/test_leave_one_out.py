@@ -33,12 +33,12 @@ CASES = {
 
 def left_out(fit, x, row):
     method = fit._fitted.calibration
-    return method.fit.basis.combine(x, method.fit.coordinates + method.moves[row])
+    return method.fit.basis.combine(x, method.fit.coordinates + method.left_out.moves[row])
 
 
 def hardest_rows(fit):
     """The rows that move the fit most, and some at every rank below."""
-    order = np.argsort(-np.linalg.norm(fit._fitted.calibration.moves, axis=1))
+    order = np.argsort(-np.linalg.norm(fit._fitted.calibration.left_out.moves, axis=1))
     return order[np.unique(np.geomspace(1, len(order), 7).astype(int)) - 1]
 
 
