@@ -1,5 +1,5 @@
 """What fits the mean, with all rows or without some. Each module registers its learner."""
 
-from conformal_stats.core.learners import estimator_learner, glm
+from conformal_stats.core.learners import cross_fitted, estimator_learner, glm, penalised
 
-__all__ = ["estimator_learner", "glm"]
+__all__ = ["cross_fitted", "estimator_learner", "glm", "penalised"]
