@@ -123,3 +123,23 @@ def crps(matrix, y, masses=None):
 
 def ends(table):
     return table[["lower", "upper"]].to_numpy()
+
+
+def weighted_bounds(means, units, scores, masses, own, level, kind):
+    """The ends of the set of y at which Q⁻ and 1 − Q⁺ both exceed their tail."""
+    tail = (1 - level) / (2 if kind == "equal-tailed" else 1)
+    low, high = (-abs(scores), abs(scores)) if kind == "symmetric" else (scores, scores)
+    masses = np.broadcast_to(masses, means.shape)
+    own = np.broadcast_to(own, len(means))
+
+    def inward(matrix):
+        found = []
+        for row, row_masses, row_own in zip(matrix, masses, own, strict=True):
+            order = np.argsort(row)
+            mass = row_own + np.append(0, row_masses[order].cumsum())
+            found.append(np.append(-np.inf, row[order])[np.argmax(mass / mass[-1] > tail + 1e-11)])
+        return np.array(found)
+
+    lower = np.where(kind == "upper-bound", -np.inf, inward(means + units * low))
+    upper = np.where(kind == "lower-bound", np.inf, -inward(-means - units * high))
+    return np.column_stack([lower, upper])

@@ -128,7 +128,7 @@ SPLIT = {"method": "split", "seed": 1}
             "symmetric",
         ),
         ({"by": "g", **SPLIT}, lambda fit: fit.under_shift(), r"update\(by=None\)"),
-        ({}, lambda fit: fit.under_shift(), r'update\(method="split"'),
+        ({}, lambda fit: fit.under_shift(DATA, debias=True), r'update\(method="split"'),
         (SPLIT, lambda fit: fit.under_shift(DATA, debias=True).distribution(), "debias"),
         ({"learner": TREE}, lambda fit: fit.predict(DATA, classical=True), "learner"),
         ({"learner": TREE}, lambda fit: fit.params, "learner"),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -63,6 +63,14 @@ def _joined(values: list[Any], lengths: Sequence[int], join: Callable) -> Any:
     return join([np.full(length, value) for value, length in zip(values, lengths, strict=True)])
 
 
+class Piece(NamedTuple):
+    """A range of scores over which a map is a line, whose slope at each row is `unit`."""
+
+    least: float
+    most: float
+    unit: Floats
+
+
 @dataclass(frozen=True, eq=False)
 class ScoreMap(PerRow, ABC):
     """For each row, a rising map between scores and responses. `fit` is its prediction.
@@ -92,6 +100,11 @@ class ScoreMap(PerRow, ABC):
         """How extreme each row's score is, for symmetric sets, unless that is |score|."""
         return None
 
+    @property
+    def pieces(self) -> list[Piece]:
+        """The lines that it is made of, if any. Each ends at the score 0 or runs through it."""
+        return []
+
 
 @dataclass(frozen=True, eq=False)
 class LocationScale(ScoreMap):
@@ -105,6 +118,31 @@ class LocationScale(ScoreMap):
     def threshold(self, y: Floats | float) -> Floats:
         with np.errstate(over="ignore"):
             return (y - self.fit) / self.unit
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [Piece(-np.inf, np.inf, self.unit)]
+
+
+@dataclass(frozen=True, eq=False)
+class TwoSided(ScoreMap):
+    """The score (y − centre)/unit, with a unit for each side of the centre."""
+
+    centre: Floats
+    lower_unit: Floats
+    upper_unit: Floats
+
+    def response(self, scores: Floats | float) -> Floats:
+        return self.centre + scores * np.where(scores < 0, self.lower_unit, self.upper_unit)
+
+    def threshold(self, y: Floats | float) -> Floats:
+        errors = y - self.centre
+        with np.errstate(over="ignore"):
+            return errors / np.where(errors < 0, self.lower_unit, self.upper_unit)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [Piece(-np.inf, 0.0, self.lower_unit), Piece(0.0, np.inf, self.upper_unit)]
 
 
 def interleaved(maps: Sequence[ScoreMap], positions: Sequence[Ints]) -> ScoreMap:

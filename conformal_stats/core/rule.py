@@ -18,6 +18,10 @@ class Rule:
     about_fit = False
     # If it gives intervals only: a sentence that says so, with {asked} for what was asked.
     intervals_only: str | None = None
+    # Why some intervals are unbounded although there are enough calibration rows in all.
+    cause_of_unbounded: str = (
+        "they share a level with a single fitted row, or the model has too many terms"
+    )
 
     @property
     def has_distribution(self) -> bool:

@@ -65,7 +65,7 @@ class Diagnosis:
             )
         old = fitted.frame, np.flatnonzero(reference.old.complete)
         self.variables = encode(
-            fitted, names, old, (self.frame, np.flatnonzero(self.cases.complete))
+            fitted.reader, names, old, (self.frame, np.flatnonzero(self.cases.complete))
         )
         self.numeric = np.append(self.variables.numeric, True)
 

@@ -1,6 +1,6 @@
 """The arguments of `conformal`, as they were given."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any
@@ -54,8 +54,10 @@ class Call:
     time: Hashable | None = None
     learner: Any = None
     n_jobs: int = 1
-    # No argument: see `Request.guards`.
+    # These two are no arguments. The first is as in `Request`, and the second holds the options
+    # with which statsmodels fits, if the call came from one of its results.
     guards: bool = True
+    inference: Mapping[str, Any] | None = None
 
     @property
     def given(self) -> dict[str, Any]:
@@ -102,12 +104,13 @@ class Call:
             raise ConformalError(f"`{name}` is not an argument of conformal().{hint}")
         if "family" in arguments:
             arguments = arguments | {"family": resolve_family(arguments["family"])}
-        return replace(self, guards=True, **arguments)
+        inference = None if arguments.keys() & {"family", "cluster"} else self.inference
+        return replace(self, guards=True, inference=inference, **arguments)
 
 
 # The optional arguments, with their defaults.
 OPTIONS: dict[str, Any] = {
     field.name: field.default
     for field in fields(Call)
-    if field.name not in ("formula", "family", "guards")
+    if field.name not in ("formula", "family", "guards", "inference")
 }

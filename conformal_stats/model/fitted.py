@@ -12,7 +12,6 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.learners.base import Fit, Learner
-from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.inference import Inference, infer
 from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.methods.base import Method
@@ -21,14 +20,16 @@ from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.rules.base import FitRule
 from conformal_stats.core.scores.base import Plan, Score
-from conformal_stats.errors import ConformalError, listing, warn
+from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Design
 from conformal_stats.model.call import Call
 from conformal_stats.model.cases import Cases
+from conformal_stats.model.cautions import check_saturation, check_separate_rows, warn_of_fit
 from conformal_stats.model.choosing import settle
+from conformal_stats.model.estimable import Estimability
+from conformal_stats.model.new_levels import NewLevels
 from conformal_stats.model.partition import own_calibration, own_folds, stack
 from conformal_stats.model.reader import Learned, Reader, learn_reader
-from conformal_stats.model.repeats import repeats
 from conformal_stats.model.saving import call_from_state, call_state
 from conformal_stats.model.scope import Scope
 
@@ -134,8 +135,33 @@ class Fitted:
     def scored_y(self) -> Floats:
         return self.y[self.calibration.scored]
 
+    @property
+    def learns_nothing(self) -> bool:
+        """Whether the formula is an offset alone, and the score needs no fitting either."""
+        return not self.design.names and self.is_linear and self.calibration.model.has_fixed_unit
+
+    @cached_property
+    def new_levels(self) -> NewLevels | None:
+        """What calibrates new levels of random intercepts, where the fit itself does not."""
+        terms = [term for term in self.design.terms if term.is_random]
+        rows = self.cases.rows
+        if not terms or rows.clusters is not None or rows.times is not None:
+            return None
+        return NewLevels(terms, self.method, self.calibration)
+
+    @cached_property
+    def estimability(self) -> Estimability:
+        return Estimability(self.calibration, self.design.names)
+
+    def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        """Read new rows. One that cannot be estimated is treated as an unseen level is."""
+        cases = self.reader.read(frame, unseen)
+        return self.estimability.checked(cases, unseen) if self.call.guards else cases
+
     def forecast(self, rows: Rows | None) -> Forecast:
         """The distributions at new rows, or else the held-out ones of the calibration rows."""
+        if rows is not None and self.new_levels is not None:
+            return self.new_levels.forecast(rows, self.rule)
         return self.calibration.forecast(rows, self.rule)
 
     def check_question(self, asked: str) -> None:
@@ -177,13 +203,14 @@ def carry_out(
     if frame is not data:
         if settled.calibration is None:
             return carry_out(settled, data, scope, lost=lost)
-        _check_separate(learned, len(data))
+        check_separate_rows(learned, len(data))
     if len(learned.y) < 2:
         raise ConformalError("Only one row is complete, and a fit needs at least two.")
+    check_saturation(learned.cases.rows.x, procedure.method)
     partition = procedure.method.partition(learned.cases.rows)
     learned = learned._replace(reader=replace(learned.reader, call=settled))
     fitted = _calibrated(learned, procedure, partition, data, frame, lost)
-    _warn_of_trouble(fitted)
+    warn_of_fit(fitted.calibration, fitted.design)
     return fitted
 
 
@@ -223,35 +250,3 @@ def _calibrated(
         calibration=calibration,
         rule=procedure.rule(calibration),
     )
-
-
-def _check_separate(learned: Learned, data_rows: int) -> None:
-    """Refuse separate calibration rows that lack a column, or that repeat the fitting rows."""
-    reader, cases, y = learned
-    for name in reader.columns:
-        if name not in reader.call.calibration.columns:
-            raise ConformalError(f"`calibration` has no column {name!r}, which the fit uses.")
-    old = cases.take(np.arange(data_rows))
-    new = cases.take(np.arange(data_rows, len(cases.index)))
-    old_y, new_y = np.split(y, [len(old.rows)])
-    if len(old.rows) and repeats(new, new_y, old, old_y):
-        raise ConformalError(
-            "`calibration` repeats rows of `data`, whose scores would be too small to cover. "
-            "Leave them out of `data`, or mark them: calibration=data.index.isin(labels)."
-        )
-
-
-def _warn_of_trouble(fitted: Fitted) -> None:
-    fit = fitted.fit
-    for caution in fitted.learner.cautions(fit, fitted.response):
-        warn(caution)
-    if not (fitted.method.has_one_model and isinstance(fit, LinearFit)):
-        return
-    if fit.basis.rank < len(fitted.design.names):
-        lost = np.setdiff1d(find_basis(fitted.cases.rows.x).kept, fit.basis.kept)
-        if len(lost):
-            warn(
-                f"The fitting rows say nothing of {listing(fitted.names(lost))}, as when a level "
-                "falls wholly among the calibration rows. Those columns are dropped, and "
-                'coverage holds. method="jackknife+" would use every row.'
-            )

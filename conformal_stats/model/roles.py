@@ -136,6 +136,21 @@ class Groups(LabelRole):
     is_reserved = False
 
 
+@ROLES.register
+class Clusters(LabelRole):
+    name = "cluster"
+    field = "clusters"
+    is_in_new_rows = False
+
+    def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:
+        if np.ptp(self.read(frame).values[complete]) == 0:
+            raise ConformalError(
+                f"cluster={self.column!r} has a single cluster, so none can be left out. "
+                "Add clusters, or leave out `cluster` to predict more rows of this one."
+            )
+        return self
+
+
 class SideFormula(NamedTuple):
     """An argument that can be a one-sided formula, and the fields of `Rows` that it fills."""
 

@@ -15,8 +15,12 @@ from conformal_stats.storage.packing import (
     unpack_frame,
 )
 
-# The state holds these under keys of their own.
-_APART = ("scale", "calibration", "learner")
+# The fields of a call that are stored as they are, under "arguments".
+_PLAIN = [
+    name
+    for name in (*OPTIONS, "guards", "inference")
+    if name not in ("scale", "calibration", "learner")
+]
 
 
 def call_state(reader: Reader, data: pd.DataFrame, also: tuple[Any, ...] = ()) -> dict[str, Any]:
@@ -32,7 +36,7 @@ def call_state(reader: Reader, data: pd.DataFrame, also: tuple[Any, ...] = ()) -
         "scale": call.scale,
         "constants": pack_constants(reader.constants),
         "family": _family_state(call.family),
-        "arguments": {name: getattr(call, name) for name in OPTIONS if name not in _APART},
+        "arguments": {name: getattr(call, name) for name in _PLAIN},
         "calibration": calibration,
         "learner": call.learner,
         "data": pack_frame(data[kept]),

@@ -25,7 +25,7 @@ class Source:
         self.fitted = fitted
 
     def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
-        cases = self.fitted.reader.read(frame, unseen)
+        cases = self.fitted.read(frame, unseen)
         for check in NEW_ROW_CHECKS:
             check(self.fitted, frame)
         return cases

@@ -12,6 +12,7 @@ from conformal_stats.core.screening import related_to_scores
 from conformal_stats.data.columns import read_column, read_labels
 from conformal_stats.errors import ConformalError
 from conformal_stats.model.fitted import Fitted
+from conformal_stats.model.reader import Reader
 
 # A factor's rarer levels share one column.
 _MOST_LEVELS = 20
@@ -40,9 +41,9 @@ class _Column(NamedTuple):
     is_numeric: bool
 
 
-def encode(fitted: Fitted, names: list[Any], *samples: TableRows) -> Variables:
+def encode(reader: Reader, names: list[Any], *samples: TableRows) -> Variables:
     """Stack the samples' rows. A missing number counts as the mean, a missing label as none."""
-    read_as_labels = set(fitted.reader.predictors) - fitted.reader.numeric_predictors
+    read_as_labels = set(reader.predictors) - reader.numeric_predictors
     columns: list[_Column] = []
     owners: list[int] = []
     for owner, name in enumerate(names):
@@ -98,7 +99,7 @@ def telling_columns(fitted: Fitted, new: pd.DataFrame, named: Iterable[Any]) -> 
         if name not in new or name in taken:
             continue
         try:
-            column = encode(fitted, [name], (fitted.frame, rows))
+            column = encode(fitted.reader, [name], (fitted.frame, rows))
             read_column(new, name)
         except ConformalError:
             # Notes, lists and the like are no predictors, and the user did not name them.

@@ -137,7 +137,7 @@ class ConformalFit(Terms, Plots, kind="fit"):
         debias: bool | str = False,
         seed: Any = None,
     ) -> ShiftedFit:
-        """Recalibrate a split fit for another population.
+        """Recalibrate the fit for another population.
 
         Parameters
         ----------
@@ -154,7 +154,7 @@ class ConformalFit(Terms, Plots, kind="fit"):
             The measure of `rho`: a name, or a convex f with f(1) = 0.
         debias : bool or str, default False
             Correct the cutoff with a model of the scores (D-WRCP), on the fit's terms or on
-            those of a one-sided formula. It needs `target`.
+            those of a one-sided formula. It needs `target`, and a split fit.
         seed : int or Generator, optional
             For cross-fitting. By default, the fit's seed.
 

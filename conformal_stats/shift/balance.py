@@ -76,7 +76,7 @@ def check_balance(source: Reweighting) -> Balance:
     kept_old = thinned(len(old), _ROWS)
     names = telling_columns(fitted, target, source.ratio_features.columns)
     samples = (fitted.frame, old[kept_old]), (target, new[thinned(len(new), _ROWS)])
-    variables = encode(fitted, names, *samples)
+    variables = encode(fitted.reader, names, *samples)
     ratios = source.relative_ratios()[kept_old] + 1e-300
     old_values, new_values = np.split(variables.values, [len(ratios)])
     found = {

@@ -34,15 +34,15 @@ def under_shift(
 ) -> "ShiftedFit":
     """Check the arguments of `ConformalFit.under_shift`, and reweight the fit."""
     fitted.check_question("`under_shift`")
-    changes = []
-    if not fitted.method.has_one_model:
-        changes.append('method="split", seed=1')
-    if fitted.call.by is not None:
-        changes.append("by=None")
-    if changes:
+    for argument in ("by", "cluster"):
+        if argument in fitted.call.given:
+            raise ConformalError(
+                f"under_shift does not combine with `{argument}`. "
+                f"Use fit.update({argument}=None).under_shift(...)."
+            )
+    if debias and not fitted.method.has_one_model:
         raise ConformalError(
-            "under_shift needs a split fit without `by`. "
-            f"Use fit.update({', '.join(changes)}).under_shift(...)."
+            '`debias` needs a split fit. Use fit.update(method="split", seed=1).under_shift(...).'
         )
     if not isinstance(debias, bool | str):
         raise ConformalError(f"debias={debias!r} is not valid. Give True, or a one-sided formula.")
@@ -65,7 +65,7 @@ def _warned(balance: Balance) -> Balance:
 
 
 class ShiftedFit(Predictor, kind="shifted fit"):
-    """A split fit, recalibrated for a target population. Made by `fit.under_shift`.
+    """A fit, recalibrated for a target population. Made by `fit.under_shift`.
 
     Weights answer for a shift in the predictors, and an inflated level for one in the response.
 

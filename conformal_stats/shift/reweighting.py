@@ -101,7 +101,14 @@ class Reweighting(Source):
 
     def _read_inputs(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
         """Read rows with what their ratio, and the model of their scores, follow from."""
-        cases, inputs = self.odds.read(frame, self.fitted.reader.read(frame, unseen), unseen)
+        cases = self.fitted.read(frame, unseen)
+        new_levels = self.fitted.new_levels
+        if new_levels is not None and new_levels.are_new(cases.rows).any():
+            raise ConformalError(
+                "under_shift does not combine with rows at a new level of a random intercept, "
+                "since the fitted rows have none to weigh. Predict them with the fit itself."
+            )
+        cases, inputs = self.odds.read(frame, cases, unseen)
         cases = cases.with_extras(odds_inputs=inputs)
         if self.shift.debias:
             cases, values = self.score_features.read(frame, cases, unseen)
@@ -125,15 +132,24 @@ class Reweighting(Source):
         return np.random.default_rng(self.shift.seed).permutation(count) % FOLDS
 
     def _estimated_weights(self, odds: LearnedOdds) -> dict[int, Weights]:
-        """Learn the odds from the fitting rows, once without each fold of the target."""
+        """Learn the odds from the fitting rows, once without each fold of the target.
+
+        Where those rows also calibrate, they fall into folds too, so that no row's ratio is
+        learned from that row.
+        """
         calibration = self.fitted.calibration
         source = self.ratio_features.values
+        is_apart = self.fitted.method.has_one_model
+        source_folds = np.full(len(calibration.fitting), FOLDS)
+        if not is_apart:
+            source_folds = self.drawn.setdefault("source folds", self._draw_folds(len(source)))
         x = np.vstack([source[calibration.fitting], self._target_inputs.extras["odds_inputs"]])
-        is_target = np.arange(len(x)) >= len(calibration.fitting)
-        folds = np.full(len(x), FOLDS)
-        folds[is_target] = self.target_folds[self.own_rows.codes]
+        is_target = np.arange(len(x)) >= len(source_folds)
+        folds = np.append(source_folds, self.target_folds[self.own_rows.codes])
         subsets = {key: folds != key for key in range(MAIN, FOLDS)}
         odds.learn(x, is_target, subsets, self.shift.seed, self.drawn.setdefault("classifiers", {}))
+        if not is_apart:
+            return {MAIN: Weights(odds.by_key(source_folds, source))}
         scored = source[calibration.scored]
         return {key: Weights(odds.at(key, scored)) for key in subsets}
 
@@ -194,14 +210,16 @@ class Reweighting(Source):
         return self._with_ratios(self._read_inputs(frame, unseen))
 
     def _with_ratios(self, cases: Cases) -> Cases:
-        """Give each row its `ratio` and, if that is learned, the `fold` whose weights rank it."""
+        """Give each row its `ratio` and, if weights differ by fold, the `fold` that ranks it."""
         inputs = cases.extras["odds_inputs"]
         extras = {"ratio": inputs}
         if self.is_estimated or self.shift.debias:
             own_codes = self.own_rows.find(cases)
         if self.is_estimated:
-            extras["fold"] = np.append(self.target_folds, MAIN)[own_codes]
-            extras["ratio"] = self.odds.by_key(extras["fold"], inputs)
+            folds = np.append(self.target_folds, MAIN)[own_codes]
+            extras["ratio"] = self.odds.by_key(folds, inputs)
+            if len(self.weights) > 1:
+                extras["fold"] = folds
         if self.shift.debias:
             extras["in_target"] = own_codes >= 0
             extras["score_x"] = cases.extras["score_x"]
@@ -216,7 +234,7 @@ class Reweighting(Source):
                 weights = self.weights[key]
                 return calibration.weighted_atoms(rows.take(picks), weights, ratios[picks])
 
-            if self.is_estimated:
+            if "fold" in cases.extras:
                 return GroupedAtoms(cases.extras["fold"], in_fold)
             return calibration.weighted_atoms(rows, self.weights[MAIN], ratios)
 

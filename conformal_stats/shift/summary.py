@@ -2,13 +2,16 @@
 
 from fractions import Fraction
 
+import numpy as np
+
+from conformal_stats.core.methods.base import Guarantee
 from conformal_stats.display.summary import Block, Summary, Table, number, percent
 from conformal_stats.model.reports import describe_call
 from conformal_stats.shift.balance import Balance
 from conformal_stats.shift.reweighting import FOLDS, Reweighting
 
 _MEANINGS = {
-    "CP": "split conformal prediction, unchanged",
+    "CP": "the fit itself, unchanged",
     "WCP": "weighted for a shift in the predictors",
     "RCP": "robust to a shift in the response",
     "WRCP": "weighted for the predictors, and robust for the response",
@@ -74,6 +77,19 @@ def _guarantee(source: Reweighting, alpha: Fraction) -> str:
             f"Asymptotic. {condition}, coverage tends to at least {level} if either the ratio or "
             "the model of the scores is right."
         )
+    method = source.fitted.method
+    if not method.holds_under_weights:
+        return (
+            f"Approximate. {condition}, coverage is about {level}. No bound is proven for "
+            f"{method.name} with weights."
+        )
+    working = float(source.ball.working_alpha(alpha))
+    guarantee = method.guarantee(working, len(source.fitted.calibration.scored))
+    assert isinstance(guarantee, Guarantee)
+    least = level
+    if not guarantee.is_tight:
+        miss = source.ball.worst_chance(np.array([min(1 - guarantee.least, 1.0)]))[0]
+        least = f"{percent(1 - miss, 3)}, and about {level} in practice"
     if source.is_estimated:
-        return f"Approximate. {condition}, coverage is {level} or more, less the ratio's error."
-    return f"Exact. {condition}, and the ratio is the true one, coverage is at least {level}."
+        return f"Approximate. {condition}, coverage is at least {least}, less the ratio's error."
+    return f"Exact. {condition}, and the ratio is the true one, coverage is at least {least}."

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from conformal_stats.errors import ConformalError, held_warnings
+from conformal_stats.storage.migrations import MIGRATIONS
 
-FORMAT = 1
+FORMAT = 2
 # How to rebuild each kind of result from its state.
 KINDS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
@@ -21,6 +22,8 @@ def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
             f"This {kind} was saved in format {version}, by a newer conformal_stats. "
             f"This one reads formats up to {FORMAT}: upgrade it."
         )
+    for earlier in range(version, FORMAT):
+        state = MIGRATIONS[earlier](kind, state)
     # Its warnings were given when it was first made.
     with held_warnings():
         return KINDS[kind](state)

@@ -7,7 +7,7 @@ from conformal_stats.core.atoms.base import PooledAtoms
 from conformal_stats.core.atoms.crps import Integrals
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.maps import LocationScale, ScoreMap
+from conformal_stats.core.maps import Piece, ScoreMap
 from conformal_stats.core.ranks import Side, Sign
 
 
@@ -28,9 +28,12 @@ class FixedAtoms(PooledAtoms):
         return self.map[rows, None].response(self.pool.scores)
 
     def average(self) -> Floats:
-        if isinstance(self.map, LocationScale):
-            return self.map.response(self.pool.mean(self.pool.scores))
-        return self.listed_average()
+        if not self.map.pieces:
+            return self.listed_average()
+        average = self.map.response(0.0)
+        for piece in self.map.pieces:
+            average += piece.unit * self.pool.mean(self.pool.scores.clip(piece.least, piece.most))
+        return average
 
     def edges(self, support: Support) -> tuple[Floats | None, Floats | None]:
         """The scores of the support's lower and upper end, or None where it has none."""
@@ -39,11 +42,19 @@ class FixedAtoms(PooledAtoms):
         return floor, ceiling
 
     def quick_crps(self, y: Floats, support: Support) -> Floats:
-        if not isinstance(self.map, LocationScale):
+        if not self.map.pieces:
             return super().quick_crps(y, support)
         floor, ceiling = self.edges(support)
-        distance, spread = self.distances(self.map.threshold(y), floor, ceiling)
-        return self.map.unit * (distance / self.total - spread / self.total**2)
+        scores = self.map.threshold(y)
+        values = np.zeros(len(y))
+        for piece in self.map.pieces:
+            distance, spread = self.distances(
+                scores.clip(piece.least, piece.most),
+                _within(piece, floor, piece.least, len(y)),
+                _within(piece, ceiling, piece.most, len(y)),
+            )
+            values += piece.unit * (distance / self.total - spread / self.total**2)
+        return values
 
     def distances(
         self, t: Floats, floor: Floats | None, ceiling: Floats | None
@@ -51,6 +62,13 @@ class FixedAtoms(PooledAtoms):
         """The scores' total distance from t, and from each other."""
         integrals = Integrals(self.pool)
         return integrals.distance(t, floor, ceiling), integrals.spread(floor, ceiling)
+
+
+def _within(piece: Piece, edge: Floats | None, end: float, rows: int) -> Floats | None:
+    """An edge of the support, moved into a piece. Without an edge, the piece's own `end`."""
+    if edge is not None:
+        return edge.clip(piece.least, piece.most)
+    return None if np.isinf(end) else np.full(rows, end)
 
 
 class HeldOutAtoms(FixedAtoms):

@@ -12,6 +12,7 @@ from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
+from conformal_stats.core.atoms.mixture import mixture_crps
 from conformal_stats.core.atoms.moving import MovingAtoms
 from conformal_stats.core.atoms.pool import Pool, Window
 from conformal_stats.core.atoms.selection import SortedLists
@@ -26,6 +27,7 @@ Locate = Callable[[int, Rows], ScoreMap]
 # The most predictions, over rows and folds, that are held at once.
 _HELD_CELLS = 12 * 10**6
 _MOST_PAIRED_FOLDS = 30
+_SWAMPING = 1e3
 
 
 def fold_atoms(
@@ -74,14 +76,16 @@ class FoldAtoms(MovingAtoms):
     @cached_property
     def reach(self) -> Floats:  # type: ignore[override]
         reach = np.full(len(self.centre), np.inf)
-        if not isinstance(self.map, LocationScale):
+        if not self.map.pieces:
             return reach
-        assert isinstance(self.maps, LocationScale)
         for block in blocks(*self.maps.fit.shape):
             main = self.map[block, None]
-            moved = np.abs(self.maps.fit[block] - main.fit)
-            stretched = np.abs(self.maps.unit[block] - main.unit)
-            reach[block] = np.maximum(moved, stretched).max(axis=1) / main.unit[:, 0]
+            others = self.maps[block]
+            change = np.abs(others.response(0.0) - main.response(0.0))
+            for piece, other in zip(main.pieces, others.pieces, strict=True):
+                change = np.maximum(change, np.abs(other.unit - piece.unit))
+            least_unit = np.min([piece.unit[:, 0] for piece in main.pieces], axis=0)
+            reach[block] = change.max(axis=1) / least_unit
         return reach
 
     def _by_fold(self, rows: Picks = EVERY_ROW) -> list[FixedAtoms]:
@@ -98,7 +102,16 @@ class FoldAtoms(MovingAtoms):
         masses = np.zeros(y.shape)
         for part in self._by_fold():
             masses += [part.below(rows, line) for line in y]
+        if isinstance(self.maps, LocationScale):
+            # A fold's mean can be so far out that rounding hides y in the score that it gets.
+            size = np.abs(y[0]) + np.abs(self.centre[rows])
+            is_swamped = self._farthest_mean[rows] > _SWAMPING * size
+            masses[:, is_swamped] = self.count_all(rows[is_swamped], y[:, is_swamped], side)
         return masses
+
+    @cached_property
+    def _farthest_mean(self) -> Floats:
+        return np.abs(self.maps.fit).max(axis=1)
 
     def average(self) -> Floats:
         parts = [part for part in self._by_fold() if part.total > 0]
@@ -121,7 +134,7 @@ class FoldAtoms(MovingAtoms):
         if is_small or len(self.parts) > _MOST_PAIRED_FOLDS:
             return values
         if not isinstance(self.maps, LocationScale):
-            return values
+            return mixture_crps(self._by_fold(), self.map, self.pool, y, support)
         # Atoms outside the support would have to be moved first.
         extremes = np.array([pool.ordered()[[0, -1]] for pool in self.parts.values()])
         is_inside = self.maps.response(extremes[:, 0]).min(axis=1) >= support.lowest

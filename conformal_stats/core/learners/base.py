@@ -81,6 +81,11 @@ class Learner(Part, ABC):
     def family(self) -> Family:
         return self.request.family
 
+    @property
+    def is_regularised(self) -> bool:
+        """Whether it also predicts along directions in which the fitted rows never vary."""
+        return self.request.has("learner") or self.request.has("penalty")
+
     def afresh(self, family: Family | None = None) -> Self:
         """The same learner for other rows or responses, and perhaps with another family."""
         request = replace(self.request, family=family or self.family)

@@ -1,8 +1,8 @@
 """What a method is: a way to score each calibration row under a model that did not see it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -37,6 +37,8 @@ class Method(Part, ABC):
 
     # Whether a single model, which saw no calibration row, gives all scores and atoms.
     has_one_model: ClassVar[bool] = False
+    # Whether its guarantee is proven for atoms weighted by the true density ratio.
+    holds_under_weights: ClassVar[bool] = True
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -69,6 +71,14 @@ class Method(Part, ABC):
         A method that assumes no exchangeability says so in words.
         """
 
+    def for_clusters(self, count: int) -> Self:
+        """The same method for rows that come in `count` clusters, without what was given by row."""
+        given = self.request.arguments
+        arguments = {name: each for name, each in given.items() if not isinstance(each, np.ndarray)}
+        if arguments.get("folds", 0) > count:
+            arguments["folds"] = count
+        return replace(self, request=replace(self.request, arguments=arguments))
+
     def details(self, calibration: Calibration) -> list[str]:
         """What a summary says of it beside its name."""
         return []
@@ -82,3 +92,17 @@ def independent_units(rows: Rows) -> Ints:
     if rows.clusters is None:
         return np.arange(len(rows))
     return np.unique(rows.clusters, return_inverse=True)[1]
+
+
+def check_whole_clusters(partition: Ints, rows: Rows, argument: str) -> Ints:
+    """Return a partition that the user gave, unless it divides a cluster."""
+    if rows.clusters is not None:
+        units = independent_units(rows)
+        part_of = np.empty(units.max() + 1, dtype=partition.dtype)
+        part_of[units] = partition
+        if (part_of[units] != partition).any():
+            raise ConformalError(
+                f"`{argument}` parts the rows of a cluster, which would then score rows like its "
+                "own. Keep each cluster whole, or leave the division to chance."
+            )
+    return partition

@@ -9,6 +9,7 @@ import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.atoms.clustered import HeldOutClusterAtoms, cluster_masses
 from conformal_stats.core.atoms.fixed import HeldOutAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.pool import Pool, Weights
@@ -97,7 +98,12 @@ class Calibration(ABC):
         return family.support(self.magnitude, rows)
 
     def pool_of(self, scores: Floats, sizes: Floats | None = None) -> Pool:
-        return Pool(np.arange(len(scores)), scores, sizes=sizes)
+        positions = np.arange(len(scores))
+        if self.rows.clusters is None:
+            return Pool(positions, scores, sizes=sizes)
+        clusters = self.rows.clusters[self.scored]
+        masses = cluster_masses(clusters, self.groups)
+        return Pool(positions, scores, masses=masses, clusters=clusters, sizes=sizes)
 
     @cached_property
     def pool(self) -> Pool:
@@ -142,13 +148,12 @@ class Calibration(ABC):
         return self.held_out_around(self.held, self.pool)
 
     def held_out_around(self, held: ScoreMap, pool: Pool) -> Atoms:
-        return self.within_groups(
-            self.groups, pool, lambda rows, pool: HeldOutAtoms(held[rows], pool)
-        )
+        kind = HeldOutAtoms if pool.clusters is None else HeldOutClusterAtoms
+        return self.within_groups(self.groups, pool, lambda rows, pool: kind(held[rows], pool))
 
     @property
     def units_name(self) -> str:
-        return "calibration rows"
+        return "calibration rows" if self.rows.clusters is None else "calibration clusters"
 
     def forecast(
         self, new: Rows | None, rule: Rule, atoms_of: Callable[[Self], Atoms] | None = None

@@ -12,7 +12,13 @@ from conformal_stats.core.atoms.folds import fold_atoms
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN, Fit
 from conformal_stats.core.maps import ScoreMap, interleaved
-from conformal_stats.core.methods.base import METHODS, Guarantee, Method, independent_units
+from conformal_stats.core.methods.base import (
+    METHODS,
+    Guarantee,
+    Method,
+    check_whole_clusters,
+    independent_units,
+)
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.errors import ConformalError, held_warnings
@@ -71,7 +77,8 @@ class CrossValidation(Method):
     """`folds` is the number of folds, or each row's fold with −1 where it is missing."""
 
     name = "cv+"
-    arguments = ("folds", "n_jobs")
+    arguments = ("folds", "n_jobs", "cluster")
+    holds_under_weights = False
 
     @property
     def is_random(self) -> bool:  # type: ignore[override]
@@ -80,7 +87,7 @@ class CrossValidation(Method):
     def partition(self, rows: Rows) -> Ints:
         given = self.request.get("folds")
         if not self.is_random:
-            return _numbered(given)
+            return check_whole_clusters(_numbered(given), rows, "folds")
         units = independent_units(rows)
         count = int(units.max()) + 1
         if given is not None and given > count:

@@ -112,8 +112,6 @@ class Full(Method):
             raise self.refuse("`learner`" if self.request.has("learner") else "a penalty")
         if not family.is_least_squares:
             raise self.refuse(f"the {family.name} family with the {family.link} link")
-        if self.request.has("cluster"):
-            raise self.refuse("`cluster`")
 
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
         return FullCalibration(self.plan, rows, y, partition)

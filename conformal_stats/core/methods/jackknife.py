@@ -45,7 +45,7 @@ class Jackknife(Method):
 
     @property
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("n_jobs",) if self.refits else ()
+        return ("cluster", "n_jobs") if self.refits else ("cluster",)
 
     def check(self) -> None:
         if self.plan.score.needs_folds:

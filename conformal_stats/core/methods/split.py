@@ -9,7 +9,13 @@ from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN
-from conformal_stats.core.methods.base import METHODS, Guarantee, Method, independent_units
+from conformal_stats.core.methods.base import (
+    METHODS,
+    Guarantee,
+    Method,
+    check_whole_clusters,
+    independent_units,
+)
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.errors import ConformalError
@@ -39,7 +45,7 @@ class Split(Method):
     """`calibration` is the share of rows to calibrate on, or a mask of them."""
 
     name = "split"
-    arguments = ("calibration",)
+    arguments = ("calibration", "cluster")
     has_one_model = True
 
     @property
@@ -55,7 +61,7 @@ class Split(Method):
                     f"`calibration` leaves no complete rows to {lacking} on. "
                     "Split needs some of each."
                 )
-            return given.astype(np.int8)
+            return check_whole_clusters(given.astype(np.int8), rows, "calibration")
         units = independent_units(rows)
         count = int(units.max()) + 1
         calibrating = min(max(round(count * given), 1), count - 1)

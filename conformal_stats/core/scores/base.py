@@ -83,6 +83,10 @@ class Score(Part, ABC):
     def follow(self, model: Any, moves: LeaveOneOut, rows: Rows, y: Floats) -> MovedScores:
         raise NotImplementedError
 
+    def details(self) -> list[str]:
+        """What a summary says of it beside its name."""
+        return []
+
     def draws(self, rows: Rows, y: Floats) -> Floats | None:
         """A uniform draw for each row, if the score of a discrete response needs one."""
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.quantiles import fit_quantile, quantile_learner
+from conformal_stats.core.learners.quantiles import fit_quantile, quantile_fitter, quantile_learner
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import SCORES
@@ -50,6 +50,9 @@ class QuantileRegression(Residual):
     @property
     def needs_folds(self) -> str:
         return super().needs_folds or 'score="cqr"'
+
+    def details(self) -> list[str]:
+        return [f"quantiles by {quantile_fitter(self.request.get('learner'))}"]
 
     def quantile(self, model: ResidualModel, sample: Sample, probability: float) -> FittedQuantile:
         estimator = self.request.get("learner")

@@ -44,7 +44,8 @@ class Residual(Score):
         if not self.request.has("scale") or sample.rows.spread_x is None:
             return plain
         errors = plain.locate(sample.rows).score(sample.y)
-        return plain.with_spread(fit_spread(spread_rows(sample.rows), errors))
+        spread = fit_spread(spread_rows(sample.rows), errors, shrink=self.request.guards)
+        return plain.with_spread(spread)
 
     def follow(
         self, model: ResidualModel, moves: LeaveOneOut, rows: Rows, y: Floats

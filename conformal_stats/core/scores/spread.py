@@ -14,6 +14,8 @@ from conformal_stats.core.rows import Rows
 # Bounds on a spread, as a share of the typical one: some shapes run to 0 or overflow.
 _LEAST = 1e-3
 _MOST = 1e12
+# To a level of n rows, the common spread is worth this many rows over n.
+_PRIOR_ROWS = 20.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +30,11 @@ class Spread:
         return self.typical * np.clip(self.model.mean(rows), _LEAST, _MOST)
 
 
-def fit_spread(rows: Rows, errors: Floats, power: float = 0.0) -> Spread:
-    """Fit absolute errors by gamma regression, with spread^power linear in x (0: its log)."""
+def fit_spread(rows: Rows, errors: Floats, power: float = 0.0, *, shrink: bool = False) -> Spread:
+    """Fit absolute errors by gamma regression, with spread^power linear in x (0: its log).
+
+    If `shrink`, a spread that few rows inform stays near the common one.
+    """
     sizes = np.abs(errors)
     typical = float(sizes.mean()) or 1.0
     sizes = np.maximum(sizes / typical, _LEAST)
@@ -37,9 +42,26 @@ def fit_spread(rows: Rows, errors: Floats, power: float = 0.0) -> Spread:
     if power:
         family = replace(family, link="Power", link_parameter=power)
     basis = find_basis(rows.x)
-    problem = Likelihood(Rows(basis.whiten(rows.x), rows.offset), sizes, family)
+    z = basis.whiten(rows.x)
+    ridge: Floats | float = 0.0
+    if shrink:
+        ridge, rotation = np.linalg.eigh(_shrinkage(z))
+        basis = replace(basis, transform=basis.transform @ rotation)
+        z = z @ rotation
+    problem = Likelihood(Rows(z, rows.offset), sizes, family, ridge)
     level = np.full(len(sizes), 1.0 if power else 0.0)
     start = basis.project(rows.x, level if rows.offset is None else level - rows.offset)
     coordinates, converged = newton(problem, start, tolerance=1e-5)
     model = LinearFit(basis, coordinates, family, converged)
     return Spread(model, typical, problem.loss(coordinates))
+
+
+def _shrinkage(z: Floats) -> Floats:
+    """The matrix of a penalty on each row's squared distance from the mean log spread.
+
+    A row counts by its squared leverage. That holds back rare levels, whose residuals are few and
+    too small, and leaves a trend along many rows almost free.
+    """
+    leverage = np.einsum("ij,ij->i", z, z) / len(z)
+    centred = z - z.mean(axis=0)
+    return _PRIOR_ROWS * (centred.T * leverage**2) @ centred
