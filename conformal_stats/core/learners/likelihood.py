@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +11,19 @@ from conformal_stats.blocks import blocks
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.basis import SparseDesign
 from conformal_stats.core.learners.dispersion import DispersionScore
+from conformal_stats.core.learners.row_terms import NUDGE, RowTerms, eta_scale, row_terms
 from conformal_stats.core.rows import Rows
 
-# Responses at the edge of the support move in by this much. Every fit then has a finite
-# optimum, also under separation or with a group of zeros, and no other fit notices.
-NUDGE = 1e-11
 # A mean this near to the edge has reached it.
 NEGLIGIBLE = 1e3 * NUDGE
-_LARGEST_LOG_ODDS = 200.0
 _MOST_STEPS = 200
 _SHORTEST_STEP = 1e-15
+_LONGEST_STEP = 64.0
+_BISECTIONS = 12
 _FEW_ROWS = 300
+# A change in η this small needs no line search, and one this tiny may be rounding.
+_SMALL_CHANGE = 0.1
+_ROUNDING = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,24 +41,17 @@ class Likelihood:
     sparse: SparseDesign | None = None
 
     @cached_property
+    def _terms(self) -> RowTerms:
+        return row_terms(self.family, self.y)
+
+    @property
     def response(self) -> Floats:
         """The response, nudged away from the edge of a discrete support."""
-        if not self.family.discrete:
-            return self.y
-        return np.clip(self.y, NUDGE, self.family.highest - NUDGE)
+        return self._terms.response
 
     @cached_property
     def dispersion_score(self) -> DispersionScore:
         return DispersionScore(self.y, self.rows.weights)
-
-    @cached_property
-    def _is_logistic(self) -> bool:
-        """Logistic regression works from the odds: 1 − μ has no digits left under separation."""
-        return self.family.is_canonical and self.family.link == "Logit"
-
-    @cached_property
-    def _failures(self) -> Floats:
-        return np.clip(1 - self.y, NUDGE, 1 - NUDGE)
 
     def eta(self, coordinates: Floats) -> Floats:
         return self.rows.plus_offset(self.rows.x @ coordinates)
@@ -70,51 +65,22 @@ class Likelihood:
 
     def grain(self, eta: Floats) -> Floats | float:
         """The size of a change in η that is large: 1, unless η has the response's units."""
-        if not self.family.has_power_link:
-            return 1.0
-        return np.abs(eta) + 1e-8 * np.abs(eta).mean()
+        return eta_scale(self.family, eta)
 
     def pull(self, eta: Floats, picks: Picks = slice(None)) -> Floats:
         """Each row's derivative of the log likelihood in η."""
-        family = self.family
-        if self._is_logistic:
-            odds = _odds(eta)
-            gradient = self._failures[picks] * odds
-            np.subtract(self.response[picks], gradient, out=gradient)
-            odds += 1
-            gradient /= odds
-        else:
-            mean = family.mean(eta)
-            gradient = self.response[picks] - mean
-            if not family.is_canonical:
-                gradient *= mean if family.link == "Log" else family.slope(eta)
-                gradient /= family.variance(mean)
+        gradients = self._terms.gradients(eta, picks)
         if self.rows.weights is not None:
-            gradient *= self.rows.weights[picks]
-        return gradient
+            gradients *= self.rows.weights[picks]
+        return gradients
+
+    def curvature(self, eta: Floats) -> Floats:
+        """Each row's observed information on its η."""
+        return self.rows.weighted(self._terms.curvatures(eta))
 
     def expected_curvature(self, eta: Floats) -> Floats:
         """Each row's Fisher information on its η."""
-        if self._is_logistic:
-            odds = _odds(eta)
-            return self.rows.weighted(odds / (1 + odds) ** 2)
-        variance = self.family.variance(self.family.mean(eta))
-        if self.family.is_canonical:
-            return self.rows.weighted(variance)
-        return self.rows.weighted(self.family.slope(eta) ** 2 / variance)
-
-    def curvature(self, eta: Floats) -> Floats:
-        """Each row's observed information on its η: minus the derivative of `pull`."""
-        family = self.family
-        if family.is_canonical:
-            return self.expected_curvature(eta)
-        step = 1e-4 * self.grain(eta)
-        curvature = (self.pull(eta - step) - self.pull(eta + step)) / (2 * step)
-        if family.highest == np.inf:
-            return curvature
-        # Under some links, the difference can step out of (0, 1).
-        outside = np.maximum(family.mean(eta - step), family.mean(eta + step)) >= 1
-        return np.where(outside, self.expected_curvature(eta), curvature)
+        return self.rows.weighted(self._terms.expected_curvatures(eta))
 
     def gram(self, weights: Floats) -> Floats:
         """Σ weight · z zᵀ."""
@@ -139,43 +105,15 @@ class Likelihood:
 
     def loss(self, coordinates: Floats) -> float:
         """The penalised deviance."""
-        penalty = (self.ridge * coordinates) @ coordinates
-        return self.deviance(self.eta(coordinates)) + float(penalty)
+        return self.deviance(self.eta(coordinates)) + self.penalty(coordinates)
+
+    def penalty(self, coordinates: Floats) -> float:
+        return float((self.ridge * coordinates) @ coordinates)
 
     def deviance(self, eta: Floats) -> float:
         """Twice the shortfall from a perfect fit; infinite where a mean leaves the support."""
-        if self._is_logistic:
-            return self._logistic_loss(eta) - self._least_logistic_loss
-        family = self.family
-        mean = family.mean(eta)
-        if family.power and not ((mean >= 0) & (mean <= family.highest)).all():
-            return np.inf
-        # An inverse link has a pole at 0, and no mean beyond it.
-        if family.has_power_link and family.link_object.power < 0 and eta.min(initial=1) <= 0:
-            return np.inf
-        weights = 1.0 if self.rows.weights is None else self.rows.weights
-        with np.errstate(all="ignore"):
-            deviance = self._statsmodels_family.deviance(self.response, mean, weights)
+        deviance = self.rows.weighted(self._terms.deviances(eta)).sum()
         return float(deviance) if np.isfinite(deviance) else np.inf
-
-    @cached_property
-    def _statsmodels_family(self) -> Any:
-        return self.family.to_statsmodels()
-
-    def _logistic_loss(self, eta: Floats) -> float:
-        size = np.abs(eta)
-        losses = np.log1p(_odds(-size))
-        losses += size * np.where(eta > 0, self._failures, self.response)
-        return 2 * float(self.rows.weighted(losses).sum())
-
-    @cached_property
-    def _least_logistic_loss(self) -> float:
-        return self._logistic_loss(np.log(self.response / self._failures))
-
-
-def _odds(eta: Floats) -> Floats:
-    odds = eta.clip(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
-    return np.exp(odds, out=odds)
 
 
 def weighted_gram(z: Floats, weights: Floats) -> Floats:
@@ -199,8 +137,7 @@ def newton(problem: Likelihood, start: Floats, tolerance: float = 1e-9) -> tuple
     if len(start) == 0:
         return start, True
     coordinates = start
-    loss = None
-    damping = 1.0
+    previous_size = np.inf
     for _ in range(_MOST_STEPS):
         eta = problem.eta(coordinates)
         scale = problem.grain(eta)
@@ -211,21 +148,71 @@ def newton(problem: Likelihood, start: Floats, tolerance: float = 1e-9) -> tuple
         size = np.sqrt(abs(gradient @ step) / np.sum(np.abs(curvature) * scale**2))
         if not np.isfinite(size):
             break
-        if size < tolerance:
-            return coordinates + step, True
-        if size > 1e-4 or np.abs(problem.rows.x @ step / scale).max() > 0.1:
-            if loss is None:
-                loss = problem.loss(coordinates)
-            # Where full steps overshoot, as under separation, they go on doing so.
-            damping = min(2 * damping, 1.0)
-            while (trial := problem.loss(coordinates + damping * step)) > loss + 1e-9 * abs(loss):
-                damping /= 2
-                if damping < _SHORTEST_STEP:
-                    return coordinates, False
-            loss = trial
-            step = damping * step
-        coordinates = coordinates + step
+        line = _Line(problem, coordinates, step, eta, change=problem.rows.x @ step)
+        largest_change = np.abs(line.change / scale).max()
+        length = 1.0
+        if size > 1e-4 or largest_change > _SMALL_CHANGE:
+            with np.errstate(all="ignore"):
+                length = line.search(largest_change)
+        coordinates = coordinates + length * step
+        # Small steps that have stopped shrinking are at the limit of the arithmetic.
+        if size < tolerance or 0.9 * previous_size < size < _ROUNDING:
+            return coordinates, True
+        if length == 0:
+            break
+        previous_size = size
     return coordinates, False
+
+
+@dataclass(frozen=True, eq=False)
+class _Line:
+    """A likelihood along a `step` from `start`, which adds `change` to its linear predictor."""
+
+    problem: Likelihood
+    start: Floats
+    step: Floats
+    eta: Floats
+    change: Floats
+
+    def loss(self, length: float) -> float:
+        deviance = self.problem.deviance(self.eta + length * self.change)
+        return deviance + self.problem.penalty(self.start + length * self.step)
+
+    def is_rising(self, length: float) -> bool:
+        slope = self.problem.pull(self.eta + length * self.change) @ self.change
+        return bool(slope > (self.problem.ridge * (self.start + length * self.step)) @ self.step)
+
+    def search(self, largest_change: float) -> float:
+        """How many steps to go, or 0 if any move does harm.
+
+        Near a plain optimum that is one step. Under separation the likelihood may go on rising
+        for many steps, or fall off a cliff within a tiny share of one.
+        """
+        loss = self.loss(0.0)
+        acceptable = loss + 1e-9 * abs(loss)
+        length = 1.0
+        if self.loss(length) > acceptable:
+            length = self._last_rise(_SMALL_CHANGE / max(largest_change, 1.0) / 10)
+        elif largest_change > 0.5:
+            while length < _LONGEST_STEP and self.is_rising(2 * length):
+                length *= 2
+        while length != 1 and self.loss(length) > acceptable:
+            length /= 2
+            if length < _SHORTEST_STEP:
+                return 0.0
+        return length
+
+    def _last_rise(self, shortest: float) -> float:
+        """Bisect, on the log scale, for the length at which the likelihood turns down."""
+        rising = shortest
+        falling = 1.0
+        for _ in range(_BISECTIONS):
+            middle = np.sqrt(rising * falling)
+            if self.is_rising(middle):
+                rising = middle
+            else:
+                falling = middle
+        return rising
 
 
 class Solution(NamedTuple):

@@ -96,8 +96,7 @@ def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = N
 
 def _starting_point(problem: Likelihood) -> tuple[Likelihood, Floats]:
     """Coordinates from which undamped steps are safe, and the problem with a dispersion to suit."""
-    with np.errstate(all="ignore"):
-        start, _ = newton(problem, _first_guess(problem), tolerance=_NEAR_ENOUGH)
+    start, _ = newton(problem, _first_guess(problem), tolerance=_NEAR_ENOUGH)
     if not problem.family.learns_excess:
         return problem, start
     dispersion = problem.dispersion_score.maximise(problem.family.mean(problem.eta(start)))

@@ -11,7 +11,11 @@ from oracle import FAMILIES, design, simulate
 from scipy import optimize, special
 
 import conformal_stats as cs
-from conformal_stats.core.learners import dispersion, leave_one_out
+from conformal_stats.core.families.family import FAMILIES as TABLE
+from conformal_stats.core.learners import deletion, dispersion, leave_one_out
+from conformal_stats.core.learners.likelihood import maximise
+from conformal_stats.core.learners.linear import fit_linear
+from conformal_stats.core.rows import Rows
 
 links = sm.families.links
 NAMES = [f"x{j}" for j in range(4)]
@@ -145,3 +149,68 @@ def test_a_group_of_zeros_leaves_the_other_rows_exact():
     assert_allclose(
         fit.scores[100:], cs.conformal("y ~ x0 + g", data[100:], "poisson").scores, 0, 1e-5
     )
+
+
+def separated(n):
+    """Labels that a plane divides, and a design with a far-out row."""
+    x = design(simulate("gaussian", n, 7, p=4), NAMES)
+    x[0, 1] = 40
+    return x, (x[:, 1] + x[:, 2] > 0).astype(float)
+
+
+def huge_mean(n):
+    """Counts that level off in a predictor with one far-out value, where the mean passes 10¹⁸."""
+    data = simulate("negative_binomial", n, 8, p=4)
+    x = design(data, NAMES)
+    x[0, 1] = 150
+    return x, data["y"].to_numpy(float)
+
+
+def rare_counts(n):
+    data = simulate("poisson", n, 9, p=4)
+    return design(data, NAMES), np.random.default_rng(9).binomial(data["y"], 0.02).astype(float)
+
+
+def long_tails(n):
+    data = simulate("negative_binomial", n, 10, p=4)
+    x = design(data, NAMES)
+    x[:, 2] = np.exp(1.5 * x[:, 2])
+    return x, data["y"].to_numpy(float)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "n"),
+    [
+        ("binomial", separated, 150),
+        ("binomial", separated, 900),
+        ("negative_binomial", huge_mean, 3000),
+        ("poisson", rare_counts, 6000),
+        ("negative_binomial", long_tails, 2000),
+    ],
+)
+def test_hard_fits_converge_with_few_refits(name, make, n, monkeypatch):
+    x, y = make(n)
+    family = TABLE[name]
+    fit = fit_linear(Rows(x), y, family)
+    assert fit.converged
+    mean = fit.mean(Rows(x))
+    gradient = (y - mean) / (1 + max(fit.family.excess, 0) * mean) @ x
+    assert_allclose(gradient, 0, atol=1e-5)
+
+    refits = []
+    monkeypatch.setattr(deletion, "maximise", lambda *a: refits.append(1) or maximise(*a))
+    left_out = leave_one_out.leave_one_out(fit, Rows(x), y, family)
+    assert len(refits) < 20
+    order = np.argsort(-np.linalg.norm(left_out.moves, axis=1))
+    for row in order[[0, 2, 10, 40, 140]]:
+        refit = fit_linear(Rows(np.delete(x, row, 0)), np.delete(y, row), family)
+        eta = fit.basis.combine(x, fit.coordinates + left_out.moves[row])
+        assert_allclose(family.mean(eta), refit.mean(Rows(x)), 1e-6, 1e-9)
+
+
+def test_the_dispersion_keeps_its_digits_at_a_huge_mean():
+    y = np.array([3.0])
+    mean = np.array([1e25])
+    score = dispersion.count_term(y, 2.0) + dispersion.mean_term(y, mean, 2.0)
+    gammas = special.digamma(3.5) - special.digamma(0.5)
+    assert_allclose(score, (np.log(2e25) - gammas - 1) / 4)

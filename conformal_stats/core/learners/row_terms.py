@@ -1,0 +1,165 @@
+"""Each row's term of a GLM's log likelihood, and its derivatives in the linear predictor η.
+
+Any family has them through its mean and variance. Logistic and log-linear models have forms of
+their own, which are faster and keep their digits where a mean runs to the edge of its range.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Picks
+from conformal_stats.core.families.family import Family
+
+# Responses at the edge of the support move in by this much. Every fit then has a finite
+# optimum, also under separation or with a group of zeros, and no other fit notices.
+NUDGE = 1e-11
+_LARGEST_LOG = 200.0
+_ALL = slice(None)
+
+
+def eta_scale(family: Family, eta: Floats) -> Floats | float:
+    """The size of a change in η that is large: 1, unless η has the response's units."""
+    if not family.has_power_link:
+        return 1.0
+    return np.abs(eta) + 1e-8 * np.abs(eta).mean()
+
+
+class RowTerms(ABC):
+    """The terms of some responses, unweighted. In arrays of η, the rows run along the last axis."""
+
+    def __init__(self, family: Family, y: Floats) -> None:
+        self.family = family
+        self.response = np.clip(y, NUDGE, family.highest - NUDGE) if family.discrete else y
+
+    @abstractmethod
+    def deviances(self, eta: Floats) -> Floats:
+        """Twice each row's shortfall from a perfect fit; infinite if a mean is impossible."""
+
+    @abstractmethod
+    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+        """The first derivatives."""
+
+    @abstractmethod
+    def curvatures(self, eta: Floats) -> Floats:
+        """Minus the second derivatives: the observed information."""
+
+    def expected_curvatures(self, eta: Floats) -> Floats:
+        """The Fisher information."""
+        family = self.family
+        if family.is_canonical:
+            return self.curvatures(eta)
+        return family.slope(eta) ** 2 / family.variance(family.mean(eta))
+
+
+def row_terms(family: Family, y: Floats) -> RowTerms:
+    """The best form of the terms for this family and link."""
+    if family.is_canonical and family.link == "Logit":
+        return _Logistic(family, y, failures=np.clip(1 - y, NUDGE, 1 - NUDGE))
+    if family.discrete and family.link == "Log" and family.power == 1:
+        if family.excess == 0:
+            return _LogLinear(family, y)
+        if family.excess > 0:
+            # A negative binomial count is the successes before 1/α failures, at odds of αμ.
+            failures = np.broadcast_to(1 / family.excess, len(y))
+            return _Logistic(family, y, failures, odds_factor=family.excess)
+    return _AnyLink(family, y)
+
+
+class _AnyLink(RowTerms):
+    def deviances(self, eta: Floats) -> Floats:
+        family = self.family
+        mean = family.mean(eta)
+        with np.errstate(all="ignore"):
+            deviances = family.to_statsmodels().resid_dev(self.response, mean) ** 2
+        if family.power:
+            deviances[(mean < 0) | (mean > family.highest)] = np.inf
+        # An inverse link has a pole at 0, and no mean beyond it.
+        if family.has_power_link and family.link_object.power < 0:
+            deviances[eta <= 0] = np.inf
+        return deviances
+
+    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+        family = self.family
+        mean = family.mean(eta)
+        gradients = self.response[picks] - mean
+        gradients *= mean if family.link == "Log" else family.slope(eta)
+        gradients /= family.variance(mean)
+        return gradients
+
+    def curvatures(self, eta: Floats) -> Floats:
+        family = self.family
+        step = 1e-4 * eta_scale(family, eta)
+        curvatures = (self.gradients(eta - step) - self.gradients(eta + step)) / (2 * step)
+        if family.highest == np.inf:
+            return curvatures
+        # Under some links, the difference can step out of the support.
+        highest = np.maximum(family.mean(eta - step), family.mean(eta + step))
+        return np.where(highest >= family.highest, self.expected_curvatures(eta), curvatures)
+
+
+class _LogLinear(RowTerms):
+    """Poisson counts, whose mean is exp(η)."""
+
+    @cached_property
+    def _log_response(self) -> Floats:
+        return np.log(self.response)
+
+    def deviances(self, eta: Floats) -> Floats:
+        log_ratio = eta - self._log_response
+        return 2 * self.response * (np.expm1(np.minimum(log_ratio, 2 * _LARGEST_LOG)) - log_ratio)
+
+    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+        mean = _bounded_exp(eta)
+        return np.subtract(self.response[picks], mean, out=mean)
+
+    def curvatures(self, eta: Floats) -> Floats:
+        return _bounded_exp(eta)
+
+
+class _Logistic(RowTerms):
+    """Successes, which are the response, and `failures`, at odds of `odds_factor` · exp(η)."""
+
+    def __init__(
+        self, family: Family, y: Floats, failures: Floats, odds_factor: float = 1.0
+    ) -> None:
+        super().__init__(family, y)
+        self.failures = failures
+        self.odds_factor = odds_factor
+
+    def _odds(self, eta: Floats) -> Floats:
+        odds = _bounded_exp(eta)
+        odds *= self.odds_factor
+        return odds
+
+    def _losses(self, log_odds: Floats) -> Floats:
+        size = np.abs(log_odds)
+        losses = np.log1p(_bounded_exp(-size))
+        losses *= self.response + self.failures
+        losses += size * np.where(log_odds > 0, self.failures, self.response)
+        return losses
+
+    @cached_property
+    def _least_losses(self) -> Floats:
+        return self._losses(np.log(self.response / self.failures))
+
+    def deviances(self, eta: Floats) -> Floats:
+        return 2 * (self._losses(eta + np.log(self.odds_factor)) - self._least_losses)
+
+    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+        odds = self._odds(eta)
+        gradients = self.failures[picks] * odds
+        np.subtract(self.response[picks], gradients, out=gradients)
+        odds += 1
+        gradients /= odds
+        return gradients
+
+    def curvatures(self, eta: Floats) -> Floats:
+        odds = self._odds(eta)
+        return (self.response + self.failures) * odds / (1 + odds) ** 2
+
+
+def _bounded_exp(eta: Floats) -> Floats:
+    bounded = eta.clip(-_LARGEST_LOG, _LARGEST_LOG)
+    return np.exp(bounded, out=bounded)
