@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.request import Penalty
 from conformal_stats.core.rows import Rows, take
@@ -167,8 +166,6 @@ def mixed_design(data: PenalisedRows, has_ridge: bool) -> MixedDesign:
     parts = [free @ basis.transform]
     parts += [_embedded(each.penalised, each.columns, width) for each in penalties]
     transform = np.hstack(parts)
-    for block in blocks(*x.shape):
-        centred[block, : transform.shape[1]] = centred[block] @ transform
 
     names = [each.name for each in penalties]
     counts = [part.shape[1] for part in parts]
@@ -176,7 +173,7 @@ def mixed_design(data: PenalisedRows, has_ridge: bool) -> MixedDesign:
         names.append(data.dummies.name)
         counts.append(data.dummies.count)
     return MixedDesign(
-        z=centred[:, : transform.shape[1]],
+        z=_transformed(centred, transform),
         centre=centre,
         transform=transform,
         dummies=data.dummies,
@@ -188,7 +185,7 @@ def mixed_design(data: PenalisedRows, has_ridge: bool) -> MixedDesign:
 
 def _ridge(centred: Floats, centre: Floats, shares: Floats, is_plain: Mask) -> Eigenpenalty:
     """The sum of the squared coefficients of the plain columns that vary, once standardised."""
-    squares = np.einsum("i,ij,ij->j", shares, centred, centred)
+    squares = shares @ centred**2
     variances = squares - (shares @ centred) ** 2
     varies = variances > 100 * _ROUNDING * squares + (_ROUNDING * centre) ** 2
     columns = np.flatnonzero(is_plain & varies)
@@ -199,6 +196,15 @@ def _ridge(centred: Floats, centre: Floats, shares: Floats, is_plain: Mask) -> E
         # The coefficients lie in the span of the rows.
         directions = factors[:, None] * np.linalg.qr((centred[:, columns] * factors).T)[0]
     return Eigenpenalty(RIDGE, columns, np.empty((len(columns), 0)), directions)
+
+
+def _transformed(x: Floats, transform: Floats) -> Floats:
+    """The product x @ transform, which may overwrite x."""
+    factors = transform.diagonal()
+    # Ridge alone only rescales the columns.
+    if len(factors) == len(transform) and np.count_nonzero(transform) == np.count_nonzero(factors):
+        return np.multiply(x, factors, out=x)
+    return (transform.T @ x.T).T
 
 
 def _embedded(directions: Floats, columns: Ints, width: int) -> Floats:

@@ -1,6 +1,7 @@
 """Penalised least squares, with the strengths of its penalties chosen by REML."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _LEAST_PENALTY = 1e-12
 # How far a log strength may move from its start, in all and in one step.
 _LOG_RANGE = 30.0
 _LONGEST_STEP = 4.0
-# The search ends once REML's slope in each log strength is less than half of this.
+# The search ends once each penalty is this near to its degrees of freedom, or this share of them.
 _TOLERANCE = 1e-3
 _MOST_STEPS = 200
 _HASTY_STEPS = 25
@@ -34,6 +35,15 @@ class Solution:
     log_strengths: Floats
     freedom: Floats
     error_variance: float
+    root: Floats
+
+
+class _Posterior(NamedTuple):
+    """The solution of normal equations, the diagonal of their inverse, and the squares explained."""
+
+    coordinates: Floats
+    variances: Floats
+    explained: float
     root: Floats
 
 
@@ -59,6 +69,7 @@ class NormalEquations:
             crossed = [sums(weights * column) for column in z.T]
             self.cross = np.reshape(crossed, (z.shape[1], design.dummies.count))
         self.information = np.concatenate([self.gram.diagonal(), self.dummy_weights])
+        self.least_penalties = _LEAST_PENALTY * self.information + _TINY
 
     def by_penalty(self, values: Floats) -> Floats:
         """Sum a value per coordinate within each penalty."""
@@ -71,35 +82,50 @@ class NormalEquations:
         return self.by_penalty(logs) / np.maximum(self.by_penalty(is_informed), 1)
 
     def solve(self, log_strengths: Floats) -> Solution:
-        """Solve at given strengths. The dummies are eliminated first, as they are orthogonal."""
+        """Solve at given strengths."""
         width = len(self.gram)
-        penalties = np.append(0.0, np.exp(log_strengths))[self.owners]
-        penalties += _LEAST_PENALTY * self.information + _TINY
-        dummy_variances = 1 / (self.dummy_weights + penalties[width:])
-        slopes = self.cross * dummy_variances
-        root = _inverse_root(self.gram + np.diag(penalties[:width]) - slopes @ self.cross.T)
-
-        standardised = root @ (self.sums - slopes @ self.dummy_sums)
-        dense = standardised @ root
-        alone = self.dummy_sums * dummy_variances
-        coordinates = np.concatenate([dense, alone - dense @ slopes])
-        variances = np.sum(np.hstack([root, root @ slopes]) ** 2, axis=0)
-        variances[width:] += dummy_variances
-        freedom = self.by_penalty(1 - penalties * variances)
-
-        explained = standardised @ standardised + alone @ self.dummy_sums
-        squares = self.total - explained - penalties @ coordinates**2
+        penalties = (
+            np.concatenate([[0.0], np.exp(log_strengths)])[self.owners] + self.least_penalties
+        )
+        matrix = self.gram.copy()
+        matrix.flat[:: width + 1] += penalties[:width]
+        if len(self.dummy_weights):
+            part = self._solve_with_dummies(matrix, penalties[width:])
+        else:
+            part = _solve_dense(matrix, self.sums)
+        freedom = self.by_penalty(1 - penalties * part.variances)
+        squares = self.total - part.explained - penalties @ part.coordinates**2
         squares = max(squares, _LEAST_PENALTY * self.total, _TINY)
         error_variance = squares / max(self.residual_rows - freedom.sum(), _TOLERANCE)
-        return Solution(coordinates, log_strengths, freedom, error_variance, root)
+        return Solution(part.coordinates, log_strengths, freedom, error_variance, part.root)
+
+    def _solve_with_dummies(self, matrix: Floats, dummy_penalties: Floats) -> _Posterior:
+        """The dummies are orthogonal to each other, so they are cheap to eliminate."""
+        variances = 1 / (self.dummy_weights + dummy_penalties)
+        slopes = self.cross * variances
+        alone = self.dummy_sums * variances
+        dense = _solve_dense(matrix - slopes @ self.cross.T, self.sums - self.cross @ alone)
+        variances += np.sum((dense.root @ slopes) ** 2, axis=0)
+        return _Posterior(
+            coordinates=np.concatenate([dense.coordinates, alone - dense.coordinates @ slopes]),
+            variances=np.concatenate([dense.variances, variances]),
+            explained=dense.explained + float(alone @ self.dummy_sums),
+            root=dense.root,
+        )
 
 
-def _inverse_root(matrix: Floats) -> Floats:
-    """The inverse of a matrix's lower Cholesky factor."""
+def _solve_dense(matrix: Floats, sums: Floats) -> _Posterior:
     from scipy.linalg.lapack import dtrtri
 
     factor = np.linalg.cholesky(matrix)
-    return dtrtri(factor, lower=True)[0] if len(factor) else factor
+    root = dtrtri(factor.T, overwrite_c=True)[0].T if len(factor) else factor
+    standardised = root @ sums
+    return _Posterior(
+        coordinates=standardised @ root,
+        variances=np.einsum("ij,ij->j", root, root),
+        explained=float(standardised @ standardised),
+        root=root,
+    )
 
 
 def maximise_reml(
@@ -118,14 +144,16 @@ def maximise_reml(
         solution = equations.solve(log_strengths)
         penalties = np.exp(log_strengths) * equations.by_penalty(solution.coordinates**2)
         penalties /= dispersion or solution.error_variance
+        is_unsettled = np.abs(solution.freedom - penalties) > _TOLERANCE * (1 + solution.freedom)
+        if not is_unsettled.any():
+            break
         update = np.log(np.maximum(solution.freedom, _TINY)) - np.log(penalties + _TINY)
-        step = update * _haste(update, last_update, last_step) if count < _HASTY_STEPS else update
-        step = np.clip(step, -_LONGEST_STEP, _LONGEST_STEP)
-        step = (
-            np.clip(log_strengths + step, middle - _LOG_RANGE, middle + _LOG_RANGE) - log_strengths
-        )
-        step[np.abs(solution.freedom - penalties) < _TOLERANCE] = 0.0
-        if not (np.abs(step) > 1e-6).any():
+        step = update * is_unsettled
+        if 0 < count < _HASTY_STEPS:
+            step *= _haste(update, last_update, last_step)
+        room = middle - log_strengths
+        step = step.clip(-_LONGEST_STEP, _LONGEST_STEP).clip(room - _LOG_RANGE, room + _LOG_RANGE)
+        if np.abs(step).max() < 1e-6:
             break
         log_strengths = log_strengths + step
         last_update = update
@@ -137,4 +165,4 @@ def _haste(update: Floats, last_update: Floats, last_step: Floats) -> Floats:
     """The multiple of each update that the secant method would take: the plain one can crawl."""
     has_moved = last_step != 0
     slopes = (last_update - update) / np.where(has_moved, last_step, 1.0)
-    return np.where(has_moved, 1 / np.clip(slopes, 1 / _MOST_HASTE, 2.0), 1.0)
+    return np.where(has_moved, 1 / slopes.clip(1 / _MOST_HASTE, 2.0), 1.0)
