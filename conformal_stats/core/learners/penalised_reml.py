@@ -15,8 +15,10 @@ _LEAST_PENALTY = 1e-12
 # How far a log strength may move from its start, in all and in one step.
 _LOG_RANGE = 30.0
 _LONGEST_STEP = 4.0
-# The search ends once each penalty is this near to its degrees of freedom, or this share of them.
+# The search ends once each penalty is this near to its degrees of freedom or, where those are
+# many, within about this share of them.
 _TOLERANCE = 1e-3
+_MANY_DEGREES = 10
 _MOST_STEPS = 200
 _HASTY_STEPS = 25
 _MOST_HASTE = 10.0
@@ -144,7 +146,8 @@ def maximise_reml(
         solution = equations.solve(log_strengths)
         penalties = np.exp(log_strengths) * equations.by_penalty(solution.coordinates**2)
         penalties /= dispersion or solution.error_variance
-        is_unsettled = np.abs(solution.freedom - penalties) > _TOLERANCE * (1 + solution.freedom)
+        allowed = _TOLERANCE * np.maximum(solution.freedom - _MANY_DEGREES, 1)
+        is_unsettled = np.abs(solution.freedom - penalties) > allowed
         if not is_unsettled.any():
             break
         update = np.log(np.maximum(solution.freedom, _TINY)) - np.log(penalties + _TINY)

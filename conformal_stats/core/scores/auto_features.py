@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 
@@ -45,14 +46,15 @@ class Standardiser:
         varies = deviation > _ROUNDING * np.abs(centre)
         return cls(centre, 1 / np.where(varies, deviation, np.inf))
 
-    def apply(self, values: Floats, limit: float) -> Floats:
-        standard = (values - self.centre) * self.factor
-        return np.clip(standard, -limit, limit, out=standard)
+    def apply(self, values: Floats, limit: float, out: Floats | None = None) -> Floats:
+        standard = np.subtract(values, self.centre, out=out)
+        standard *= self.factor
+        return standard.clip(-limit, limit, out=standard)
 
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """A map from rows to bounded features, each of about unit size.
+    """A map from rows to bounded features.
 
     `columns` are positions in the design, and `curved` positions among those. `knots` holds
     standardised means, and `normal_scores` the normal scores of their ranks.
@@ -65,7 +67,7 @@ class Features:
     knots: Floats
     normal_scores: Floats
 
-    @property
+    @cached_property
     def kinds(self) -> Ints:
         """The `Kind` of each feature."""
         counts = {
@@ -80,21 +82,22 @@ class Features:
 
     def at(self, x: Floats, mean: Floats) -> Floats:
         """A matrix of features by rows."""
-        columns = self.column_scale.apply(x.T[self.columns], _COLUMN_LIMIT)
+        values = np.empty((len(self.kinds), len(mean)))
+        ends = np.searchsorted(self.kinds, list(Kind)[1:])
+        constant, means, columns, bumps, squares, products = np.split(values, ends)
         standard_mean = self.mean_scale.apply(mean, _MEAN_LIMIT)
+        constant[:] = 1.0
+        means[0] = standard_mean
+        means[1] = standard_mean**2 * 0.5**0.5
+        self.column_scale.apply(x.T[self.columns], _COLUMN_LIMIT, out=columns)
+        np.square(columns[self.curved], out=squares)
+        np.multiply(columns, standard_mean, out=products)
+
         normal_score = np.interp(standard_mean, self.knots, self.normal_scores)
-        distance = (normal_score - _BUMP_PLACES[:, None]) / _BUMP_WIDTH
-        return np.vstack(
-            [
-                np.ones(len(mean)),
-                standard_mean,
-                standard_mean**2 * 0.5**0.5,
-                columns,
-                2 * np.exp(-(distance**2)),
-                columns[self.curved] ** 2 * 0.5**0.5,
-                columns * standard_mean,
-            ]
-        )
+        np.subtract(normal_score / _BUMP_WIDTH, _BUMP_PLACES[:, None] / _BUMP_WIDTH, out=bumps)
+        bumps *= -bumps
+        np.exp(bumps, out=bumps)
+        return values
 
 
 def learn_features(x: Floats, mean: Floats, sizes: Floats) -> Features:

@@ -11,6 +11,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks
+from conformal_stats.core.learners.likelihood import weighted_gram
 from conformal_stats.core.scores.auto_features import Features, Kind, learn_features
 
 # More rows than this sharpen nothing, so a sample stands in for them.
@@ -21,16 +22,16 @@ _CENTRE_PRIOR = {
     Kind.CONSTANT: 10.0,
     Kind.MEAN: 0.3,
     Kind.COLUMN: 0.05,
-    Kind.BUMP: 0.15,
-    Kind.SQUARE: 0.08,
+    Kind.BUMP: 0.3,
+    Kind.SQUARE: 0.055,
     Kind.PRODUCT: 0.05,
 }
 _SPREAD_PRIOR = {
     Kind.CONSTANT: 10.0,
     Kind.MEAN: 0.1,
     Kind.COLUMN: 0.12,
-    Kind.BUMP: 0.05,
-    Kind.SQUARE: 0.06,
+    Kind.BUMP: 0.1,
+    Kind.SQUARE: 0.04,
 }
 _SKEW_PRIOR = {Kind.CONSTANT: 0.1, Kind.MEAN: 0.05, Kind.COLUMN: 0.06}
 _USUAL_COUNT = 6
@@ -46,6 +47,8 @@ _HUBER = 2.0
 _LARGEST_RATIO = 5.0
 _LARGEST_LOG_STEP = 1.5
 _LARGEST_LEVERAGE = 0.9
+# With more rows than this for each feature, leverages are too small to matter.
+_ROWS_PER_FEATURE = 100
 _LEAST_DISPERSION = 0.3
 _LEAST_SIZE = 1e-3
 
@@ -167,12 +170,15 @@ def _fit_centre(centre: AdaptiveRidge, errors: Floats, residuals: Floats, spread
     ratios = np.maximum(np.abs(residuals) / spread, _LEAST_SIZE)
     weights = np.minimum(1.0, _HUBER / ratios)
     dispersion = np.mean(weights * ratios**2)
-    roots = np.sqrt(weights / dispersion) / spread
-    weighted = centre.features * roots
-    centre.solve(weighted @ weighted.T, weighted @ (roots * errors))
+    precisions = weights / (dispersion * spread**2)
+    features = centre.features
+    centre.solve(weighted_gram(features.T, precisions), features @ (precisions * errors))
+    residuals = errors - centre.fitted()
+    if len(errors) > _ROWS_PER_FEATURE * len(features):
+        return residuals
     # A row's own residual is too small, by its leverage.
-    leverage = np.einsum("ij,ij->j", centre.covariance @ weighted, weighted)
-    return (errors - centre.fitted()) / (1 - np.minimum(leverage, _LARGEST_LEVERAGE))
+    leverage = precisions * np.einsum("ij,ij->j", centre.covariance @ features, features)
+    return residuals / (1 - np.minimum(leverage, _LARGEST_LEVERAGE))
 
 
 def _fit_log_size(

@@ -1,0 +1,112 @@
+"""`scale="auto"`, through users' calls."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LinearRegression
+from sklearn.neighbors import KNeighborsRegressor
+
+import conformal_stats as cs
+from conformal_stats.core.scores import auto_shape
+from conformal_stats.core.scores.auto_shape import fit_shape
+
+
+def draw(rows, seed):
+    """A curved mean, and skewed errors whose spread follows another predictor."""
+    rng = np.random.default_rng(seed)
+    x, z = rng.uniform(-1, 1, (2, rows))
+    y = np.exp(1.5 * x) + np.exp(1.5 * z) * rng.gamma(2, 0.2, rows)
+    return pd.DataFrame({"x": x, "z": z, "y": y, "w": rng.uniform(0.5, 2, rows)})
+
+
+def design(frame):
+    return np.column_stack([np.ones(len(frame)), frame["x"], frame["z"]])
+
+
+def defined_atoms(fitting, scored, new):
+    """The responses of new rows that tie with the scores, under a weighted fit to `fitting`."""
+    roots = np.sqrt(fitting["w"].to_numpy())
+    slopes = np.linalg.lstsq(design(fitting) * roots[:, None], fitting["y"] * roots, rcond=None)[0]
+    mean = design(fitting) @ slopes
+    model = fit_shape(design(fitting), mean, (fitting["y"].to_numpy() - mean) * roots)
+
+    shape = model.at(design(scored), design(scored) @ slopes)
+    errors = (scored["y"] - design(scored) @ slopes) * np.sqrt(scored["w"]) - shape.centre
+    scores = errors.to_numpy()[:, None] / np.where(errors < 0, shape.lower, shape.upper)[:, None]
+    shape = model.at(design(new), design(new) @ slopes)
+    errors = shape.centre + scores * np.where(scores < 0, shape.lower, shape.upper)
+    return design(new) @ slopes + errors / np.sqrt(new["w"].to_numpy())
+
+
+@pytest.mark.parametrize("method", ["split", "cv+"])
+def test_intervals_equal_refits_that_learn_all_within_each_fold(method):
+    data = draw(198, seed=1)
+    new = draw(20, seed=2)
+    folds = np.arange(198) % 2
+    arguments = {"calibration": folds == 0} if method == "split" else {"folds": folds}
+    fit = cs.conformal("y ~ x + z", data, method=method, scale="auto", weights="w", **arguments)
+
+    scored = [0] if method == "split" else [0, 1]
+    atoms = [defined_atoms(data[folds != k], data[folds == k], new) for k in scored]
+    atoms = np.sort(np.vstack(atoms), axis=0)
+    rank = (len(atoms) + 1) // 20
+    found = fit.predict(new, level=0.9)
+    np.testing.assert_allclose(found["lower"], atoms[rank - 1])
+    np.testing.assert_allclose(found["upper"], atoms[-rank])
+
+
+def test_the_fit_stays_the_models_own():
+    data = draw(100, seed=3)
+    plain = cs.conformal("y ~ x + z", data).predict(data)
+    auto = cs.conformal("y ~ x + z", data, scale="auto", seed=1).predict(data)
+    np.testing.assert_allclose(auto["fit"], plain["fit"])
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"family": "gamma"}, {"learner": KNeighborsRegressor(1)}], ids=str
+)
+def test_it_is_sharper_than_the_plain_score_and_covers_where_errors_are_large(arguments):
+    new = draw(2000, seed=5)
+    plain = cs.conformal("y ~ x + z", draw(800, seed=4), method="cv+", folds=5, seed=1, **arguments)
+    auto = plain.update(scale="auto")
+    found = auto.evaluate(new, level=0.9).iloc[0]
+    assert found["interval_score"] < 0.85 * plain.evaluate(new, level=0.9)["interval_score"].item()
+    assert 0.87 < found["coverage"] < 0.95
+    assert auto.evaluate(new[new["z"] > 0.6], level=0.9)["coverage"].item() > 0.83
+
+
+def test_split_reaches_its_level_on_few_rows():
+    new = draw(200, seed=0)
+    coverages = []
+    for seed in range(1, 101):
+        fit = cs.conformal("y ~ x + z", draw(38, seed), method="split", scale="auto", seed=seed)
+        found = fit.predict(new, level=0.8)
+        coverages.append(new["y"].between(found["lower"], found["upper"]).mean())
+    assert np.mean(coverages) == pytest.approx(0.8, abs=0.035)
+
+
+def test_a_sample_stands_in_for_many_rows(monkeypatch):
+    data = draw(2000, seed=6).sort_values("z")
+    whole = cs.conformal("y ~ x + z", data, scale="auto", seed=1).evaluate(draw(500, seed=7))
+    monkeypatch.setattr(auto_shape, "MOST_ROWS", 500)
+    part = cs.conformal("y ~ x + z", data, scale="auto", seed=1).evaluate(draw(500, seed=7))
+    assert part["width"].item() != whole["width"].item()
+    assert part["width"].item() == pytest.approx(whole["width"].item(), rel=0.1)
+
+
+def test_a_stored_fit_trains_no_estimator_again(monkeypatch):
+    data = draw(80, seed=8)
+    fit = cs.conformal("y ~ x + z", data, scale="auto", learner=LinearRegression(), folds=3, seed=1)
+    stored = pickle.dumps(fit)
+    monkeypatch.setattr(LinearRegression, "fit", lambda *_: pytest.fail("It was trained."))
+    pd.testing.assert_frame_equal(pickle.loads(stored).predict(data), fit.predict(data))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"method": "jackknife+"}, {"method": "full"}, {"score": "cqr"}]
+)
+def test_what_does_not_combine_is_refused(arguments):
+    with pytest.raises(cs.ConformalError, match="scale"):
+        cs.conformal("y ~ x", draw(50, seed=9), scale="auto", **arguments)
