@@ -41,7 +41,7 @@ class Solution:
 
 
 class _Posterior(NamedTuple):
-    """The solution of normal equations, the diagonal of their inverse, and the squares explained."""
+    """The solution of normal equations, with the diagonal of their inverse."""
 
     coordinates: Floats
     variances: Floats
