@@ -1,43 +1,56 @@
 """The one place where a column, of whatever type, becomes numbers or a factor."""
 
-import datetime as dt
+import math
 from collections.abc import Hashable
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Mask
+from conformal_stats.data.days import TimeKind, read_days, read_time_labels
 from conformal_stats.data.frames import column_values, name_rows
-from conformal_stats.data.levels import Levels, as_levels, bare_array, odd_label
+from conformal_stats.data.levels import Levels, as_levels, bare_array
+from conformal_stats.data.spelling import odd_label
 from conformal_stats.errors import ConformalError, listing
 
 Values = Floats | Levels
 Labels = tuple[Any, Any]
 
 
-def normalise(values: Any, name: Hashable) -> Values:
+class Reading(NamedTuple):
+    """A column's values, and their kind if they are times."""
+
+    values: Any
+    time_kind: TimeKind | None = None
+
+
+def read_array(array: Any, name: Hashable) -> Reading:
     """Read an array as float64 (numbers, and times in days) or as a factor (all else)."""
-    values = bare_array(values)
-    kind = values.dtype.kind
+    array = bare_array(array)
+    kind = array.dtype.kind
     if kind in "fiub":
-        if not isinstance(values, np.ndarray):
-            values = values.to_numpy(float, na_value=np.nan)
+        if not isinstance(array, np.ndarray):
+            array = array.to_numpy(float, na_value=np.nan)
         if kind == "b":
-            return Levels(np.where(values == values, values, -1).astype(np.intp), [False, True])
-        return np.asarray(values, float)
+            codes = np.where(np.isnan(array), -1, array).astype(np.intp)
+            return Reading(Levels(codes, [False, True]))
+        return Reading(np.asarray(array, float))
     if kind in "Mm":
-        return _days(pd.DatetimeIndex(values) if kind == "M" else pd.TimedeltaIndex(values))
-    levels = to_levels(values, name)
+        times = read_days(array)
+        return Reading(times.days, times.time_kind)
+    levels = to_levels(array, name)
     if levels.declared or levels.is_boolean:
-        return levels
-    if (numbers := _label_numbers(levels)) is not None:
-        return numbers
-    for label in levels.labels[:100]:
-        if isinstance(label, complex):
-            raise ConformalError(f"{name!r} holds complex numbers. Use their real part or size.")
-    return levels
+        return Reading(levels)
+    if any(isinstance(label, complex) for label in levels.labels[:100]):
+        raise ConformalError(f"{name!r} holds complex numbers. Use their real part or size.")
+    return _read_labels_as_numbers(levels, name) or Reading(levels)
+
+
+def normalise(array: Any, name: Hashable) -> Values:
+    """Return the values that `read_array` finds."""
+    return read_array(array, name).values
 
 
 def to_levels(values: Any, name: Hashable) -> Levels:
@@ -50,49 +63,43 @@ def to_levels(values: Any, name: Hashable) -> Levels:
         ) from error
 
 
-def _days(times: pd.DatetimeIndex | pd.TimedeltaIndex) -> Floats:
-    """Count days, from 1970 for dates, as R does."""
-    ticks_per_day = np.timedelta64(1, "D") / np.timedelta64(1, times.unit)
-    days, ticks = np.divmod(times.asi8, int(ticks_per_day))
-    return np.where(times.isna(), np.nan, days + ticks / ticks_per_day)
-
-
-def _label_numbers(levels: Levels) -> Floats | None:
+def _read_labels_as_numbers(levels: Levels, name: Hashable) -> Reading | None:
     """Return the rows as numbers, if every label is a number or a time."""
-    labels = levels.labels
-    if all(isinstance(label, Real) for label in labels):
-        numbers: Any = labels
-    elif all(isinstance(label, dt.date) for label in labels):
-        numbers = _days(pd.to_datetime(labels, utc=True))
-    elif all(isinstance(label, pd.Period) for label in labels):
-        numbers = _days(pd.DatetimeIndex([label.start_time for label in labels]))
-    elif all(isinstance(label, dt.timedelta) for label in labels):
-        numbers = _days(pd.to_timedelta(labels))
-    elif all(isinstance(label, dt.time) for label in labels):
-        numbers = _days(pd.to_timedelta([str(label.replace(tzinfo=None)) for label in labels]))
-    else:
+    if all(isinstance(label, Real) for label in levels.labels):
+        return Reading(levels.spread(levels.labels, missing=np.nan, dtype=float))
+    times = read_time_labels(levels.labels, name)
+    if times is None:
         return None
-    return levels.spread(numbers, np.nan, float)
+    return Reading(levels.spread(times.days, missing=np.nan, dtype=float), times.time_kind)
+
+
+def read_numbers(levels: Levels, name: Hashable) -> Reading:
+    """Read a factor whose labels must be numbers or times. Booleans count as 0 and 1."""
+    levels = levels.used()
+    reading = _read_labels_as_numbers(levels, name)
+    if reading is None:
+        raise ConformalError(
+            f"{name!r} must hold numbers, but has {odd_label(levels)!r}. Convert it, as with "
+            "pandas.to_numeric, or pandas.to_datetime for dates."
+        )
+    return reading
 
 
 def to_numbers(values: Values, name: Hashable) -> Floats:
-    """Return values that must be numbers. Booleans count as 0 and 1."""
-    if not isinstance(values, Levels):
-        return values
-    values = values.used()
-    if (numbers := _label_numbers(values)) is None:
-        raise ConformalError(
-            f"{name!r} must hold numbers, but has {odd_label(values)!r}. Convert it, as with "
-            "pandas.to_numeric, or pandas.to_datetime for dates."
-        )
-    return numbers
+    """Return values that must be numbers."""
+    return read_numbers(values, name).values if isinstance(values, Levels) else values
 
 
-def holds_dates(values: Any) -> bool:
-    """Tell whether an array that reads as numbers is one of dates."""
-    if values.dtype == object:
-        return pd.api.types.infer_dtype(values) in ("date", "datetime", "datetime64")
-    return bool(values.dtype.kind == "M")
+def missing_in(values: Values) -> Mask:
+    """Mark the values that are missing."""
+    return values.codes < 0 if isinstance(values, Levels) else np.isnan(values)
+
+
+def is_clean(values: Values) -> bool:
+    """Tell in one cheap pass that no value is missing or infinite. False may be an overflow."""
+    if isinstance(values, Levels):
+        return not len(values) or bool(values.codes.min() >= 0)
+    return math.isfinite(np.add.reduce(values, axis=None))
 
 
 def binary_labels(values: Values, name: Hashable, role: str) -> Labels:
@@ -111,7 +118,8 @@ def binary_labels(values: Values, name: Hashable, role: str) -> Labels:
 
 def code_binary(values: Values, labels: Labels, name: Hashable) -> Floats:
     """Code the event as 1, the other outcome as 0, and a missing value as NaN."""
-    return as_levels(values).matched(labels, str(name)).spread((0, 1), np.nan, float)
+    outcomes = as_levels(values).matched(labels, str(name))
+    return outcomes.spread((0, 1), missing=np.nan, dtype=float)
 
 
 def read_column(frame: pd.DataFrame, name: Hashable) -> Floats | pd.Categorical:
@@ -128,7 +136,8 @@ def read_labels(frame: pd.DataFrame, name: Hashable) -> pd.Categorical:
 def read_positive(frame: pd.DataFrame, name: Hashable, argument: str) -> Floats:
     """Read a column of positive numbers, with NaN where one is missing."""
     values = to_numbers(normalise(column_values(frame, name), name), name)
-    if (wrong := (values <= 0) | (values == np.inf)).any():
+    wrong = (values <= 0) | (values == np.inf)
+    if wrong.any():
         raise ConformalError(
             f"{argument}={name!r} must be positive and finite, but is not in "
             f"{name_rows(frame.index, wrong)}. Correct the values, or leave out such rows."

@@ -1,5 +1,6 @@
 """The user's tables: what counts as one, and how its columns and rows are found and named."""
 
+import datetime as dt
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Mask
+from conformal_stats.data.levels import sort_categories
 from conformal_stats.errors import ConformalError, did_you_mean, listing
 
 
@@ -27,7 +29,8 @@ def as_frame(data: Any, argument: str = "data") -> pd.DataFrame:
 
 def _convert(data: Any) -> pd.DataFrame:
     if isinstance(data, pd.Series):
-        return pd.DataFrame([data.to_dict()], index=[0 if data.name is None else data.name])
+        label = 0 if data.name is None else data.name
+        return pd.DataFrame([data.to_dict()], index=[label])
     if isinstance(data, Mapping):
         one_row = not any(map(pd.api.types.is_list_like, data.values()))
         return pd.DataFrame([dict(data)] if one_row else dict(data))
@@ -38,12 +41,45 @@ def _convert(data: Any) -> pd.DataFrame:
     frame = data.to_pandas() if hasattr(data, "to_pandas") else None
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"it is of type {type(data).__name__}, which has no named columns")
-    if type(data).__module__.startswith("polars"):
-        # The categories of polars come in order of appearance, which must not pick the event.
-        for name in frame.select_dtypes("category"):
-            if not frame[name].cat.ordered:
-                frame[name] = frame[name].cat.set_categories(sorted(frame[name].cat.categories))
+    chosen = _in_chosen_order(getattr(data, "schema", None))
+    for name in frame.select_dtypes("category"):
+        if name not in chosen:
+            frame[name] = sort_categories(frame[name].array)
     return frame
+
+
+def _in_chosen_order(schema: Any) -> set[str]:
+    """Name the columns of a polars or Arrow table whose categories were put in order by hand."""
+    if isinstance(schema, Mapping):
+        return {name for name, dtype in schema.items() if type(dtype).__name__ == "Enum"}
+    metadata = getattr(schema, "pandas_metadata", None) or {"columns": []}
+    return {each["name"] for each in metadata["columns"] if each["pandas_type"] == "categorical"}
+
+
+def stack_frames(data: pd.DataFrame, more: pd.DataFrame) -> pd.DataFrame:
+    """Put more rows under the data, keeping its time zones and the order of its categories."""
+    more = more[[name for name in more.columns if name in data.columns]].copy()
+    for name in more.columns:
+        zone = _zone_of(data[name])
+        if zone is not None and _zone_of(more[name]) is not None:
+            more[name] = pd.to_datetime(more[name], utc=True).dt.tz_convert(zone)
+    stacked = pd.concat([data, more])
+    for name, column in data.select_dtypes("category").items():
+        known = column.cat.categories
+        labels = list(dict.fromkeys([*known, *stacked[name].dropna().unique()]))
+        # A label that only the further rows have has no place in the order.
+        ordered = column.cat.ordered and len(labels) == len(known)
+        stacked[name] = pd.Categorical(stacked[name], labels, ordered=ordered)
+    return stacked
+
+
+def _zone_of(column: Any) -> Any:
+    """Return the time zone of a column's first value, if it has one."""
+    if not isinstance(column, pd.Series) or column.dtype.kind not in "MO":
+        return None
+    present = np.flatnonzero(column.notna())
+    first = column.iloc[present[0]] if len(present) else None
+    return first.tzinfo if isinstance(first, dt.datetime) else None
 
 
 def unknown_column(name: object, known: Iterable[Hashable]) -> ConformalError:
@@ -69,5 +105,6 @@ def name_rows(index: pd.Index, mask: Mask) -> str:
     """Name the marked rows by their labels: "rows 3, 7 and 12"."""
     positions = np.flatnonzero(mask)
     labels = index[positions[:5]].tolist()
+    # Only the first five are shown, and the others are counted.
     labels += [None] * (len(positions) - len(labels))
     return f"{'row' if len(labels) == 1 else 'rows'} {listing(labels)}"

@@ -7,69 +7,97 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.data.columns import Values, holds_dates, normalise, to_levels, to_numbers
+from conformal_stats.arrays import Floats
+from conformal_stats.data.columns import Values, read_array, read_numbers, to_levels
+from conformal_stats.data.days import TimeKind
 from conformal_stats.data.frames import column_values
 from conformal_stats.data.levels import Levels
 from conformal_stats.errors import ConformalError
 
+_CONVERSIONS = {
+    "dates": "pandas.to_datetime",
+    "periods": "pandas.PeriodIndex",
+    "durations": "pandas.to_timedelta",
+    "times of day": "datetime.time",
+}
+
 
 @dataclass(frozen=True)
 class Input:
-    """One column, and what it held at fit time: "numbers", "dates", "booleans" or "labels"."""
+    """One column, and what it held at fit time."""
 
     name: Hashable
+    # "numbers", "booleans", "labels", or its kind of time, such as "dates".
     kind: str
-    # The levels of ordered categories, which comparisons need, and the time zone of dates.
+    # The levels of ordered categories, which comparisons need.
     order: tuple[Any, ...] | None = None
-    zone: Any = None
+    time_kind: TimeKind | None = None
 
     @classmethod
     def learn(cls, frame: pd.DataFrame, name: Hashable) -> tuple["Input", Values]:
-        raw = column_values(frame, name)
-        values = normalise(raw, name)
-        if isinstance(values, Levels):
-            kind = "booleans" if values.is_boolean else "labels"
-            return cls(name, kind, tuple(values.labels) if values.ordered else None), values
-        if holds_dates(raw):
-            zone = pd.DatetimeIndex(raw[:0]).tz
-            return cls(name, "dates", zone=zone), values
-        return cls(name, "numbers"), values
+        """Return how a column of the fitted table is read, and its values."""
+        values, time_kind = read_array(column_values(frame, name), name)
+        if time_kind is not None:
+            return cls(name, time_kind.name, time_kind=time_kind), values
+        if not isinstance(values, Levels):
+            return cls(name, "numbers"), values
+        kind = "booleans" if values.is_boolean else "labels"
+        order = tuple(values.labels) if values.ordered else None
+        return cls(name, kind, order), values
 
     @property
     def is_numeric(self) -> bool:
-        return self.kind in ("numbers", "dates")
+        return self.kind not in ("labels", "booleans")
 
     def read(self, frame: pd.DataFrame) -> Values:
+        """Read the column of another table, which must hold the same kind of thing."""
         raw = column_values(frame, self.name)
         if self.kind == "labels":
             return to_levels(raw, self.name)
         if self.kind == "booleans":
             return to_levels(raw, self.name).matched([False, True], str(self.name))
-        if self.kind == "numbers" and holds_dates(raw):
+        values, time_kind = read_array(raw, self.name)
+        if isinstance(values, Levels):
+            self._refuse_text_for_times(values)
+            values, time_kind = read_numbers(values, self.name)
+        if time_kind != self.time_kind:
+            self._check_time(values, time_kind)
+        return values
+
+    def _refuse_text_for_times(self, values: Levels) -> None:
+        texts = [label for label in values.used().labels if isinstance(label, str)]
+        if texts and self.time_kind is not None:
             raise ConformalError(
-                f"{self.name!r} holds dates, but held numbers when fitted. Convert it to match."
+                f"{self.name!r} held {self.kind} when fitted, but now has {texts[0]!r}. "
+                f"Convert it with {_CONVERSIONS[self.kind]}."
             )
-        values = normalise(raw, self.name)
-        if self.kind == "dates" and isinstance(values, Levels) and values.used().labels:
+
+    def _check_time(self, values: Floats, time_kind: TimeKind | None) -> None:
+        present = values[~np.isnan(values)]
+        if not len(present):
+            return
+        if time_kind is None:
             raise ConformalError(
-                f"{self.name!r} held dates when fitted, but now has {values.used().labels[0]!r}. "
-                "Convert it with pandas.to_datetime."
+                f"{self.name!r} held {self.kind} when fitted, but now has the number "
+                f"{present[0]:g}, which has no unit. Convert it with {_CONVERSIONS[self.kind]}."
             )
-        return to_numbers(values, self.name)
+        if self.time_kind is None:
+            raise ConformalError(
+                f"{self.name!r} holds {time_kind.name}, but held numbers when fitted. "
+                "Convert it to match."
+            )
+        self.time_kind.check_matches(time_kind, self.name)
 
     def series(self, values: Values) -> pd.Series:
         """Return the values as an expression sees them, which is a copy."""
+        shown: Any
         if not isinstance(values, Levels):
-            shown: Any = values
-            if self.kind == "dates":
-                shown = pd.DatetimeIndex(np.round(values * 86_400e6).astype("datetime64[us]"))
-                if self.zone is not None:
-                    shown = shown.tz_localize("UTC").tz_convert(self.zone)
+            shown = values if self.time_kind is None else self.time_kind.show(values)
         elif self.order is not None:
             codes = values.matched(self.order, str(self.name)).codes
             shown = Levels(codes, list(self.order), ordered=True).categorical()
         elif self.kind == "booleans" and values.codes.min() >= 0:
-            shown = values.spread(values.labels, False, bool)
+            shown = values.spread(values.labels, missing=False, dtype=bool)
         else:
-            shown = values.spread(values.labels, None, object)
+            shown = values.spread(values.labels, missing=None, dtype=object)
         return pd.Series(shown, name=self.name, dtype=shown.dtype, copy=True)

@@ -1,7 +1,6 @@
 """Factors: values as codes into a list of labels."""
 
 import datetime as dt
-import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,18 +12,11 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Ints, Mask, Picks
-from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
+from conformal_stats.errors import ConformalError, did_you_mean, listing
 
 # No design holds a factor of more levels, so they are not sorted or compared.
 MOST_LEVELS = 5_000
-
-_NUMBER = re.compile(
-    r"[\s(<>+−$€£¥₹-]*[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?(?:[\s)%$€£¥₹-]*|\s[^\d\s]{1,6})",
-)
-_DATE = re.compile(
-    r"\s*(?:\d{1,4}[-/. ](?:\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
-    r"|\d\d?:\d\d)(?:[T :].*)?"
-)
+_UNSEEN = -2
 
 
 class UnseenLevelError(ConformalError):
@@ -41,7 +33,7 @@ class UnseenLevelError(ConformalError):
 
 @dataclass(frozen=True, eq=False)
 class Levels:
-    """One code per row, −1 where the value is missing."""
+    """A factor: its labels, and for each row a code, which is −1 where the value is missing."""
 
     codes: Ints
     labels: list[Any]
@@ -69,6 +61,7 @@ class Levels:
 
     def used(self) -> "Levels":
         """Drop the labels that no row has."""
+        # The last entry is for the missing values.
         seen = np.zeros(len(self.labels) + 1, bool)
         seen[self.codes] = True
         if seen[:-1].all():
@@ -78,19 +71,19 @@ class Levels:
     def positions_in(self, labels: Sequence[Any], unseen: int) -> Ints:
         """Return each row's place among other labels: −1 if it is missing, or else `unseen`."""
         position = {label: i for i, label in enumerate(labels)}
-        return self.spread([position.get(label, unseen) for label in self.labels], -1, np.intp)
+        places = [position.get(label, unseen) for label in self.labels]
+        return self.spread(places, missing=-1, dtype=np.intp)
 
     def matched(self, labels: Sequence[Any], name: str = "") -> "Levels":
         """Code the rows against other labels, by value. A row with none of them is an error."""
-        position = {label: i for i, label in enumerate(labels)}
-        places = [position.get(label, -2) for label in self.labels]
-        codes = self.spread(places, -1, np.intp)
-        if -2 in places and (codes == -2).any():
-            unseen = [self.labels[i] for i in pd.unique(self.codes[codes == -2])]
+        codes = self.positions_in(labels, unseen=_UNSEEN)
+        if codes.min(initial=0) == _UNSEEN:
+            rows = codes == _UNSEEN
+            unseen = [self.labels[i] for i in pd.unique(self.codes[rows])]
             raise UnseenLevelError(
                 f"{repr(name) if name else 'it'} has {listing(unseen)}, not among its known levels "
                 f"{listing(labels, most=10)}.{did_you_mean(unseen[0], labels)}",
-                rows=codes == -2,
+                rows,
             )
         return replace(self, codes=codes, labels=list(labels))
 
@@ -103,10 +96,22 @@ class Levels:
 def bare_array(values: Any) -> Any:
     """Return the array inside a Series, with an Arrow dictionary as a Categorical."""
     if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.name.startswith("dictionary"):
-        return pd.array(values).__arrow_array__().to_pandas().array
+        return sort_categories(pd.array(values).__arrow_array__().to_pandas().array)
     if isinstance(values, pd.Series):
         return values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     return values
+
+
+def sort_categories(values: pd.Categorical) -> pd.Categorical:
+    """Put categories that have no order in the order of plain text.
+
+    Arrow and polars list them as they first appear, which must not pick a baseline or an event.
+    """
+    if values.ordered:
+        return values
+    labels = _plain(values.categories)
+    order = sorted(range(len(labels)), key=lambda position: _sort_key(labels[position]))
+    return values.reorder_categories(values.categories[order])
 
 
 def as_levels(values: Any) -> Levels:
@@ -115,7 +120,9 @@ def as_levels(values: Any) -> Levels:
         return values
     values = bare_array(values)
     if isinstance(values, pd.Categorical):
-        return Levels(values.codes, _plain(values.categories), True, bool(values.ordered))
+        return Levels(
+            values.codes, _plain(values.categories), declared=True, ordered=bool(values.ordered)
+        )
     codes, distinct = pd.factorize(values)
     found = Levels(codes, _plain(pd.Index(distinct, dtype=distinct.dtype, tupleize_cols=False)))
     # So many levels are never coded, and sorting them would hold up the refusal.
@@ -123,9 +130,7 @@ def as_levels(values: Any) -> Levels:
         return found
     # Arrow keeps NaN apart from its nulls.
     labels = sorted({label for label in found.labels if label == label}, key=_sort_key)
-    position = {label: i for i, label in enumerate(labels)}
-    places = (position.get(label, -1) for label in found.labels)
-    return Levels(found.spread(places, -1, np.intp), labels)
+    return Levels(found.positions_in(labels, unseen=-1), labels)
 
 
 def _plain(labels: pd.Index) -> list[Any]:
@@ -149,51 +154,14 @@ def _plain_label(label: Any) -> Any:
 
 
 def _sort_key(label: Any) -> tuple[Any, ...]:
-    """Sort text as a dictionary does, and R in most locales: 'no' comes before 'Yes'."""
+    """Sort text as a dictionary does, and R in most locales: 'no' comes before 'Yes'.
+
+    Numbers come first, then intervals and durations, and then text.
+    """
     if isinstance(label, Real):
         return 0, label
     if isinstance(label, pd.Interval | dt.timedelta):
         return 1, type(label).__name__, label
     text = unicodedata.normalize("NFD", str(label))
-    return 2, "".join(c for c in text if not unicodedata.combining(c)).casefold(), text.swapcase()
-
-
-def odd_label(levels: Levels) -> Any:
-    """Return the label that best shows why a column is not numeric."""
-    texts = pd.Series([label for label in levels.labels[:MOST_LEVELS] if isinstance(label, str)])
-    odd = texts[pd.to_numeric(texts, errors="coerce").isna()]
-    return [*odd, *texts, *levels.labels[:1]][0]
-
-
-def check_not_numbers(levels: Levels, name: str, text: str) -> None:
-    """Refuse many numbers or dates held as text, which would get one dummy each."""
-    sample = levels.labels[:: len(levels.labels) // 200 + 1]
-    many = 5 if 2 * len(levels.labels) > len(levels) else 11
-    if levels.declared or len(sample) < many:
-        return
-    for pattern, noun, remedy in (
-        (_DATE, "dates", "to_datetime"),
-        (_NUMBER, "numbers", "to_numeric"),
-    ):
-        alike = sum(bool(pattern.fullmatch(str(label)[:60])) for label in sample)
-        if alike >= many and 2 * alike > len(sample):
-            raise ConformalError(
-                f"{name!r} holds {noun} as text, such as {odd_label(levels)!r}, and would get a "
-                f"column for each of its {len(levels.labels):,} values. Convert it, as with "
-                f"pandas.{remedy}, or write factor({text}) if they are categories."
-            )
-
-
-def warn_of_lookalikes(levels: Levels, name: str, text: str) -> None:
-    """Warn of labels that differ only in case, spaces, a final full stop or Unicode form."""
-    if levels.declared or len(levels.labels) > MOST_LEVELS:
-        return
-    seen: dict[str, Any] = {}
-    for label in levels.labels:
-        folded = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
-        if (first := seen.setdefault(folded, label)) != label:
-            warn(
-                f"{name!r} has the levels {first!r} and {label!r}, which look alike but are fitted "
-                f"apart. Spell them one way, or write factor({text}) if they do differ."
-            )
-            return
+    without_accents = "".join(letter for letter in text if not unicodedata.combining(letter))
+    return 2, without_accents.casefold(), text.swapcase()

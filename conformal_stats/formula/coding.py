@@ -1,4 +1,4 @@
-"""From variables to the columns of the design matrix. patsy decides the contrasts."""
+"""From variables to the columns of the design matrix."""
 
 import itertools
 import math
@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import patsy
-from patsy.contrasts import code_contrast_matrix
-from patsy.redundancy import pick_contrasts_for_term
 
 from conformal_stats.arrays import Floats
 from conformal_stats.data.columns import Values
 from conformal_stats.data.levels import Levels
 from conformal_stats.errors import ConformalError
+from conformal_stats.formula.contrasts import contrast_matrix, new_parts
 from conformal_stats.formula.limits import MOST_FACTORS, check_size
 
 
@@ -98,7 +96,8 @@ def _codings(
     total = 0
     for position, term in enumerate(terms):
         shared = spanned[frozenset(numeric.intersection(term))]
-        for picked in pick_contrasts_for_term(patsy.Term(term), numeric, shared):
+        factors = [i for i in term if i not in numeric]
+        for picked in new_parts(factors, shared):
             keeps_all = {i: picked.get(i, True) for i in term if i in numeric or i in picked}
             total += math.prod(widths[i] if keeps_all[i] else widths[i] - 1 for i in keeps_all)
             check_size(rows, total, cause)
@@ -143,9 +142,7 @@ def _part(variable: int, value: Values, label: str, *, keeps_all: bool, is_rando
         dummies = np.eye(width, width + 1)
         return Part(variable, dummies, [f"[{level}]" for level in value.labels])
     try:
-        coded = code_contrast_matrix(
-            keeps_all, value.labels, value.contrast, default=patsy.Treatment
-        )
+        coded = contrast_matrix(value, keeps_all=keeps_all)
         contrast = np.ascontiguousarray(coded.matrix.T, float)
         if contrast.shape[1] != width or not np.isfinite(contrast).all():
             raise ValueError(f"they need one finite row for each of {width} levels")

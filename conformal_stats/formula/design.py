@@ -1,7 +1,8 @@
 """A formula learned from one table, which then codes any other."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,13 @@ from conformal_stats.data.columns import Values, to_numbers
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels, UnseenLevelError, as_levels
 from conformal_stats.errors import ConformalError, check_choice
+from conformal_stats.formula.back_transform import BackTransform, Extremes, find_back_transform
 from conformal_stats.formula.coding import Layout, fill
+from conformal_stats.formula.complete import check_finite, evaluate_complete, one_column
 from conformal_stats.formula.limits import check_size
 from conformal_stats.formula.responses import Response
-from conformal_stats.formula.variables import (
-    Table,
-    Variable,
-    check_finite,
-    evaluate_complete,
-    one_column,
-)
+from conformal_stats.formula.table import Table
+from conformal_stats.formula.variables import Variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,22 +76,22 @@ class Coder:
 
     def code(self, table: Table, unseen: str, usable: Mask | None = None) -> Coded:
         """Code the `usable` rows of a table."""
-        values, complete = evaluate_complete(self.variables, table, usable, learning=False)
+        complete = evaluate_complete(self.variables, table, usable)
+        values = []
         errors = []
-        for i, value in enumerate(values):
+        for i, value in enumerate(complete.values):
             try:
-                values[i] = self._as_fitted(i, value)
+                values.append(self._as_fitted(i, value))
             except UnseenLevelError as error:
                 errors.append(error)
+        faults = complete.unseen + [error.fault for error in errors]
+        if faults and unseen == "error":
+            advice = 'Correct the values, or give unseen="nan" to get NaN for such rows.'
+            raise ConformalError(" ".join([*faults, advice]))
         if not errors:
-            return self.assemble(values, complete, table.frame, y=None)
-        if unseen == "error":
-            raise ConformalError(
-                " ".join(error.fault for error in errors)
-                + ' Correct the values, or give unseen="nan" to get NaN for such rows.'
-            )
-        known = complete.copy()
-        known[complete] = ~np.any([error.rows for error in errors], axis=0)
+            return self.assemble(values, complete.rows, table.frame, y=None)
+        known = complete.rows.copy()
+        known[complete.rows] = ~np.any([error.rows for error in errors], axis=0)
         return self.code(table, unseen, known)
 
     def _as_fitted(self, position: int, value: Values) -> Values:
@@ -144,11 +142,19 @@ class Design:
     has_intercept: bool
     predictors: tuple[Any, ...]
     numeric_predictors: tuple[Any, ...]
-    back_transform: Callable[[Floats], Floats] | None
+    # The scope in which the expanded formula gives this design again.
     constants: dict[str, Any]
     inputs: dict[Hashable, Input] = field(repr=False)
     outcome: Response | None = field(repr=False)
     coder: Coder = field(repr=False)
+    extremes: Extremes | None = field(repr=False)
+
+    @cached_property
+    def back_transform(self) -> BackTransform | None:
+        """The way back to the response's column, if the response is a monotone function of one."""
+        if self.outcome is None or self.extremes is None:
+            return None
+        return find_back_transform(self.outcome.variables[0], self.extremes)
 
     @property
     def response_name(self) -> str | None:

@@ -1,40 +1,28 @@
 """Learning a formula from the fitted table."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask
-from conformal_stats.data.columns import Values
+from conformal_stats.arrays import Mask
+from conformal_stats.data.columns import Values, to_numbers
 from conformal_stats.data.inputs import Input
-from conformal_stats.data.levels import Levels, check_not_numbers, warn_of_lookalikes
+from conformal_stats.data.levels import Levels
+from conformal_stats.data.spelling import check_not_numbers, warn_of_lookalikes
 from conformal_stats.errors import ConformalError, listing, warn
+from conformal_stats.formula.back_transform import Extremes
 from conformal_stats.formula.coding import Layout, lay_out
+from conformal_stats.formula.complete import learn_complete
 from conformal_stats.formula.design import Coded, Coder, Design, Term
 from conformal_stats.formula.expressions import columns_of
 from conformal_stats.formula.parsing import Parsed, parse
 from conformal_stats.formula.responses import Response
-from conformal_stats.formula.terms import check_text
-from conformal_stats.formula.variables import Table, Variable, bind_names, evaluate_complete
-
-
-def _inverse(function: Callable[[Floats], Floats]) -> Callable[[Floats], Floats]:
-    def inverse(values: Floats) -> Floats:
-        with np.errstate(over="ignore"):
-            return function(values)
-
-    return inverse
-
-
-_INVERSES = {
-    "log": _inverse(np.exp),
-    "log1p": _inverse(np.expm1),
-    "log2": _inverse(np.exp2),
-    "log10": _inverse(lambda values: np.power(10.0, values)),
-    "sqrt": _inverse(lambda values: np.maximum(values, 0) ** 2),
-}
+from conformal_stats.formula.scope import Scope
+from conformal_stats.formula.table import Table
+from conformal_stats.formula.tokens import check_text
+from conformal_stats.formula.variables import Variable
 
 
 def learn_design(
@@ -55,32 +43,39 @@ def learn_design(
     `s(x)` and `(1 | g)` are refused unless the caller applies their `penalties`.
     """
     names = tuple(frame.columns.tolist())
-    parsed = parse(check_text(formula, argument), names, tuple(reserved), bool(response), argument)
+    meanings = Scope(scope, names)
+    parsed = parse(
+        check_text(formula, argument),
+        names,
+        reserved=tuple(reserved),
+        argument=argument,
+        is_two_sided=response is not None,
+        is_format_1=meanings.is_format_1,
+    )
     side = parsed.response
-    constants: dict[str, Any] = {}
-
-    def bind(expression: Any) -> Variable:
-        return Variable(expression, bind_names(expression, scope, constants, names))
-
-    outcomes = [bind(part) for part in side.parts] if side else []
-    variables = [bind(expression) for expression in parsed.variables]
-    for expression in parsed.removed:
-        bind(expression)
-    for message in parsed.warnings:
-        warn(message)
-
-    table = Table(frame, {})
+    table = Table(frame, inputs={})
     with np.errstate(all="ignore"):
-        values, complete = evaluate_complete(outcomes + variables, table, usable, learning=True)
-        observed = values[: len(outcomes)]
-        values = values[len(outcomes) :]
+        outcomes = [Variable(part, meanings) for part in side.parts] if side else []
+        variables = [Variable(expression, meanings) for expression in parsed.variables]
+        for expression in parsed.removed:
+            # In a scope of its own, since the fit keeps nothing of a term that it does not have.
+            Scope(scope, names).bind(expression)
+        for message in parsed.warnings:
+            warn(message)
+
+        complete = learn_complete(outcomes + variables, table, meanings, usable)
+        observed = complete.values[: len(outcomes)]
+        values = complete.values[len(outcomes) :]
         outcome = None
         y = None
         if side and response:
+            if meanings.is_format_1 and response == "numeric":
+                # Such a fit read a category of numbers as those numbers.
+                observed = [to_numbers(observed[0], side.label)]
             outcome = Response.learn(side, outcomes, observed, response)
-            y = outcome.code(observed, frame.index, complete)
-        coder = _learn_coder(parsed, variables, values, complete)
-        coded = coder.assemble(values, complete, frame, y)
+            y = outcome.code(observed, frame.index, complete.rows)
+        coder = _learn_coder(parsed, variables, values, complete.rows)
+        coded = coder.assemble(values, complete.rows, frame, y)
     terms = _terms(parsed, variables, coder.layout)
     if not penalties:
         _refuse_penalties(terms, argument)
@@ -92,8 +87,8 @@ def learn_design(
         has_intercept=() in parsed.terms[:1],
         predictors=columns_of(*parsed.variables),
         numeric_predictors=_numeric_predictors(parsed, table.inputs),
-        back_transform=_back_transform(outcomes[0] if len(outcomes) == 1 else None, constants),
-        constants=constants,
+        extremes=_extremes(outcome, table, coded),
+        constants=meanings.constants,
         inputs=table.inputs,
         outcome=outcome,
         coder=coder,
@@ -110,9 +105,10 @@ def _learn_coder(
     for i in range(len(variables) - parsed.offsets):
         value = values[i]
         if isinstance(value, Levels):
-            values[i] = value = _learn_levels(value, variables[i], dropped=len(complete) - count)
-            levels[i] = value.labels
-    groups = [i for i, variable in enumerate(variables) if variable.expression.is_random]
+            factor = _learn_levels(value, variables[i], dropped=len(complete) - count)
+            values[i] = factor
+            levels[i] = factor.labels
+    groups = [i for i, variable in enumerate(variables) if variable.is_random]
     labels = [variable.label for variable in variables]
     layout = lay_out(parsed.terms, labels, values, groups, count)
     return Coder(variables, parsed.offsets, levels, groups, layout)
@@ -158,7 +154,7 @@ def _term(variables: Sequence[Variable], columns: slice) -> Term:
     penalty = None
     group = None
     for variable in variables:
-        if variable.expression.is_random:
+        if variable.is_random:
             penalty = np.eye(columns.stop - columns.start)
             group = variable.columns[0]
         elif variable.penalty is not None:
@@ -193,17 +189,22 @@ def _numeric_predictors(parsed: Parsed, inputs: Mapping[Hashable, Input]) -> tup
     found = []
     for expression in parsed.variables[: len(parsed.variables) - parsed.offsets]:
         for identifier, name in expression.columns.items():
-            if identifier in expression.outside_factors and inputs[name].is_numeric:
+            if identifier in expression.uses.outside_factors and inputs[name].is_numeric:
                 found.append(name)
     return tuple(dict.fromkeys(found))
 
 
-def _back_transform(
-    target: Variable | None, constants: Mapping[str, Any]
-) -> Callable[[Floats], Floats] | None:
-    name = (target and target.expression.function_of_column) or ""
-    module, _, function = name.rpartition(".")
-    ours = (
-        target.names.get(module) is np if target and module else not callable(constants.get(name))
-    )
-    return _INVERSES.get(function) if ours else None
+def _extremes(outcome: Response | None, table: Table, coded: Coded) -> Extremes | None:
+    """Return the extremes of a response that is computed from one column of numbers."""
+    if outcome is None or outcome.labels is not None or len(outcome.variables) > 1:
+        return None
+    (variable,) = outcome.variables
+    if variable.expression.code is None or len(variable.columns) > 1:
+        return None
+    column = table.values(variable.columns[0])
+    if isinstance(column, Levels) or table.inputs[variable.columns[0]].time_kind is not None:
+        return None
+    assert coded.y is not None
+    fitted = column[coded.complete]
+    rows = [fitted.argmin(), fitted.argmax()]
+    return Extremes(fitted[rows], coded.y[rows])

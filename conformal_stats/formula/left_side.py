@@ -1,11 +1,11 @@
 """The left side of a formula: one variable, or `cbind(successes, failures)`."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula.expressions import Expression, columns_of
-from conformal_stats.formula.terms import Piece, left_side
+from conformal_stats.formula.expressions import Compiler, Expression, columns_of
+from conformal_stats.formula.syntax import Piece, has_operator
 from conformal_stats.formula.tokens import Token
 
 
@@ -37,11 +37,9 @@ class LeftSide:
         return any(columns and columns <= set(predictors) for columns in parts)
 
 
-def read_left_side(
-    formula: str, tokens: Sequence[Token], columns: Mapping[str, Hashable]
-) -> LeftSide:
+def read_left_side(formula: str, tokens: Sequence[Token], compiler: Compiler) -> LeftSide:
     """Read the tokens before the '~'."""
-    piece = left_side(formula, tokens)
+    piece = Piece.cut(formula, tokens)
     if piece.is_call_of("Surv"):
         raise ConformalError(
             f"{piece.text} is a censored response, and censoring is not supported: a censored time "
@@ -49,16 +47,28 @@ def read_left_side(
             "bias the intervals downwards."
         )
     if not piece.is_call_of("cbind"):
-        expression = Expression(piece, columns)
+        expression = _one_variable(piece, compiler)
         return LeftSide(piece.text, expression.label, (expression,))
     successes, failures = _arguments(formula, tokens)
-    parts = (Expression(successes, columns), Expression(failures, columns))
+    parts = (compiler.compile(successes), compiler.compile(failures))
     cancelled = None
     if _is_subtracted(successes, failures):
-        cancelled = columns.get(successes.tokens[0].name)
+        cancelled = compiler.columns.get(successes.tokens[0].name)
     elif _is_subtracted(failures, successes):
-        cancelled = columns.get(failures.tokens[0].name)
+        cancelled = compiler.columns.get(failures.tokens[0].name)
     return LeftSide(piece.text, piece.text, parts, cancelled)
+
+
+def _one_variable(piece: Piece, compiler: Compiler) -> Expression:
+    """Compile the response. Bare arithmetic is read as in R, if it is on one column."""
+    if has_operator(piece.tokens):
+        named = {token.name for token in piece.tokens if token.is_name}
+        if len(named & compiler.columns.keys()) != 1 or piece.text in compiler.columns:
+            raise ConformalError(
+                f"The response must be one variable, and {piece.text!r} is not. For arithmetic "
+                f"write I({piece.text}); put a column name that holds such signs in backticks."
+            )
+    return compiler.compile(piece)
 
 
 def _arguments(formula: str, tokens: Sequence[Token]) -> list[Piece]:

@@ -7,6 +7,7 @@ MOST_COLUMNS = MOST_LEVELS
 MOST_CELLS = 2 * 10**9
 MOST_CHARACTERS = 100_000
 MOST_DEPTH = 50
+MOST_IN_SEQUENCE = 10**6
 # In one interaction. The time to choose its contrasts grows sevenfold with each factor.
 MOST_FACTORS = 8
 

@@ -10,10 +10,13 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.data.columns import Values, binary_labels, normalise, to_numbers
 from conformal_stats.data.frames import column_values, name_rows
-from conformal_stats.data.levels import MOST_LEVELS, Levels, as_levels, warn_of_lookalikes
+from conformal_stats.data.levels import MOST_LEVELS, Levels, as_levels
+from conformal_stats.data.spelling import warn_of_lookalikes
 from conformal_stats.errors import ConformalError, listing
+from conformal_stats.formula.complete import evaluate_complete, one_column
 from conformal_stats.formula.left_side import LeftSide
-from conformal_stats.formula.variables import Table, Variable, evaluate_complete, one_column
+from conformal_stats.formula.table import Table
+from conformal_stats.formula.variables import Variable
 
 # Where new rows give their trials, if they lack the columns of cbind().
 _TRIALS = "trials"
@@ -33,7 +36,7 @@ class Response:
         cls, side: LeftSide, variables: Sequence[Variable], values: Sequence[Values], kind: str
     ) -> "Response":
         """Learn the labels from the `values` of the fitted rows."""
-        if any(variable.transforms for variable in variables):
+        if any(variable.memory.has_learned_numbers for variable in variables):
             raise ConformalError(
                 f"The response {side.label!r} would be learned from all rows, which breaks "
                 "the coverage guarantee. Use the plain response, or fixed numbers inside I()."
@@ -60,9 +63,11 @@ class Response:
 
     def read(self, table: Table) -> Floats:
         """Return the response of every row, with NaN where it is missing."""
-        values, complete = evaluate_complete(self.variables, table, None, learning=False)
+        complete = evaluate_complete(self.variables, table)
+        if complete.unseen:
+            raise ConformalError(f"{complete.unseen[0]} Correct the value, or leave out such rows.")
         y = np.full(table.count, np.nan)
-        y[complete] = self.code(values, table.frame.index, complete)
+        y[complete.rows] = self.code(complete.values, table.frame.index, complete.rows)
         return y
 
     @property
@@ -85,9 +90,9 @@ class Response:
         if has_parts:
             if self.side.cancelled is not None:
                 table.assume(self.side.cancelled, np.zeros(table.count))
-            values, complete = evaluate_complete(self.variables, table, None, learning=False)
-            successes, failures = self._counts(values, frame.index, complete)
-            trials[complete] = successes + failures
+            complete = evaluate_complete(self.variables, table)
+            successes, failures = self._counts(complete.values, frame.index, complete.rows)
+            trials[complete.rows] = successes + failures
         unknown = np.isnan(trials)
         if unknown.any() and _TRIALS in frame.columns:
             given = to_numbers(normalise(column_values(frame, _TRIALS), _TRIALS), _TRIALS)
@@ -125,8 +130,6 @@ def _no_labels(values: Values, name: str) -> None:
     if not values.declared and numbers.notna().any():
         # Numbers held as text, for which the advice is to convert them.
         to_numbers(values, name)
-    if numbers.notna().all():
-        return
     if len(labels) == 2:
         families = 'For two labels, use family="binomial"'
     else:

@@ -17,7 +17,7 @@ _TOKEN = re.compile(
     |(?P<symbol>%in%|%/%|%%|\*\*|//|&&|\|\||[<>=!]=|\S)""",
     re.VERBOSE | re.DOTALL,
 )
-OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
+CLOSER_OF = {"(": ")", "[": "]", "{": "}"}
 _STRAY = {
     "`": "A backtick is never closed",
     '"': "A quote is never closed",
@@ -28,12 +28,18 @@ _STRAY = {
 
 
 class Token(NamedTuple):
+    """A name, a quoted name, a string, a number or a symbol, and where it stands."""
+
     kind: str
     text: str
     start: int
     end: int
     # How many brackets enclose it. A bracket does not enclose itself.
     depth: int
+
+    @property
+    def is_name(self) -> bool:
+        return self.kind in ("name", "quoted")
 
     @property
     def name(self) -> str:
@@ -62,15 +68,17 @@ def tokenize(formula: str) -> list[Token]:
     tokens: list[Token] = []
     unclosed: list[int] = []
     for match in _TOKEN.finditer(formula):
-        text, start = match.group(), match.start()
+        text = match.group()
+        start = match.start()
         if text in _STRAY:
             raise syntax_error(formula, start, _STRAY[text])
-        if text in CLOSERS and not (
-            unclosed and formula[unclosed.pop()] == OPENERS[CLOSERS.index(text)]
-        ):
-            raise syntax_error(formula, start, f"This {text!r} closes nothing. Check the brackets")
+        if text in CLOSER_OF.values():
+            expected = CLOSER_OF[formula[unclosed.pop()]] if unclosed else None
+            if text != expected:
+                problem = f"This {text!r} closes nothing. Check the brackets"
+                raise syntax_error(formula, start, problem)
         tokens.append(Token(str(match.lastgroup), text, start, match.end(), len(unclosed)))
-        if text in OPENERS:
+        if text in CLOSER_OF:
             unclosed.append(start)
             if len(unclosed) > MOST_DEPTH:
                 problem = f"The formula is nested over {MOST_DEPTH} deep. Compute a column instead"
@@ -78,3 +86,29 @@ def tokenize(formula: str) -> list[Token]:
     if unclosed:
         raise syntax_error(formula, unclosed[-1], "This bracket is never closed")
     return tokens
+
+
+def check_text(formula: object, argument: str) -> str:
+    """Return the formula if it is text."""
+    if not isinstance(formula, str):
+        raise ConformalError(
+            f"{argument} must be text such as 'y ~ x + z' or '~ x', not {type(formula).__name__}."
+        )
+    return formula
+
+
+class Sides(NamedTuple):
+    """The tokens on each side of a formula's '~'."""
+
+    left: list[Token]
+    right: list[Token]
+
+
+def split_sides(formula: str) -> Sides:
+    """Cut a formula at its '~'."""
+    tokens = tokenize(formula)
+    tildes = [i for i, token in enumerate(tokens) if token.text == "~" and not token.depth]
+    if len(tildes) != 1:
+        position = tokens[tildes[1]].start if tildes else 0
+        raise syntax_error(formula, position, "A formula needs exactly one '~', as in 'y ~ x'")
+    return Sides(tokens[: tildes[0]], tokens[tildes[0] + 1 :])

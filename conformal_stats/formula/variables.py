@@ -1,283 +1,264 @@
 """A variable of a fit: an expression, with what it has learned from the fitted rows."""
 
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask
-from conformal_stats.data.columns import Values, normalise, to_levels
-from conformal_stats.data.frames import column_values, name_rows, unknown_column
+from conformal_stats.arrays import Floats, Mask, Picks
+from conformal_stats.data.columns import Values, is_clean, missing_in, normalise
+from conformal_stats.data.days import TimeKind
 from conformal_stats.data.inputs import Input
-from conformal_stats.data.levels import Levels, as_levels
-from conformal_stats.errors import ConformalError, did_you_mean, held_warnings, listing, warn
-from conformal_stats.formula import functions
+from conformal_stats.data.levels import Levels, UnseenLevelError
+from conformal_stats.errors import ConformalError, held_warnings, warn
+from conformal_stats.formula import probes
 from conformal_stats.formula.expressions import Expression
-from conformal_stats.formula.transforms import LEARNERS, Smooth, Transform, from_patsy
+from conformal_stats.formula.functions import KNOWN
+from conformal_stats.formula.memory import Memory, scatter
+from conformal_stats.formula.scope import (
+    ORDER_KEY,
+    SAMPLE_KEY,
+    Scope,
+    holds_callers_code,
+    not_computable,
+)
+from conformal_stats.formula.splines import Smooth
+from conformal_stats.formula.table import Batch, Table
 
 
-class Table:
-    """The columns of one table, each read once."""
+class Evaluated(NamedTuple):
+    """A variable's value in every row of a table."""
 
-    def __init__(self, frame: pd.DataFrame, inputs: dict[Hashable, Input]) -> None:
-        self.frame, self.inputs, self.count = frame, inputs, len(frame)
-        self._read: dict[Hashable, Values] = {}
-
-    def values(self, name: Hashable) -> Values:
-        if name not in self._read:
-            if name in self.inputs:
-                self._read[name] = self.inputs[name].read(self.frame)
-            else:
-                self.inputs[name], self._read[name] = Input.learn(self.frame, name)
-        return self._read[name]
-
-    def assume(self, name: Hashable, values: Values) -> None:
-        """Take these values for a column, whether or not the table has it."""
-        self._read[name] = values
-
-    def levels(self, name: Hashable) -> Levels:
-        return to_levels(column_values(self.frame, name), name)
-
-
-def missing_in(values: Values) -> Mask:
-    return values.codes < 0 if isinstance(values, Levels) else np.isnan(values)
-
-
-def is_clean(values: Values) -> bool:
-    """Tell in one cheap pass that no value is missing or infinite. False may be an overflow."""
-    if isinstance(values, Levels):
-        return not len(values) or bool(values.codes.min() >= 0)
-    return math.isfinite(np.add.reduce(values, axis=None))
-
-
-def bind_names(
-    expression: Expression, scope: Mapping[str, Any], constants: dict[str, Any], columns: Any
-) -> dict[str, Any]:
-    """Look up the names that are not columns, and note the caller's among them in `constants`."""
-    bound = {}
-    for identifier, name in expression.names.items():
-        called = identifier in expression.called
-        if functions.is_callers(name, called, scope):
-            if name not in constants:
-                constants[name] = functions.freeze(name, scope[name])
-            bound[identifier] = constants[name]
-            continue
-        try:
-            bound[identifier] = functions.built_in(name, called)
-        except KeyError:
-            if not called:
-                raise unknown_column(expression.spelling.get(name, name), columns) from None
-            raise ConformalError(
-                f"The function {name!r} in {expression.text!r} is not known."
-                f"{did_you_mean(name, functions.KNOWN)} Define it, or compute the term as a column."
-            ) from None
-    if not expression.columns:
-        raise ConformalError(
-            f"The term {expression.text!r} uses no column of the data, so new rows could not "
-            "supply it. Add its values to the data, and name that column."
-        )
-    return bound
+    values: Values
+    # None if no row is missing and all are known to be finite.
+    missing: Mask | None
+    # A sentence for each unseen level that the expression met. Its rows count as missing.
+    unseen: tuple[str, ...] = ()
 
 
 class Variable:
-    """Evaluates an expression. Its first evaluation learns the knots and centres for good."""
+    """Evaluates an expression. `learn` comes first, and fixes its knots and centres for good."""
 
-    def __init__(self, expression: Expression, names: dict[str, Any]) -> None:
-        self.expression, self.label, self.names = expression, expression.label, names
-        self.transforms: dict[int, Transform] = {}
-        self._unlabelled: dict[int, list[Any]] = {}
+    def __init__(self, expression: Expression, scope: Scope) -> None:
+        self.expression = expression
+        self.label = expression.label
         self.columns = tuple(expression.columns.values())
+        self.memory = Memory()
+        self._bound = scope.bind(expression)
+        self._inputs: dict[str, Input] = {}
+        self._sample: probes.Sample | None = None
 
-    def evaluate(self, rows: Table, *, learning: bool = False) -> tuple[Values, Mask | None]:
-        """Return one value per row, and which rows are missing (None if none can be).
+    @property
+    def _is_plain(self) -> bool:
+        """Whether it is made of operators and row-wise functions, none hidden by the caller's."""
+        uses = self.expression.uses
+        functions = [name for name in uses.names if name.is_called or name.text == "np"]
+        return uses.is_plain and all(
+            self._bound[name.identifier] is KNOWN.get(name.text) for name in functions
+        )
 
-        The expression never sees a row in which one of its columns is missing.
-        """
-        if self.expression.is_random:
-            groups = replace(rows.levels(self.columns[0]), declared=True)
-            return groups, missing_in(groups)
-        if self.expression.code is None:
-            values = rows.values(self.columns[0])
-            return values, None if is_clean(values) else missing_in(values)
-        labels = {i: rows.levels(self.expression.columns[i]) for i in self.expression.as_labels}
-        columns = {
-            identifier: rows.values(name)
-            for identifier, name in self.expression.columns.items()
-            if identifier in self.expression.code.co_names or identifier not in labels
-        }
-        missing, handled = np.zeros((2, rows.count), bool)
-        for identifier, values in (labels | columns).items():
-            gaps = handled if identifier in self.expression.sees_missing else missing
-            gaps |= missing_in(values)
-        if missing.all():
-            return np.full(rows.count, np.nan), missing
-        present = np.flatnonzero(~missing) if missing.any() else slice(None)
-        labels = {identifier: values[present] for identifier, values in labels.items()}
-        columns = {identifier: values[present] for identifier, values in columns.items()}
-        with held_warnings() as messages:
-            result = self._run(rows, columns, labels)
-        for message in messages:
-            warn(f"In {self.label}, {message}")
-        if learning and not self._surely_row_wise():
-            self._check_row_wise(rows, columns, labels, result)
-        if isinstance(result, Levels):
-            codes = np.full(rows.count, -1)
-            codes[present] = result.codes
-            return replace(result, codes=codes), codes < 0
-        result = _scatter(result, present, rows.count)
-        if handled.any():
-            missing |= handled & np.isnan(result.reshape(rows.count, -1)).any(axis=1)
-        return result, missing
+    @property
+    def is_random(self) -> bool:
+        return self.expression.piece.is_random
 
     @property
     def penalty(self) -> Floats | None:
         """The penalty on the columns, if the whole expression is a smooth."""
-        smooths = [each for each in self.transforms.values() if isinstance(each, Smooth)]
+        smooths = [each for each in self.memory.transforms.values() if isinstance(each, Smooth)]
         if not smooths:
             return None
-        if len(smooths) > 1 or not self.expression.is_call_of("s"):
+        if len(smooths) > 1 or not self.expression.piece.is_call_of("s"):
             raise ConformalError(f"In {self.label!r}, s() must be outermost, as in s(log(x)).")
         return smooths[0].penalty
 
-    def _surely_row_wise(self) -> bool:
-        ours = functions.KNOWN | functions.VALUES
-        return self.expression.row_wise and all(
-            name in ours and self.names[identifier] is ours[name]
-            for identifier, name in self.expression.names.items()
-        )
-
-    def _run(self, rows: Table, columns: dict[str, Values], labels: dict[str, Levels]) -> Values:
-        namespace = {**functions.OPERATORS, **self.names, "_call_": self._call, "_labels_": labels}
-        for identifier, values in columns.items():
-            namespace[identifier] = rows.inputs[self.expression.columns[identifier]].series(values)
-        count = len(next(iter((columns | labels).values())))
+    def learn(self, table: Table, scope: Scope) -> Evaluated:
+        """Evaluate the fitted table, and check that other rows can be treated alike."""
+        if self.expression.code is None:
+            return self._bare_column(table)
+        batch = self._read(table)
+        for identifier in batch.values:
+            name = self.expression.columns[identifier]
+            self._inputs[identifier] = self._learn_input(table, name, scope)
+        missing = self._missing_inputs(batch)
+        if missing.all():
+            return Evaluated(np.full(table.count, np.nan), missing)
+        present = _rows_not(missing)
+        batch = batch[present]
+        self.memory.fitted_rows = len(batch)
         try:
-            return _as_values(eval(self.expression.code, namespace), count, self.label)
-        except Exception as error:
-            raise ConformalError(
-                f"The term {self.label!r} cannot be computed: {str(error).rstrip('.')}."
-            ) from error
+            result = self._compute_aloud(batch)
+        except UnseenLevelError as error:
+            raise not_computable(self.label, error) from None
+        self.memory.fitted_rows = None
+        self._check_row_wise(batch, result, scope)
+        if holds_callers_code(self._bound):
+            self._remember_sample(batch, result, scope)
+        return self._spread(result, batch, missing, present)
 
-    def _call(self, site: int, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        """Make one call of the expression. A transform learns at its first, from finite rows."""
-        if function is functions.KNOWN["factor"] and "labels" in options and len(arguments) == 1:
-            # Labels go with the levels of the fitted rows, whichever of them new rows hold.
-            levels = as_levels(arguments[0]).used().labels
-            options.setdefault("levels", self._unlabelled.setdefault(site, levels))
-        kind = getattr(function, "__patsy_stateful_transform__", None)
-        if kind is None and not any(function is learner for learner in LEARNERS.values()):
-            return function(*arguments, **options)
-        if not arguments:
-            raise TypeError("its first argument must be the variable, without a name")
-        # Only a tensor product takes several variables.
-        several = len(arguments) if function is functions.KNOWN["te"] else 1
-        arrays = [np.asarray(functions.number(value), float) for value in arguments[:several]]
-        count = len(arrays[0])
-        finite: Any = slice(None)
-        if not all(map(is_clean, arrays)):
-            finite = np.isfinite(np.column_stack(arrays)).all(axis=1)
-            if not finite.any():
-                return np.full(count, np.nan)
-            arrays = [array[finite] for array in arrays]
-        if site not in self.transforms:
-            rest = list(arguments[several:])
-            self.transforms[site] = (
-                from_patsy(kind, arrays, rest, options)
-                if kind
-                else function(*arrays, *rest, **options)
-            )
-        result = _scatter(np.asarray(self.transforms[site](*arrays)), finite, count)
-        # One column must not broadcast against a Series into a square.
-        return pd.Series(result.ravel()) if result.size == count else result
-
-    def _check_row_wise(
-        self, rows: Table, columns: dict[str, Values], labels: dict[str, Levels], whole: Values
-    ) -> None:
-        """Refuse an expression that gives a row another value when it comes alone."""
-        probes = {0, len(whole) // 2, len(whole) - 1}
-        for values in [whole, *columns.values()]:
-            numbers = values.codes if isinstance(values, Levels) else values.reshape(len(whole), -1)
-            numbers = numbers if numbers.ndim == 1 else numbers[:, 0]
-            probes |= {int(numbers.argmin()), int(numbers.argmax())}
-        for row in probes:
-            one = slice(row, row + 1)
+    def evaluate(self, table: Table) -> Evaluated:
+        """Evaluate any table. The expression never sees a row that lacks one of its columns."""
+        if self.expression.code is None:
+            return self._bare_column(table)
+        self._check_sample()
+        whole = self._read(table)
+        missing = self._missing_inputs(whole)
+        unseen: tuple[str, ...] = ()
+        while not missing.all():
+            present = _rows_not(missing)
+            batch = whole[present]
             try:
-                with held_warnings():
-                    alone = self._run(
-                        rows,
-                        {identifier: values[one] for identifier, values in columns.items()},
-                        {identifier: values[one] for identifier, values in labels.items()},
-                    )
-            except ConformalError:
-                alone = None
-            if alone is None or not _agree(alone, whole, row):
-                raise ConformalError(
-                    f"The term {self.label!r} depends on the other rows, so it would change with "
-                    "each batch of new data. Use center(), scale(), poly() or ns(), which remember "
-                    "the fitted rows, or compute it as a column."
-                )
+                result = self._compute_aloud(batch)
+            except UnseenLevelError as error:
+                missing[present] = error.rows
+                unseen += (f"In {self.label}, {error.fault}",)
+            else:
+                return self._spread(result, batch, missing, present)._replace(unseen=unseen)
+        return Evaluated(np.full(table.count, np.nan), missing, unseen)
+
+    def run(self, columns: dict[str, Any]) -> Any:
+        """Run the expression's code, with these objects for its identifiers."""
+        assert self.expression.code is not None
+        return eval(self.expression.code, self.memory.namespace() | self._bound | columns)
+
+    def _bare_column(self, table: Table) -> Evaluated:
+        if self.is_random:
+            values: Values = replace(table.levels(self.columns[0]), declared=True)
+        else:
+            values = table.values(self.columns[0])
+        return Evaluated(values, None if is_clean(values) else missing_in(values))
+
+    def _read(self, table: Table) -> Batch:
+        uses = self.expression.uses
+        values = {}
+        labels = {}
+        for identifier, name in self.expression.columns.items():
+            if identifier in uses.as_labels:
+                labels[identifier] = table.levels(name)
+            if identifier in uses.as_values:
+                values[identifier] = table.values(name)
+        return Batch(values, labels)
+
+    def _learn_input(self, table: Table, name: Hashable, scope: Scope) -> Input:
+        """Return how the expression sees a column."""
+        fitted = table.inputs[name]
+        values = table.values(name)
+        if fitted.time_kind is not None and scope.is_format_1:
+            return _as_in_format_1(fitted, fitted.time_kind, table.frame[name].dtype)
+        # Without a comparison or a method, neither an order nor a time zone can matter.
+        if self._is_plain and not self.expression.uses.compares_order:
+            return replace(fitted, order=None)
+        if fitted.time_kind is not None and fitted.time_kind.has_several_zones:
+            raise ConformalError(
+                f"{fitted.name!r} is in several time zones, so {self.label!r} has no one meaning. "
+                "Choose a zone, as with pandas.to_datetime(values, utc=True).dt.tz_convert(zone)."
+            )
+        if fitted.order is not None and isinstance(values, Levels):
+            return replace(fitted, order=_whole_order(fitted.name, values, scope))
+        return fitted
+
+    def _missing_inputs(self, batch: Batch) -> Mask:
+        """Mark the rows with a gap that the expression does not deal with itself."""
+        missing = np.zeros(len(batch), bool)
+        for identifier, values in batch.columns.items():
+            if identifier not in self.expression.uses.sees_missing:
+                missing |= missing_in(values)
+        return missing
+
+    def _compute(self, batch: Batch) -> Values:
+        columns: dict[str, Any] = {"_labels_": batch.labels}
+        for identifier, values in batch.values.items():
+            columns[identifier] = self._inputs[identifier].series(values)
+        try:
+            return _as_values(self.run(columns), len(batch), self.label)
+        except UnseenLevelError as error:
+            if len(error.rows) == len(batch):
+                raise
+            raise not_computable(self.label, error) from error
+        except Exception as error:
+            raise not_computable(self.label, error) from error
+
+    def _compute_aloud(self, batch: Batch) -> Values:
+        """Compute, and put the term's name in front of its warnings."""
+        with held_warnings() as messages:
+            result = self._compute(batch)
+        for message in messages:
+            warn(f"In {self.label}, {message}")
+        return result
+
+    def _spread(self, result: Values, batch: Batch, missing: Mask, present: Picks) -> Evaluated:
+        """Give every row of the table a value, from the `result` of the `present` ones."""
+        count = len(missing)
+        if isinstance(result, Levels):
+            codes = np.full(count, -1)
+            codes[present] = result.codes
+            return Evaluated(replace(result, codes=codes), codes < 0)
+        # A gap that the expression saw and left is still a gap, and not an undefined number.
+        for identifier in self.expression.uses.sees_missing:
+            is_nan = np.isnan(result.reshape(len(batch), -1)).any(axis=1)
+            missing[present] |= is_nan & missing_in(batch.values[identifier])
+        return Evaluated(scatter(result, present, count), missing)
+
+    def _check_row_wise(self, batch: Batch, result: Values, scope: Scope) -> None:
+        """Refuse an expression that gives a row another value in another batch."""
+        # A vector from outside could line up with the fitted rows, and with no others.
+        has_vector = any(map(pd.api.types.is_list_like, self._bound.values()))
+        if self._is_plain and not has_vector:
+            return
+        is_row_wise = probes.is_row_wise(self._compute, batch, result)
+        if is_row_wise and not self._is_plain and not scope.is_format_1:
+            numeric = [key for key, each in self._inputs.items() if each.kind == "numbers"]
+            is_row_wise = probes.is_row_wise_when_strained(
+                self._compute, batch, numeric, self.expression.uses.sees_missing
+            )
+        if not is_row_wise:
+            raise ConformalError(
+                f"The term {self.label!r} depends on the other rows, so it would change with "
+                "each batch of new data. Use center(), scale(), poly(), ns() or cut(), which "
+                "remember the fitted rows, or compute it as a column."
+            )
+
+    def _remember_sample(self, batch: Batch, result: Values, scope: Scope) -> None:
+        """Keep what some rows gave. A fit that is being loaded must agree with what it stored."""
+        self._sample = probes.Sample.take(batch, result)
+        key = f"{SAMPLE_KEY}{self._sample.fingerprint} {self.expression.text}"
+        if key in scope.caller:
+            self._sample = replace(self._sample, outcome=scope.caller[key])
+            self._check_sample()
+        scope.constants[key] = self._sample.outcome
+
+    def _check_sample(self) -> None:
+        if self._sample is not None and not self._sample.holds(self._compute):
+            raise ConformalError(
+                f"The term {self.label!r} no longer gives the values that it gave when it was "
+                "fitted, so a function of yours, or a global variable that it reads, has changed. "
+                "Change it back, or fit again. A value that the formula passes to the function "
+                "as an argument is kept with the fit."
+            )
 
 
-def evaluate_complete(
-    variables: Sequence[Variable], table: Table, usable: Mask | None, *, learning: bool
-) -> tuple[list[Values], Mask]:
-    """Return each variable's values in the complete rows, which are checked to be finite."""
-    complete = np.ones(table.count, bool) if usable is None else np.array(usable, bool)
-    found = [variable.evaluate(table, learning=learning) for variable in variables]
-    for _, missing in found:
-        if missing is not None:
-            complete &= ~missing
-    if learning and not complete.any():
-        raise _no_rows(variables, [missing for _, missing in found], table.count)
-    kept = None if complete.all() else np.flatnonzero(complete)
-    values = [value if kept is None else value[kept] for value, _ in found]
-    for variable, value, (_, missing) in zip(variables, values, found, strict=True):
-        if missing is not None and not isinstance(value, Levels):
-            check_finite(value, f"{variable.label!r}", table.frame, complete)
-    return values, complete
+def _rows_not(missing: Mask) -> Picks:
+    return np.flatnonzero(~missing) if missing.any() else slice(None)
 
 
-def _no_rows(variables: Sequence[Variable], missing: list[Any], count: int) -> ConformalError:
-    if not count:
-        return ConformalError("The data has no rows to fit.")
-    gaps = {v.label: m.sum() for v, m in zip(variables, missing, strict=True) if m is not None}
-    worst = sorted((label for label in gaps if gaps[label]), key=lambda label: -gaps[label])
-    hint = f" Most are in {listing(worst)}: fill them in, or leave that out." if worst else ""
-    return ConformalError(f"No rows are left to fit, since each has a missing value.{hint}")
+def _as_in_format_1(fitted: Input, time_kind: TimeKind, dtype: Any) -> Input:
+    """Show times as a fit of format 1 saw them: periods as days, and Python's objects in UTC."""
+    zone = None if pd.api.types.is_object_dtype(dtype) else time_kind.zone
+    return replace(fitted, time_kind=replace(time_kind, zone=zone, frequency=None))
 
 
-def check_finite(values: Floats, subject: str, frame: pd.DataFrame, complete: Mask) -> None:
-    """Refuse values of the complete rows that are infinite or undefined."""
-    if is_clean(values):
-        return
-    wrong = np.zeros(len(frame), bool)
-    wrong[complete] = ~np.isfinite(values.reshape(len(values), -1)).all(axis=1)
-    if wrong.any():
-        raise ConformalError(
-            f"{subject} is infinite or undefined in {name_rows(frame.index, wrong)}. Correct the "
-            "values, leave out such rows, or use another transform, such as log1p() for zeros."
-        )
-
-
-def one_column(values: Values, label: str) -> Values:
-    """Return values that must not be a matrix."""
-    if isinstance(values, Levels) or values.ndim == 1:
-        return values
-    if values.shape[1] > 1:
-        raise ConformalError(f"{label!r} must be one column, but has {values.shape[1]}.")
-    return values[:, 0]
-
-
-def _scatter(values: Floats, rows: Any, count: int) -> Floats:
-    """Put values in their rows, and NaN in the others."""
-    if isinstance(rows, slice):
-        return values
-    spread = np.full((count, *values.shape[1:]), np.nan)
-    spread[rows] = values
-    return spread
+def _whole_order(name: Hashable, values: Levels, scope: Scope) -> tuple[Any, ...]:
+    """Return an ordered column's levels, with those that no row has, which a pickle leaves out."""
+    key = f"{ORDER_KEY}{name}"
+    order = values.labels
+    stored = list(scope.caller.get(key, []))
+    known = set(order)
+    if [label for label in stored if label in known] == order:
+        order = stored
+    if len(values.used().labels) < len(order):
+        scope.constants[key] = pd.Index(order, tupleize_cols=False)
+    return tuple(order)
 
 
 def _as_values(result: Any, count: int, label: str) -> Values:
@@ -289,18 +270,3 @@ def _as_values(result: Any, count: int, label: str) -> Values:
     if isinstance(result, Levels):
         return result
     return result.astype(float, copy=False) if len(shape) == 2 else normalise(result, label)
-
-
-def _agree(alone: Values, whole: Values, row: int) -> bool:
-    if missing_in(alone).all() and missing_in(whole[row : row + 1]).all():
-        return True
-    if isinstance(alone, Levels) or isinstance(whole, Levels):
-        return (
-            isinstance(alone, Levels)
-            and isinstance(whole, Levels)
-            and [*alone.labels, None][alone.codes[0]] == [*whole.labels, None][whole.codes[row]]
-        )
-    rounding = 1e-12 * np.abs(whole[np.isfinite(whole)]).max(initial=0)
-    return alone.shape[1:] == whole.shape[1:] and np.allclose(
-        alone[0], whole[row], rtol=1e-9, atol=rounding, equal_nan=True
-    )

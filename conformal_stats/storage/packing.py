@@ -18,7 +18,8 @@ An array is a tuple that starts with its kind:
 - ``("interval", array, array, closed)``
 
 Constants map each name to ``("module", name)``, ``("frame", frame)``,
-``("series", frame, name)``, ``("index", index)`` or ``("value", object)``.
+``("series", frame, name)``, ``("index", index)`` or ``("value", object)``. The name ``"<format>"``
+holds the format by whose rules their formula is read. Format 1 did not write it.
 """
 
 import importlib
@@ -29,9 +30,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from conformal_stats.data.days import as_datetimes
 from conformal_stats.data.levels import bare_array
 
 State = dict[str, Any]
+
+FORMAT_KEY = "<format>"
+_FORMULA_FORMAT = 2
 
 
 def pack_frame(frame: pd.DataFrame) -> State:
@@ -46,9 +51,11 @@ def pack_frame(frame: pd.DataFrame) -> State:
 def unpack_frame(state: State) -> pd.DataFrame:
     """Rebuild a frame that gives the same designs, and has the same index."""
     index = _unpack_index(state["index"])
-    columns = dict(enumerate(map(_unpack_array, state["columns"])))
+    columns = {i: _unpack_array(column) for i, column in enumerate(state["columns"])}
     frame = pd.DataFrame(columns, index=pd.RangeIndex(len(index)))
-    frame.columns, frame.index = pd.Index(state["names"], tupleize_cols=False), index
+    # Set afterwards, since names and row labels may repeat.
+    frame.columns = pd.Index(state["names"], tupleize_cols=False)
+    frame.index = index
     return frame
 
 
@@ -73,20 +80,18 @@ def _pack_array(column: pd.Series) -> tuple[Any, ...]:
     values = bare_array(column)
     dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        categories = _pack_array(pd.Series(dtype.categories))
-        return "category", np.array(values.codes), categories, bool(dtype.ordered)
+        # The label of a category whose rows were filtered out must not give them away.
+        used = values.remove_unused_categories()
+        categories = _pack_array(pd.Series(used.categories))
+        return "category", np.array(used.codes), categories, bool(dtype.ordered)
     if isinstance(dtype, pd.PeriodDtype):
-        return "period", values.asi8, str(dtype)
+        return "period", values.astype(np.int64), str(dtype)
     if isinstance(dtype, pd.IntervalDtype):
-        ends = [_pack_array(pd.Series(end)) for end in (values.left, values.right)]
-        return "interval", *ends, values.closed
+        left = _pack_array(pd.Series(values.left))
+        right = _pack_array(pd.Series(values.right))
+        return "interval", left, right, values.closed
     if dtype.kind == "M":
-        times = pd.DatetimeIndex(values)
-        if times.tz is None:
-            return "plain", times.to_numpy()
-        # By name where it has one, since pandas has changed its library of time zones.
-        zone = getattr(times.tz, "key", None) or getattr(times.tz, "zone", None) or times.tz
-        return "zoned", times.tz_convert(None).to_numpy(), zone
+        return _pack_dates(as_datetimes(values))
     if dtype.kind == "m":
         return "plain", pd.TimedeltaIndex(values).to_numpy()
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
@@ -96,11 +101,24 @@ def _pack_array(column: pd.Series) -> tuple[Any, ...]:
     if dtype.kind in "iub":
         plain: Any = {"i": np.int64, "u": np.uint64, "b": bool}[dtype.kind]
         return "nullable", column.to_numpy(plain, na_value=plain(0)), column.isna().to_numpy()
+    return _pack_labels(values)
+
+
+def _pack_dates(dates: pd.DatetimeIndex) -> tuple[Any, ...]:
+    if dates.tz is None:
+        return "plain", dates.to_numpy()
+    # By name where it has one, since pandas has changed its library of time zones.
+    zone = getattr(dates.tz, "key", None) or getattr(dates.tz, "zone", None) or dates.tz
+    return "zoned", dates.tz_convert(None).to_numpy(), zone
+
+
+def _pack_labels(values: Any) -> tuple[Any, ...]:
     codes, distinct = pd.factorize(values)
-    text = pd.api.types.is_string_dtype(dtype) and not pd.api.types.is_object_dtype(dtype)
     codes = codes.astype(np.min_scalar_type(-len(distinct) - 1))
     labels = np.asarray(distinct, object).tolist()
-    return "coded", codes, labels if text else _plain(labels), "text" if text else "object"
+    if values.dtype != object and pd.api.types.is_string_dtype(values.dtype):
+        return "coded", codes, labels, "text"
+    return "coded", codes, _plain(labels), "object"
 
 
 def _unpack_array(state: tuple[Any, ...]) -> pd.Series:
@@ -110,8 +128,9 @@ def _unpack_array(state: tuple[Any, ...]) -> pd.Series:
         case "period", ordinals, dtype:
             values = pd.arrays.PeriodArray(ordinals, dtype=pd.api.types.pandas_dtype(dtype))
         case "interval", left, right, closed:
-            ends = _unpack_array(left), _unpack_array(right)
-            values = pd.arrays.IntervalArray.from_arrays(*ends, closed)
+            values = pd.arrays.IntervalArray.from_arrays(
+                _unpack_array(left), _unpack_array(right), closed
+            )
         case "zoned", times, zone:
             values = pd.DatetimeIndex(times).tz_localize("UTC").tz_convert(zone)
         case "nullable", numbers, missing:
@@ -140,7 +159,8 @@ def _plain(value: Any) -> Any:
 
 def pack_constants(constants: Mapping[str, Any]) -> State:
     """Return the caller's constants as plain state. Functions are left to pickle."""
-    return {name: _pack_constant(value) for name, value in constants.items()}
+    marked = {FORMAT_KEY: _FORMULA_FORMAT, **constants}
+    return {name: _pack_constant(value) for name, value in marked.items()}
 
 
 def _pack_constant(value: Any) -> tuple[Any, ...]:
@@ -157,13 +177,21 @@ def _pack_constant(value: Any) -> tuple[Any, ...]:
 
 def unpack_constants(state: State) -> dict[str, Any]:
     """Rebuild the constants, importing the modules among them."""
-    return {name: _UNPACK[kind](*parts) for name, (kind, *parts) in state.items()}
+    constants = {name: _unpack_constant(packed) for name, packed in state.items()}
+    # Only rules other than the present ones need a mark.
+    if constants.setdefault(FORMAT_KEY, 1) == _FORMULA_FORMAT:
+        del constants[FORMAT_KEY]
+    return constants
 
 
-_UNPACK: dict[str, Any] = {
-    "module": importlib.import_module,
-    "frame": unpack_frame,
-    "series": lambda frame, name: unpack_frame(frame)[0].rename(name),
-    "index": _unpack_index,
-    "value": lambda value: value,
-}
+def _unpack_constant(state: tuple[Any, ...]) -> Any:
+    match state:
+        case "module", name:
+            return importlib.import_module(name)
+        case "frame", frame:
+            return unpack_frame(frame)
+        case "series", frame, name:
+            return unpack_frame(frame)[0].rename(name)
+        case "index", index:
+            return _unpack_index(index)
+    return state[1]

@@ -13,7 +13,7 @@ import pytest
 
 import conformal_stats as cs
 from conformal_stats.data.columns import read_binary, read_column, read_labels
-from conformal_stats.data.frames import as_frame
+from conformal_stats.data.frames import as_frame, column_values
 from conformal_stats.formula import learn_design
 from conformal_stats.storage.packing import (
     pack_constants,
@@ -239,6 +239,12 @@ def test_a_factor_needs_two_levels(data):
         cs.conformal("y ~ x + g", data.assign(g="low"))
 
 
+def test_a_level_lost_to_missing_values_says_so(data):
+    data.loc[data.g != "low", "x"] = np.nan
+    with pytest.raises(cs.ConformalError, match=r"only the level 'low'.*missing values"):
+        cs.conformal("y ~ x + g", data)
+
+
 @pytest.mark.parametrize("level", ["Top", "top ", "tpo"])
 def test_an_unseen_level_is_named_with_its_near_match(data, level):
     with pytest.raises(cs.ConformalError, match=f"'g' has '{level}'.*Did you mean 'top'"):
@@ -310,6 +316,9 @@ def test_no_new_rows_give_an_empty_frame(data):
         (["Yes", "no"], ("no", "Yes")),
         (pd.Categorical(["a", "b"], ["b", "unused", "a"]), ("b", "a")),
         (pl.Series(["yes", "no"], dtype=pl.Categorical), ("no", "yes")),
+        (pl.Series(["Yes", "no"], dtype=pl.Categorical), ("no", "Yes")),
+        (pl.Series(["a", "b"], dtype=pl.Enum(["b", "a"])), ("b", "a")),
+        (pd.arrays.ArrowExtensionArray(pa.array(["Yes", "no"]).dictionary_encode()), ("no", "Yes")),
     ],
 )
 def test_the_later_level_is_the_event(values, labels):
@@ -318,6 +327,21 @@ def test_the_later_level_is_the_event(values, labels):
     assert design.labels == read_binary(frame, "y", "treatment")[1] == labels
     assert coded.y.tolist() == [1, 0]
     np.testing.assert_array_equal(design.response(frame.reindex([1, 2])), [0, np.nan])
+
+
+def test_an_arrow_table_keeps_only_an_order_that_pandas_gave_it():
+    encoded = pa.table({"y": pa.array(["Yes", "no"]).dictionary_encode()})
+    assert read_binary(as_frame(encoded), "y", "treatment")[1] == ("no", "Yes")
+    chosen = pa.table(pd.DataFrame({"y": pd.Categorical(["a", "b"], ["b", "a"])}))
+    assert read_binary(as_frame(chosen), "y", "treatment")[1] == ("b", "a")
+
+
+def test_the_array_behind_a_column_is_what_pandas_shows(data):
+    frame = data.assign(c=data.g.astype("category"), t=pd.date_range("2020", periods=60, tz="UTC"))
+    for name in frame:
+        pd.testing.assert_series_equal(
+            pd.Series(column_values(frame, name), name=name), frame[name]
+        )
 
 
 def test_one_and_two_are_not_binary():
@@ -369,7 +393,7 @@ def test_packing_keeps_the_design(data):
         flag=data.b.astype("bool[pyarrow]").mask(gap),
         money=data.x.map(Decimal),
         text=data.g.astype("string").mask(gap),
-        order=pd.Categorical(data.g, ["top", "none", "mid", "low"], ordered=True),
+        order=pd.Categorical(data.g, ["top", "mid", "low"], ordered=True),
         bands=pd.cut(data.x, [0, 3, 6, 10]),
     )
     unpacked = unpack_frame(through_pickle(pack_frame(frame)))

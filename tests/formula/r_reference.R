@@ -52,7 +52,17 @@ formulas <- list(gaussian = c(
   "y ~ sign(z) + expm1(z) + as.numeric(smoker) + as.factor(cyl) + relevel(plan, ref = 'top')",
   "y ~ factor(cyl, c(8, 6, 4), labels = c('big', 'mid', 'small')) + factor(plan, ordered = TRUE)",
   "y ~ day + year + I(year^2)",
-  "I(y - z) ~ z + dose"
+  "I(y - z) ~ z + dose",
+  "1 / y ~ dose",
+  "y ~ cut(age, c(10, 35, 50, 80)) + cut(z, c(-Inf, 0, Inf), labels = c('low', 'high'))",
+  "y ~ cut(age, seq(10, 90, by = 20), right = FALSE) + cut(year, 199:202 * 10, FALSE, TRUE)",
+  "y ~ cut(cyl, seq(from = 4, to = 8, length.out = 3), include.lowest = TRUE, right = FALSE)",
+  "y ~ interaction(plan, smoker) + interaction(cyl, z > 0):dose",
+  "y ~ 0 + poly(age, z, degree = 2)",
+  "y ~ 0 + poly(dose, z, years, degree = 2, raw = TRUE)",
+  "y ~ I(dose * cyl %in% c(4, 8)) + I(z + age %in% 30:45 / 2) + I(-age %% 7) + I(2 * age %/% 3^2)",
+  "y ~ I(!cyl %in% -1:2^2) + I(age %% 10 %in% 1:3) + ns(dose, knots = 3:5) + I(z + 2 %in% 1:3)",
+  "y ~ qlogis(years / 4) + plogis(z) + qnorm(years / 4) + pnorm(z) + asin(years / 3) + asinh(dose)"
 ), poisson = c(
   "visits ~ age + plan + offset(log(years))",
   "visits ~ ns(age, 3) + z * smoker + offset(log(years))"

@@ -74,6 +74,7 @@ def test_a_rows_answer_does_not_depend_on_its_batch(formula, data, rng):
 NOUNS = ["x", "k", "g", "b", "t", "a.b", "`a b`", "x", "k", ".", "0", "1", "2", "'a'", "TRUE", "y"]
 FUNCTIONS = ["", "I", "C", "Q", "log", "factor", "scale", "poly", "ns", "bs", "cr", "offset"]
 FUNCTIONS += ["c", "np.exp", "center", "is.na", "ifelse", "relevel", "te", "mean", "pmax"]
+FUNCTIONS += ["cut", "interaction", "seq", "quantile"]
 SIGNS = ["+", "+", "+", "-", "*", ":", "/", "^", "**", "%in%", ">", "==", "&", "|", ",", ", df="]
 NOISE = [*"()[]{}`'\"~.,=!#$%\\\n\0 é", "1e999", "lambda", "not", ".mean()", "-1", "%%", ":="]
 

@@ -82,7 +82,7 @@ def test_only_the_callers_own_function_hides_a_built_in(data):
     scope = {"log": math.log, "C": 1.0, "scale": lambda values: values * 10, "unused": 1}
     design, coded = learn_design("y ~ log(x) + scale(z) + C(g)", data, scope)
     np.testing.assert_allclose(coded.x[:, 1:3], np.c_[np.log(data.x), data.z * 10])
-    assert list(design.constants) == ["scale"]
+    assert design.constants.keys() & scope.keys() == {"scale"}
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_terms_come_in_r_order_and_once(data):
         ("y ~ Q(name)", "one column name in quotes"),
         ("y ~ I(factor(k) == 2 | z > 0)", "must be outermost"),
         ("y ~ x and z", r"inside I\(\)"),
-        ("y ~ I(2 * k %% 3)", "Add brackets"),
+        ("y ~ I(2 * k % 3)", "Add brackets"),
         ("y ~ I(k == '2')", "compares text with a number"),
         ("y ~ x:offset(z)", "offset"),
         ("y ~ I(offset(z))", "term of its own"),
@@ -209,26 +209,6 @@ def test_terms_come_in_r_order_and_once(data):
 def test_what_would_be_another_model_is_an_error(data, formula, message):
     with pytest.raises(cs.ConformalError, match=message):
         cs.conformal(formula, data)
-
-
-@pytest.mark.parametrize(
-    "term",
-    [
-        "I(x - x.mean())",
-        "I(x - mean(x))",
-        "x.rank()",
-        "I(x / max(x))",
-        "I(x > np.median(x))",
-        "x.cumsum()",
-        "x.shift()",
-        "pd.qcut(x, 3)",
-        "x.clip(upper=x.quantile(0.99))",
-        "ns(x - x.min(), 2)",
-    ],
-)
-def test_a_term_that_depends_on_its_batch_is_an_error(data, term):
-    with pytest.raises(cs.ConformalError, match=r"other rows.*center\(\).*column"):
-        cs.conformal(f"y ~ {term}", data)
 
 
 def test_bs_extrapolates_with_a_warning(data):
@@ -271,22 +251,13 @@ def test_a_transformed_response_keeps_its_scale_and_maps_back(data, name):
     np.testing.assert_allclose(forward(fit.predict(data, back_transform=True)), fit.predict(data))
 
 
-def test_back_transform_is_monotone_and_only_for_what_it_undoes(data):
-    def inverse(left):
-        return learn_design(f"{left} ~ x", data, {})[0].back_transform
-
-    ends = np.array([-np.inf, -2, 1e300, np.inf])
-    assert inverse("sqrt(y)")(ends).tolist() == [0, 0, np.inf, np.inf]
-    assert inverse("log10(y)")(ends).tolist() == pytest.approx([0, 0.01, np.inf, np.inf])
-    assert [inverse(left) for left in ("y", "log(y + 1)", "log(y, 3)", "exp(y)")] == [None] * 4
-
-
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
         ("y ~ x + z", ". ~ . + k", "y ~ x + z + k"),
         ("y ~ x + z", "~ . - x", "y ~ z"),
         ("y ~ x + z", "log(.) ~ .", "log(y) ~ x + z"),
+        ("y + 1 ~ x", "I(2 * .) ~ .", "I(2 * (y + 1)) ~ x"),
         ("y ~ x + z", "k ~ g", "k ~ g"),
         ("y ~ x + z", "~ g", "y ~ g"),
         ("y ~ 0 + x + offset(z)", ". ~ . * g", "y ~ 0 + x + g + x:g + offset(z)"),

@@ -43,6 +43,7 @@ def test_an_order_can_be_given_in_the_formula():
         ([0.5, 1, 2], "ordered", "fractions"),
         (["a", "a"], "labels", "only the label"),
         (["a", "b", "c"], "numeric", "multinomial.*ordinal"),
+        (pd.Categorical([1, 2, 3]), "numeric", "ordinal.*convert the column"),
         (["a", "b"], "numeric", "binomial"),
         (["1", "2", "n/a"], "numeric", "'n/a'. Convert"),
         (["a", "b", "c"], "binary", "multinomial.*trials"),

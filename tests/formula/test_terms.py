@@ -115,3 +115,25 @@ def test_unseen_levels_are_all_named_or_make_rows_incomplete(data):
     assert coded.complete.tolist() == [True, False, False, False]
     np.testing.assert_array_equal(coded.x, design.code(new[:1]).x)
     assert design.code(new[1:], unseen="nan").x.shape == (0, 6)
+
+
+@pytest.mark.parametrize("term", ["factor(g, levels=c('c', 'b', 'a'))", "factor(g, labels=1:3)"])
+def test_a_level_that_is_unseen_inside_a_term_is_treated_alike(data, term):
+    design, _ = learn(f"y ~ {term} + factor(h)", data)
+    new = pd.DataFrame({"g": [None, "d", "b", "a"], "h": [10, 20, 30, 50]})
+    with pytest.raises(cs.ConformalError, match=r"has 'd'.*has 50.*unseen=.nan."):
+        design.code(new)
+    assert design.code(new, unseen="nan").complete.tolist() == [False, False, True, False]
+
+
+def test_factors_lose_the_levels_that_patsy_takes_from_them():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.choice(["u", "v", "w"], (30, 4)), columns=list("abcd"))
+    frame["x"] = rng.normal(size=30)
+    for _ in range(40):
+        terms = [rng.choice(frame.columns, rng.integers(1, 5), replace=False) for _ in range(3)]
+        right = " + ".join([str(rng.integers(2)), *map(":".join, sorted(terms, key=len))])
+        design, coded = learn_design(f"~ {right}", frame, {}, response=None)
+        expected = patsy.dmatrix(right, frame, return_type="dataframe")
+        assert sorted(design.names) == sorted(expected.columns), right
+        np.testing.assert_allclose(coded.x, expected[design.names])

@@ -333,7 +333,7 @@ def test_impossible_responses_name_their_rows(family, value):
         (lambda: FIT.update(method="split", calibration=np.arange(120) % 2), "True and False"),
         (lambda: FIT.update(method="split", calibration=DATA[["x0", "y"]]), "no column 'g'"),
         (lambda: FIT.confidence_distribution("x"), "Did you mean 'x0'"),
-        (lambda: FIT.update("exp(y) ~ x0").predict(NEW, back_transform=True), "cannot undo"),
+        (lambda: FIT.update("floor(y) ~ x0").predict(NEW, back_transform=True), "cannot undo"),
         (lambda: cs.conformal("y ~ x0"), "`data` is missing"),
     ],
 )

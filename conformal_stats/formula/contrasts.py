@@ -1,0 +1,56 @@
+"""Which factors of a term lose a level, and how their levels are coded. Both are as in patsy."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import patsy
+
+from conformal_stats.data.levels import Levels
+
+# Some factors that are crossed, and for each whether it keeps a column for every level.
+Crossing = dict[int, bool]
+
+
+def new_parts(factors: Sequence[int], spanned: set[frozenset[int]]) -> list[Crossing]:
+    """Return the crossings that add a term's cells to what is `spanned`, which then grows.
+
+    The cells of `a:b` are spanned by 1, a, b and a:b, where each factor has lost a level. Those
+    that earlier terms lack are merged where they can be: 1 and a make an a with every level.
+    """
+    parts = []
+    for size in range(len(factors) + 1):
+        for subset in itertools.combinations(factors, size):
+            if frozenset(subset) not in spanned:
+                spanned.add(frozenset(subset))
+                parts.append(dict.fromkeys(subset, False))
+    while _merge_first_pair(parts):
+        pass
+    return parts
+
+
+def _merge_first_pair(parts: list[Crossing]) -> bool:
+    """Merge a crossing into a later one that has one more factor, and tell if there was one."""
+    for position, smaller in enumerate(parts):
+        for larger in parts[position + 1 :]:
+            if len(larger) == len(smaller) + 1 and smaller.items() <= larger.items():
+                (extra,) = larger.keys() - smaller.keys()
+                larger[extra] = True
+                del parts[position]
+                return True
+    return False
+
+
+def contrast_matrix(factor: Levels, *, keeps_all: bool) -> patsy.ContrastMatrix:
+    """Return a factor's contrasts, from anything that patsy's C() takes."""
+    contrast = patsy.Treatment if factor.contrast is None else factor.contrast
+    if callable(contrast):
+        contrast = contrast()
+    if isinstance(contrast, patsy.ContrastMatrix):
+        return contrast
+    if hasattr(contrast, "code_with_intercept"):
+        if keeps_all:
+            return contrast.code_with_intercept(factor.labels)
+        return contrast.code_without_intercept(factor.labels)
+    width = len(np.asarray(contrast, float).T)
+    return patsy.ContrastMatrix(contrast, [f"[custom{column}]" for column in range(width)])

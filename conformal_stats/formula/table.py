@@ -1,0 +1,60 @@
+"""The columns of one table, as a formula reads them."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from conformal_stats.arrays import Picks
+from conformal_stats.data.columns import Values, to_levels
+from conformal_stats.data.frames import column_values
+from conformal_stats.data.inputs import Input
+from conformal_stats.data.levels import Levels
+
+
+class Table:
+    """Reads each column once. One that is not among the `inputs` is learned, and added."""
+
+    def __init__(self, frame: pd.DataFrame, inputs: dict[Hashable, Input]) -> None:
+        self.frame = frame
+        self.inputs = inputs
+        self.count = len(frame)
+        self._read: dict[Hashable, Values] = {}
+
+    def values(self, name: Hashable) -> Values:
+        """Return a column as numbers or as a factor."""
+        if name not in self._read:
+            if name in self.inputs:
+                self._read[name] = self.inputs[name].read(self.frame)
+            else:
+                self.inputs[name], self._read[name] = Input.learn(self.frame, name)
+        return self._read[name]
+
+    def levels(self, name: Hashable) -> Levels:
+        """Return a column as a factor, whatever it holds."""
+        return to_levels(column_values(self.frame, name), name)
+
+    def assume(self, name: Hashable, values: Values) -> None:
+        """Take these values for a column, whether or not the table has it."""
+        self._read[name] = values
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some rows of the columns that one expression uses, by their identifiers in its code."""
+
+    values: dict[str, Values]
+    # The columns that go straight into factor().
+    labels: dict[str, Levels]
+
+    @property
+    def columns(self) -> dict[str, Values]:
+        return {**self.labels, **self.values}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, rows: Picks) -> "Batch":
+        values = {identifier: column[rows] for identifier, column in self.values.items()}
+        labels = {identifier: column[rows] for identifier, column in self.labels.items()}
+        return Batch(values, labels)
