@@ -6,6 +6,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
+from conformal_stats.core.families.laws import Law
+from conformal_stats.core.families.laws_amounts import TweedieLaw
 from conformal_stats.core.rows import Rows
 
 
@@ -13,7 +15,7 @@ class Amounts(Family):
     """Numbers from 0 up. Only a power under 2 allows 0 itself."""
 
     def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
-        if self.power >= 2:
+        if self.power >= 2 and (y <= 0).any():
             return y <= 0, "positive numbers"
         return super().impossible(y, rows)
 
@@ -32,7 +34,22 @@ class InverseGaussian(Amounts):
 
 
 class Tweedie(Amounts):
+    """Amounts with exact zeros, where the power is between 1 and 2."""
+
     statsmodels_class = "Tweedie"
+    default_score = "quantile"
+    law_type = TweedieLaw
+
+    @property
+    def has_working_law(self) -> bool:
+        return 1 < self.power < 2
+
+    def working_law(self, mean: Floats, rows: Rows) -> Law:
+        weights = 1.0 if rows.weights is None else rows.weights
+        return TweedieLaw(mean, weights=weights, power=self.power)
+
+    def describe(self, fitted: Family) -> str:
+        return f"{super().describe(fitted)}, variance power {self.power:g}"
 
     def statsmodels_options(self) -> dict[str, float]:
         return {"var_power": self.power}

@@ -1,33 +1,27 @@
-"""The binomial family with one trial a row: one of two labels, coded 0 and 1."""
+"""The binomial family: one of two labels, coded 0 and 1, or successes out of trials."""
 
 from collections.abc import Mapping
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
-from conformal_stats.errors import ConformalError
+from conformal_stats.core.families.laws import Law
+from conformal_stats.core.families.laws_trials import BernoulliLaw, BetaBinomialLaw
+from conformal_stats.core.families.support import Support
+from conformal_stats.core.rows import Rows
 
 
-class Binary(Family):
+class Binomial(Family):
+    """A fit gives the probability that a trial succeeds."""
+
     statsmodels_class = "Binomial"
     canonical_link = "Logit"
-    response_kind = "binary"
     discrete = True
-    has_labels = True
-    is_binomial = True
-    sets_about_fit = True
-    default_score = "residual"
+    default_score = "quantile"
     cause_of_edge = "separation"
-
-    def for_arguments(self, arguments: Mapping[str, Any]) -> Family:
-        if "weights" in arguments:
-            raise ConformalError(
-                "`weights` does not combine with the binomial family, whose response is one "
-                "trial per row. Give each trial a row of its own."
-            )
-        return self
 
     def law(self, mean: Floats, scale: Floats | float = 1.0) -> Any:
         from scipy import stats
@@ -35,4 +29,65 @@ class Binary(Family):
         return stats.bernoulli(np.clip(mean, EDGE, 1))
 
 
-FAMILIES.register(Binary(name="binomial", link="Logit", power=1, excess=-1, highest=1))
+class Trials(Binomial):
+    """Successes out of each row's `trials`."""
+
+    scores = ("quantile",)
+    law_type = BetaBinomialLaw
+    arguments = ("trials",)
+
+    def for_arguments(self, arguments: Mapping[str, Any]) -> Family:
+        self.refuse_weights(arguments, "where `trials` weighs each row. Leave it out.")
+        return super().for_arguments(arguments)
+
+    def describe(self, fitted: Family) -> str:
+        return f"{super().describe(fitted)}, successes out of trials"
+
+    def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
+        is_wrong = (y < 0) | (y != np.floor(y)) | (y > _trials_of(rows))
+        return is_wrong, "whole numbers from 0 to the number of trials"
+
+    def support(self, magnitude: float, rows: Rows) -> Support:
+        return replace(super().support(magnitude, rows), highest=_trials_of(rows))
+
+    def working_law(self, mean: Floats, rows: Rows) -> Law:
+        return BetaBinomialLaw(mean * _trials_of(rows), trials=_trials_of(rows))
+
+    def expected(self, mean: Floats, rows: Rows) -> Floats:
+        return mean * _trials_of(rows)
+
+    def as_glm(self, rows: Rows, y: Floats) -> tuple[Rows, Floats]:
+        if rows.trials is None:
+            return rows, y
+        return replace(rows, weights=rows.trials, trials=None), y / np.maximum(rows.trials, 1)
+
+
+def _trials_of(rows: Rows) -> Floats:
+    assert rows.trials is not None
+    return rows.trials
+
+
+class Binary(Binomial):
+    """One trial a row."""
+
+    response_kind = "binary"
+    has_labels = True
+    sets_about_fit = True
+    law_type = BernoulliLaw
+
+    def for_arguments(self, arguments: Mapping[str, Any]) -> Family:
+        if "trials" in arguments:
+            settings = {field.name: getattr(self, field.name) for field in fields(self)}
+            return Trials(**settings).for_arguments(arguments)
+        self.refuse_weights(
+            arguments,
+            "whose response is one trial per row. For successes out of several, use `trials`.",
+        )
+        return super().for_arguments(arguments)
+
+    def working_law(self, mean: Floats, rows: Rows) -> Law:
+        return BernoulliLaw(mean)
+
+
+_BINOMIAL = FAMILIES.register(Binary(name="binomial", link="Logit", power=1, excess=-1, highest=1))
+FAMILIES.register(replace(_BINOMIAL, name="quasibinomial", is_quasi=True))

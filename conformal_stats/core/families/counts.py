@@ -6,6 +6,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
+from conformal_stats.core.families.laws import Law
+from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
 from conformal_stats.core.rows import Rows
 
 # A dispersion under this is the Poisson's 0. statsmodels and scipy both divide by it.
@@ -16,6 +18,12 @@ class Counts(Family):
     """Whole numbers from 0 up."""
 
     discrete = True
+    is_count = True
+    default_score = "quantile"
+    law_type = NegativeBinomialLaw
+
+    def working_law(self, mean: Floats, rows: Rows) -> Law:
+        return NegativeBinomialLaw(mean, weights=1.0 if rows.weights is None else rows.weights)
 
     def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
         return (y < 0) | (y != np.floor(y)), "whole numbers that are not negative"
@@ -37,6 +45,7 @@ class Poisson(Counts):
 
 class NegativeBinomial(Counts):
     statsmodels_class = "NegativeBinomial"
+    fits_dispersion = True
 
     def statsmodels_options(self) -> dict[str, float]:
         return {"alpha": max(self.excess, _LEAST_DISPERSION)}
@@ -47,4 +56,5 @@ class NegativeBinomial(Counts):
 
 
 FAMILIES.register(Poisson(name="poisson", power=1))
+FAMILIES.register(Poisson(name="quasipoisson", power=1, is_quasi=True))
 FAMILIES.register(NegativeBinomial(name="negative_binomial", power=1, learns_excess=True))

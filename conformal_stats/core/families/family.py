@@ -8,8 +8,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.families.support import Support
+from conformal_stats.core.families.laws import Law
+from conformal_stats.core.families.support import Support, read_bounds
 from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError, listing
 from conformal_stats.registry import Registry
 
 # Keeps a variance positive where a mean reaches the edge of the support.
@@ -40,6 +42,10 @@ class Family:
     learns_excess: bool = False
     lowest: float = 0.0
     highest: float = np.inf
+    # Whether its tests are scaled by Pearson's dispersion, as in R's quasi families.
+    is_quasi: bool = False
+    # The user's own limits on a continuous response.
+    bounds: tuple[float, float] = (-np.inf, np.inf)
 
     statsmodels_class: ClassVar[str]
     # The link under which the observed and the expected information are the same.
@@ -48,13 +54,23 @@ class Family:
     response_kind: ClassVar[str] = "numeric"
     discrete: ClassVar[bool] = False
     has_labels: ClassVar[bool] = False
-    is_binomial: ClassVar[bool] = False
+    # Whether a prediction is the code of the likeliest label, and not a mean.
+    fit_is_label: ClassVar[bool] = False
+    is_ordered: ClassVar[bool] = True
+    # Whether it is a count that has no ceiling.
+    is_count: ClassVar[bool] = False
     # If so, its default sets are symmetric and hold the value nearest the fit. Otherwise they
     # are equal-tailed and hold the median.
     sets_about_fit: ClassVar[bool] = False
     default_score: ClassVar[str] = "pearson"
+    # The scores that suit it, unless all do.
+    scores: ClassVar[tuple[str, ...] | None] = None
+    # The kind of law in which the quantile score places a response.
+    law_type: ClassVar[type[Law] | None] = None
+    # Whether that law's dispersion is the family's own `excess`, and not learned beside it.
+    fits_dispersion: ClassVar[bool] = False
     # The arguments of a call that it uses.
-    arguments: ClassVar[tuple[str, ...]] = ()
+    arguments: ClassVar[tuple[str, ...]] = ("bounds",)
     # What sends a fitted mean to the edge of the support.
     cause_of_edge: ClassVar[str] = "a group with only zeros"
     # A family to suggest where this one covers unevenly.
@@ -62,7 +78,26 @@ class Family:
 
     def for_arguments(self, arguments: Mapping[str, Any]) -> "Family":
         """The family that serves a call with these arguments. Raise if they do not suit it."""
-        return self
+        score = arguments.get("score", self.default_score)
+        if self.scores is not None and score not in self.scores:
+            raise ConformalError(
+                f"score={score!r} does not suit this {self.name} response. "
+                f"Use score={listing(self.scores, 'or')}."
+            )
+        if "bounds" not in arguments:
+            return self
+        if self.discrete:
+            raise ConformalError(
+                f"`bounds` is for a continuous response, and the {self.name} family has its own. "
+                'For counts with a ceiling, use family="binomial" with `trials`.'
+            )
+        return replace(self, bounds=read_bounds(arguments["bounds"]))
+
+    def refuse_weights(self, arguments: Mapping[str, Any], reason: str) -> None:
+        if "weights" in arguments:
+            raise ConformalError(
+                f"`weights` does not combine with the {self.name} family, {reason}"
+            )
 
     def for_labels(self, labels: tuple[Any, ...] | None) -> "Family":
         """The family once the response's labels are known."""
@@ -74,6 +109,12 @@ class Family:
 
     def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
         """Mark the responses that the family cannot produce, and say what it needs."""
+        is_outside = (y < self.bounds[0]) | (y > self.bounds[1])
+        if is_outside.any():
+            return (
+                is_outside,
+                f"numbers within the `bounds` {self.bounds[0]:g} and {self.bounds[1]:g}",
+            )
         return y < self.lowest, "numbers that are not negative"
 
     def support(self, magnitude: float, rows: Rows) -> Support:
@@ -82,7 +123,30 @@ class Family:
         floor = _BETWEEN_COUNTS if self.discrete else 1e-300
         if self.link == "Identity":
             floor += precision * magnitude
-        return Support(self.lowest, self.highest, self.discrete, precision, floor)
+        lowest = max(self.lowest, self.bounds[0])
+        highest = min(self.highest, self.bounds[1])
+        return Support(lowest, highest, self.discrete, precision, floor)
+
+    def as_glm(self, rows: Rows, y: Floats) -> tuple[Rows, Floats]:
+        """Rows and responses as a learner takes them, such as proportions for successes."""
+        return rows, y
+
+    def expected(self, mean: Floats, rows: Rows) -> Floats:
+        """The expected response of rows to which a learner gives these means."""
+        return mean
+
+    def working_law(self, mean: Floats, rows: Rows) -> Law:
+        """The law of the quantile score around fitted means, as yet with no dispersion or floor."""
+        raise NotImplementedError
+
+    @property
+    def has_working_law(self) -> bool:
+        return self.law_type is not None
+
+    @property
+    def has_dispersion(self) -> bool:
+        """Whether its working law has a dispersion."""
+        return self.law_type is not None and self.law_type.has_dispersion
 
     def law(self, mean: Floats, scale: Floats | float = 1.0) -> Any:
         """The textbook distribution of a response, as a frozen scipy distribution.

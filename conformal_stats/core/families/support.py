@@ -1,12 +1,28 @@
 """Where a response can lie, and when two values count as tied."""
 
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.maps import PerRow
 from conformal_stats.core.ranks import Side
+from conformal_stats.errors import ConformalError
+
+
+def read_bounds(bounds: Any) -> tuple[float, float]:
+    """The two numbers of `bounds`, where None stands for no limit."""
+    if isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2:
+        lowest = -np.inf if bounds[0] is None else bounds[0]
+        highest = np.inf if bounds[1] is None else bounds[1]
+        if isinstance(lowest, Real) and isinstance(highest, Real) and lowest < highest:
+            return float(lowest), float(highest)
+    raise ConformalError(
+        f"bounds={bounds!r} is not valid. Give the least and then the greatest possible response, "
+        "with None for no limit, as in bounds=(0, None)."
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,8 @@
 """How unusual a response is, given a fitted mean. Each module registers its scores."""
 
-from conformal_stats.core.scores import cqr, residual
+# These learners are chosen by the kind of response, so they register after all others.
+from conformal_stats.core.learners import labels as label_learners
+from conformal_stats.core.learners import trials
+from conformal_stats.core.scores import cqr, quantile, residual
 
-__all__ = ["cqr", "residual"]
+__all__ = ["cqr", "label_learners", "quantile", "residual", "trials"]

@@ -1,0 +1,122 @@
+"""The working law of counts: negative binomial, or Poisson where there is no extra variance."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Mask
+from conformal_stats.core.families.laws import (
+    FAR_TAIL,
+    CountLaw,
+    Jump,
+    Moments,
+    Pace,
+    normal_score,
+    skewed_quantile,
+)
+from conformal_stats.core.families.laws_amounts import gamma_score
+
+# With less extra variance than this share, the Poisson law has more correct digits.
+_NEGLIGIBLE = 1e-7
+# Past this mean, single counts have too little probability to compute, and the law is a gamma.
+_HUGE = 1e9
+
+
+@dataclass(frozen=True, eq=False)
+class NegativeBinomialLaw(CountLaw):
+    """Counts with mean μ and variance (μ + φμ²)/weight, or μ if that is larger."""
+
+    weights: Floats | float = 1.0
+
+    @cached_property
+    def mean(self) -> Floats:
+        return np.maximum(self.fit, np.maximum(self.floor, 1e-100))
+
+    @cached_property
+    def extra(self) -> Floats:
+        """The variance over the mean, less 1."""
+        return np.maximum((self.dispersion * self.mean + (1 - self.weights)) / self.weights, 0.0)
+
+    def guess(self, scores: Floats) -> Floats:
+        spread = np.sqrt(self.mean * (1 + self.extra))
+        return skewed_quantile(scores, self.mean, spread, (1 + 2 * self.extra) / spread)
+
+    def jump(self, y: Floats) -> Jump:
+        found = Jump(*np.empty((2, len(y))))
+        huge = self.mean > _HUGE
+        poisson = ~huge & (self.extra < _NEGLIGIBLE)
+        kinds = [(huge, _gamma_jump), (poisson, _poisson_jump), (~huge & ~poisson, _mixed_jump)]
+        for chosen, jump_of in kinds:
+            if chosen.all():
+                return jump_of(y, self.mean, self.extra)
+            if chosen.any():
+                part = jump_of(y[chosen], self.mean[chosen], self.extra[chosen])
+                found.below[chosen] = part.below
+                found.through[chosen] = part.through
+        return found
+
+    def moments(self, y: Floats) -> Moments:
+        # Dividing by 1 + μ, and not by μ, keeps one event at a tiny mean from deciding φ.
+        damping = 1 + np.maximum(self.fit, 0.0)
+        observed = self.weights * (y - self.fit) ** 2 - y
+        return Moments(observed / damping, self.fit**2 / damping)
+
+    def pace(self, other: Self) -> Pace:
+        least = np.minimum(self.mean, other.mean)
+        most = np.maximum(self.mean, other.mean)
+        dispersion = np.minimum(self.dispersion, other.dispersion)
+        by_mean = np.sqrt(self.weights / (least * (1 + dispersion * least)))
+        # Under a weight, the law's own φ changes with its mean.
+        by_mean += np.abs(self.weights - 1) / np.maximum(self.weights, 1) / least
+        return Pace(by_mean, most / (1 + dispersion * most))
+
+
+def _poisson_jump(y: Floats, mean: Floats, extra: Floats) -> Jump:
+    from scipy.special import gammainc, gammaincc, gammaln
+
+    upper = y > mean
+    lower = ~upper & (y > 0)
+    beyond = np.zeros(len(y))
+    beyond[upper] = gammainc(y[upper] + 1, mean[upper])
+    beyond[lower] = gammaincc(y[lower], mean[lower])
+    log_mass = y * np.log(mean) - mean - gammaln(y + 1)
+    return _from_tail(beyond, log_mass, np.where(upper, mean / (y + 1), y / mean), upper)
+
+
+def _mixed_jump(y: Floats, mean: Floats, extra: Floats) -> Jump:
+    from scipy.special import betainc, betaln
+
+    size = mean / extra
+    failure = extra / (1 + extra)
+    upper = y > mean
+    lower = ~upper & (y > 0)
+    beyond = np.zeros(len(y))
+    beyond[upper] = betainc(y[upper] + 1, size[upper], failure[upper])
+    beyond[lower] = betainc(size[lower], y[lower], 1 / (1 + extra[lower]))
+    log_mass = -size * np.log1p(extra) - y * np.log1p(1 / extra)
+    log_mass -= np.where(y > 0, betaln(size, y + 1) + np.log(size + y), 0.0)
+    rising = failure * (size + y) / (y + 1)
+    falling = y / (failure * (size + np.maximum(y - 1, 0)))
+    return _from_tail(beyond, log_mass, np.where(upper, rising, falling), upper)
+
+
+def _gamma_jump(y: Floats, mean: Floats, extra: Floats) -> Jump:
+    shape = mean / (1 + extra)
+    below = gamma_score(shape, np.maximum(y - 0.5, 0.0) / (1 + extra))
+    return Jump(below, gamma_score(shape, (y + 0.5) / (1 + extra)))
+
+
+def _from_tail(beyond: Floats, log_mass: Floats, decay: Floats, upper: Mask) -> Jump:
+    """The step at a count, from its own mass and that `beyond` it, away from the mean.
+
+    `decay` is the next count's mass over its own. Far out, the masses are a geometric series.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_beyond = np.log(beyond)
+        far = np.flatnonzero(beyond < FAR_TAIL)
+        log_beyond[far] = log_mass[far] + np.log(decay[far] / (1 - decay[far]))
+        outer = normal_score(log_beyond, upper)
+        inner = normal_score(np.logaddexp(log_beyond, log_mass), upper)
+    return Jump(np.where(upper, inner, outer), np.where(upper, outer, inner))

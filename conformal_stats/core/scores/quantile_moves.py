@@ -1,0 +1,256 @@
+"""Jackknife+ atoms of the quantile score, and bounds on how far they stray from the scores.
+
+The search runs on the `angle` of each probability. On that scale, the fit without a row moves
+no probability by more than the distance between its law and the full fit's.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints, thinned
+from conformal_stats.blocks import blocks
+from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.atoms.moving import MovingAtoms, products, row_lengths, weighted_select
+from conformal_stats.core.atoms.pool import Pool, Window
+from conformal_stats.core.families.floor import floor_of_means
+from conformal_stats.core.families.laws import ROUNDING, Law, Moments, Place, angle, score_at
+from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
+from conformal_stats.core.families.laws_curves import GREATEST_MEAN, LEAST_MEAN, QuantileCurves
+from conformal_stats.core.learners.leave_one_out import LeaveOneOut
+from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.ranks import Side, Sign
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.scores.base import MovedScores
+from conformal_stats.core.scores.quantile_dispersion import left_out_dispersions
+from conformal_stats.core.scores.quantile_model import QuantileModel
+
+# A move that changes a typical linear predictor, or a typical law, by more than this gets no
+# bound, as it would loosen the bound for all the others.
+_LONGEST_BOUNDED_MOVE = 0.25
+_ROWS_WORTH_CURVES = 24
+
+
+class MovedQuantiles(MovedScores):
+    """The working law under the fit without each row, or without its cluster."""
+
+    held: Law
+
+    def __init__(self, model: QuantileModel, left_out: LeaveOneOut, rows: Rows, y: Floats) -> None:
+        assert isinstance(model.fit, LinearFit)
+        self.model = model
+        self.fit = model.fit
+        self.family = model.fit.family
+        self.moves = left_out.moves
+        z, eta = self.coded(rows)
+        law = self.law_at(eta, rows, model.floor)
+        self.grain = float(np.median(np.abs(eta))) if self.family.has_power_link else 1.0
+
+        groups = np.arange(len(y)) if left_out.groups is None else left_out.groups
+        self.floors = floor_of_means(rows.x.shape[1], len(y) - np.bincount(groups)[groups])
+        self.least_floor = float(self.floors.min())
+        self.greatest_floor = float(self.floors.max())
+
+        def moments_at(moved: Floats) -> Moments:
+            return law.moved_to(self.family.mean(moved)).moments(y)
+
+        if left_out.excess is not None:
+            self.dispersions = left_out.excess
+        elif self.family.fits_dispersion or not self.family.has_dispersion:
+            self.dispersions = np.full(len(y), model.dispersion)
+        else:
+            _, firsts = np.unique(groups, return_index=True)
+            moves = self.moves[firsts]
+            self.dispersions = left_out_dispersions(moments_at, z, eta, moves, groups, self.grain)
+            self.dispersions = self.dispersions[groups]
+        held = law.moved_to(self.family.mean(left_out.eta))
+        self.held = replace(held, dispersion=self.dispersions, floor=self.floors)
+        sample = thinned(len(y), 300)
+        self._measure(law[sample], z[sample], eta[sample])
+
+    def coded(self, rows: Rows) -> tuple[Floats, Floats]:
+        """The whitened design of some rows, and their linear predictors."""
+        z = self.fit.basis.whiten(rows.x)
+        return z, rows.plus_offset(z @ self.fit.coordinates)
+
+    def law_at(self, eta: Floats, rows: Rows, floor: Floats | float) -> Law:
+        law = self.family.working_law(self.family.mean(eta), rows)
+        return replace(law, dispersion=self.model.dispersion, floor=floor)
+
+    def _measure(self, law: Law, z: Floats, eta: Floats) -> None:
+        """Find each move's length, with the dispersion weighed by what it does to typical laws."""
+        pace = law.pace(law)
+        slope = np.abs(law.moved_to(self.family.slope(eta)).fit)
+        reach = float(np.median(pace.mean * slope * row_lengths(z))) + 1e-12
+        self.dispersion_weight = float(np.median(pace.dispersion)) / reach + 1e-12
+        change = np.abs(self.dispersions - self.model.dispersion) * self.dispersion_weight
+        self.slack = np.maximum(row_lengths(self.moves), change)
+        effect = max(reach, np.sqrt(z.shape[1]) / self.grain)
+        is_long = ~(self.slack * effect <= _LONGEST_BOUNDED_MOVE)
+        # Every atom has this much slack, which leaves room for errors that no move causes.
+        self.shortest = float(np.median(self.slack)) / 4 + 1e-300
+        self.slack = np.maximum(self.slack, self.shortest)
+        self.longest = self.slack[~is_long].max(initial=0)
+        self.slack[is_long] = np.inf
+
+    def search_pool(self, pool: Pool) -> Pool:
+        self.pool = pool
+        return Pool(
+            positions=pool.positions,
+            scores=angle(pool.scores),
+            slack=self.slack,
+            masses=pool.masses,
+            clusters=pool.clusters,
+            sizes=None if pool.sizes is None else angle(pool.sizes),
+        )
+
+    def atoms(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        return QuantileAtoms(self, new, pool, own)
+
+    def reach(self, law: Law, eta: Floats, length: Floats) -> Floats:
+        """Bound the distance that some rows' laws move, per unit of slack."""
+        low = eta - length * self.longest
+        high = eta + length * self.longest
+        # The slope of every link is monotone, or peaks at 0.
+        points = [low, high, np.clip(0, low, high)]
+        slope = np.max([np.abs(self.family.slope(point)) for point in points], axis=0)
+        by_move = law.moved_to(slope).fit * length
+
+        change = self.longest / self.dispersion_weight if self.family.has_dispersion else 0.0
+        least = replace(law, dispersion=max(self.model.dispersion - change, 0.0))
+        most = replace(law, dispersion=self.model.dispersion + change, floor=self.greatest_floor)
+        by_floor = np.abs(most.mean - least.mean) / self.shortest
+
+        reach = np.zeros(len(eta))
+        for floor in {self.least_floor, self.greatest_floor}:
+            first = replace(least.moved_to(self.family.mean(low)), floor=floor)
+            last = replace(most.moved_to(self.family.mean(high)), floor=floor)
+            pace = first.pace(last)
+            by_dispersion = pace.dispersion / self.dispersion_weight
+            reach = np.maximum(reach, pace.mean * (by_move + by_floor) + by_dispersion)
+        return reach + ROUNDING / self.shortest
+
+
+@dataclass(frozen=True, eq=False)
+class AngleMap(ScoreMap):
+    """A law, with angles for its scores."""
+
+    law: Law
+
+    def response(self, scores: Floats | float) -> Floats:
+        return self.law.response(score_at(np.asarray(scores)))
+
+    def threshold(self, y: Floats | float) -> Floats:
+        return angle(self.law.threshold(y))
+
+
+class QuantileAtoms(MovingAtoms):
+    """Atom i is the quantile at score i, of the law under the fit without row i."""
+
+    def __init__(self, moved: MovedQuantiles, new: Rows, pool: Pool, own: float | Floats) -> None:
+        self.moved = moved
+        self.z, self.eta = moved.coded(new)
+        self.law = moved.law_at(self.eta, new, moved.least_floor)
+        super().__init__(AngleMap(self.law.fit, self.law), pool, own)
+        self.determinants = (self.eta, self.z, *self.law.arrays())
+
+    @cached_property
+    def reach(self) -> Floats:  # type: ignore[override]
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self.moved.reach(self.law, self.eta, row_lengths(self.z))
+
+    def _laws(self, rows: Ints, picks: Ints) -> Law:
+        """The laws of some rows under some leave-out fits, shaped as for `values`."""
+        moved = self.moved
+        positions = self.pool.positions[picks]
+        eta = products(self.z, rows, moved.moves, positions)
+        eta += self.eta[rows]
+        laws = self.law[rows].moved_to(moved.family.mean(eta))
+        return replace(laws, dispersion=moved.dispersions[positions], floor=moved.floors[positions])
+
+    def _scores(self, picks: Ints, sign: Sign) -> Floats:
+        return self.moved.pool.signed(sign, self.pool.positions[picks])
+
+    def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
+        return self._laws(rows, picks).response(self._scores(picks, sign))
+
+    def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
+        remaining = masses - window.mass_below
+        found = self._select_by_curves(rows, window.picks, remaining, sign)
+        rest = np.flatnonzero(np.isnan(found))
+        if len(rest):
+            found[rest] = self._select_by_step(rows[rest], window.picks, remaining[rest], sign)
+        return found
+
+    def _select_by_curves(self, rows: Ints, picks: Ints, masses: Floats, sign: Sign) -> Floats:
+        """Read large counts off curves. NaN where that leaves the whole number in doubt."""
+        found = np.full(len(rows), np.nan)
+        if not isinstance(self.law, NegativeBinomialLaw) or np.ndim(self.law.weights):
+            return found
+        means = self.law.fit[rows]
+        large = np.flatnonzero((means > LEAST_MEAN) & (means < GREATEST_MEAN))
+        if len(large) < _ROWS_WORTH_CURVES:
+            return found
+        dispersions = self.moved.dispersions[self.pool.positions[picks]]
+        least = means[large].min() / 2
+        most = means[large].max() * 2
+        curves = QuantileCurves(dispersions, self._scores(picks, sign), least, most)
+        for block in blocks(len(large), 4 * len(picks), "Ranking"):
+            some = large[block]
+            limits = curves.limits(self._laws(rows[some, None], picks).fit)
+            lowest = np.ceil(self._past(limits.lower, picks, masses[some]))
+            highest = np.ceil(self._past(limits.upper, picks, masses[some]))
+            found[some] = np.where(lowest == highest, lowest, np.nan)
+        return found
+
+    def _select_by_step(self, rows: Ints, picks: Ints, remaining: Floats, sign: Sign) -> Floats:
+        """Most rows need no atom: all the scores that theirs can have lie on one step."""
+        lower, upper = self.pool.limits(np.fmin(self.reach[rows].max(), 1e300), picks, sign)
+        lowest = self._past(lower[None], picks, remaining.min(keepdims=True))
+        highest = self._past(upper[None], picks, remaining.max(keepdims=True))
+        middle = self._past(self._scores(picks, sign)[None], picks, remaining[:1])
+        place = self.law[rows].place(np.broadcast_to(middle, len(rows)))
+        found = place.value
+        unsure = np.flatnonzero(~_holds(place, lowest, highest))
+        for block in blocks(len(unsure), 4 * len(picks), "Ranking"):
+            some = unsure[block]
+            near = Place(place.value[some], place.below[some], place.through[some])
+            found[some] = self._select_closely(rows[some], picks, remaining[some], sign, near)
+        return found
+
+    def _select_closely(
+        self, rows: Ints, picks: Ints, masses: Floats, sign: Sign, near: Place
+    ) -> Floats:
+        """Bound each atom by its own law's distance, and compute those still in doubt."""
+        laws = self._laws(rows[:, None], picks)
+        with np.errstate(over="ignore", invalid="ignore"):
+            radius = np.fmin(self.law[rows, None].distance(laws), np.pi) + ROUNDING
+        angles = self.pool.signed(sign, picks)
+        lower = angles - radius
+        upper = angles + radius
+        lowest = self._past(lower, picks, masses)
+        highest = self._past(upper, picks, masses)
+        is_settled = _holds(near, lowest, highest)
+
+        is_below = upper < lowest[:, None]
+        in_doubt = ~is_below & (lower <= highest[:, None]) & ~is_settled[:, None]
+        atoms = np.where(is_below, -np.inf, np.inf)
+        doubtful = laws.changed(lambda array: np.broadcast_to(array, atoms.shape)[in_doubt])
+        _, columns = np.nonzero(in_doubt)
+        atoms[in_doubt] = doubtful.place(self._scores(picks, sign)[columns]).value
+        return np.where(is_settled, near.value, self._past(atoms, picks, masses))
+
+    def _past(self, values: Floats, picks: Ints, masses: Floats) -> Floats:
+        """In each row of a matrix, the least value at which the mass of its `picks` is passed."""
+        if self.pool.masses is not None:
+            return weighted_select(values, self.pool.masses[picks], masses)
+        rank = int(masses[0])
+        return np.partition(values, rank, axis=1)[:, rank]
+
+
+def _holds(place: Place, lowest: Floats, highest: Floats) -> Floats:
+    """Whether each step holds all the scores between two angles."""
+    starts_under = (place.below < score_at(lowest)) | (place.below == -np.inf)
+    return starts_under & (score_at(highest) <= place.through)

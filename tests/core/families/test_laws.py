@@ -1,0 +1,158 @@
+"""The working laws, against scipy's distributions and their own definitions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import logsumexp, ndtr, ndtri_exp
+
+from conformal_stats.core.families.laws import ROUNDING, angle, score_at
+from conformal_stats.core.families.laws_amounts import TweedieLaw
+from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
+from conformal_stats.core.families.laws_curves import QuantileCurves
+from conformal_stats.core.families.laws_trials import BernoulliLaw, BetaBinomialLaw
+
+SIZE = 3000
+
+
+def log_uniform(random, least, most):
+    return np.exp(random.uniform(np.log(least), np.log(most), SIZE))
+
+
+def counts(random):
+    dispersion = log_uniform(random, 1e-6, 30) * (random.random(SIZE) < 0.8)
+    weights = np.where(random.random(SIZE) < 0.5, 1.0, log_uniform(random, 0.1, 10))
+    return NegativeBinomialLaw(log_uniform(random, 1e-4, 1e6), dispersion, 0.01, weights)
+
+
+def single_trials(random):
+    return BernoulliLaw(ndtr(3 * random.normal(size=SIZE)), floor=1e-4)
+
+
+def trials(random):
+    sizes = np.floor(log_uniform(random, 1, 1e6))
+    correlation = log_uniform(random, 1e-7, 0.9) * (random.random(SIZE) < 0.8)
+    return BetaBinomialLaw(sizes * ndtr(2 * random.normal(size=SIZE)), correlation, 0.01, sizes)
+
+
+def amounts(power):
+    def make(random):
+        means = log_uniform(random, 1e-3, 1e4)
+        return TweedieLaw(means, log_uniform(random, 0.01, 100), 0.01, power=power)
+
+    return make
+
+
+LAWS = [counts, single_trials, trials, amounts(1.1), amounts(1.5), amounts(1.9)]
+
+
+@pytest.mark.parametrize("dispersion", [0.0, 0.004, 0.5, 12.0])
+def test_quantiles_of_counts_are_scipys(dispersion):
+    random = np.random.default_rng(0)
+    mean = log_uniform(random, 0.01, 1e4)
+    scores = 1.5 * random.normal(size=SIZE)
+    law = stats.poisson(mean)
+    if dispersion:
+        law = stats.nbinom(1 / dispersion, 1 / (1 + dispersion * mean))
+    found = NegativeBinomialLaw(mean, dispersion).response(scores)
+    np.testing.assert_array_equal(found, law.ppf(ndtr(scores)))
+
+
+def test_a_weight_divides_the_variance_down_to_the_poissons():
+    law = NegativeBinomialLaw(np.array([4.0, 4.0]), 0.5, weights=np.array([2.0, 9.0]))
+    np.testing.assert_allclose(law.mean * (1 + law.extra), [6.0, 4.0])
+
+
+@pytest.mark.parametrize(("mean", "dispersion", "y"), [(1, 0, 500), (2, 0.1, 900), (3000, 0, 5)])
+def test_far_tails_keep_their_digits(mean, dispersion, y):
+    law = stats.poisson(mean)
+    if dispersion:
+        law = stats.nbinom(1 / dispersion, 1 / (1 + dispersion * mean))
+    if y > mean:
+        expected = -ndtri_exp(logsumexp(law.logpmf(np.arange(y + 1, y + 500))))
+    else:
+        expected = ndtri_exp(logsumexp(law.logpmf(np.arange(y + 1))))
+    jump = NegativeBinomialLaw(np.array([float(mean)]), dispersion).jump(np.array([float(y)]))
+    assert abs(expected) > 38
+    assert jump.through[0] == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(("correlation", "error"), [(0.0, 1e-12), (0.02, 0.005), (0.5, 0.025)])
+@pytest.mark.parametrize("size", [2, 7, 300])
+def test_successes_follow_the_beta_binomial(size, correlation, error):
+    y = np.arange(size + 1.0)
+    for chance in (0.01, 0.3, 0.9):
+        exact = stats.binom(size, chance)
+        if correlation:
+            total = 1 / correlation - 1
+            exact = stats.betabinom(size, chance * total, (1 - chance) * total)
+        law = BetaBinomialLaw(np.full(size + 1, size * chance), correlation, trials=size)
+        np.testing.assert_allclose(ndtr(law.jump(y).through), exact.cdf(y), atol=error)
+
+
+def test_amounts_have_the_tweedie_zeros_mean_and_variance():
+    scores = stats.norm.ppf((np.arange(50_000) + 0.5) / 50_000)
+    y = TweedieLaw(np.array([4.0]), 3.0).response(scores)
+    assert np.mean(y == 0) == pytest.approx(np.exp(-2 / 1.5), abs=1e-4)
+    assert y.mean() == pytest.approx(4, rel=1e-3)
+    assert y.var() == pytest.approx(3 * 4**1.5, rel=1e-2)
+
+
+@pytest.mark.parametrize("make", LAWS)
+@pytest.mark.parametrize("spread", [1, 30])
+def test_a_response_is_the_quantile_of_its_own_score(make, spread):
+    random = np.random.default_rng(1)
+    law = make(random)
+    y = law.response(spread * random.normal(size=SIZE))
+    scores = law.score(y, random.random(SIZE))
+    assert np.isfinite(scores).all()
+    np.testing.assert_allclose(law.response(scores), y, rtol=1e-7, atol=1e-9)
+    assert (scores <= law.threshold(y * (1 + 1e-6) + 1e-6)).all()
+    assert (scores >= law.threshold(y * (1 - 1e-12))).all()
+
+
+def test_means_beyond_the_whole_floats_have_quantiles():
+    mean = 10.0 ** np.arange(8, 87, 6)
+    for dispersion in (0.0, 0.3):
+        found = NegativeBinomialLaw(mean, dispersion).response(np.array(1.5))
+        ratio = stats.gamma(1 / 0.3, scale=0.3).ppf(ndtr(1.5)) if dispersion else 1.0
+        np.testing.assert_allclose(found, mean * ratio, rtol=1e-3)
+
+
+@pytest.mark.parametrize("make", LAWS)
+def test_no_probability_moves_further_than_the_distance_between_laws(make):
+    random = np.random.default_rng(2)
+    law = make(random)
+    y = law.response(1.5 * random.normal(size=SIZE))
+    for size in (1e-3, 0.3):
+        factors = np.exp(size * random.normal(size=SIZE))
+        by_fit = replace(law, fit=law.fit * factors)
+        by_dispersion = replace(law, dispersion=law.dispersion * factors + 1e-4 * size)
+        for other in (by_fit, by_dispersion):
+            moved = np.abs(angle(other.jump(y).through) - angle(law.jump(y).through))
+            assert (moved <= law.distance(other) + ROUNDING).all()
+
+
+def test_angles_and_scores_are_inverses():
+    scores = np.linspace(-6, 6, 25)
+    np.testing.assert_allclose(score_at(angle(scores)), scores, atol=1e-9)
+    np.testing.assert_array_equal(score_at(np.array([-2.0, 2.0])), [-np.inf, np.inf])
+
+
+def test_curves_enclose_the_quantiles_of_large_counts():
+    random = np.random.default_rng(3)
+    margins = []
+    for _ in range(40):
+        dispersions = np.exp(random.uniform(-18, 2, 20)) * (random.random(20) < 0.9)
+        scores = random.normal(size=20) * random.choice([1, 5])
+        least = random.uniform(2, 10)
+        most = least + random.uniform(0.5, 9)
+        curves = QuantileCurves(dispersions, scores, np.exp(least), np.exp(most))
+        means = np.exp(random.uniform(least - 0.2, most + 0.2, (50, 20)))
+        limits = curves.limits(means)
+        exact = NegativeBinomialLaw(means, dispersions).response(scores)
+        assert (np.ceil(limits.lower) <= exact).all()
+        assert (exact <= np.ceil(limits.upper)).all()
+        margins += list(curves.margins)
+    assert np.median(margins) < 0.05
