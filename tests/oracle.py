@@ -67,6 +67,8 @@ def atoms(x, y, new_x, family, score, held_sets, offset=(0, 0), weights=(1, 1)):
     means, units, scores = [], [], []
 
     def unit(mean, weight):
+        if isinstance(family, sm.families.Poisson):
+            mean = np.maximum(mean, min(x.shape[1] / (2 * len(rest)), 0.25))
         return np.sqrt(family.variance(mean) / weight) if score == "pearson" else np.ones(len(mean))
 
     for held in held_sets:

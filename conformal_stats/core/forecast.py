@@ -76,13 +76,20 @@ class Forecast:
         shape = INTERVALS[kind or self.usual_kind]
         unbounded = np.zeros(len(centre), dtype=bool)
         ends = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
+        # Whole numbers on either side of the median hold it already, which spares finding it.
+        holds_anchor = shape.tails == 2 and self.rule.has_distribution and not self.about_fit
+        holds_anchor &= self.support.discrete and not fell_back.any()
         for side in shape.sides:
             end = self._end(alpha / shape.tails, side, shape.sign(side))
             if fell_back.any():
                 end = np.where(fell_back, self._end(alpha, side, Sign(side)), end)
             unbounded |= np.isinf(end)
             ends[side] = self.support.outward(end, side, centre)
-        lower, upper = self._never_empty(ends[Side.LOWER], ends[Side.UPPER])
+            holds_anchor = holds_anchor and np.array_equal(ends[side], end)
+        lower = ends[Side.LOWER]
+        upper = ends[Side.UPPER]
+        if not holds_anchor:
+            lower, upper = self._never_empty(lower, upper)
         return Bounds(
             lower=self.support.clip(lower),
             upper=self.support.clip(upper),

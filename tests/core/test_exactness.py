@@ -87,8 +87,9 @@ def test_equals_refits(family, method, score, trouble):
 def test_offsets_and_weights_come_from_new_data(family, method):
     data, new = simulate(family, N, 4), simulate(family, 12, 5)
     arguments, held = PLANS[method]
+    formula = "y ~ x0 + x1 + offset(log(t))"
     fit = cs.conformal(
-        "y ~ x0 + x1 + offset(log(t))", data, family, method=method, weights="w", **arguments
+        formula, data, family, method=method, score="pearson", weights="w", **arguments
     )
     offsets, weights = (np.log(data["t"]), np.log(new["t"])), (data["w"], new["w"])
     y = data["y"].to_numpy()
@@ -145,7 +146,7 @@ def test_gaussian_jackknife_agrees_with_mapie():
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 def test_held_out_intervals_use_the_other_scores(family, method):
     data, (arguments, held) = simulate(family, N, 8), PLANS[method]
-    fit = cs.conformal("y ~ x0 + x1", data, family, method=method, **arguments)
+    fit = cs.conformal("y ~ x0 + x1", data, family, method=method, score="pearson", **arguments)
     x, rows = design(data), np.concatenate(held)
     means, units, scores = oracle.atoms(
         x, data["y"].to_numpy(), x, FAMILIES[family], "pearson", held
@@ -168,7 +169,9 @@ def test_binomial_keeps_labels_under_the_cutoff():
     data, new = simulate("binomial", 200, 9), simulate("binomial", 50, 10)
     mask = np.arange(200) >= 100
     words = data.assign(y=np.where(data["y"], "yes", "no"))
-    fit = cs.conformal("y ~ x0 + x1", words, "binomial", method="split", calibration=mask)
+    fit = cs.conformal(
+        "y ~ x0 + x1", words, "binomial", method="split", score="residual", calibration=mask
+    )
     beta = oracle.coefficients(design(data)[:100], data["y"][:100], FAMILIES["binomial"])
     old, chance = (1 / (1 + np.exp(-design(part) @ beta)) for part in (data[mask], new))
     cutoff = np.sort(np.abs(data["y"][mask] - old))[70]

@@ -91,7 +91,7 @@ def test_robust_distributions():
 @pytest.mark.parametrize("n", [60, 3000])
 def test_weighted_crps_of_counts(n):
     data, new = simulate("poisson", n, 5), simulate("poisson", 8, 6)
-    fit = cs.conformal("y ~ x0", data, "poisson", method="split", seed=1)
+    fit = cs.conformal("y ~ x0", data, "poisson", method="split", score="pearson", seed=1)
     mean = fit.predict(new, 0.5)[["fit"]].to_numpy()
     atoms = (mean + np.sqrt(mean) * fit.scores.to_numpy()).round().clip(0)
     expected = oracle.crps(atoms, new["y"], tilt(data.loc[fit.scores.index]).to_numpy())

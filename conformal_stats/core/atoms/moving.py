@@ -78,7 +78,7 @@ class MovingAtoms(PooledAtoms):
                 found[block] = atoms[:, rank]
             else:
                 remaining = masses[block] - window.mass_below
-                found[block] = _weighted_select(atoms, self.pool.masses[window.picks], remaining)
+                found[block] = weighted_select(atoms, self.pool.masses[window.picks], remaining)
         return found
 
     def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
@@ -193,7 +193,7 @@ class MovingAtoms(PooledAtoms):
         return ordered[is_fresh], repeat
 
 
-def _weighted_select(atoms: Floats, masses: Floats, sought: Floats) -> Floats:
+def weighted_select(atoms: Floats, masses: Floats, sought: Floats) -> Floats:
     """In each row of a matrix, the least atom at which the cumulative mass exceeds `sought`."""
     order = np.argsort(atoms, axis=1)
     cumulative = masses[order].cumsum(axis=1)

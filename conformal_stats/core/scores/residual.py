@@ -1,10 +1,11 @@
 """Scores that are a residual over a unit: the plain one, and Pearson's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from conformal_stats.arrays import Floats
+from conformal_stats.core.families.floor import floor_of_means
 from conformal_stats.core.learners.base import MAIN, Fit, Learner
 from conformal_stats.core.learners.leave_one_out import LeaveOneOut
 from conformal_stats.core.rows import Rows, Sample
@@ -39,6 +40,9 @@ class Residual(Score):
 
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> ResidualModel:
         plain = ResidualModel(fit, self.uses_variance and fit.family.power > 0, self.uses_weights)
+        if plain.uses_variance and fit.family.is_count and self.request.guards:
+            floor = floor_of_means(sample.rows.x.shape[1], len(sample.y))
+            plain = replace(plain, floor=float(floor))
         if key in self.spreads:
             return plain.with_spread(self.spreads[key])
         if not self.request.has("scale") or sample.rows.spread_x is None:
@@ -50,6 +54,8 @@ class Residual(Score):
     def follow(
         self, model: ResidualModel, moves: LeaveOneOut, rows: Rows, y: Floats
     ) -> MovedScores:
+        if model.floor is not None:
+            model = replace(model, floor=float(floor_of_means(rows.x.shape[1], len(y) - 1)))
         return MovedResiduals(model, moves, rows)
 
 

@@ -18,6 +18,8 @@ class ResidualModel(Model):
     uses_variance: bool
     uses_weights: bool
     spread: Spread | None = None
+    # The least mean that a count's variance is taken at.
+    floor: float | None = None
 
     @property
     def has_fixed_unit(self) -> bool:
@@ -26,9 +28,15 @@ class ResidualModel(Model):
     def with_spread(self, spread: Spread | None) -> "ResidualModel":
         return replace(self, spread=spread)
 
+    def floored(self, mean: Floats) -> Floats:
+        return mean if self.floor is None else np.maximum(mean, self.floor)
+
+    def variance(self, mean: Floats, excess: Floats | None = None) -> Floats:
+        return self.fit.family.variance(self.floored(mean), excess)
+
     def unit(self, rows: Rows, mean: Floats, excess: Floats | None = None) -> Floats:
         if self.uses_variance:
-            unit = np.sqrt(self.fit.family.variance(mean, excess))
+            unit = np.sqrt(self.variance(mean, excess))
         else:
             unit = np.broadcast_to(1.0, len(rows))
         if self.uses_weights and rows.weights is not None:

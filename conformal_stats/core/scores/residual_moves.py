@@ -56,7 +56,8 @@ class MovedResiduals(MovedScores):
         """The score at which a move typically changes an atom as much by unit as by mean."""
         family = self.fit.family
         sample = self.held[thinned(len(self.moves), 1000)]
-        pace = sample.unit * np.abs(family.variance_slope(sample.fit)) / family.variance(sample.fit)
+        growth = np.abs(family.variance_slope(sample.fit)) / self.model.variance(sample.fit)
+        pace = sample.unit * growth
         return float(np.clip(2 / (np.median(pace) + 1e-300), 1e-3, 1e3))
 
     def search_pool(self, pool: Pool) -> Pool:
@@ -83,7 +84,7 @@ class ResidualAtoms(DriftingAtoms):
         self.is_linear = self.family.is_least_squares
         self.determinants = (self.eta, self.unit, self.z)
         if self.unit_moves:
-            self.weighting = self.unit / np.sqrt(self.family.variance(mean))
+            self.weighting = self.unit / np.sqrt(moved.model.variance(mean))
         with np.errstate(over="ignore", invalid="ignore"):
             self.reach = self._reach(row_lengths(self.z))
 
@@ -103,8 +104,8 @@ class ResidualAtoms(DriftingAtoms):
         means = family.mean(low), family.mean(high)
         growth = pace * np.maximum(*(np.abs(family.variance_slope(mean)) for mean in means))
         if moved.excess is not None:
-            growth += np.maximum(*means) ** 2 / moved.excess_weight
-        growth /= family.variance(self.centre)
+            growth += moved.model.floored(np.maximum(*means)) ** 2 / moved.excess_weight
+        growth /= moved.model.variance(self.centre)
         # |√(1 + x) − 1| is at most |x|/(1 + √(1 − |x|)).
         growth /= 1 + np.sqrt(np.fmax(1 - growth * moved.longest, 0))
         return np.maximum(pace / self.unit / moved.balance, growth)
@@ -120,7 +121,7 @@ class ResidualAtoms(DriftingAtoms):
     def _units(self, rows: Ints, positions: Ints, means: Floats) -> Floats | float:
         if self.unit_moves:
             excess = None if self.moved.excess is None else self.moved.excess[positions]
-            return np.sqrt(self.family.variance(means, excess)) * self.weighting[rows]
+            return np.sqrt(self.moved.model.variance(means, excess)) * self.weighting[rows]
         # A stride of 0 marks a unit that is 1 in every row.
         return self.unit[rows] if self.unit.strides[0] else 1.0
 
@@ -131,5 +132,6 @@ class ResidualAtoms(DriftingAtoms):
         if not self.unit_moves:
             return moves, of_mean
         growth = self.family.variance_slope(self.centre) / self.family.variance(self.centre)
+        growth *= self.moved.model.floored(self.centre) == self.centre
         of_unit = self.z * (slope * growth / 2)[:, None]
         return np.hstack([moves, moves * self.pool.scores[:, None]]), np.hstack([of_mean, of_unit])
