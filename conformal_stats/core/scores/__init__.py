@@ -3,6 +3,6 @@
 # These learners are chosen by the kind of response, so they register after all others.
 from conformal_stats.core.learners import labels as label_learners
 from conformal_stats.core.learners import trials
-from conformal_stats.core.scores import cqr, quantile, residual
+from conformal_stats.core.scores import auto, cqr, quantile, residual
 
-__all__ = ["cqr", "label_learners", "quantile", "residual", "trials"]
+__all__ = ["auto", "cqr", "label_learners", "quantile", "residual", "trials"]
