@@ -40,18 +40,23 @@ def _order_by_value(rows: Rows, y: Floats) -> Ints:
     order = np.argsort(key)
     if (np.diff(key[order]) > 0).all():
         return order
-    return np.lexsort((_mixture(len(y), vars(rows).values()), key))
+    others = [rows.groups, rows.by_x, rows.spread_x, rows.spread_offset, rows.clusters]
+    return np.lexsort((_mixture(len(y), others), _mixture(len(y), [rows.x]), key))
 
 
 def _mixture(count: int, blocks: Iterable[Floats | None]) -> Floats:
-    """A fixed random mixture of columns, each on its own range."""
+    """A fixed random mixture of columns, each on its own range.
+
+    Later columns weigh more, so that a factor's dummies give the order of its codes.
+    """
     shares = np.random.default_rng(_STREAM)
     total = np.zeros(count)
+    share = 0.0
     for block in blocks:
         if block is None:
             continue
         for column in np.atleast_2d(block.T):
-            share = 1 + shares.random()
+            share += 0.5 + shares.random()
             least = column.min()
             span = column.max() - least
             if span > 0:

@@ -15,7 +15,7 @@ from conformal_stats.model.source import source_of
 N = 120
 FOLDS = np.arange(N) % 3
 PLANS = {
-    "cv+": ({"folds": FOLDS}, [np.flatnonzero(FOLDS == fold) for fold in range(3)]),
+    "cv+": ({"folds": FOLDS}, [np.flatnonzero(fold == FOLDS) for fold in range(3)]),
     "split": ({"calibration": np.arange(N) >= 60}, [np.arange(60, N)]),
 }
 
