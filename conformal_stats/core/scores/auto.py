@@ -1,17 +1,25 @@
 """The score behind `scale="auto"`: another score, with the shape of its errors learned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from conformal_stats.arrays import Floats
+from conformal_stats.core.families.laws import Law
 from conformal_stats.core.learners.base import MAIN, Fit, Learner
 from conformal_stats.core.learners.cross_fitted import CrossFit
-from conformal_stats.core.maps import TwoSided
+from conformal_stats.core.maps import ScoreMap, TwoSided
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.auto_shape import ShapeModel, fit_shape, sample_rows
 from conformal_stats.core.scores.base import SCALES, Model, Score
 from conformal_stats.core.scores.cqr import QuantileRegression
+from conformal_stats.core.scores.quantile_dispersion import common_dispersion
+from conformal_stats.core.scores.quantile_draws import draws_for
+from conformal_stats.core.scores.quantile_model import QuantileModel
 from conformal_stats.core.scores.residual_model import ResidualModel
 from conformal_stats.errors import ConformalError
+
+_LEAST_MEAN = 1e-30
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +38,49 @@ class ShapedResiduals(Model):
             lower_unit=located.unit * shape.lower,
             upper_unit=located.unit * shape.upper,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Reshaped(ScoreMap):
+    """The place of a response in a working `law`, as a normal score that is scored again."""
+
+    law: ScoreMap
+    shape: TwoSided
+
+    @property
+    def is_discrete(self) -> bool:  # type: ignore[override]
+        return self.law.is_discrete
+
+    def response(self, scores: Floats | float) -> Floats:
+        return self.law.response(self.shape.response(scores))
+
+    def threshold(self, y: Floats | float) -> Floats:
+        return self.shape.threshold(self.law.threshold(y))
+
+    def score(self, y: Floats, draws: Floats | None = None) -> Floats:
+        return self.shape.threshold(self.law.score(y, draws))
+
+
+@dataclass(frozen=True, eq=False)
+class ShapedQuantiles(Model):
+    """Scores a response's normal score in the working law as `ShapedResiduals` scores an error.
+
+    If the law is right, normal scores have one shape everywhere, and there is nothing to learn.
+    """
+
+    plain: QuantileModel
+    shape: ShapeModel
+
+    def locate(self, rows: Rows) -> Reshaped:
+        law = self.plain.locate(rows)
+        shape = self.shape.at(rows.x, _log_mean(law))
+        return Reshaped(
+            law.fit, law, TwoSided(shape.centre, shape.centre, shape.lower, shape.upper)
+        )
+
+
+def _log_mean(law: Law) -> Floats:
+    return np.log(np.maximum(law.mean, _LEAST_MEAN))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +116,27 @@ class Auto(Score):
         rows = sample.rows.take(picks)
         mean = fit.held_out_means[picks] if isinstance(fit, CrossFit) else fit.mean(rows)
         y = sample.y[picks]
-        assert isinstance(plain, ResidualModel)
-        errors = (y - mean) / plain.unit(rows, mean)
-        return ShapedResiduals(fit, plain, fit_shape(rows.x, mean, errors))
+        if isinstance(plain, ResidualModel):
+            errors = (y - mean) / plain.unit(rows, mean)
+            return ShapedResiduals(fit, plain, fit_shape(rows.x, mean, errors))
+
+        assert isinstance(plain, QuantileModel)
+        law = plain.locate(rows).moved_to(mean)
+        if isinstance(fit, CrossFit):
+            dispersion = common_dispersion(law.moments(y))
+            plain = replace(plain, dispersion=dispersion)
+            law = replace(law, dispersion=dispersion)
+        # The draws that score the calibration rows must not also shape their model.
+        errors = law.score(y, draws_for(rows, y, self.request.seed + 1))
+        return ShapedQuantiles(fit, plain, fit_shape(rows.x, _log_mean(law), errors))
 
 
 def sharpened(score: Score) -> Auto:
+    if score.request.family.has_labels:
+        raise ConformalError(
+            'scale="auto" is for numbers: the spread of a label follows from its probabilities. '
+            "To sharpen those, add terms or use a `learner`."
+        )
     if isinstance(score, QuantileRegression):
         raise ConformalError(
             'scale="auto" does not combine with score="cqr", which learns its own quantiles. '

@@ -77,6 +77,54 @@ def test_it_is_sharper_than_the_plain_score_and_covers_where_errors_are_large(ar
     assert auto.evaluate(new[new["z"] > 0.6], level=0.9)["coverage"].item() > 0.83
 
 
+def draw_counts(rows, seed):
+    """Counts whose mean is curved in x, and whose dispersion follows z."""
+    rng = np.random.default_rng(seed)
+    x, z = rng.uniform(-1, 1, (2, rows))
+    shape = np.exp(2 - 2.5 * z)
+    counts = rng.poisson(np.exp(2 + x + x**2) * rng.gamma(shape, 1 / shape))
+    return pd.DataFrame({"x": x, "z": z, "y": counts, "n": counts.max()})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"family": "poisson"},
+        {"family": "tweedie"},
+        {"family": "poisson", "learner": KNeighborsRegressor(5)},
+    ],
+    ids=str,
+)
+def test_it_sharpens_a_working_law(arguments):
+    new = draw_counts(1000, seed=2)
+    plain = cs.conformal("y ~ x + z", draw_counts(800, 1), method="split", seed=1, **arguments)
+    auto = plain.update(scale="auto")
+    found = auto.predict(new, level=0.9)
+    is_covered = new["y"].between(found["lower"], found["upper"])
+    assert is_covered.mean() > 0.87
+    assert is_covered[new["z"] > 0.5].mean() > 0.83
+    scores = [fit.evaluate(new[:300], level=0.9)["interval_score"].item() for fit in (auto, plain)]
+    assert scores[0] < 0.9 * scores[1]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"family": "poisson"}, {"family": "binomial", "trials": "n"}]
+)
+def test_a_set_of_counts_holds_just_the_values_with_a_large_pvalue(arguments):
+    data = draw_counts(150, seed=3)
+    fit = cs.conformal("y ~ x + z", data, scale="auto", folds=3, seed=1, **arguments)
+    sets = fit.predict(data[:40], level=0.8)
+    distribution = fit.distribution(data[:40])
+    for end, step in (("lower", -1), ("upper", 1)):
+        assert (distribution.pv(sets[end]) > 0.2).all()
+        assert (distribution.pv(sets[end] + step) <= 0.2).all()
+
+
+def test_labels_are_refused():
+    with pytest.raises(cs.ConformalError, match="for numbers"):
+        cs.conformal("I(y > 2) ~ x", draw(50, seed=9), "binomial", scale="auto")
+
+
 def test_split_reaches_its_level_on_few_rows():
     new = draw(200, seed=0)
     coverages = []
