@@ -30,6 +30,7 @@ from conformal_stats.core.learners.series import (
 TOLERANCE = 4e-7
 SMALL_DATA_TOLERANCE = 1e-11
 SMALL_DATA = 300
+_LOOSEST_TOLERANCE = 1e-4
 _MOST_ITERATIONS = 40
 # Steps that shrink more slowly than this are not converging.
 _SLOWEST_RATE = 0.8
@@ -74,8 +75,11 @@ class Deletions:
         self.ranks_lost = ranks_lost
         self.moves = np.zeros((len(groups), equations.size))
         is_small = len(equations.eta) <= SMALL_DATA or len(groups) <= _FEW_GROUPS
-        self.tolerance = SMALL_DATA_TOLERANCE if is_small else TOLERANCE
+        wanted = SMALL_DATA_TOLERANCE if is_small else TOLERANCE
         self._first_total = equations.total_at_rest()
+        # Under separation, rounding leaves the full fit itself less sure than that.
+        rounding = equations.reach * lengths(self._first_total[:, : equations.rank])[0]
+        self.tolerance = max(wanted, min(10 * rounding, _LOOSEST_TOLERANCE))
         # The slowest rate at which each group's steps have shrunk.
         self._rates = np.zeros(len(groups))
 

@@ -84,9 +84,14 @@ class Likelihood:
 
     def gram(self, weights: Floats) -> Floats:
         """Σ weight · z zᵀ."""
-        if self.sparse is None:
+        if self.sparse is not None:
+            return self.sparse.gram(weights)
+        # Under separation, most rows have far less weight than the nudge gives any direction.
+        sizes = np.abs(weights)
+        is_negligible = sizes < NUDGE**2 * sizes.max(initial=0)
+        if is_negligible.sum() < len(weights) / 4:
             return weighted_gram(self.rows.x, weights)
-        return self.sparse.gram(weights)
+        return weighted_gram(self.rows.x[~is_negligible], weights[~is_negligible])
 
     def factor(self, eta: Floats) -> tuple[Floats, Floats]:
         """The Cholesky factor of an information matrix, and the curvatures that made it.
@@ -156,7 +161,8 @@ def newton(problem: Likelihood, start: Floats, tolerance: float = 1e-9) -> tuple
                 length = line.search(largest_change)
         coordinates = coordinates + length * step
         # Small steps that have stopped shrinking are at the limit of the arithmetic.
-        if size < tolerance or 0.9 * previous_size < size < _ROUNDING:
+        has_stalled = length <= 1 and 0.9 * previous_size < size < _ROUNDING
+        if size < tolerance or has_stalled:
             return coordinates, True
         if length == 0:
             break
@@ -246,12 +252,21 @@ def _alternate(problem: Likelihood, start: Floats, dispersion: float) -> Solutio
     """Take turns at the coordinates and the dispersion."""
     family = problem.family
     coordinates = start
+    previous_change = np.inf
     for _ in range(_MOST_STEPS):
         held = replace(problem, family=family.held_at(dispersion))
         coordinates, converged = newton(held, coordinates)
-        before = dispersion
         mean = family.mean(problem.eta(coordinates))
-        dispersion = problem.dispersion_score.maximise(mean, near=before)
-        if abs(dispersion - before) <= 1e-10 * (dispersion + 1 / problem.y.max(initial=1)):
-            return Solution(coordinates, dispersion, converged)
+        best = problem.dispersion_score.maximise(mean, near=dispersion)
+        change = best - dispersion
+        if abs(change) <= 1e-10 * (best + 1 / problem.y.max(initial=1)):
+            return Solution(coordinates, best, converged)
+        # Where the changes shrink geometrically, jump to their sum, as Aitken did.
+        rate = change / previous_change
+        if 0 < rate < 0.9 and abs(change) < 0.05 * best:
+            dispersion += change / (1 - rate)
+            previous_change = np.inf
+        else:
+            dispersion = best
+            previous_change = change
     return Solution(coordinates, dispersion, converged=False)

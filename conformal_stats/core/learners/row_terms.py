@@ -1,11 +1,12 @@
 """Each row's term of a GLM's log likelihood, and its derivatives in the linear predictor η.
 
-Any family has them through its mean and variance. Logistic and log-linear models have forms of
-their own, which are faster and keep their digits where a mean runs to the edge of its range.
+Any family has them through its mean and variance. The usual models of labels and counts have
+forms of their own, which keep their digits where a mean runs to the edge of its range.
 """
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from conformal_stats.core.families.family import Family
 # optimum, also under separation or with a group of zeros, and no other fit notices.
 NUDGE = 1e-11
 _LARGEST_LOG = 200.0
+_DIFFERENCE = 1e-4
 _ALL = slice(None)
 
 
@@ -41,9 +43,10 @@ class RowTerms(ABC):
     def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
         """The first derivatives."""
 
-    @abstractmethod
     def curvatures(self, eta: Floats) -> Floats:
         """Minus the second derivatives: the observed information."""
+        step = _DIFFERENCE * eta_scale(self.family, eta)
+        return (self.gradients(eta - step) - self.gradients(eta + step)) / (2 * step)
 
     def expected_curvatures(self, eta: Floats) -> Floats:
         """The Fisher information."""
@@ -56,7 +59,9 @@ class RowTerms(ABC):
 def row_terms(family: Family, y: Floats) -> RowTerms:
     """The best form of the terms for this family and link."""
     if family.is_canonical and family.link == "Logit":
-        return _Logistic(family, y, failures=np.clip(1 - y, NUDGE, 1 - NUDGE))
+        return _Logistic(family, y, failures=_nudged_complement(y))
+    if family.discrete and family.highest == 1 and family.link in _TAILS:
+        return _Binary(family, y)
     if family.discrete and family.link == "Log" and family.power == 1:
         if family.excess == 0:
             return _LogLinear(family, y)
@@ -90,11 +95,11 @@ class _AnyLink(RowTerms):
 
     def curvatures(self, eta: Floats) -> Floats:
         family = self.family
-        step = 1e-4 * eta_scale(family, eta)
-        curvatures = (self.gradients(eta - step) - self.gradients(eta + step)) / (2 * step)
+        curvatures = super().curvatures(eta)
         if family.highest == np.inf:
             return curvatures
         # Under some links, the difference can step out of the support.
+        step = _DIFFERENCE * eta_scale(family, eta)
         highest = np.maximum(family.mean(eta - step), family.mean(eta + step))
         return np.where(highest >= family.highest, self.expected_curvatures(eta), curvatures)
 
@@ -158,6 +163,80 @@ class _Logistic(RowTerms):
     def curvatures(self, eta: Floats) -> Floats:
         odds = self._odds(eta)
         return (self.response + self.failures) * odds / (1 + odds) ** 2
+
+
+class _Binary(RowTerms):
+    """Successes and failures, whose chances are the two tails of a distribution function."""
+
+    def __init__(self, family: Family, y: Floats) -> None:
+        super().__init__(family, y)
+        self.failures = _nudged_complement(y)
+        self.success_tail, self.failure_tail = _TAILS[family.link]
+
+    def deviances(self, eta: Floats) -> Floats:
+        of_successes = np.log(self.response) - self.success_tail.log_chance(eta)
+        of_failures = np.log(self.failures) - self.failure_tail.log_chance(-eta)
+        return 2 * (self.response * of_successes + self.failures * of_failures)
+
+    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+        of_successes = self.response[picks] * self.success_tail.log_slope(eta)
+        return of_successes - self.failures[picks] * self.failure_tail.log_slope(-eta)
+
+    def expected_curvatures(self, eta: Floats) -> Floats:
+        return self.success_tail.log_slope(eta) * self.failure_tail.log_slope(-eta)
+
+
+class _NormalTail:
+    """The log of the normal distribution function, and its derivative."""
+
+    def log_chance(self, eta: Floats) -> Floats:
+        from scipy.special import log_ndtr
+
+        return log_ndtr(eta)
+
+    def log_slope(self, eta: Floats) -> Floats:
+        from scipy.special import erfcx
+
+        return np.sqrt(2 / np.pi) / erfcx(-eta / np.sqrt(2))
+
+
+class _GumbelTail:
+    """The same for exp(−exp(−η))."""
+
+    def log_chance(self, eta: Floats) -> Floats:
+        return -_bounded_exp(-eta)
+
+    def log_slope(self, eta: Floats) -> Floats:
+        return _bounded_exp(-eta)
+
+
+class _GompertzTail:
+    """The same for 1 − exp(−exp(η))."""
+
+    def log_chance(self, eta: Floats) -> Floats:
+        from scipy.special import exprel
+
+        rate = _bounded_exp(eta)
+        with np.errstate(divide="ignore"):
+            return np.where(eta < 0, eta + np.log(exprel(-rate)), np.log1p(-np.exp(-rate)))
+
+    def log_slope(self, eta: Floats) -> Floats:
+        from scipy.special import exprel
+
+        return 1 / exprel(_bounded_exp(eta))
+
+
+# By link, the chance of success as a function of η, and that of failure as one of −η.
+_TAILS: dict[str, tuple[Any, Any]] = {
+    "Probit": (_NormalTail(), _NormalTail()),
+    "CLogLog": (_GompertzTail(), _GumbelTail()),
+    "LogLog": (_GumbelTail(), _GompertzTail()),
+}
+
+
+def _nudged_complement(y: Floats) -> Floats:
+    """1 − y, nudged after the subtraction so that the nudge keeps its digits."""
+    return np.clip(1 - y, NUDGE, 1 - NUDGE)
 
 
 def _bounded_exp(eta: Floats) -> Floats:

@@ -1,0 +1,48 @@
+"""Each form of a row's likelihood agrees with statsmodels, and holds up at the edge."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+
+import conformal_stats as cs
+from conformal_stats.core.learners.linear import fit_linear
+from conformal_stats.core.learners.row_terms import row_terms
+from conformal_stats.core.rows import Rows
+
+links = sm.families.links
+BINARY = [
+    sm.families.Binomial(link())
+    for link in (links.Logit, links.Probit, links.CLogLog, links.LogLog)
+]
+COUNTS = [sm.families.Poisson(), sm.families.NegativeBinomial(alpha=0.4)]
+
+
+def ours(peer):
+    data = {"y": [0, 1, 1, 0]}
+    return cs.conformal("y ~ 1", data, peer, score="residual")._fitted.call.family
+
+
+@pytest.mark.parametrize("peer", BINARY + COUNTS)
+def test_terms_equal_those_of_statsmodels(peer):
+    eta = np.linspace(-2, 2, 12)
+    y = np.resize([0, 1, 0.25] if peer in BINARY else [0.0, 1, 7], 12)
+    terms = row_terms(ours(peer), y)
+    mean = peer.fitted(eta)
+    assert_allclose(terms.deviances(eta), peer.resid_dev(y, mean) ** 2, atol=1e-8)
+    assert_allclose(terms.expected_curvatures(eta), peer.weights(mean))
+    step = 1e-5
+    fall = terms.deviances(eta - step) - terms.deviances(eta + step)
+    assert_allclose(terms.gradients(eta), fall / (4 * step), atol=1e-7)
+    fall = terms.gradients(eta - step) - terms.gradients(eta + step)
+    assert_allclose(terms.curvatures(eta), fall / (2 * step), atol=1e-7)
+
+
+@pytest.mark.parametrize("peer", BINARY)
+def test_separated_labels_converge(peer):
+    x = np.column_stack([np.ones(80), np.random.default_rng(1).normal(size=(80, 2))])
+    y = (x[:, 1] > x[:, 2]).astype(float)
+    fit = fit_linear(Rows(x), y, ours(peer))
+    assert fit.converged
+    assert fit.rows_at_edge > 70
+    assert_allclose(fit.mean(Rows(x)), y, atol=1e-5)
