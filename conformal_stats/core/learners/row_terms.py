@@ -59,7 +59,8 @@ class RowTerms(ABC):
 def row_terms(family: Family, y: Floats) -> RowTerms:
     """The best form of the terms for this family and link."""
     if family.is_canonical and family.link == "Logit":
-        return _Logistic(family, y, failures=_nudged_complement(y))
+        # Nudged after the subtraction, so that the nudge keeps its digits.
+        return _Logistic(family, y, failures=np.clip(1 - y, NUDGE, 1 - NUDGE))
     if family.discrete and family.highest == 1 and family.link in _TAILS:
         return _Binary(family, y)
     if family.discrete and family.link == "Log" and family.power == 1:
@@ -166,21 +167,30 @@ class _Logistic(RowTerms):
 
 
 class _Binary(RowTerms):
-    """Successes and failures, whose chances are the two tails of a distribution function."""
+    """Successes and failures, whose chances are the two tails of a distribution function.
+
+    In tails this light, a nudged response would pull hard on a far-out row. The nudge is instead
+    the cost that it has under the logit link, which grows only as |η|.
+    """
 
     def __init__(self, family: Family, y: Floats) -> None:
         super().__init__(family, y)
-        self.failures = _nudged_complement(y)
+        self.successes = y
+        self.failures = 1 - y
         self.success_tail, self.failure_tail = _TAILS[family.link]
 
     def deviances(self, eta: Floats) -> Floats:
-        of_successes = np.log(self.response) - self.success_tail.log_chance(eta)
-        of_failures = np.log(self.failures) - self.failure_tail.log_chance(-eta)
-        return 2 * (self.response * of_successes + self.failures * of_failures)
+        from scipy.special import entr
+
+        losses = NUDGE * np.logaddexp(eta, -eta) - entr(self.successes) - entr(self.failures)
+        losses -= self.successes * self.success_tail.log_chance(eta)
+        losses -= self.failures * self.failure_tail.log_chance(-eta)
+        return 2 * losses
 
     def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
-        of_successes = self.response[picks] * self.success_tail.log_slope(eta)
-        return of_successes - self.failures[picks] * self.failure_tail.log_slope(-eta)
+        gradients = self.successes[picks] * self.success_tail.log_slope(eta)
+        gradients -= self.failures[picks] * self.failure_tail.log_slope(-eta)
+        return gradients - NUDGE * np.tanh(eta)
 
     def expected_curvatures(self, eta: Floats) -> Floats:
         return self.success_tail.log_slope(eta) * self.failure_tail.log_slope(-eta)
@@ -232,11 +242,6 @@ _TAILS: dict[str, tuple[Any, Any]] = {
     "CLogLog": (_GompertzTail(), _GumbelTail()),
     "LogLog": (_GumbelTail(), _GompertzTail()),
 }
-
-
-def _nudged_complement(y: Floats) -> Floats:
-    """1 − y, nudged after the subtraction so that the nudge keeps its digits."""
-    return np.clip(1 - y, NUDGE, 1 - NUDGE)
 
 
 def _bounded_exp(eta: Floats) -> Floats:

@@ -5,7 +5,7 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
-import conformal_stats as cs
+from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.core.learners.linear import fit_linear
 from conformal_stats.core.learners.row_terms import row_terms
 from conformal_stats.core.rows import Rows
@@ -18,16 +18,11 @@ BINARY = [
 COUNTS = [sm.families.Poisson(), sm.families.NegativeBinomial(alpha=0.4)]
 
 
-def ours(peer):
-    data = {"y": [0, 1, 1, 0]}
-    return cs.conformal("y ~ 1", data, peer, score="residual")._fitted.call.family
-
-
 @pytest.mark.parametrize("peer", BINARY + COUNTS)
 def test_terms_equal_those_of_statsmodels(peer):
     eta = np.linspace(-2, 2, 12)
     y = np.resize([0, 1, 0.25] if peer in BINARY else [0.0, 1, 7], 12)
-    terms = row_terms(ours(peer), y)
+    terms = row_terms(resolve_family(peer), y)
     mean = peer.fitted(eta)
     assert_allclose(terms.deviances(eta), peer.resid_dev(y, mean) ** 2, atol=1e-8)
     assert_allclose(terms.expected_curvatures(eta), peer.weights(mean))
@@ -42,7 +37,18 @@ def test_terms_equal_those_of_statsmodels(peer):
 def test_separated_labels_converge(peer):
     x = np.column_stack([np.ones(80), np.random.default_rng(1).normal(size=(80, 2))])
     y = (x[:, 1] > x[:, 2]).astype(float)
-    fit = fit_linear(Rows(x), y, ours(peer))
+    fit = fit_linear(Rows(x), y, resolve_family(peer))
     assert fit.converged
     assert fit.rows_at_edge > 70
     assert_allclose(fit.mean(Rows(x)), y, atol=1e-5)
+
+
+@pytest.mark.parametrize("peer", BINARY)
+def test_a_far_out_row_that_is_predicted_right_changes_nothing(peer):
+    rng = np.random.default_rng(2)
+    x = np.column_stack([np.ones(200), rng.normal(size=200)])
+    y = (x[:, 1] > rng.normal(size=200)).astype(float)
+    family = resolve_family(peer)
+    plain = fit_linear(Rows(x), y, family)
+    extended = fit_linear(Rows(np.vstack([x, [1, 80], [1, -80]])), np.append(y, [1, 0]), family)
+    assert_allclose(extended.eta(Rows(x)), plain.eta(Rows(x)), atol=1e-8)
