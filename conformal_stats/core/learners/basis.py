@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.blocks import blocks
 
 # R's tolerance, applied to a centred column so that a change of origin changes nothing.
@@ -85,7 +85,7 @@ def sparse_design(basis: Basis, x: Floats) -> SparseDesign | None:
     """The sparse form of a whitened design, if it is large, mostly zeros and well conditioned."""
     if basis.rank < _FEW_COLUMNS or len(x) < _FEW_ROWS:
         return None
-    is_nonzero = x[:: len(x) // 1000 + 1] != 0
+    is_nonzero = x[thinned(len(x), 1000)] != 0
     condition = np.linalg.norm(basis.transform * basis.spread[:, None])
     if is_nonzero.mean() > _SPARSE_SHARE or condition > _SPARSE_CONDITION:
         return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Mask, Picks
+from conformal_stats.arrays import EVERY_ROW, Floats, Mask, Picks
 from conformal_stats.blocks import blocks
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.basis import SparseDesign
@@ -67,7 +67,7 @@ class Likelihood:
         """The size of a change in η that is large: 1, unless η has the response's units."""
         return eta_scale(self.family, eta)
 
-    def pull(self, eta: Floats, picks: Picks = slice(None)) -> Floats:
+    def pull(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
         """Each row's derivative of the log likelihood in η."""
         gradients = self._terms.gradients(eta, picks)
         if self.rows.weights is not None:
@@ -198,7 +198,7 @@ class _Line:
         acceptable = loss + 1e-9 * abs(loss)
         length = 1.0
         if self.loss(length) > acceptable:
-            length = self._last_rise(_SMALL_CHANGE / max(largest_change, 1.0) / 10)
+            length = self._last_rise(shortest=0.01 / max(largest_change, 1.0))
         elif largest_change > 0.5:
             while length < _LONGEST_STEP and self.is_rising(2 * length):
                 length *= 2

@@ -10,10 +10,11 @@ from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.estimators import predict_mean, train
 from conformal_stats.core.learners.likelihood import Likelihood, newton
-from conformal_stats.core.rows import Rows
+from conformal_stats.core.rows import Rows, take
 
 # A standard normal prior on each whitened slope. It keeps a small sample from separating.
 PENALTY = 1.0
+_LARGEST_LOG_ODDS = 300.0
 
 
 class OddsLearner:
@@ -30,34 +31,50 @@ class OddsLearner:
         seed: int = 0,
         trained: dict[int, Any] | None = None,
     ) -> None:
-        self.x, self.labels, self.classifier, self.seed = x, labels, classifier, seed
+        self.x = x
+        self.labels = labels
+        self.classifier = classifier
+        self.seed = seed
         self.trained = {} if trained is None else trained
 
     def fit(self, key: int, chosen: Mask) -> Callable[[Floats], Floats]:
-        rows, labels = Rows(self.x).take(chosen), self.labels[chosen]
+        """Learn from the `chosen` rows, and return the odds as a function of a design."""
+        x = take(self.x, np.flatnonzero(chosen))
+        labels = self.labels[chosen]
         if self.classifier is None:
-            return _logistic(rows.x, labels)
+            return _logistic_odds(x, labels)
         if key not in self.trained:
-            self.trained[key] = train(self.classifier, rows.x, labels.astype(int), None, self.seed)
+            self.trained[key] = train(
+                self.classifier, x, labels.astype(int), weights=None, seed=self.seed
+            )
         classifier = self.trained[key]
 
         def odds(new: Floats) -> Floats:
-            chance = predict_mean(classifier, new, binary=True) if len(new) else np.empty(0)
+            if len(new) == 0:
+                return np.empty(0)
+            chance = predict_mean(classifier, new, binary=True)
             return chance / np.maximum(1 - chance, 1e-100)
 
         return odds
 
 
-def _with_intercept(x: Floats) -> Floats:
-    return np.column_stack([np.ones(len(x)), x])
+def _logistic_odds(x: Floats, labels: Mask) -> Callable[[Floats], Floats]:
+    """The odds by logistic regression, with a free intercept and a ridge penalty on the rest."""
+    has_intercept = x.shape[1] > 0 and (x[:, 0] == 1).all()
 
+    def with_intercept(design: Floats) -> Floats:
+        return design if has_intercept else np.column_stack([np.ones(len(design)), design])
 
-def _logistic(x: Floats, labels: Mask) -> Callable[[Floats], Floats]:
-    prepare = np.asarray if x.shape[1] and (x[:, 0] == 1).all() else _with_intercept
-    x = prepare(x)
+    x = with_intercept(x)
     basis = find_basis(x)
     ridge = np.append(0.0, np.full(basis.rank - 1, PENALTY))
     problem = Likelihood(Rows(basis.whiten(x)), labels.astype(float), FAMILIES["binomial"], ridge)
-    start = basis.project(x, np.full(len(x), np.log(labels.sum() / (~labels).sum())))
-    coordinates = newton(problem, start, tolerance=1e-5)[0]
-    return lambda new: np.exp(np.clip(basis.combine(prepare(new), coordinates), -300, 300))
+    overall_log_odds = np.log(labels.sum() / (~labels).sum())
+    start = basis.project(x, np.full(len(x), overall_log_odds))
+    coordinates, _ = newton(problem, start, tolerance=1e-5)
+
+    def odds(new: Floats) -> Floats:
+        log_odds = basis.combine(with_intercept(new), coordinates)
+        return np.exp(np.clip(log_odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
+
+    return odds

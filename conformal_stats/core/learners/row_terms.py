@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Picks
+from conformal_stats.arrays import EVERY_ROW, Floats, Picks
 from conformal_stats.core.families.family import Family
 
 # Responses at the edge of the support move in by this much. Every fit then has a finite
@@ -18,7 +18,6 @@ from conformal_stats.core.families.family import Family
 NUDGE = 1e-11
 _LARGEST_LOG = 200.0
 _DIFFERENCE = 1e-4
-_ALL = slice(None)
 
 
 def eta_scale(family: Family, eta: Floats) -> Floats | float:
@@ -40,7 +39,7 @@ class RowTerms(ABC):
         """Twice each row's shortfall from a perfect fit; infinite if a mean is impossible."""
 
     @abstractmethod
-    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+    def gradients(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
         """The first derivatives."""
 
     def curvatures(self, eta: Floats) -> Floats:
@@ -86,7 +85,7 @@ class _AnyLink(RowTerms):
             deviances[eta <= 0] = np.inf
         return deviances
 
-    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+    def gradients(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
         family = self.family
         mean = family.mean(eta)
         gradients = self.response[picks] - mean
@@ -116,7 +115,7 @@ class _LogLinear(RowTerms):
         log_ratio = eta - self._log_response
         return 2 * self.response * (np.expm1(np.minimum(log_ratio, 2 * _LARGEST_LOG)) - log_ratio)
 
-    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+    def gradients(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
         mean = _bounded_exp(eta)
         return np.subtract(self.response[picks], mean, out=mean)
 
@@ -153,7 +152,7 @@ class _Logistic(RowTerms):
     def deviances(self, eta: Floats) -> Floats:
         return 2 * (self._losses(eta + np.log(self.odds_factor)) - self._least_losses)
 
-    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+    def gradients(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
         odds = self._odds(eta)
         gradients = self.failures[picks] * odds
         np.subtract(self.response[picks], gradients, out=gradients)
@@ -187,7 +186,7 @@ class _Binary(RowTerms):
         losses -= self.failures * self.failure_tail.log_chance(-eta)
         return 2 * losses
 
-    def gradients(self, eta: Floats, picks: Picks = _ALL) -> Floats:
+    def gradients(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
         gradients = self.successes[picks] * self.success_tail.log_slope(eta)
         gradients -= self.failures[picks] * self.failure_tail.log_slope(-eta)
         return gradients - NUDGE * np.tanh(eta)

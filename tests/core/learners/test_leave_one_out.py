@@ -97,7 +97,7 @@ def negative_binomial_fit(x, y, rounds=10):
 )
 def test_dispersion_is_learned_without_the_row(source, n):
     data = simulate(source, n, 2, p=4)
-    fit = cs.conformal(FORMULA, data, "negative_binomial")
+    fit = cs.conformal(FORMULA, data, "negative_binomial", score="pearson")
     x, y = design(data, NAMES), data["y"].to_numpy(float)
     assert_allclose(fit.params, negative_binomial_fit(x, y)[0], atol=1e-7)
     for row in hardest_rows(fit)[::2]:
@@ -145,10 +145,8 @@ def test_a_group_of_zeros_leaves_the_other_rows_exact():
     data = simulate("poisson", 900, 5)
     data.loc[:99, ["g", "y"]] = "c", 0
     with warnings.catch_warnings(action="ignore", category=cs.ConformalWarning):
-        fit = cs.conformal("y ~ x0 + g", data, "poisson")
-    assert_allclose(
-        fit.scores[100:], cs.conformal("y ~ x0 + g", data[100:], "poisson").scores, 0, 1e-5
-    )
+        fit = cs.conformal("y ~ x0 + g", data, "poisson", score="pearson")
+    assert_allclose(fit.scores[100:], fit.update(data=data[100:]).scores, 0, 1e-5)
 
 
 def separated(n):
