@@ -95,16 +95,18 @@ def draw_counts(rows, seed):
     ],
     ids=str,
 )
-def test_it_sharpens_a_working_law(arguments):
-    new = draw_counts(1000, seed=2)
-    plain = cs.conformal("y ~ x + z", draw_counts(800, 1), method="split", seed=1, **arguments)
-    auto = plain.update(scale="auto")
-    found = auto.predict(new, level=0.9)
-    is_covered = new["y"].between(found["lower"], found["upper"])
-    assert is_covered.mean() > 0.87
-    assert is_covered[new["z"] > 0.5].mean() > 0.83
-    scores = [fit.evaluate(new[:300], level=0.9)["interval_score"].item() for fit in (auto, plain)]
-    assert scores[0] < 0.9 * scores[1]
+def test_a_working_law_comes_to_cover_where_counts_are_most_dispersed(arguments):
+    records = {None: [], "auto": []}
+    for seed in range(1, 6):
+        data = draw_counts(800, seed)
+        new = draw_counts(600, seed=10 + seed).query("z > 0.5")
+        for scale, record in records.items():
+            fit = cs.conformal("y ~ x + z", data, method="split", scale=scale, seed=1, **arguments)
+            record.append(fit.evaluate(new, level=0.9))
+    plain, auto = (pd.concat(record).mean() for record in records.values())
+    assert plain["coverage"] < 0.85
+    assert auto["coverage"] > 0.87
+    assert auto["interval_score"] < 0.9 * plain["interval_score"]
 
 
 @pytest.mark.parametrize(
