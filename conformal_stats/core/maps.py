@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints
+from conformal_stats.core.rows import take
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +20,15 @@ class PerRow:
     """
 
     def __getitem__(self, index: Any) -> Self:
-        return self.changed(lambda array: array[index])
+        return self if index is EVERY_ROW else self.changed(lambda array: array[index])
+
+    def rows(self, picks: Ints) -> Self:
+        """Pick along the first axis, which is faster than indexing."""
+        return self.changed(lambda array: _taken(array, picks, axis=0))
 
     def columns(self, picks: Ints) -> Self:
-        """Pick along the second axis, which is faster than indexing."""
-        return self.changed(lambda array: array.take(picks, axis=1))
+        """Pick along the second axis."""
+        return self.changed(lambda array: _taken(array, picks, axis=1))
 
     def changed(self, change: Callable[[Floats], Floats]) -> Self:
         """The same record with each array changed."""
@@ -43,13 +49,31 @@ class PerRow:
                 yield value
 
     def _values(self) -> list[Any]:
-        return [getattr(self, field.name) for field in fields(self)]
+        return [getattr(self, name) for name in _field_names(type(self))]  # type: ignore[arg-type]
 
     @classmethod
     def joined(cls, records: Sequence[Self], lengths: Sequence[int], join: Callable) -> Self:
         """Make one record of several, by calling `join` on each field's arrays."""
         columns = ([getattr(record, field.name) for record in records] for field in fields(cls))
         return cls(*(_joined(values, lengths, join) for values in columns))
+
+
+@cache
+def _field_names(kind: type) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def _is_constant(array: Floats) -> bool:
+    """Whether it is one value, broadcast. Such an array is kept so, which spares its copies."""
+    return array.size > 0 and not any(array.strides)
+
+
+def _taken(array: Floats, picks: Ints, axis: int) -> Floats:
+    if _is_constant(array):
+        shape = list(array.shape)
+        shape[axis] = len(picks)
+        return np.broadcast_to(array.flat[0], shape)
+    return take(array, picks) if axis == 0 else array.take(picks, axis=1)
 
 
 def _joined(values: list[Any], lengths: Sequence[int], join: Callable) -> Any:
@@ -113,11 +137,17 @@ class LocationScale(ScoreMap):
     unit: Floats
 
     def response(self, scores: Floats | float) -> Floats:
+        if self._has_unit_1:
+            return self.fit + scores
         return self.fit + self.unit * scores
 
     def threshold(self, y: Floats | float) -> Floats:
         with np.errstate(over="ignore"):
-            return (y - self.fit) / self.unit
+            return y - self.fit if self._has_unit_1 else (y - self.fit) / self.unit
+
+    @property
+    def _has_unit_1(self) -> bool:
+        return _is_constant(self.unit) and self.unit.flat[0] == 1
 
     @property
     def pieces(self) -> list[Piece]:
@@ -162,6 +192,10 @@ def side_by_side(maps: Sequence[ScoreMap]) -> ScoreMap:
     """The maps of several models at the same rows, with a column for each model."""
 
     def as_columns(arrays: list[Floats]) -> Floats:
-        return np.ascontiguousarray(np.moveaxis(np.array(arrays), 0, 1))
+        first = arrays[0]
+        if all(_is_constant(each) and each.flat[0] == first.flat[0] for each in arrays):
+            return np.broadcast_to(first.flat[0], (len(first), len(arrays), *first.shape[1:]))
+        # Each column stays in one piece, so that sums over the models run along long vectors.
+        return np.moveaxis(np.array(arrays), 0, 1)
 
     return maps[0].joined(maps, [len(each.fit) for each in maps], as_columns)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask, Picks
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Mask, Picks
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,8 @@ class Rows:
         return len(self.x)
 
     def take(self, picks: Picks) -> "Rows":
+        if picks is EVERY_ROW:
+            return self
         if isinstance(picks, np.ndarray) and picks.dtype == bool:
             picks = np.flatnonzero(picks)
         parts = vars(self).items()

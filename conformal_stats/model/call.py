@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -59,7 +60,7 @@ class Call:
     guards: bool = True
     inference: Mapping[str, Any] | None = None
 
-    @property
+    @cached_property
     def given(self) -> dict[str, Any]:
         """The optional arguments that were given, but for the seed."""
         values = {name: getattr(self, name) for name in OPTIONS if name != "seed"}
@@ -67,7 +68,7 @@ class Call:
             del values["n_jobs"]
         return {name: value for name, value in values.items() if value is not None}
 
-    @property
+    @cached_property
     def side_formulas(self) -> dict[str, str]:
         """The arguments that were given as one-sided formulas."""
         given = self.given

@@ -1,7 +1,7 @@
 """A user's rows, with their labels, as the core's arrays."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,12 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.rows import Rows, take
 from conformal_stats.storage.packing import pack_frame, unpack_frame
+
+
+@lru_cache(maxsize=64)
+def _header(*names: str) -> pd.Index:
+    """Making an index of text takes longer than predicting a row."""
+    return pd.Index(names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +53,9 @@ class Cases:
         if any(values.dtype != float for values in full.values()):
             return pd.DataFrame(full, index)
         # One block of floats is built many times faster than a column at a time.
-        return pd.DataFrame(np.array(list(full.values())).T, index, list(full), copy=False)
+        return pd.DataFrame(
+            np.array(list(full.values())).T, index, _header(*full).view(), copy=False
+        )
 
     def _among_complete(self, index: pd.Index, complete: Mask, picks: Ints) -> "Cases":
         extras = {name: take(values, picks) for name, values in self.extras.items()}

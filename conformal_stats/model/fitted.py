@@ -20,6 +20,7 @@ from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.rules.base import FitRule
 from conformal_stats.core.scores.base import Plan, Score
+from conformal_stats.data.frames import stack_frames
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Design
 from conformal_stats.model.call import Call
@@ -28,7 +29,7 @@ from conformal_stats.model.cautions import check_saturation, check_separate_rows
 from conformal_stats.model.choosing import settle
 from conformal_stats.model.estimable import Estimability
 from conformal_stats.model.new_levels import NewLevels
-from conformal_stats.model.partition import own_calibration, own_folds, stack
+from conformal_stats.model.partition import own_calibration, own_folds
 from conformal_stats.model.reader import Learned, Reader, learn_reader
 from conformal_stats.model.saving import call_from_state, call_state
 from conformal_stats.model.scope import Scope
@@ -227,7 +228,8 @@ def restore_fitted(state: dict[str, Any]) -> Fitted:
 
 
 def _with_calibration_rows(call: Call, data: pd.DataFrame) -> pd.DataFrame:
-    return stack(data, call.calibration) if isinstance(call.calibration, pd.DataFrame) else data
+    is_separate = isinstance(call.calibration, pd.DataFrame)
+    return stack_frames(data, call.calibration) if is_separate else data
 
 
 def _calibrated(

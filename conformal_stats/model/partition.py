@@ -61,12 +61,3 @@ def carried_over(value: Any, old: pd.Index, new: pd.Index, argument: str) -> Any
             f"Give it again, or {argument}=None."
         )
     return value[positions]
-
-
-def stack(data: pd.DataFrame, calibration: pd.DataFrame) -> pd.DataFrame:
-    """Put separate calibration rows under the data, keeping the order of its categories."""
-    stacked = pd.concat([data, calibration[[c for c in calibration if c in data.columns]]])
-    for name, column in data.select_dtypes("category").items():
-        levels = dict.fromkeys([*column.cat.categories, *stacked[name].dropna().unique()])
-        stacked[name] = pd.Categorical(stacked[name], list(levels))
-    return stacked

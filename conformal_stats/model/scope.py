@@ -1,7 +1,6 @@
 """What formulas and functions can see when they are given to a fit that already exists."""
 
 import re
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.data.values import function_values
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula import caller_scope, means_all_columns
+from conformal_stats.formula import inherited_scope, means_all_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +31,7 @@ class Scope:
             is_named = re.search(rf"(?<![\w.]){re.escape(str(name))}(?![\w.(])", text)
             if is_named or any(map(means_all_columns, texts)):
                 raise _lost_column(name)
-        typed = set(re.findall(r"\w+", text))
-        inherited = {name: value for name, value in self.constants.items() if name not in typed}
-        return ChainMap(inherited, caller_scope(), self.constants)  # type: ignore[arg-type]
+        return inherited_scope(self.constants, text)
 
     def check_columns(self, names: Iterable[Any]) -> None:
         for name in names:

@@ -92,13 +92,17 @@ class PooledAtoms(Atoms):
 
     def bound(self, tail: Tail, side: Side, sign: Sign = Sign.KEPT) -> Floats:
         spare = self._spare_mass(tail)
-        is_finite = (spare >= 0) & (self.total > 0)
-        if not np.any(is_finite):
+        if not isinstance(spare, np.ndarray):
+            if spare < 0 or self.total == 0:
+                return np.full(len(self.centre), side * np.inf)
+            return self.first_past(self._mass_before(spare, side), side, sign)
+        is_finite = spare >= 0
+        if self.total == 0 or not is_finite.any():
             return np.full(len(self.centre), side * np.inf)
         # Unbounded rows ask what some other row asks anyway.
-        spare = np.where(is_finite, spare, np.max(spare)) if np.ndim(spare) else spare
+        spare = np.where(is_finite, spare, spare.max())
         found = self.first_past(self._mass_before(spare, side), side, sign)
-        return found if np.all(is_finite) else np.where(is_finite, found, side * np.inf)
+        return np.where(is_finite, found, side * np.inf)
 
     def _spare_mass(self, tail: Tail) -> Any:
         """The most mass of atoms that may lie beyond a bound."""
@@ -108,7 +112,7 @@ class PooledAtoms(Atoms):
         spare = share * (1 + ROUNDING) * (self.total + self.own) - self.own
         return np.floor(spare).astype(np.intp) if self.pool.masses is None else spare
 
-    def _mass_before(self, spare: Floats, side: Side) -> Floats:
+    def _mass_before(self, spare: Any, side: Side) -> Any:
         """The cumulative mass that a bound is the first to pass."""
         if self.pool.masses is None:
             spare = np.minimum(spare, self.count - 1)

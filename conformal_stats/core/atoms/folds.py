@@ -83,7 +83,7 @@ class FoldAtoms(MovingAtoms):
             others = self.maps[block]
             change = np.abs(others.response(0.0) - main.response(0.0))
             for piece, other in zip(main.pieces, others.pieces, strict=True):
-                change = np.maximum(change, np.abs(other.unit - piece.unit))
+                np.maximum(change, np.abs(other.unit - piece.unit), out=change)
             least_unit = np.min([piece.unit[:, 0] for piece in main.pieces], axis=0)
             reach[block] = change.max(axis=1) / least_unit
         return reach
@@ -94,7 +94,7 @@ class FoldAtoms(MovingAtoms):
 
     def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
         columns = self._keys.searchsorted(self._folds[self.pool.positions[picks]])
-        return self.maps[rows[:, 0]].columns(columns).response(self.pool.signed(sign, picks))
+        return self.maps.rows(rows[:, 0]).columns(columns).response(self.pool.signed(sign, picks))
 
     def masses_below(self, rows: Ints, y: Floats, side: Side) -> Floats:
         if self.count < 5 * len(self.parts) and self.map.is_ordered and not self.map.is_discrete:
@@ -119,12 +119,17 @@ class FoldAtoms(MovingAtoms):
 
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
         # A discrete map finds a response far more slowly than it counts the scores under one.
-        if len(window.picks) < 30 * len(self.parts) and not self.map.is_discrete:
+        if len(window.picks) < 15 * len(self.parts) and not self.map.is_discrete:
             return super().select(rows, window, masses, side, sign)
-        lists = SortedLists(list(self.parts.values()), sign)
+        pools = self.pool.take(window.picks).parts(self._folds)
+        lists = SortedLists(list(pools.values()), sign)
+        columns = self._keys.searchsorted(list(pools))
         found = np.empty(len(rows))
-        for block in blocks(len(rows), 4 * len(self.parts), "Ranking"):
-            found[block] = lists.first_past(self.maps[rows[block]], masses[block])
+        for block in blocks(len(rows), len(pools), "Ranking"):
+            maps = self.maps.rows(rows[block])
+            if len(pools) < len(self.parts):
+                maps = maps.columns(columns)
+            found[block] = lists.first_past(maps, masses[block] - window.mass_below)
         return found
 
     def quick_crps(self, y: Floats, support: Support) -> Floats:

@@ -42,7 +42,7 @@ class MovingAtoms(PooledAtoms):
 
     def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
         found = np.empty(len(self.centre))
-        masses = np.broadcast_to(mass, len(found))
+        masses = np.full(len(found), mass)
         for rows, window in self.windows(mass, sign):
             if len(window.picks) > _CROWDED and self._has_ties(rows):
                 distinct, repeat = self._distinct(rows, masses)

@@ -70,7 +70,7 @@ class Pool:
     ) -> None:
         self.positions = positions
         self.scores = scores
-        self.slack = np.broadcast_to(0.0, len(scores)) if slack is None else slack
+        self.slack = np.zeros(len(scores)) if slack is None else slack
         self.masses = masses
         self.clusters = clusters
         self.sizes = sizes

@@ -11,7 +11,12 @@ from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Sign
 
 # Where masses are equal, a search ends once its atom is among the next few of each list.
-_FEW = 8
+_FEW = 5
+_AIMS = 8
+_DAMPING = 0.75
+# A table for counting has this many cells for each entry of a list.
+_CELLS_PER_ENTRY = 16
+_MOST_CELLS = 1 << 14
 
 
 class SortedLists:
@@ -39,19 +44,53 @@ class SortedLists:
 
     def first_past(self, maps: ScoreMap, masses: Floats) -> Floats:
         """Each row's least atom at which the cumulative mass exceeds its entry of `masses`."""
-        low = np.zeros((len(masses), len(self.lists)), dtype=np.intp)
+        low = np.zeros((len(masses), len(self.lists)), dtype=np.intp, order="F")
         if self.cumulative is not None or maps.is_discrete:
             return self._quickselect(maps, masses, low, np.arange(len(masses)), near_enough=0)
         count = int(masses[0])
         missed = self._aim(maps, count, low) if count >= _FEW else np.arange(0)
         found = self._quickselect(maps, masses, low, missed, near_enough=_FEW)
-        rows = np.flatnonzero(np.isnan(found))
-        windows = np.lib.stride_tricks.sliding_window_view(self.padded, _FEW)
-        atoms = maps[rows, :, None].response(windows[self.origins + low[rows]])
-        atoms = atoms.reshape(len(rows), len(self.lists) * _FEW)
+        places = (low + self.origins).T
+        # One of the next few entries of every list at a time, which keeps the vectors long.
+        atoms = np.empty((_FEW, *places.shape))
+        for ahead, entries in enumerate(atoms):
+            entries[:] = maps.response(self.padded[ahead:].take(places).T).T
+        atoms = atoms.reshape(-1, len(masses)).T.copy()
         atoms.sort(axis=1)
-        found[rows] = atoms[np.arange(len(rows)), count - low[rows].sum(axis=1)]
-        return found
+        is_open = np.isnan(found)
+        ranks = np.where(is_open, count - low.sum(axis=1), 0)
+        return np.where(is_open, atoms[np.arange(len(masses)), ranks], found)
+
+    @cached_property
+    def _table(self) -> Ints:
+        """For each list and cell, the place in `padded` of its first entry from that cell on."""
+        cells = np.arange(self._cell_count + 1)
+        firsts = [self._cells(scores).searchsorted(cells) for scores in self.lists]
+        return (np.array(firsts) + self.origins[:, None]).ravel()
+
+    @property
+    def _cell_count(self) -> int:
+        return min(_CELLS_PER_ENTRY * int(self.sizes.max()), _MOST_CELLS)
+
+    def _cells(self, scores: Floats) -> Ints:
+        """Cut the range of all scores into equal cells, and say in which these fall."""
+        least, most = self._pooled[[0, -1]]
+        with np.errstate(over="ignore", invalid="ignore"):
+            cells = (scores - least) * (self._cell_count / (most - least or 1.0))
+        np.fmax(cells, 0, out=cells)
+        return np.fmin(cells, self._cell_count, out=cells).astype(np.intp)
+
+    def _count_by_table(self, thresholds: Floats) -> Ints:
+        """As `_count`, by one look-up for all but the thresholds in crowded cells."""
+        lines = thresholds.T
+        cells = self._cells(lines)
+        cells += np.arange(len(self.lists))[:, None] * (self._cell_count + 1)
+        places = self._table.take(cells)
+        places += self.padded.take(places) < lines
+        counts = (places - self.origins[:, None]).T
+        crowded = np.flatnonzero((self.padded.take(places) < lines).any(axis=0))
+        counts[crowded] = self._count(thresholds[crowded])
+        return counts
 
     def _count(self, thresholds: Floats, *, inclusive: bool = False) -> Ints:
         counts = np.empty(thresholds.shape, dtype=np.intp)
@@ -73,14 +112,22 @@ class SortedLists:
         step = maps.response(guess + np.ptp(near) / len(near)) @ shares - pivot
         pivot -= step * _FEW / 2
         rows = np.arange(len(low))
-        for _ in range(4):
-            counts = self._count(maps.threshold(pivot[rows, None]))
+        counter = self._count_by_table if low.size > 10 * self._cell_count else self._count
+        for _ in range(_AIMS):
+            counts = counter(maps.threshold(pivot[:, None]))
             short = count + 1 - counts.sum(axis=1)
-            low[rows[short > 0]] = counts[short > 0]
-            pivot[rows] += step[rows] * (short - (_FEW + 1) / 2)
-            missed = (short < 1) | (short > _FEW)
-            rows = rows[missed]
-            maps = maps[missed]
+            is_hit = (short >= 1) & (short <= _FEW)
+            hits = np.flatnonzero(is_hit)
+            low.T[:, rows[hits]] = counts.T.take(hits, axis=1)
+            misses = np.flatnonzero(~is_hit)
+            rows = rows[misses]
+            if len(rows) == 0:
+                break
+            maps = maps.rows(misses)
+            step = step[misses]
+            pivot = pivot[misses] + step * (short[misses] - (_FEW + 1) / 2)
+            # Full steps would go to and fro across a clump of entries.
+            step *= _DAMPING
         return rows
 
     def _quickselect(
@@ -91,7 +138,8 @@ class SortedLists:
         A row is left as NaN once `low` is within `near_enough` of its mass.
         """
         found = np.full(len(masses), np.nan)
-        high = np.tile(self.sizes, (len(masses), 1))
+        high = np.empty_like(low)
+        high[rows] = self.sizes
         attempt = 0
         while len(rows):
             attempt += 1

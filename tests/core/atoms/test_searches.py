@@ -107,3 +107,16 @@ def test_fold_predictions_in_batches(monkeypatch):
         (batched.interval(), batched.pv(y), batched.crps(y)), expected, strict=True
     ):
         assert_allclose(ours, theirs)
+
+
+@pytest.mark.parametrize("case", ["cv+", "cv+ spread", "tree with ties"])
+def test_selection_among_folds_for_many_rows(case):
+    source, arguments = CASES[case]
+    arguments = {"family": source, "seed": 1} | arguments
+    fit = cs.conformal("y ~ x0 + x1", simulate(source, 6000, 3), **arguments)
+    atoms = fit.distribution(simulate(source, 20_000, 4).eval("x0 = 3 * x0"))._forecast.atoms
+    rows = np.arange(0, 20_000, 100)
+    matrix = np.sort(atoms.matrix(rows))
+    for count in (300, 3000):
+        found = atoms.first_past(count, Side.MIDDLE, Sign.KEPT)
+        assert_allclose(found[rows], matrix[:, count], 1e-12, 1e-12)
