@@ -18,6 +18,9 @@ from conformal_stats.errors import ConformalError, listing
 Values = Floats | Levels
 Labels = tuple[Any, Any]
 
+# Up to this length a dot product is quicker than a sum, and starts no threads.
+_SHORT = 2_000
+
 
 class Reading(NamedTuple):
     """A column's values, and their kind if they are times."""
@@ -99,6 +102,8 @@ def is_clean(values: Values) -> bool:
     """Tell in one cheap pass that no value is missing or infinite. False may be an overflow."""
     if isinstance(values, Levels):
         return not len(values) or bool(values.codes.min() >= 0)
+    if values.ndim == 1 and len(values) <= _SHORT:
+        return math.isfinite(values.dot(values))
     return math.isfinite(np.add.reduce(values, axis=None))
 
 

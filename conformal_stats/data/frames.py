@@ -11,6 +11,8 @@ from conformal_stats.arrays import Mask
 from conformal_stats.data.levels import sort_categories
 from conformal_stats.errors import ConformalError, did_you_mean, listing
 
+_POSITIONS = (int, np.integer)
+
 
 def as_frame(data: Any, argument: str = "data") -> pd.DataFrame:
     """Return `data` as a DataFrame. One that already is comes back as it is."""
@@ -95,9 +97,9 @@ def column_values(frame: pd.DataFrame, name: Hashable) -> Any:
         position = frame.columns.get_loc(name)
     except (KeyError, TypeError, pd.errors.InvalidIndexError):
         raise unknown_column(name, frame.columns) from None
-    if not isinstance(position, int | np.integer):
+    if not isinstance(position, _POSITIONS):
         raise ConformalError(f"The data has several columns named {name!r}. Rename all but one.")
-    # frame[name] builds a Series, which takes longer than all else in predicting one row.
+    # frame[name] builds a Series, which would add a tenth to predicting from three columns.
     return frame._get_column_array(position)
 
 

@@ -52,6 +52,9 @@ class Input:
     def read(self, frame: pd.DataFrame) -> Values:
         """Read the column of another table, which must hold the same kind of thing."""
         raw = column_values(frame, self.name)
+        # The commonest case by far, and much of the time of predicting a few rows.
+        if self.kind == "numbers" and isinstance(raw, np.ndarray) and raw.dtype == np.float64:
+            return raw
         if self.kind == "labels":
             return to_levels(raw, self.name)
         if self.kind == "booleans":

@@ -16,6 +16,14 @@ _DATE = re.compile(
     r"\s*(?:\d{1,4}[-/. ](?:\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
     r"|\d\d?:\d\d)(?:[T :].*)?"
 )
+_MISSING = re.compile(r"\s*(?:[-–—.?*]*|n/?\.?a\.?|nan|null|missing|#.*)\s*", re.IGNORECASE)
+# Colour codes, HTML tags, and characters that do not print.
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+\s*/?>|[\0\u200b\ufeff\xad]")
+
+
+def looks_like_number(label: Any) -> bool:
+    """Tell whether a label is a number as people write it, such as '1,250.50' or '$3'."""
+    return bool(_NUMBER.fullmatch(str(label)[:60]))
 
 
 def odd_label(levels: Levels) -> Any:
@@ -48,16 +56,34 @@ def check_not_numbers(levels: Levels, name: str, text: str) -> None:
 
 
 def warn_of_lookalikes(levels: Levels, name: str, text: str) -> None:
-    """Warn of labels that differ only in case, spaces, a final full stop or Unicode form."""
+    """Warn of labels that differ only in case, spaces, markup, a full stop or Unicode form."""
     if levels.declared or len(levels.labels) > MOST_LEVELS:
         return
     seen: dict[str, Any] = {}
     for label in levels.labels:
-        folded = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
-        first = seen.setdefault(folded, label)
+        first = seen.setdefault(_folded(label), label)
         if first != label:
             warn(
                 f"{name!r} has the levels {first!r} and {label!r}, which look alike but are fitted "
                 f"apart. Spell them one way, or write factor({text}) if they do differ."
             )
             return
+
+
+def _folded(label: Any) -> str:
+    text = _MARKUP.sub("", unicodedata.normalize("NFKC", str(label)).casefold())
+    return " ".join(text.split()).rstrip(".")
+
+
+def warn_of_missing_marks(levels: Levels, name: str, text: str) -> None:
+    """Warn of numbers that have become a factor through a mark for a gap, such as '?'."""
+    if levels.declared or len(levels.labels) > MOST_LEVELS:
+        return
+    marks = [label for label in levels.labels if _MISSING.fullmatch(str(label))]
+    others = [label for label in levels.labels if label not in marks]
+    if marks and others and all(map(looks_like_number, others)):
+        warn(
+            f"{name!r} is fitted as a factor, since it has {marks[0]!r} among its numbers. If that "
+            "marks a missing value, convert it with pandas.to_numeric(values, errors='coerce'). "
+            f"If they are categories, write factor({text})."
+        )

@@ -1,8 +1,9 @@
 """R's formula syntax, turned into a design."""
 
 from conformal_stats.formula.back_transform import BackTransform
-from conformal_stats.formula.design import Coded, Design, Term
+from conformal_stats.formula.design import Coded, Design
 from conformal_stats.formula.learning import learn_design
+from conformal_stats.formula.planning import Term
 from conformal_stats.formula.scope import caller_scope, inherited_scope
 from conformal_stats.formula.tokens import quote
 from conformal_stats.formula.updating import is_update, means_all_columns, update_formula

@@ -15,7 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula.variables import Variable
+from conformal_stats.formula.variables import Computed
 
 _Function = Callable[[Floats], Floats]
 
@@ -82,12 +82,14 @@ class BackTransform:
 class Extremes(NamedTuple):
     """The least and the largest fitted value of the response's column, and their responses."""
 
+    variable: Computed
     column: Floats
     y: Floats
 
 
-def find_back_transform(variable: Variable, extremes: Extremes) -> BackTransform | None:
-    """Return the chain by which a variable is computed from its one column, if it is monotone."""
+def find_back_transform(extremes: Extremes) -> BackTransform | None:
+    """Return the chain by which the response is computed from its one column, if it is monotone."""
+    variable = extremes.variable
     (identifier,) = variable.expression.columns
     try:
         with np.errstate(all="ignore"):

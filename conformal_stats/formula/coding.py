@@ -14,7 +14,30 @@ from conformal_stats.data.columns import Values
 from conformal_stats.data.levels import Levels
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.contrasts import contrast_matrix, new_parts
-from conformal_stats.formula.limits import MOST_FACTORS, check_size
+from conformal_stats.formula.limits import MOST_COLUMNS, MOST_FACTORS, check_size
+
+
+class Shape(NamedTuple):
+    """All that the layout needs to know of a variable."""
+
+    width: int
+    # A factor's levels, and what C() was given to code them.
+    levels: tuple[Any, ...] | None = None
+    contrast: Any = None
+    # The levels as text, since 1 and True are equal but name their columns differently.
+    spelling: tuple[str, ...] = ()
+
+
+_ONE_NUMBER = Shape(width=1)
+
+
+def shape_of(values: Values) -> Shape:
+    """Return the shape of a variable's values."""
+    if not isinstance(values, Levels):
+        return _ONE_NUMBER if values.ndim == 1 else Shape(values.shape[1])
+    levels = tuple(values.labels)
+    spelling = tuple(map(str, levels[:MOST_COLUMNS]))
+    return Shape(len(levels), levels, values.contrast, spelling)
 
 
 class Part(NamedTuple):
@@ -53,7 +76,7 @@ class _Coding(NamedTuple):
 def lay_out(
     terms: Sequence[tuple[int, ...]],
     labels: Sequence[str],
-    values: Sequence[Values],
+    shapes: Sequence[Shape],
     groups: Collection[int],
     rows: int,
 ) -> Layout:
@@ -61,12 +84,12 @@ def lay_out(
     blocks: list[Block] = []
     names: list[str] = []
     known_parts: dict[tuple[int, bool], Part] = {}
-    for coding in _codings(terms, labels, values, groups, rows):
+    for coding in _codings(terms, labels, shapes, groups, rows):
         parts = []
         for i, keeps_all in coding.keeps_all.items():
             if (i, keeps_all) not in known_parts:
                 known_parts[i, keeps_all] = _part(
-                    i, values[i], labels[i], keeps_all=keeps_all, is_random=i in groups
+                    i, shapes[i], labels[i], keeps_all=keeps_all, is_random=i in groups
                 )
             parts.append(known_parts[i, keeps_all])
         start = len(names)
@@ -75,21 +98,17 @@ def lay_out(
     return Layout(blocks, _distinct(names))
 
 
-def _width(value: Values) -> int:
-    return len(value.labels) if isinstance(value, Levels) else math.prod(value.shape[1:])
-
-
 def _codings(
     terms: Sequence[tuple[int, ...]],
     labels: Sequence[str],
-    values: Sequence[Values],
+    shapes: Sequence[Shape],
     groups: Collection[int],
     rows: int,
 ) -> list[_Coding]:
     """Choose which factors lose a level, so that no column repeats what earlier ones span."""
     # A random intercept keeps every level and takes none from other terms, as numbers do.
-    numeric = {i for i, value in enumerate(values) if i in groups or not isinstance(value, Levels)}
-    widths = [_width(value) for value in values]
+    numeric = {i for i, shape in enumerate(shapes) if i in groups or shape.levels is None}
+    widths = [shape.width for shape in shapes]
     cause = _check_terms(terms, labels, widths, numeric, rows)
     spanned: dict[frozenset[int], set[Any]] = defaultdict(set)
     codings = []
@@ -132,17 +151,17 @@ def _check_terms(
     return advice
 
 
-def _part(variable: int, value: Values, label: str, *, keeps_all: bool, is_random: bool) -> Part:
-    width = _width(value)
-    if not isinstance(value, Levels):
+def _part(variable: int, shape: Shape, label: str, *, keeps_all: bool, is_random: bool) -> Part:
+    width = shape.width
+    if shape.levels is None:
         suffixes = [f"[{j}]" for j in range(width)] if width > 1 else [""]
         return Part(variable, None, suffixes)
     if is_random:
         # One more entry, of zeros, serves every new level.
         dummies = np.eye(width, width + 1)
-        return Part(variable, dummies, [f"[{level}]" for level in value.labels])
+        return Part(variable, dummies, [f"[{level}]" for level in shape.levels])
     try:
-        coded = contrast_matrix(value, keeps_all=keeps_all)
+        coded = contrast_matrix(list(shape.levels), shape.contrast, keeps_all=keeps_all)
         contrast = np.ascontiguousarray(coded.matrix.T, float)
         if contrast.shape[1] != width or not np.isfinite(contrast).all():
             raise ValueError(f"they need one finite row for each of {width} levels")

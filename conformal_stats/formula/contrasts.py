@@ -2,11 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import patsy
-
-from conformal_stats.data.levels import Levels
 
 # Some factors that are crossed, and for each whether it keeps a column for every level.
 Crossing = dict[int, bool]
@@ -41,16 +40,17 @@ def _merge_first_pair(parts: list[Crossing]) -> bool:
     return False
 
 
-def contrast_matrix(factor: Levels, *, keeps_all: bool) -> patsy.ContrastMatrix:
+def contrast_matrix(levels: list[Any], contrast: Any, *, keeps_all: bool) -> patsy.ContrastMatrix:
     """Return a factor's contrasts, from anything that patsy's C() takes."""
-    contrast = patsy.Treatment if factor.contrast is None else factor.contrast
+    if contrast is None:
+        contrast = patsy.Treatment
     if callable(contrast):
         contrast = contrast()
     if isinstance(contrast, patsy.ContrastMatrix):
         return contrast
     if hasattr(contrast, "code_with_intercept"):
         if keeps_all:
-            return contrast.code_with_intercept(factor.labels)
-        return contrast.code_without_intercept(factor.labels)
+            return contrast.code_with_intercept(levels)
+        return contrast.code_without_intercept(levels)
     width = len(np.asarray(contrast, float).T)
     return patsy.ContrastMatrix(contrast, [f"[custom{column}]" for column in range(width)])

@@ -17,31 +17,10 @@ from conformal_stats.formula.back_transform import BackTransform, Extremes, find
 from conformal_stats.formula.coding import Layout, fill
 from conformal_stats.formula.complete import check_finite, evaluate_complete, one_column
 from conformal_stats.formula.limits import check_size
+from conformal_stats.formula.planning import Term
 from conformal_stats.formula.responses import Response
 from conformal_stats.formula.table import Table
 from conformal_stats.formula.variables import Variable
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    """One term of a formula, such as `a:b`, and its place in the design matrix."""
-
-    name: str
-    columns: slice
-    # The labels of the variables that it multiplies. The intercept has none.
-    variables: tuple[str, ...]
-    # The columns of the data that it reads.
-    predictors: tuple[Hashable, ...]
-    # As formula text, so that ". ~ . - " + text drops it.
-    text: str
-    # The matrix S of the penalty b'Sb on its coefficients b, if it has one.
-    penalty: Floats | None = None
-    # For a random intercept, the column that holds the groups.
-    group: Hashable | None = None
-
-    @property
-    def is_random(self) -> bool:
-        return self.group is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +50,7 @@ class Coder:
     # The labels of each factor, by its position among the variables.
     levels: dict[int, list[Any]]
     # The positions of the random intercepts.
-    groups: list[int]
+    groups: tuple[int, ...]
     layout: Layout
 
     def code(self, table: Table, unseen: str, usable: Mask | None = None) -> Coded:
@@ -98,7 +77,7 @@ class Coder:
         """Return a variable's values as numbers, or as codes of the fitted levels."""
         label = self.variables[position].label
         if position not in self.levels:
-            return to_numbers(value, label)
+            return to_numbers(value, label) if isinstance(value, Levels) else value
         labels = self.levels[position]
         if not len(value):
             return Levels(np.empty(0, np.intp), labels)
@@ -141,7 +120,8 @@ class Design:
     terms: tuple[Term, ...]
     has_intercept: bool
     predictors: tuple[Any, ...]
-    numeric_predictors: tuple[Any, ...]
+    # The predictors that enter some term other than through factor().
+    outside_factors: tuple[Any, ...]
     # The scope in which the expanded formula gives this design again.
     constants: dict[str, Any]
     inputs: dict[Hashable, Input] = field(repr=False)
@@ -152,9 +132,12 @@ class Design:
     @cached_property
     def back_transform(self) -> BackTransform | None:
         """The way back to the response's column, if the response is a monotone function of one."""
-        if self.outcome is None or self.extremes is None:
-            return None
-        return find_back_transform(self.outcome.variables[0], self.extremes)
+        return None if self.extremes is None else find_back_transform(self.extremes)
+
+    @property
+    def numeric_predictors(self) -> tuple[Any, ...]:
+        """The columns that enter some term as numbers or times."""
+        return tuple(name for name in self.outside_factors if self.inputs[name].is_numeric)
 
     @property
     def response_name(self) -> str | None:

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import CodeType
 
 from conformal_stats.errors import ConformalError
@@ -28,10 +29,18 @@ class Expression:
     def text(self) -> str:
         return self.piece.text
 
-    @property
+    @cached_property
+    def is_random(self) -> bool:
+        return self.piece.is_random
+
+    @cached_property
+    def column_names(self) -> tuple[Hashable, ...]:
+        return tuple(self.columns.values())
+
+    @cached_property
     def label(self) -> str:
         """The variable's name in tables and messages."""
-        if self.piece.is_random:
+        if self.is_random:
             return f"(1 | {self.piece.group})"
         return self.piece.tokens[0].name if len(self.piece.tokens) == 1 else self.text
 
@@ -74,5 +83,5 @@ class Compiler:
 
 def columns_of(*expressions: Expression) -> tuple[Hashable, ...]:
     """Return the columns that the expressions use, each once."""
-    names = (name for expression in expressions for name in expression.columns.values())
+    names = (name for expression in expressions for name in expression.column_names)
     return tuple(dict.fromkeys(names))

@@ -1,6 +1,7 @@
 """Learning a formula from the fitted table."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,24 @@ import pandas as pd
 
 from conformal_stats.arrays import Mask
 from conformal_stats.data.columns import Values, to_numbers
-from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels
-from conformal_stats.data.spelling import check_not_numbers, warn_of_lookalikes
+from conformal_stats.data.spelling import (
+    check_not_numbers,
+    warn_of_lookalikes,
+    warn_of_missing_marks,
+)
 from conformal_stats.errors import ConformalError, listing, warn
 from conformal_stats.formula.back_transform import Extremes
-from conformal_stats.formula.coding import Layout, lay_out
+from conformal_stats.formula.coding import shape_of
 from conformal_stats.formula.complete import learn_complete
-from conformal_stats.formula.design import Coded, Coder, Design, Term
-from conformal_stats.formula.expressions import columns_of
+from conformal_stats.formula.design import Coded, Coder, Design
 from conformal_stats.formula.parsing import Parsed, parse
+from conformal_stats.formula.planning import Term, plan
 from conformal_stats.formula.responses import Response
 from conformal_stats.formula.scope import Scope
 from conformal_stats.formula.table import Table
 from conformal_stats.formula.tokens import check_text
-from conformal_stats.formula.variables import Variable
+from conformal_stats.formula.variables import Computed, Variable, make_variable
 
 
 def learn_design(
@@ -55,8 +59,8 @@ def learn_design(
     side = parsed.response
     table = Table(frame, inputs={})
     with np.errstate(all="ignore"):
-        outcomes = [Variable(part, meanings) for part in side.parts] if side else []
-        variables = [Variable(expression, meanings) for expression in parsed.variables]
+        outcomes = [make_variable(part, meanings) for part in side.parts] if side else []
+        variables = [make_variable(expression, meanings) for expression in parsed.variables]
         for expression in parsed.removed:
             # In a scope of its own, since the fit keeps nothing of a term that it does not have.
             Scope(scope, names).bind(expression)
@@ -74,19 +78,22 @@ def learn_design(
                 observed = [to_numbers(observed[0], side.label)]
             outcome = Response.learn(side, outcomes, observed, response)
             y = outcome.code(observed, frame.index, complete.rows)
-        coder = _learn_coder(parsed, variables, values, complete.rows)
+        count = int(np.count_nonzero(complete.rows))
+        levels = _learn_factors(parsed, variables, values, dropped=table.count - count)
+        layout, terms = plan(parsed, tuple(map(shape_of, values)), count)
+        coder = Coder(variables, parsed.offsets, levels, parsed.groups, layout)
         coded = coder.assemble(values, complete.rows, frame, y)
-    terms = _terms(parsed, variables, coder.layout)
+    terms = _with_penalties(terms, parsed, variables)
     if not penalties:
         _refuse_penalties(terms, argument)
     design = Design(
         formula=formula,
         expanded=parsed.expanded,
-        names=coder.layout.names,
+        names=list(layout.names),
         terms=terms,
         has_intercept=() in parsed.terms[:1],
-        predictors=columns_of(*parsed.variables),
-        numeric_predictors=_numeric_predictors(parsed, table.inputs),
+        predictors=parsed.predictors,
+        outside_factors=parsed.outside_factors,
         extremes=_extremes(outcome, table, coded),
         constants=meanings.constants,
         inputs=table.inputs,
@@ -96,22 +103,17 @@ def learn_design(
     return design, coded
 
 
-def _learn_coder(
-    parsed: Parsed, variables: list[Variable], values: list[Values], complete: Mask
-) -> Coder:
-    """Choose the levels and the columns. Factors among the `values` lose their unused levels."""
-    count = int(np.count_nonzero(complete))
+def _learn_factors(
+    parsed: Parsed, variables: list[Variable], values: list[Values], dropped: int
+) -> dict[int, list[Any]]:
+    """Return each factor's levels by its position, and drop its unused ones from the `values`."""
     levels = {}
-    for i in range(len(variables) - parsed.offsets):
-        value = values[i]
+    for i, value in enumerate(values[: len(values) - parsed.offsets]):
         if isinstance(value, Levels):
-            factor = _learn_levels(value, variables[i], dropped=len(complete) - count)
+            factor = _learn_levels(value, variables[i], dropped)
             values[i] = factor
             levels[i] = factor.labels
-    groups = [i for i, variable in enumerate(variables) if variable.is_random]
-    labels = [variable.label for variable in variables]
-    layout = lay_out(parsed.terms, labels, values, groups, count)
-    return Coder(variables, parsed.offsets, levels, groups, layout)
+    return levels
 
 
 def _learn_levels(values: Levels, variable: Variable, dropped: int) -> Levels:
@@ -133,46 +135,32 @@ def _learn_levels(values: Levels, variable: Variable, dropped: int) -> Levels:
         )
     check_not_numbers(used, variable.label, variable.expression.text)
     warn_of_lookalikes(used, variable.label, variable.expression.text)
+    warn_of_missing_marks(used, variable.label, variable.expression.text)
     return used
 
 
-def _terms(parsed: Parsed, variables: Sequence[Variable], layout: Layout) -> tuple[Term, ...]:
-    widths = [0] * len(parsed.terms)
-    for block in layout.blocks:
-        widths[block.term] += block.stop - block.start
-    terms = []
-    start = 0
-    for positions, width in zip(parsed.terms, widths, strict=True):
-        terms.append(_term([variables[i] for i in positions], slice(start, start + width)))
-        start += width
-    return tuple(terms)
-
-
-def _term(variables: Sequence[Variable], columns: slice) -> Term:
-    labels = tuple(variable.label for variable in variables)
-    name = ":".join(labels) or "Intercept"
-    penalty = None
-    group = None
-    for variable in variables:
-        if variable.is_random:
-            penalty = np.eye(columns.stop - columns.start)
-            group = variable.columns[0]
-        elif variable.penalty is not None:
-            penalty = variable.penalty
-    if penalty is not None and len(variables) > 1:
-        raise ConformalError(
-            f"{name!r} crosses a smooth with another variable, but s() must be a term of its own. "
-            "For a curve in each group, use ns(), as in ns(x, df=4) * g."
-        )
-    return Term(
-        name=name,
-        columns=columns,
-        variables=labels,
-        predictors=columns_of(*(variable.expression for variable in variables)),
-        text=":".join(variable.expression.text for variable in variables) or "1",
-        penalty=penalty,
-        group=group,
-    )
+def _with_penalties(
+    terms: tuple[Term, ...], parsed: Parsed, variables: Sequence[Variable]
+) -> tuple[Term, ...]:
+    """Give the smooths and the random intercepts their penalties."""
+    penalties = [variable.penalty for variable in variables]
+    smooths = {i: penalty for i, penalty in enumerate(penalties) if penalty is not None}
+    if not smooths and not parsed.groups:
+        return terms
+    penalised = []
+    for term, positions in zip(terms, parsed.terms, strict=True):
+        penalty = None
+        if term.is_random:
+            penalty = np.eye(term.columns.stop - term.columns.start)
+        elif smooths.keys() & positions:
+            if len(positions) > 1:
+                raise ConformalError(
+                    f"{term.name!r} crosses a smooth with another variable, but s() must be a term "
+                    "of its own. For a curve in each group, use ns(), as in ns(x, df=4) * g."
+                )
+            penalty = smooths[positions[0]]
+        penalised.append(replace(term, penalty=penalty))
+    return tuple(penalised)
 
 
 def _refuse_penalties(terms: Sequence[Term], argument: str) -> None:
@@ -184,22 +172,12 @@ def _refuse_penalties(terms: Sequence[Term], argument: str) -> None:
             )
 
 
-def _numeric_predictors(parsed: Parsed, inputs: Mapping[Hashable, Input]) -> tuple[Any, ...]:
-    """Return the columns that enter some term as numbers or dates."""
-    found = []
-    for expression in parsed.variables[: len(parsed.variables) - parsed.offsets]:
-        for identifier, name in expression.columns.items():
-            if identifier in expression.uses.outside_factors and inputs[name].is_numeric:
-                found.append(name)
-    return tuple(dict.fromkeys(found))
-
-
 def _extremes(outcome: Response | None, table: Table, coded: Coded) -> Extremes | None:
     """Return the extremes of a response that is computed from one column of numbers."""
     if outcome is None or outcome.labels is not None or len(outcome.variables) > 1:
         return None
     (variable,) = outcome.variables
-    if variable.expression.code is None or len(variable.columns) > 1:
+    if not isinstance(variable, Computed) or len(variable.columns) > 1:
         return None
     column = table.values(variable.columns[0])
     if isinstance(column, Levels) or table.inputs[variable.columns[0]].time_kind is not None:
@@ -207,4 +185,4 @@ def _extremes(outcome: Response | None, table: Table, coded: Coded) -> Extremes 
     assert coded.y is not None
     fitted = column[coded.complete]
     rows = [fitted.argmin(), fitted.argmax()]
-    return Extremes(fitted[rows], coded.y[rows])
+    return Extremes(variable, fitted[rows], coded.y[rows])

@@ -12,7 +12,7 @@ from conformal_stats.formula.terms import RightSide
 from conformal_stats.formula.tokens import split_sides
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Parsed:
     """A formula's variables and terms."""
 
@@ -26,6 +26,25 @@ class Parsed:
     removed: tuple[Expression, ...]
     expanded: str
     warnings: tuple[str, ...]
+
+    @functools.cached_property
+    def predictors(self) -> tuple[Hashable, ...]:
+        return columns_of(*self.variables)
+
+    @functools.cached_property
+    def groups(self) -> tuple[int, ...]:
+        """The positions of the random intercepts."""
+        return tuple(i for i, expression in enumerate(self.variables) if expression.is_random)
+
+    @functools.cached_property
+    def outside_factors(self) -> tuple[Hashable, ...]:
+        """The columns that enter some term other than through factor()."""
+        names = []
+        for expression in self.variables[: len(self.variables) - self.offsets]:
+            for identifier, name in expression.columns.items():
+                if identifier in expression.uses.outside_factors:
+                    names.append(name)
+        return tuple(dict.fromkeys(names))
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,7 +11,7 @@ from conformal_stats.arrays import Floats, Mask
 from conformal_stats.data.columns import Values, binary_labels, normalise, to_numbers
 from conformal_stats.data.frames import column_values, name_rows
 from conformal_stats.data.levels import MOST_LEVELS, Levels, as_levels
-from conformal_stats.data.spelling import warn_of_lookalikes
+from conformal_stats.data.spelling import looks_like_number, warn_of_lookalikes
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.formula.complete import evaluate_complete, one_column
 from conformal_stats.formula.left_side import LeftSide
@@ -36,7 +36,7 @@ class Response:
         cls, side: LeftSide, variables: Sequence[Variable], values: Sequence[Values], kind: str
     ) -> "Response":
         """Learn the labels from the `values` of the fitted rows."""
-        if any(variable.memory.has_learned_numbers for variable in variables):
+        if any(variable.has_learned_numbers for variable in variables):
             raise ConformalError(
                 f"The response {side.label!r} would be learned from all rows, which breaks "
                 "the coverage guarantee. Use the plain response, or fixed numbers inside I()."
@@ -126,8 +126,8 @@ def _no_labels(values: Values, name: str) -> None:
     if not isinstance(values, Levels) or values.is_boolean:
         return
     labels = values.used().labels
-    numbers = pd.to_numeric(pd.Series(labels[:MOST_LEVELS], dtype=object), errors="coerce")
-    if not values.declared and numbers.notna().any():
+    sample = labels[:MOST_LEVELS]
+    if not values.declared and 2 * sum(map(looks_like_number, sample)) > len(sample):
         # Numbers held as text, for which the advice is to convert them.
         to_numbers(values, name)
     if len(labels) == 2:

@@ -39,13 +39,48 @@ class Evaluated(NamedTuple):
 
 
 class Variable:
-    """Evaluates an expression. `learn` comes first, and fixes its knots and centres for good."""
+    """A bare column, or the groups of a random intercept."""
 
-    def __init__(self, expression: Expression, scope: Scope) -> None:
+    def __init__(self, expression: Expression) -> None:
         self.expression = expression
         self.label = expression.label
-        self.columns = tuple(expression.columns.values())
-        self.memory = Memory()
+        self.columns = expression.column_names
+
+    @property
+    def has_learned_numbers(self) -> bool:
+        """Whether its values depend on the fitted rows, as through a centre or a knot."""
+        return False
+
+    @property
+    def penalty(self) -> Floats | None:
+        """The penalty on its columns, if it is a smooth."""
+        return None
+
+    def learn(self, table: Table, scope: Scope) -> Evaluated:
+        """Evaluate the fitted table."""
+        return self.evaluate(table)
+
+    def evaluate(self, table: Table) -> Evaluated:
+        """Evaluate any table."""
+        values: Values
+        if self.expression.is_random:
+            values = replace(table.levels(self.columns[0]), declared=True)
+        else:
+            values = table.values(self.columns[0])
+        return Evaluated(values, None if is_clean(values) else missing_in(values))
+
+
+def make_variable(expression: Expression, scope: Scope) -> Variable:
+    """Return the variable that an expression stands for, with its names looked up."""
+    return Variable(expression) if expression.code is None else Computed(expression, scope)
+
+
+class Computed(Variable):
+    """A variable that has code. `learn` comes first, and fixes its knots and centres for good."""
+
+    def __init__(self, expression: Expression, scope: Scope) -> None:
+        super().__init__(expression)
+        self._memory = Memory()
         self._bound = scope.bind(expression)
         self._inputs: dict[str, Input] = {}
         self._sample: probes.Sample | None = None
@@ -60,13 +95,12 @@ class Variable:
         )
 
     @property
-    def is_random(self) -> bool:
-        return self.expression.piece.is_random
+    def has_learned_numbers(self) -> bool:
+        return self._memory.has_learned_numbers
 
     @property
     def penalty(self) -> Floats | None:
-        """The penalty on the columns, if the whole expression is a smooth."""
-        smooths = [each for each in self.memory.transforms.values() if isinstance(each, Smooth)]
+        smooths = [each for each in self._memory.transforms.values() if isinstance(each, Smooth)]
         if not smooths:
             return None
         if len(smooths) > 1 or not self.expression.piece.is_call_of("s"):
@@ -75,8 +109,6 @@ class Variable:
 
     def learn(self, table: Table, scope: Scope) -> Evaluated:
         """Evaluate the fitted table, and check that other rows can be treated alike."""
-        if self.expression.code is None:
-            return self._bare_column(table)
         batch = self._read(table)
         for identifier in batch.values:
             name = self.expression.columns[identifier]
@@ -86,12 +118,12 @@ class Variable:
             return Evaluated(np.full(table.count, np.nan), missing)
         present = _rows_not(missing)
         batch = batch[present]
-        self.memory.fitted_rows = len(batch)
+        self._memory.fitted_rows = len(batch)
         try:
             result = self._compute_aloud(batch)
         except UnseenLevelError as error:
             raise not_computable(self.label, error) from None
-        self.memory.fitted_rows = None
+        self._memory.fitted_rows = None
         self._check_row_wise(batch, result, scope)
         if holds_callers_code(self._bound):
             self._remember_sample(batch, result, scope)
@@ -99,8 +131,6 @@ class Variable:
 
     def evaluate(self, table: Table) -> Evaluated:
         """Evaluate any table. The expression never sees a row that lacks one of its columns."""
-        if self.expression.code is None:
-            return self._bare_column(table)
         self._check_sample()
         whole = self._read(table)
         missing = self._missing_inputs(whole)
@@ -120,14 +150,7 @@ class Variable:
     def run(self, columns: dict[str, Any]) -> Any:
         """Run the expression's code, with these objects for its identifiers."""
         assert self.expression.code is not None
-        return eval(self.expression.code, self.memory.namespace() | self._bound | columns)
-
-    def _bare_column(self, table: Table) -> Evaluated:
-        if self.is_random:
-            values: Values = replace(table.levels(self.columns[0]), declared=True)
-        else:
-            values = table.values(self.columns[0])
-        return Evaluated(values, None if is_clean(values) else missing_in(values))
+        return eval(self.expression.code, self._memory.namespace() | self._bound | columns)
 
     def _read(self, table: Table) -> Batch:
         uses = self.expression.uses

@@ -195,6 +195,19 @@ def test_a_few_numbers_held_as_text_are_a_factor(data):
     assert_same("y ~ k", data.astype({"k": str}), data, "y ~ factor(k)")
 
 
+@pytest.mark.parametrize("mark", ["?", "-", "#DIV/0!", "N.A."])
+def test_a_mark_for_a_gap_among_a_few_numbers_gets_a_warning(data, mark):
+    data["k"] = data.k.astype(str).mask(data.index < 3, mark)
+    with pytest.warns(cs.ConformalWarning, match="'k' is fitted as a factor.*missing value"):
+        cs.conformal("y ~ k", data)
+
+
+def test_a_label_with_a_character_that_does_not_print_gets_a_warning(data):
+    data.loc[:2, "g"] = "top\u200b"
+    with pytest.warns(cs.ConformalWarning, match="look alike"):
+        cs.conformal("y ~ g", data)
+
+
 def test_new_data_of_another_kind_is_an_error(data):
     fit = cs.conformal("y ~ x", data)
     with pytest.raises(cs.ConformalError, match=r"'x' must hold numbers, but has 'n/a'"):
@@ -226,7 +239,7 @@ def test_unused_levels_are_dropped_and_new_ones_match_by_label(data):
     np.testing.assert_allclose(predicted["fit"], data.groupby("g").y.mean()[["mid", "top"]])
 
 
-@pytest.mark.parametrize("twin", ["Top", "top ", "top.", "ｔｏｐ"])
+@pytest.mark.parametrize("twin", ["Top", "top ", "top.", "ｔｏｐ", "top<br>"])
 def test_levels_that_look_alike_get_a_warning(data, twin):
     data.loc[:2, "g"] = twin
     with pytest.warns(cs.ConformalWarning, match=f"'top' and '{twin}', which look alike"):

@@ -44,6 +44,7 @@ def test_an_order_can_be_given_in_the_formula():
         (["a", "a"], "labels", "only the label"),
         (["a", "b", "c"], "numeric", "multinomial.*ordinal"),
         (pd.Categorical([1, 2, 3]), "numeric", "ordinal.*convert the column"),
+        (["$1,000", "$2", "$3"], "numeric", "'.1,000'. Convert"),
         (["a", "b"], "numeric", "binomial"),
         (["1", "2", "n/a"], "numeric", "'n/a'. Convert"),
         (["a", "b", "c"], "binary", "multinomial.*trials"),

@@ -137,3 +137,9 @@ def test_factors_lose_the_levels_that_patsy_takes_from_them():
         expected = patsy.dmatrix(right, frame, return_type="dataframe")
         assert sorted(design.names) == sorted(expected.columns), right
         np.testing.assert_allclose(coded.x, expected[design.names])
+
+
+def test_one_formula_names_each_table_s_levels_in_their_own_way():
+    for labels in [0, 1], [False, True]:
+        design, _ = learn("y ~ factor(g)", pd.DataFrame({"y": [1.0, 2], "g": labels}))
+        assert design.names[1] == f"factor(g)[T.{labels[1]}]"
