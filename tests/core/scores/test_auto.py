@@ -137,6 +137,20 @@ def test_split_reaches_its_level_on_few_rows():
     assert np.mean(coverages) == pytest.approx(0.8, abs=0.035)
 
 
+def test_a_reweighted_fit_covers_a_shifted_population():
+    def ratio(rows):
+        return np.exp(2 * rows["z"])
+
+    coverages = []
+    for seed in range(10):
+        new = draw(300, seed=100 + seed)
+        fit = cs.conformal("y ~ x", draw(400, seed), scale="auto", folds=4, seed=seed)
+        found = fit.under_shift(ratio=ratio).predict(new, level=0.8)
+        is_covered = new["y"].between(found["lower"], found["upper"])
+        coverages.append(np.average(is_covered, weights=ratio(new)))
+    assert np.mean(coverages) == pytest.approx(0.81, abs=0.04)
+
+
 def test_a_sample_stands_in_for_many_rows(monkeypatch):
     data = draw(2000, seed=6).sort_values("z")
     whole = cs.conformal("y ~ x + z", data, scale="auto", seed=1).evaluate(draw(500, seed=7))
