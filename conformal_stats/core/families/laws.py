@@ -33,6 +33,11 @@ class Place(NamedTuple):
     below: Floats
     through: Floats
 
+    def holds(self, lowest: Floats, highest: Floats) -> Mask:
+        """Whether all the scores between two angles have this quantile."""
+        starts_under = (self.below < score_at(lowest)) | (self.below == -np.inf)
+        return starts_under & (score_at(highest) <= self.through)
+
 
 class Moments(NamedTuple):
     """Each row's share in the dispersion, which is Σ `observed` / Σ `per_unit`."""
@@ -75,6 +80,10 @@ class Law(ScoreMap):
         """The same laws, broadcast to a shape and listed along one axis."""
         return self.changed(lambda array: flattened(array, shape))
 
+    def chosen(self, marks: Mask) -> Self:
+        """The laws that are marked, listed along one axis."""
+        return self.changed(lambda array: np.broadcast_to(array, marks.shape)[marks])
+
     def shape_with(self, values: Floats | float) -> tuple[int, ...]:
         return np.broadcast_shapes(np.shape(values), *(array.shape for array in self.arrays()))
 
@@ -102,6 +111,17 @@ class Law(ScoreMap):
     def score(self, y: Floats, draws: Floats | None = None) -> Floats:
         """The normal score of each response, placed within its step by a uniform draw."""
         return within(self.jump(y), draws)
+
+    def agreed_response(self, others: Self, scores: Floats) -> Floats:
+        place = self.place(scores)
+        radius = self[:, None].radius(others).max(axis=1)
+        angles = angle(scores)
+        return np.where(place.holds(angles - radius, angles + radius), place.value, np.nan)
+
+    def radius(self, other: Self) -> Floats:
+        """The `distance`, kept finite and with room for rounding."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.fmin(self.distance(other), np.pi) + ROUNDING
 
     def distance(self, other: Self) -> Floats:
         """A bound on how far the `angle` of any event's probability differs between two laws.

@@ -17,6 +17,7 @@ from conformal_stats.core.families.laws import (
     skewed_quantile,
 )
 from conformal_stats.core.families.laws_amounts import gamma_score
+from conformal_stats.core.families.laws_curves import LEAST_MEAN, ROWS_WORTH_CURVES, QuantileCurves
 
 # With less extra variance than this share, the Poisson law has more correct digits.
 _NEGLIGIBLE = 1e-7
@@ -42,6 +43,27 @@ class NegativeBinomialLaw(CountLaw):
     def guess(self, scores: Floats) -> Floats:
         spread = np.sqrt(self.mean * (1 + self.extra))
         return skewed_quantile(scores, self.mean, spread, (1 + 2 * self.extra) / spread)
+
+    @classmethod
+    def curves(cls, dispersions: Floats, scores: Floats, means: Floats) -> QuantileCurves:
+        return QuantileCurves(cls, dispersions, scores, means)
+
+    def response(self, scores: Floats | float) -> Floats:
+        """Where each column of a matrix differs only in its means, read most of it off curves."""
+        shape = self.shape_with(scores)
+        if len(shape) != 2 or shape[0] < ROWS_WORTH_CURVES or np.ndim(self.weights):
+            return super().response(scores)
+        means = np.broadcast_to(self.mean, shape)
+        dispersions = np.broadcast_to(self.dispersion, shape)
+        scores = np.broadcast_to(scores, shape)
+        is_by_column = (dispersions == dispersions[0]).all() and (scores == scores[0]).all()
+        if not is_by_column or np.count_nonzero(means > LEAST_MEAN) <= means.size / 2:
+            return super().response(scores)
+        limits = self.curves(dispersions[0], scores[0], means).limits(means)
+        found = np.ceil(limits.upper)
+        unsure = found != np.ceil(limits.lower)
+        found[unsure] = self.chosen(unsure).place(scores[unsure]).value
+        return found
 
     def jump(self, y: Floats) -> Jump:
         found = Jump(*np.empty((2, len(y))))

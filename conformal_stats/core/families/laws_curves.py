@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
+from conformal_stats.core.families.laws import CountLaw
 
 # The means between which quantiles are smooth, and can be told apart in floating point.
 LEAST_MEAN = 20.0
 GREATEST_MEAN = 1e8
+ROWS_WORTH_CURVES = 48
 _ROUNDING = 1e-7
 _NODES = 12
 # A curve is trusted to within this many times its greatest error at the nodes.
@@ -24,19 +25,21 @@ class Limits(NamedTuple):
 
 
 class QuantileCurves:
-    """One curve for each pair of a dispersion and a score, over the means from `least` to `most`.
+    """One curve for each pair of a dispersion and a score, around the range of some `means`.
 
     Before it is rounded up, a quantile follows Cornish and Fisher's expansion in the mean and the
     standard deviation. Its coefficients are fitted here to exact quantiles.
     """
 
-    def __init__(self, dispersions: Floats, scores: Floats, least: float, most: float) -> None:
-        self.least = max(least, LEAST_MEAN)
-        self.most = max(min(most, GREATEST_MEAN), 2 * self.least)
+    def __init__(
+        self, kind: type[CountLaw], dispersions: Floats, scores: Floats, means: Floats
+    ) -> None:
+        self.least = max(means.min() / 2, LEAST_MEAN)
+        self.most = max(min(means.max() * 2, GREATEST_MEAN), 2 * self.least)
         self.dispersions = dispersions
         nodes = np.geomspace(self.least, self.most, _NODES)
         shape = (len(scores), _NODES)
-        law = NegativeBinomialLaw(nodes, dispersions[:, None]).flat(shape)
+        law = kind(nodes, dispersions[:, None]).flat(shape)
         sought = np.repeat(scores, _NODES)
         place = law.place(sought)
         with np.errstate(invalid="ignore", divide="ignore"):

@@ -5,7 +5,7 @@ Labels are coded 0, 1, and so on. One that the fitting rows lack gets probabilit
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners import label_likelihoods
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
 from conformal_stats.core.learners.basis import Basis, find_basis
+from conformal_stats.core.learners.estimator_learner import EstimatorLearner
+from conformal_stats.core.learners.estimators import check_not_frozen, train
 from conformal_stats.core.learners.label_likelihoods import LabelLikelihood, maximise, softmax
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
@@ -191,3 +193,46 @@ class LabelLearner(Learner):
                 "rare levels or labels, or drop a term."
             ]
         return []
+
+
+@dataclass(frozen=True, eq=False)
+class ClassifierFit:
+    """A trained classifier, which gives the probability of each label."""
+
+    estimator: Any
+    family: Family
+    magnitude: ClassVar[float] = 0.0
+
+    def mean(self, rows: Rows) -> Floats:
+        probabilities = np.zeros((len(rows), int(self.family.highest) + 1))
+        if len(rows):
+            seen = np.asarray(self.estimator.classes_, dtype=np.intp)
+            probabilities[:, seen] = self.estimator.predict_proba(_features(rows))
+        return probabilities
+
+
+def _features(rows: Rows) -> Floats:
+    """A copy of the design, with any offset as one more column."""
+    return np.array(rows.x) if rows.offset is None else np.column_stack([rows.x, rows.offset])
+
+
+@LEARNERS.register
+class ClassifierLearner(EstimatorLearner):
+    name = "classifier"
+
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        return request.family.fit_is_label and request.has("learner")
+
+    def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> ClassifierFit:  # type: ignore[override]
+        if key in self.trained:
+            return ClassifierFit(self.trained[key], self.family)
+        estimator = self.request.get("learner")
+        check_not_frozen(estimator)
+        if not hasattr(estimator, "predict_proba"):
+            raise ConformalError(
+                f"The {self.family.name} family needs the probability of each label, and "
+                f"{type(estimator).__name__} has no predict_proba. Use a classifier that has."
+            )
+        trained = train(estimator, _features(rows), y.astype(np.intp), None, self.request.seed)
+        return ClassifierFit(trained, self.family)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, thinned
+from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.moving import MovingAtoms, products, row_lengths, weighted_select
@@ -17,7 +17,7 @@ from conformal_stats.core.atoms.pool import Pool, Window
 from conformal_stats.core.families.floor import floor_of_means
 from conformal_stats.core.families.laws import ROUNDING, Law, Moments, Place, angle, score_at
 from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
-from conformal_stats.core.families.laws_curves import GREATEST_MEAN, LEAST_MEAN, QuantileCurves
+from conformal_stats.core.families.laws_curves import GREATEST_MEAN, LEAST_MEAN, ROWS_WORTH_CURVES
 from conformal_stats.core.learners.leave_one_out import LeaveOneOut
 from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.maps import ScoreMap
@@ -30,7 +30,7 @@ from conformal_stats.core.scores.quantile_model import QuantileModel
 # A move that changes a typical linear predictor, or a typical law, by more than this gets no
 # bound, as it would loosen the bound for all the others.
 _LONGEST_BOUNDED_MOVE = 0.25
-_ROWS_WORTH_CURVES = 24
+_WIDEST_ANGLE = 0.05
 
 
 class MovedQuantiles(MovedScores):
@@ -159,7 +159,9 @@ class QuantileAtoms(MovingAtoms):
     @cached_property
     def reach(self) -> Floats:  # type: ignore[override]
         with np.errstate(over="ignore", invalid="ignore"):
-            return self.moved.reach(self.law, self.eta, row_lengths(self.z))
+            reach = self.moved.reach(self.law, self.eta, row_lengths(self.z))
+        # Rows that reach most atoms may as well share one window.
+        return np.where(reach * self.moved.shortest < _WIDEST_ANGLE, reach, np.inf)
 
     def _laws(self, rows: Ints, picks: Ints) -> Law:
         """The laws of some rows under some leave-out fits, shaped as for `values`."""
@@ -176,6 +178,16 @@ class QuantileAtoms(MovingAtoms):
     def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
         return self._laws(rows, picks).response(self._scores(picks, sign))
 
+    def lie_below(self, rows: Ints, picks: Ints, y: Floats, limits: Floats, side: Side) -> Mask:
+        """Most pairs are decided by the distance between the laws, and the rest by one cdf."""
+        laws = self._laws(rows, picks)
+        gaps = self.pool.scores[picks] - limits
+        is_below = gaps < 0
+        lines, pairs = np.nonzero(np.abs(gaps) <= self.law[rows].radius(laws))
+        scores = self._scores(picks[pairs], Sign.KEPT)
+        is_below[lines, pairs] = scores < laws[pairs].threshold(y[lines, pairs])
+        return is_below
+
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
         remaining = masses - window.mass_below
         found = self._select_by_curves(rows, window.picks, remaining, sign)
@@ -191,12 +203,10 @@ class QuantileAtoms(MovingAtoms):
             return found
         means = self.law.fit[rows]
         large = np.flatnonzero((means > LEAST_MEAN) & (means < GREATEST_MEAN))
-        if len(large) < _ROWS_WORTH_CURVES:
+        if len(large) < ROWS_WORTH_CURVES:
             return found
         dispersions = self.moved.dispersions[self.pool.positions[picks]]
-        least = means[large].min() / 2
-        most = means[large].max() * 2
-        curves = QuantileCurves(dispersions, self._scores(picks, sign), least, most)
+        curves = self.law.curves(dispersions, self._scores(picks, sign), means[large])
         for block in blocks(len(large), 4 * len(picks), "Ranking"):
             some = large[block]
             limits = curves.limits(self._laws(rows[some, None], picks).fit)
@@ -213,7 +223,7 @@ class QuantileAtoms(MovingAtoms):
         middle = self._past(self._scores(picks, sign)[None], picks, remaining[:1])
         place = self.law[rows].place(np.broadcast_to(middle, len(rows)))
         found = place.value
-        unsure = np.flatnonzero(~_holds(place, lowest, highest))
+        unsure = np.flatnonzero(~place.holds(lowest, highest))
         for block in blocks(len(unsure), 4 * len(picks), "Ranking"):
             some = unsure[block]
             near = Place(place.value[some], place.below[some], place.through[some])
@@ -225,21 +235,20 @@ class QuantileAtoms(MovingAtoms):
     ) -> Floats:
         """Bound each atom by its own law's distance, and compute those still in doubt."""
         laws = self._laws(rows[:, None], picks)
-        with np.errstate(over="ignore", invalid="ignore"):
-            radius = np.fmin(self.law[rows, None].distance(laws), np.pi) + ROUNDING
+        radius = self.law[rows, None].radius(laws)
         angles = self.pool.signed(sign, picks)
         lower = angles - radius
         upper = angles + radius
         lowest = self._past(lower, picks, masses)
         highest = self._past(upper, picks, masses)
-        is_settled = _holds(near, lowest, highest)
+        is_settled = near.holds(lowest, highest)
 
         is_below = upper < lowest[:, None]
         in_doubt = ~is_below & (lower <= highest[:, None]) & ~is_settled[:, None]
         atoms = np.where(is_below, -np.inf, np.inf)
-        doubtful = laws.changed(lambda array: np.broadcast_to(array, atoms.shape)[in_doubt])
-        _, columns = np.nonzero(in_doubt)
-        atoms[in_doubt] = doubtful.place(self._scores(picks, sign)[columns]).value
+        lines, columns = np.nonzero(in_doubt)
+        scores = self._scores(picks, sign)[columns]
+        atoms[in_doubt] = laws.chosen(in_doubt).place(scores, near.value[lines]).value
         return np.where(is_settled, near.value, self._past(atoms, picks, masses))
 
     def _past(self, values: Floats, picks: Ints, masses: Floats) -> Floats:
@@ -248,9 +257,3 @@ class QuantileAtoms(MovingAtoms):
             return weighted_select(values, self.pool.masses[picks], masses)
         rank = int(masses[0])
         return np.partition(values, rank, axis=1)[:, rank]
-
-
-def _holds(place: Place, lowest: Floats, highest: Floats) -> Floats:
-    """Whether each step holds all the scores between two angles."""
-    starts_under = (place.below < score_at(lowest)) | (place.below == -np.inf)
-    return starts_under & (score_at(highest) <= place.through)

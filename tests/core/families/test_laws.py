@@ -10,7 +10,6 @@ from scipy.special import logsumexp, ndtr, ndtri_exp
 from conformal_stats.core.families.laws import ROUNDING, angle, score_at
 from conformal_stats.core.families.laws_amounts import TweedieLaw
 from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
-from conformal_stats.core.families.laws_curves import QuantileCurves
 from conformal_stats.core.families.laws_trials import BernoulliLaw, BetaBinomialLaw
 
 SIZE = 3000
@@ -148,10 +147,12 @@ def test_curves_enclose_the_quantiles_of_large_counts():
         scores = random.normal(size=20) * random.choice([1, 5])
         least = random.uniform(2, 10)
         most = least + random.uniform(0.5, 9)
-        curves = QuantileCurves(dispersions, scores, np.exp(least), np.exp(most))
+        curves = NegativeBinomialLaw.curves(dispersions, scores, np.exp([least + 0.5, most - 0.5]))
         means = np.exp(random.uniform(least - 0.2, most + 0.2, (50, 20)))
         limits = curves.limits(means)
-        exact = NegativeBinomialLaw(means, dispersions).response(scores)
+        law = NegativeBinomialLaw(means, dispersions)
+        exact = law.flat((50, 20)).response(np.tile(scores, 50)).reshape(50, 20)
+        np.testing.assert_array_equal(law.response(scores), exact)
         assert (np.ceil(limits.lower) <= exact).all()
         assert (exact <= np.ceil(limits.upper)).all()
         margins += list(curves.margins)

@@ -1,5 +1,6 @@
 """Sets of labels, against their definitions and by simulation."""
 
+import pickle
 from fractions import Fraction
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression, Ridge
 from statsmodels.discrete.discrete_model import MNLogit
 
 import conformal_stats as cs
@@ -175,3 +177,13 @@ def test_unordered_labels_have_no_quantiles_and_no_sides():
 def test_what_labels_cannot_use_is_refused(formula, arguments, message):
     with pytest.raises(cs.ConformalError, match=message):
         cs.conformal(formula, labelled(60, 6).assign(w=1.0), "multinomial", **arguments)
+
+
+def test_a_classifier_gives_the_probabilities():
+    data = labelled(150, 7)
+    fit = cs.conformal("y ~ x", data, "multinomial", seed=1)
+    same = fit.update(learner=LogisticRegression(C=1e9, tol=1e-10))
+    assert_allclose(same.scores, fit.scores, atol=0.01)
+    assert_array_equal(pickle.loads(pickle.dumps(same)).scores, same.scores)
+    with pytest.raises(cs.ConformalError, match="no predict_proba"):
+        fit.update(learner=Ridge())
