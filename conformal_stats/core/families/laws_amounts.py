@@ -90,7 +90,7 @@ class TweedieLaw(Law):
         with np.errstate(all="ignore"):
             less_zeros = log_tail + np.log(-np.expm1(np.fmin(-self.rate - log_tail, 0.0)))
         log_tail = np.where(upper, log_tail, less_zeros) - np.log(self._nonzero)
-        return self._scale * _gamma_quantile(self._shape, np.minimum(log_tail, 0.0), upper)
+        return self._scale * gamma_quantile(self._shape, np.minimum(log_tail, 0.0), upper)
 
     def moments(self, y: Floats) -> Moments:
         mean = np.maximum(self.fit, _TINY)
@@ -141,7 +141,7 @@ def _log_far_tail(shape: Floats, x: Floats) -> Floats:
         return shape * (log_ratio - gap) + constant - np.log(np.abs(divisor))
 
 
-def _gamma_quantile(shape: Floats, log_tail: Floats, upper: Mask) -> Floats:
+def gamma_quantile(shape: Floats, log_tail: Floats, upper: Mask) -> Floats:
     """The inverse of `log_gamma_tail`."""
     from scipy.special import gammainccinv, gammaincinv
 

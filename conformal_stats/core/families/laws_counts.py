@@ -13,10 +13,11 @@ from conformal_stats.core.families.laws import (
     Jump,
     Moments,
     Pace,
+    Place,
     normal_score,
     skewed_quantile,
 )
-from conformal_stats.core.families.laws_amounts import gamma_score
+from conformal_stats.core.families.laws_amounts import gamma_quantile, gamma_score
 from conformal_stats.core.families.laws_curves import LEAST_MEAN, ROWS_WORTH_CURVES, QuantileCurves
 
 # With less extra variance than this share, the Poisson law has more correct digits.
@@ -63,6 +64,23 @@ class NegativeBinomialLaw(CountLaw):
         found = np.ceil(limits.upper)
         unsure = found != np.ceil(limits.lower)
         found[unsure] = self.chosen(unsure).place(scores[unsure]).value
+        return found
+
+    def place(self, scores: Floats, near: Floats | None = None) -> Place:
+        huge = self.mean > _HUGE
+        if not huge.any():
+            return super().place(scores, near)
+        from scipy.special import log_ndtr
+
+        # The steps of huge counts are too small to search among, and the gamma law has an inverse.
+        found = Place(np.empty(len(scores)), scores.copy(), scores.copy())
+        scale = 1 + self.extra[huge]
+        log_tail = log_ndtr(-np.abs(scores[huge]))
+        amounts = scale * gamma_quantile(self.mean[huge] / scale, log_tail, scores[huge] > 0)
+        found.value[huge] = np.rint(amounts)
+        rest = self[~huge].place(scores[~huge], None if near is None else near[~huge])
+        for whole, part in zip(found, rest, strict=True):
+            whole[~huge] = part
         return found
 
     def jump(self, y: Floats) -> Jump:

@@ -30,7 +30,7 @@ from conformal_stats.core.scores.quantile_model import QuantileModel
 # A move that changes a typical linear predictor, or a typical law, by more than this gets no
 # bound, as it would loosen the bound for all the others.
 _LONGEST_BOUNDED_MOVE = 0.25
-_WIDEST_ANGLE = 0.05
+_WIDEST_ANGLE = 0.5
 
 
 class MovedQuantiles(MovedScores):
