@@ -89,6 +89,10 @@ class Fitted:
         """The responses of the complete rows."""
         return self.calibration.y
 
+    @cached_property
+    def response_range(self) -> float:
+        return float(np.ptp(self.y))
+
     def names(self, columns: Ints) -> list[str]:
         return [self.design.names[column] for column in columns]
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.moving import MovingAtoms
@@ -34,58 +34,71 @@ class DriftingAtoms(MovingAtoms):
         """With the atoms left in their scores' order, the CRPS is linear in their drift."""
         if len(y) * self.count <= crps.EXACT_CELLS:
             return super().quick_crps(y, support)
-        unmoved = FixedAtoms(self.map, self.pool)
-        floor, ceiling = unmoved.edges(support)
-        t = self.map.threshold(y)
+        # In the order of their scores, the rows' searches stay in the cache.
+        rows = np.argsort(self.map.threshold(y))
+        unmoved = FixedAtoms(self.map.rows(rows), self.pool)
+        floor, ceiling = unmoved.edges(support[rows])
+        t = unmoved.map.threshold(y[rows])
         shares = np.diff(self.pool.cumulative()) / self.total
-        change = self._change_by_drift(shares, t, floor, ceiling)
-        values = unmoved.quick_crps(y, support) + self.map.unit * change
+        change = self._change_by_drift(rows, shares, t, floor, ceiling)
+        found = unmoved.quick_crps(y[rows], support[rows]) + self.map.unit[rows] * change
         points = [point for point in (t, floor, ceiling) if point is not None]
-        error = self._reordering_error(shares, points)
-        return np.where(error <= crps.shortcut_allowance(self.pool.scores), values, np.nan)
+        values = np.empty(len(y))
+        values[rows] = np.where(
+            self._keeps_its_order(self.reach[rows], shares, points), found, np.nan
+        )
+        return values
 
     def _change_by_drift(
-        self, shares: Floats, t: Floats, floor: Floats | None, ceiling: Floats | None
+        self, rows: Ints, shares: Floats, t: Floats, floor: Floats | None, ceiling: Floats | None
     ) -> Floats:
         """Twice Σ share · drift · (1{score > t} − mid-rank), over scores inside the support."""
         of_atoms, of_rows = self.drift()
-        weighted = of_atoms[self.pool.order()]
+        of_rows = of_rows.take(rows, axis=0)
+        weighted = of_atoms.take(self.pool.order(), axis=0)
         weighted *= shares[:, None]
-        sums = np.zeros((self.count + 1, weighted.shape[1]))
+        mid_ranks = shares.cumsum() - shares / 2
+        ordered = self.pool.ordered()
 
-        def sum_between(low: Floats | None, high: Floats | None) -> Floats:
-            np.cumsum(weighted, axis=0, out=sums[1:])
-            return (of_rows @ sums[-1] if high is None else sum_below(high)) - sum_below(low)
+        def sum_between(terms: Floats, low: Floats | None, high: Floats | None) -> Floats:
+            sums = np.zeros((self.count + 1, terms.shape[1]))
+            np.cumsum(terms, axis=0, out=sums[1:])
+            upper = sums[-1] if high is None else sums.take(rank_among(ordered, high), axis=0)
+            lower = sums[0] if low is None else sums.take(rank_among(ordered, low), axis=0)
+            return np.einsum("ij,ij->i", upper - lower, of_rows)
 
-        def sum_below(scores: Floats | None) -> Floats:
-            if scores is None:
-                return np.zeros(len(t))
-            return np.einsum("ij,ij->i", sums[rank_among(self.pool.ordered(), scores)], of_rows)
+        if floor is None and ceiling is None:
+            ranked = of_rows @ (mid_ranks @ weighted)
+        else:
+            ranked = sum_between(weighted * mid_ranks[:, None], floor, ceiling)
+        return 2 * (sum_between(weighted, t, ceiling) - ranked)
 
-        above = sum_between(t, ceiling)
-        weighted *= (shares.cumsum() - shares / 2)[:, None]
-        return 2 * (above - sum_between(floor, ceiling))
-
-    def _reordering_error(self, shares: Floats, points: list[Floats]) -> Floats:
-        """Bound what atoms add to the CRPS by passing each other, or one of `points`."""
-        error = np.full(len(self.centre), np.inf)
+    def _keeps_its_order(self, reach: Floats, shares: Floats, points: list[Floats]) -> Mask:
+        """Mark the rows whose CRPS hardly changes as atoms pass each other, or one of `points`."""
+        is_sure = np.zeros(len(reach), dtype=bool)
         if not np.isfinite(self.pool.slack).all():
-            return error
-        for reach, rows in by_magnitude(self.reach):
-            if len(rows) < 20:
-                continue
-            lower, upper = self.pool.limits(reach, self.pool.order())
-            by_lower = np.argsort(lower)
-            by_upper = np.argsort(upper)
-            starts = lower[by_lower]
-            stops = upper[by_upper]
-            share_begun = running_total(shares[by_lower])[starts.searchsorted(upper, "right")]
-            share_ended = running_total(shares[by_upper])[stops.searchsorted(lower)]
-            movement = shares * (upper - lower) / 2
-            error[rows] = movement @ (share_begun - share_ended - shares)
-            begun = running_total(movement[by_lower])
-            ended = running_total(movement[by_upper])
-            for point in points:
-                t = point[rows]
-                error[rows] += 2 * (begun[rank_among(starts, t)] - ended[rank_among(stops, t)])
+            return is_sure
+        allowed = crps.shortcut_allowance(self.pool.scores)
+        for bound, _ in by_magnitude(reach):
+            # What holds at one reach holds at every shorter one.
+            rows = np.flatnonzero((reach < bound) & ~is_sure)
+            if len(rows) >= 20:
+                error = self._reordering_error(bound, shares, [point[rows] for point in points])
+                is_sure[rows] = error <= allowed
+        return is_sure
+
+    def _reordering_error(self, reach: float, shares: Floats, points: list[Floats]) -> Floats:
+        lower, upper = self.pool.limits(reach, self.pool.order())
+        by_lower = np.argsort(lower)
+        by_upper = np.argsort(upper)
+        starts = lower[by_lower]
+        stops = upper[by_upper]
+        share_begun = running_total(shares[by_lower])[starts.searchsorted(upper, "right")]
+        share_ended = running_total(shares[by_upper])[stops.searchsorted(lower)]
+        movement = shares * (upper - lower) / 2
+        error = movement @ (share_begun - share_ended - shares)
+        begun = running_total(movement[by_lower])
+        ended = running_total(movement[by_upper])
+        for t in points:
+            error = error + 2 * (begun[rank_among(starts, t)] - ended[rank_among(stops, t)])
         return error

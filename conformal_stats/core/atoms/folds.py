@@ -14,6 +14,7 @@ from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.mixture import mixture_crps
 from conformal_stats.core.atoms.moving import MovingAtoms
+from conformal_stats.core.atoms.pairs import cross_distance
 from conformal_stats.core.atoms.pool import Pool, Window
 from conformal_stats.core.atoms.selection import SortedLists
 from conformal_stats.core.families.support import Support
@@ -144,10 +145,12 @@ class FoldAtoms(MovingAtoms):
         extremes = np.array([pool.ordered()[[0, -1]] for pool in self.parts.values()])
         is_inside = self.maps.response(extremes[:, 0]).min(axis=1) >= support.lowest
         is_inside &= self.maps.response(extremes[:, 1]).max(axis=1) <= support.highest
-        rows = np.flatnonzero(is_inside)
+        # In the order of their scores, the rows' searches stay in the cache.
+        rows = np.argsort(self.map.threshold(y))
+        rows = rows[is_inside[rows]]
 
         integrals = [crps.Integrals(pool) for pool in self.parts.values()]
-        maps = [self.maps[rows, column] for column in range(len(self.parts))]
+        maps = [self.maps[:, column].rows(rows) for column in range(len(self.parts))]
         total = np.zeros(len(rows))
         for own_map, sums in zip(maps, integrals, strict=True):
             distance = sums.distance(own_map.threshold(y[rows]))
@@ -155,10 +158,11 @@ class FoldAtoms(MovingAtoms):
         allowed = crps.shortcut_allowance(self.pool.scores)
         pairs = list(combinations(range(len(maps)), 2))
         for first, second in progress(pairs, len(pairs), "CRPS"):
-            unit = maps[second].unit
-            points = np.array([maps[first].fit - maps[second].fit, maps[first].unit]) / unit
-            total -= unit * crps.cross_distance(
-                integrals[first], integrals[second], points, allowed
+            shifts = maps[second].threshold(maps[first].fit)
+            stretches = maps[first].unit / maps[second].unit
+            distance = cross_distance(
+                integrals[first], integrals[second], shifts, stretches, allowed
             )
+            total -= maps[second].unit * distance
         values[rows] = total / self.total**2
         return values

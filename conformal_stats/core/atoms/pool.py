@@ -15,13 +15,21 @@ _REMEMBERED_RANKS = 12
 
 def rank_among(ordered: Floats, values: Floats, inclusive: bool = False) -> Ints:
     """Count the entries of a sorted array below each value, or also those equal to it."""
-    if len(ordered) < 20_000 or len(values) < 1000:
+    if len(ordered) < 20_000 or len(values) < 1000 or _is_nearly_sorted(values):
         return ordered.searchsorted(values, "right" if inclusive else "left")
     # A search in random order misses the cache at every step.
     order = np.argsort(values)
     ranks = np.empty(len(values), dtype=np.intp)
     ranks[order] = ordered.searchsorted(values[order], "right" if inclusive else "left")
     return ranks
+
+
+def _is_nearly_sorted(values: Floats) -> bool:
+    """Whether neighbours are far closer than values are in general, judged in the middle."""
+    middle = len(values) // 2
+    with np.errstate(invalid="ignore"):
+        spread = np.ptp(values[middle - 250 : middle + 250])
+        return bool(spread < 0.05 * (values[3 * middle // 2] - values[middle // 2]))
 
 
 def by_magnitude(values: Floats) -> Iterator[tuple[float, Ints]]:

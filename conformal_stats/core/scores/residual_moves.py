@@ -126,7 +126,7 @@ class ResidualAtoms(DriftingAtoms):
         return self.unit[rows] if self.unit.strides[0] else 1.0
 
     def drift(self) -> tuple[Floats, Floats]:
-        moves = self.moved.moves[self.pool.positions]
+        moves = self.moved.moves.take(self.pool.positions, axis=0)
         slope = self.family.slope(self.eta)
         of_mean = self.z * (slope / self.unit)[:, None]
         if not self.unit_moves:

@@ -1,0 +1,59 @@
+"""The warning for intervals that dwarf the fitted responses, with its cause."""
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Mask, thinned
+from conformal_stats.core.forecast import Bounds
+from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.data.frames import name_rows
+from conformal_stats.errors import warn
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.fitted import Fitted
+
+_MOST_RANGES = 20
+_ROWS = 5000
+
+
+def warn_of_vast_intervals(fitted: Fitted, cases: Cases, bounds: Bounds) -> None:
+    """Warn where a bounded interval is many times as wide as the range of the fitted responses."""
+    limit = _MOST_RANGES * fitted.response_range
+    widths = bounds.widths
+    if limit == 0 or not (widths > limit).any():
+        return
+    is_vast = (widths > limit) & np.isfinite(widths)
+    if is_vast.any():
+        warn(
+            f"The intervals of {name_rows(cases.labels, is_vast)} are over {_MOST_RANGES} times as "
+            f"wide as the range of the fitted {fitted.response!r}. {_cause(fitted, cases, is_vast)}"
+        )
+
+
+def _cause(fitted: Fitted, cases: Cases, is_vast: Mask) -> str:
+    x = cases.rows.x[is_vast][:_ROWS]
+    term = _farthest_term(fitted, x)
+    if term is None:
+        return (
+            "Some calibration rows were missed by that much when they were left out. Look for "
+            "outliers and rare levels, or use fewer terms."
+        )
+    cause = f"These rows lie far out in {term!r}, where the fit rests on few rows or none"
+    if fitted.family.link == "Log":
+        cause += ", and under the log link the mean grows exponentially there"
+    return f"{cause}. Take the log of a skewed predictor, or use fewer terms."
+
+
+def _farthest_term(fitted: Fitted, x: Floats) -> str | None:
+    """The term in which some rows lie the most standard deviations out, if that is over 3."""
+    old = fitted.cases.rows.x
+    old = old[thinned(len(old), _ROWS)]
+    spread = old.std(axis=0)
+    distances = np.abs(x - old.mean(axis=0)).mean(axis=0) / np.where(spread > 0, spread, np.inf)
+    weights = np.where(distances > 3, 1.0, 0.0)
+    if isinstance(fitted.fit, LinearFit):
+        # A column matters as far as it moves the mean.
+        weights *= np.abs(fitted.fit.basis.transform @ fitted.fit.coordinates) * spread
+    if not weights.any():
+        return None
+    column = int(np.argmax(weights * distances))
+    terms = fitted.design.terms
+    return next(term.name for term in terms if term.columns.start <= column < term.columns.stop)
