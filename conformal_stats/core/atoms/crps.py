@@ -1,7 +1,7 @@
 """The continuous ranked probability score, ∫ (F(t) − 1{y ≤ t})² dt, by several routes."""
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -121,41 +121,3 @@ class Integrals:
 
 def shortcut_allowance(scores: Floats) -> float:
     return SHORTCUT_TOLERANCE * float(np.abs(scores - np.median(scores)).mean())
-
-
-def cross_distance(first: Integrals, second: Integrals, points: Floats, allowed: float) -> Floats:
-    """Σ masses · |shift + stretch · A − B| over two sets of scores, with a mean error `allowed`.
-
-    `points` has a line of shifts and a line of stretches. The sum is convex in them, so
-    interpolating between the corners of a box strays by at most four times its gap at the centre.
-    """
-    masses = np.diff(first.cumulative)
-    allowed *= first.total * second.total
-
-    @cache
-    def exact(shift: float, stretch: float) -> float:
-        return float(second.distance(shift + stretch * first.ordered) @ masses)
-
-    typical_score = np.abs(first.ordered).mean() + 1e-300
-    values = np.empty(points.shape[1])
-    boxes = [(np.arange(points.shape[1]), points)]
-    while boxes:
-        places, inside = boxes.pop()
-        if len(places) <= 5:
-            values[places] = [exact(*point) for point in inside.T]
-            continue
-        low = inside.min(axis=1)
-        high = inside.max(axis=1)
-        middle = (low + high) / 2
-        sides = high - low
-        shifts, stretches = np.column_stack([low, high])
-        corners = np.array([[exact(shift, stretch) for stretch in stretches] for shift in shifts])
-        if corners.mean() - exact(*middle) <= allowed / 4:
-            shifted, stretched = (inside - low[:, None]) / np.where(sides > 0, sides, 1.0)[:, None]
-            at_low, at_high = (left + (right - left) * stretched for left, right in corners)
-            values[places] = at_low + (at_high - at_low) * shifted
-            continue
-        longer = int(sides[1] * typical_score > sides[0])
-        is_near = inside[longer] < max(middle[longer], np.nextafter(low[longer], np.inf))
-        boxes += [(places[half], inside[:, half]) for half in (is_near, ~is_near)]
-    return values
