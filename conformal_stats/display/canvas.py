@@ -120,9 +120,9 @@ def scatter(ax: Any, x: Any, y: Floats) -> None:
     ax.scatter(x, y, s=9, color=ink(ax), alpha=opacity, linewidths=0, zorder=3)
 
 
-def jitter(count: int, width: float) -> Floats:
+def jitter(count: int, width: float, step: float = _GOLDEN_RATIO) -> Floats:
     """Offsets that spread points evenly over a width, with no random numbers."""
-    return width * (np.arange(count) * _GOLDEN_RATIO % 1 - 0.5)
+    return width * (np.arange(count) * step % 1 - 0.5)
 
 
 def labelled_bars(ax: Any, heights: Floats, values: Floats, thickness: float, **look: Any) -> None:
@@ -140,10 +140,11 @@ def whole_ticks(axis: Any) -> None:
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
-def name_rows(ax: Any, names: list[Any]) -> None:
-    """Label one horizontal line per name, with the first on top."""
-    ax.set_yticks(range(len(names)), [plain(name) for name in names])
-    ax.set_ylim(len(names) - 0.4, -0.6)
+def name_rows(axes: Any, names: list[Any]) -> None:
+    """Label one horizontal line per name, with the first on top, in one panel or in several."""
+    for ax in np.ravel(axes):
+        ax.set_yticks(range(len(names)), [plain(name) for name in names])
+        ax.set_ylim(len(names) - 0.4, -0.6)
 
 
 def name_columns(ax: Any, names: list[Any]) -> None:

@@ -21,7 +21,7 @@ def draw_comparison(table: pd.DataFrame, level: float, ax: Any) -> Any:
     left.errorbar(coverage, heights, xerr=[below, above], fmt="o", color=BLUE)
     canvas.mark_level(left.axvline, level)
     canvas.label(left, f"coverage (dashed: {percent(level)})")
-    canvas.name_rows(left, list(table.index))
+    canvas.name_rows(axes, list(table.index))
 
     look = {"color": canvas.tint(left), "edgecolor": BLUE}
     canvas.labelled_bars(middle, heights, table["width"].to_numpy(), 0.6, **look)
@@ -54,7 +54,7 @@ def draw_study(table: pd.DataFrame, level: float, ax: Any) -> Any:
         widths = part["width"].to_numpy()
         canvas.labelled_bars(right, heights, widths, 0.9 * thickness, **canvas.bars(number))
     canvas.mark_level(left.axvline, level)
-    canvas.name_rows(left, models)
+    canvas.name_rows(axes, models)
     canvas.label(left, "coverage, ± 2 standard errors")
     canvas.label(right, "mean width")
     canvas.legend(left, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, columnspacing=1)

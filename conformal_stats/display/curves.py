@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Mask
 from conformal_stats.display import canvas
 from conformal_stats.display.canvas import BLUE, GREY, ORANGE, plain
 from conformal_stats.display.numbers import percent
+from conformal_stats.errors import ConformalError
 
 _PV = "predictive curve, PV"
 # A discrete set of more values is drawn as a line alone.
@@ -16,8 +17,18 @@ _MOST_DOTS = 80
 
 
 @dataclass(frozen=True, eq=False)
+class MarkedSet:
+    """A set at some level, and which values of a grid it `holds`. Its ends may be NaN."""
+
+    lower: float
+    upper: float
+    holds: Mask
+    name: str = "set"
+
+
+@dataclass(frozen=True, eq=False)
 class Curve:
-    """One distribution on a grid `y`, with its set from `lower` to `upper` at some level.
+    """One distribution on a grid `y`.
 
     `envelope` holds Q⁻, Q and Q⁺. `labels` name the responses 0, 1, … of a categorical family.
     """
@@ -25,12 +36,16 @@ class Curve:
     y: Floats
     pv: Floats
     discrete: bool
-    lower: float
-    upper: float
     centre: float
+    marked: MarkedSet | None = None
     envelope: tuple[Floats, Floats, Floats] | None = None
     response: str | None = None
     labels: tuple[Any, ...] | None = None
+
+    @property
+    def set(self) -> MarkedSet:
+        assert self.marked is not None
+        return self.marked
 
 
 def _label_response_axis(ax: Any, curves: list[Curve]) -> None:
@@ -48,13 +63,11 @@ def _bar_width(curve: Curve) -> float:
 
 
 def _set_name(curve: Curve, level: float) -> str:
-    # For two labels, `predict` gives another set by default.
-    kind = "equal-tailed set" if curve.labels and len(curve.labels) == 2 else "set"
-    return f"{percent(level)} {kind}"
+    return f"{percent(level)} {curve.set.name}"
 
 
 def _draw_pv(ax: Any, curve: Curve, level: float) -> None:
-    inside = (curve.y >= curve.lower) & (curve.y <= curve.upper)
+    inside = curve.set.holds
     name = _set_name(curve, level)
     if curve.discrete:
         look = {"width": _bar_width(curve), "edgecolor": BLUE, "linewidth": 0.8}
@@ -71,11 +84,12 @@ def _draw_pv(ax: Any, curve: Curve, level: float) -> None:
 
 
 def _draw_envelope(ax: Any, curve: Curve, level: float) -> None:
-    assert curve.envelope is not None
+    if curve.envelope is None:
+        raise ConformalError('Labels without an order have no envelope. Use kind="pv".')
     q_minus, q, q_plus = curve.envelope
     overhang = 0.5 if curve.discrete else 0.0
-    left = max(curve.lower - overhang, curve.y[0])
-    right = min(curve.upper + overhang, curve.y[-1])
+    left = max(curve.set.lower - overhang, curve.y[0])
+    right = min(curve.set.upper + overhang, curve.y[-1])
     ax.axvspan(left, right, color=canvas.tint(ax, 0.15), linewidth=0, label=_set_name(curve, level))
     look = {"drawstyle": "steps-mid" if curve.discrete else "default", "linewidth": 1.2}
     ax.plot(curve.y, q_minus, "--", color=ORANGE, label="Q⁻", **look)
@@ -124,8 +138,9 @@ def draw_sets(curves: dict[Any, Curve], level: float, ax: Any) -> Any:
     """Stack the sets of several named distributions, with their medians."""
     (ax,) = canvas.panels(ax, height=1.3 + 0.45 * len(curves))
     medians = [curve.centre for curve in curves.values()]
-    ends = [(curve.lower, curve.upper) for curve in curves.values()]
-    limits = canvas.finite_range(ends, medians)
+    ends = [(curve.set.lower, curve.set.upper) for curve in curves.values()]
+    labels = next(iter(curves.values())).labels or ()
+    limits = canvas.finite_range(ends, medians, range(len(labels)))
     for height, curve in enumerate(curves.values()):
         _draw_set(ax, curve, height, limits)
     ax.plot(medians, range(len(curves)), "D", color="white", markeredgecolor="black")
@@ -139,13 +154,17 @@ def draw_sets(curves: dict[Any, Curve], level: float, ax: Any) -> Any:
 
 def _draw_set(ax: Any, curve: Curve, height: int, limits: tuple[float, float]) -> None:
     """A horizontal line, with a dot for each discrete value and an arrow for an infinite end."""
-    lower, upper = np.clip([curve.lower, curve.upper], *limits)
+    if curve.labels:
+        held = curve.y[curve.set.holds]
+        ax.plot(held, np.full(len(held), height), "o", color=BLUE, markersize=11)
+        return
+    lower, upper = np.clip([curve.set.lower, curve.set.upper], *limits)
     ax.plot([lower, upper], [height, height], color=BLUE, linewidth=1 if curve.discrete else 3)
     if curve.discrete and upper - lower < _MOST_DOTS:
         members = np.arange(np.ceil(lower), upper + 0.5)
         ax.plot(members, np.full(len(members), height), "o", color=BLUE, markersize=4)
     arrow = {"color": BLUE, "markersize": 8, "clip_on": False}
-    if np.isinf(curve.lower):
+    if np.isinf(curve.set.lower):
         ax.plot(lower, height, "<", **arrow)
-    if np.isinf(curve.upper):
+    if np.isinf(curve.set.upper):
         ax.plot(upper, height, ">", **arrow)

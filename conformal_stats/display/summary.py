@@ -40,13 +40,17 @@ Block = str | dict[str, str] | Table
 def _cells(frame: pd.DataFrame) -> list[list[str]]:
     """The header and rows of a table as text, with the index first."""
     shown = frame.iloc[:_MOST_ROWS]
-    index = [str(frame.index.name or ""), *map(str, shown.index)]
+    index = [str(frame.index.name or ""), *map(_row_name, shown.index)]
     columns = [[str(name), *column(values)] for name, values in shown.items()]
     rows = [list(row) for row in zip(index, *columns, strict=True)]
     if len(frame) > len(shown):
         blanks = [""] * len(columns)
         rows.append([f"({len(frame) - len(shown):,} more)", *blanks])
     return rows
+
+
+def _row_name(label: Any) -> str:
+    return ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
 def _wrap(text: str, indent: int = 0) -> str:
@@ -133,6 +137,10 @@ class Summary(Stored, kind="summary"):
         tables = [block for block in self._blocks if isinstance(block, Table)]
         return {table.key: table.frame.copy() for table in tables}
 
+    @property
+    def _shown(self) -> list[Block]:
+        return [each for each in self._blocks if not (isinstance(each, Table) and each.frame.empty)]
+
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name.startswith("_") or name not in self.tables:
             raise AttributeError(f"The summary has no table {name!r}.")
@@ -143,7 +151,7 @@ class Summary(Stored, kind="summary"):
 
     def __repr__(self) -> str:
         underline = "=" * min(len(self._title), _WIDTH)
-        body = "\n\n".join(map(_text, self._blocks))
+        body = "\n\n".join(map(_text, self._shown))
         return f"{self._title}\n{underline}\n{body}".translate(_SIGNS)
 
     def _repr_html_(self) -> str:
@@ -151,7 +159,7 @@ class Summary(Stored, kind="summary"):
         return (
             '<div class="tex2jax_ignore mathjax_ignore" style="max-width:52em">'
             f'<p style="margin:.3em 0;font-size:1.15em"><b>{html.escape(self._title)}</b></p>'
-            f"{''.join(map(_html, self._blocks))}</div>"
+            f"{''.join(map(_html, self._shown))}</div>"
         )
 
     def _state(self) -> dict[str, Any]:

@@ -150,8 +150,11 @@ class PatsyFormula(tuple[patsy.DesignInfo, patsy.DesignInfo]):
 
     def offset(self, data: Any) -> Floats | None:
         """The sum of the formula's `offset` terms in each row, if it has any."""
+        if not self.design.coder.offsets:
+            return None
         coded = self.design.code(as_frame(data, "exog"))
-        return None if coded.offset is None else _with_gaps(coded.offset, coded.complete)
+        assert coded.offset is not None
+        return _with_gaps(coded.offset, coded.complete)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe()

@@ -1,16 +1,15 @@
 """Several distributions in one picture: ours, and frozen ones from scipy."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from conformal_stats.core.ranks import miscoverage
-from conformal_stats.display.curves import Curve, draw_overlay, draw_sets
+from conformal_stats.display.curves import Curve, MarkedSet, draw_overlay, draw_sets
 from conformal_stats.errors import ConformalError, public
-from conformal_stats.prediction.distribution import PredictiveDistribution
+from conformal_stats.prediction.distribution import PredictiveDistribution, subjects_of
 
 
 @public
@@ -70,27 +69,36 @@ def _curves(distributions: Mapping[Any, Any], alpha: Fraction | None) -> dict[An
         raise ConformalError('`distributions` must be a dict of names, such as {"mine": dist[0]}.')
     curves = {}
     for name, each in distributions.items():
-        ours = isinstance(each, PredictiveDistribution)
-        if not (len(each) == 1 if ours else hasattr(each, "ppf") and np.size(each.ppf(0.5)) == 1):
+        if isinstance(each, PredictiveDistribution) and len(each) == 1:
+            curves[name] = subjects_of(each).curve(alpha)
+        elif hasattr(each, "ppf") and np.size(each.ppf(0.5)) == 1:
+            curves[name] = _scipy_curve(each, alpha)
+        else:
             raise ConformalError(
                 f"{name!r} must be one distribution: a single row, such as dist[0], or a frozen "
                 "scipy distribution."
             )
-        curves[name] = each._drawn(alpha) if ours else _of_scipy(each, alpha)
     return curves
 
 
-def _of_scipy(law: Any, alpha: Fraction | None) -> Curve:
-    def quantile(p: float) -> float:
-        return float(np.ravel(law.ppf(p))[0])
+def _scipy_curve(law: Any, alpha: Fraction | None) -> Curve:
+    def quantile(probability: Fraction | float) -> float:
+        return float(np.ravel(law.ppf(float(probability)))[0])
 
-    discrete, low, high = hasattr(law, "pmf"), quantile(0.0005), quantile(0.9995)
+    discrete = hasattr(law, "pmf")
+    low = quantile(0.0005)
+    high = quantile(0.9995)
+    median = quantile(0.5)
     if discrete:
         y = np.arange(low, high + 1, np.ceil((high - low + 1) / 800))
+        at_or_above = law.sf(y - 1)
     else:
-        y = np.sort(np.append(np.linspace(low, high, 600), quantile(0.5)))
-    pv = np.minimum(1, 2 * np.minimum(law.cdf(y), law.sf(y - discrete)))
-    curve = Curve(y, pv, discrete, np.nan, np.nan, quantile(0.5))
-    if alpha is None:
-        return curve
-    return replace(curve, lower=quantile(float(alpha / 2)), upper=quantile(float(1 - alpha / 2)))
+        y = np.sort(np.append(np.linspace(low, high, 600), median))
+        at_or_above = law.sf(y)
+    pv = np.minimum(1, 2 * np.minimum(law.cdf(y), at_or_above))
+    marked = None
+    if alpha is not None:
+        lower = quantile(alpha / 2)
+        upper = quantile(1 - alpha / 2)
+        marked = MarkedSet(lower, upper, holds=(lower <= y) & (y <= upper))
+    return Curve(y=y, pv=pv, discrete=discrete, centre=median, marked=marked)

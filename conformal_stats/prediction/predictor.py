@@ -1,38 +1,32 @@
 """What a fit and a shifted fit both do: predict, give distributions, and be evaluated."""
 
-from collections.abc import Hashable
-from fractions import Fraction
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import pandas as pd
 
-from conformal_stats.arrays import Floats
 from conformal_stats.core.forecast import Forecast
-from conformal_stats.core.ranks import INTERVALS, miscoverage
-from conformal_stats.data.columns import read_labels
-from conformal_stats.data.frames import as_frame
-from conformal_stats.errors import ConformalError, public, warn
+from conformal_stats.core.ranks import miscoverage
+from conformal_stats.errors import public
 from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.repeats import repeats
 from conformal_stats.model.roles import check_column_name
 from conformal_stats.model.source import HasSource
+from conformal_stats.prediction.batches import check_unseen, forecasts, frame_of, is_held_out
+from conformal_stats.prediction.classical import classical_ends, inference_of
 from conformal_stats.prediction.distribution import PredictiveDistribution
-from conformal_stats.prediction.intervals import record, set_columns, warned_bounds
+from conformal_stats.prediction.evaluation import Question, evaluate
+from conformal_stats.prediction.intervals import named_levels, reported_bounds, set_columns
+from conformal_stats.prediction.units import Units
 
 
 class Predictor(HasSource):
+    """A result that gives new rows intervals and distributions."""
+
     def _frame(self, newdata: Any) -> pd.DataFrame:
-        if newdata is not None:
-            return as_frame(newdata, "newdata")
-        if self._source.default_frame is None:
-            raise ConformalError("`newdata` is needed here. Give a DataFrame with the predictors.")
-        return self._source.default_frame
+        return frame_of(self._source, newdata)
 
     def _subjects(self, newdata: Any) -> tuple[Cases, Forecast]:
-        """The rows that `predict` speaks of."""
-        if newdata is None and self._source.has_held_out:
-            return self._fitted.scored, self._fitted.forecast(None)
+        """Some new rows, with their distributions."""
         cases = self._source.read(self._frame(newdata))
         return cases, self._source.forecast(cases)
 
@@ -40,11 +34,12 @@ class Predictor(HasSource):
     def predict(
         self,
         newdata: Any = None,
-        level: float = 0.95,
+        level: float | Sequence[float] = 0.95,
         interval: str | None = None,
         *,
         classical: bool = False,
         back_transform: bool = False,
+        unseen: str = "error",
     ) -> pd.DataFrame:
         """Predict each row, with an interval that covers its response at `level`.
 
@@ -53,8 +48,8 @@ class Predictor(HasSource):
         newdata : DataFrame, optional
             The rows to predict. Without it, a fit gives held-out intervals for its calibration
             rows, and a shifted fit predicts its target.
-        level : float, default 0.95
-            The chance of covering.
+        level : float or sequence of float, default 0.95
+            The chance of covering. Several levels give columns such as `lower_80` and `upper_80`.
         interval : {"equal-tailed", "symmetric", "lower-bound", "upper-bound"}, optional
             Equal-tailed by default. Symmetric for binomial and cqr, and, with a warning, where
             the calibration rows suffice only for that.
@@ -62,50 +57,60 @@ class Predictor(HasSource):
             Add the textbook interval: Student's for least squares, and otherwise quantiles of
             the family at the fitted mean.
         back_transform : bool, default False
-            Undo a logarithm or square root of the response.
+            Answer in the units of the response's column, for a response such as
+            ``log(price / 1000)``. The intervals cover as before, but `fit` is then no mean: for
+            that, use ``distribution(new, back_transform=True).mean()``.
+        unseen : {"error", "nan"}, default "error"
+            What to do with a row that has a level which was not fitted, or cannot be estimated.
 
         Returns
         -------
         DataFrame
             One row per row, with `fit`, `lower` and `upper`; `size` for discrete families, and
-            `labels` for binomial. A row that lacks a predictor is NaN.
+            `labels` for those that have them. Labels without an order have no `lower` and
+            `upper`. A row that lacks a predictor is NaN.
 
         Examples
         --------
-        >>> fit = cs.conformal("y ~ z + w", cs.designs.poisson.draw(500, seed=1), "poisson")
-        >>> fit.predict({"z": [0.5, 1.5], "w": [1, 1.5]}, level=0.9).round(2)
-            fit  lower  upper  size
-        0  1.49    0.0    3.0   4.0
-        1  7.46    4.0   12.0   9.0
+        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(500, seed=1))
+        >>> fit.predict({"z": [0, 1], "w": [0, 1]}, level=[0.8, 0.95]).round(1)
+           fit  lower_80  upper_80  lower_95  upper_95
+        0 -1.0      -2.3       0.4      -3.1       1.1
+        1  3.1       1.8       4.5       1.1       5.2
         """
-        fitted, alpha = self._fitted, miscoverage(level)
+        fitted = self._fitted
+        levels = named_levels(level)
+        units = Units.of(fitted, back_transform)
+        kind = units.kind(interval)
         if classical:
-            fitted.linear("classical=True")
-        cases, forecast = self._subjects(newdata)
-        bounds = warned_bounds(fitted.reader, forecast, cases, alpha, interval)
-        columns = {"fit": forecast.atoms.centre, **set_columns(fitted.reader, bounds)}
-        if classical:
-            ends = classical_ends(fitted, cases, alpha, interval)
-            columns["classical_lower"], columns["classical_upper"] = ends
-        if back_transform and not fitted.design.response_is_column:
-            undo = fitted.design.back_transform
-            if undo is None:
-                raise ConformalError(
-                    f"back_transform=True cannot undo {fitted.response!r}. It knows log, log1p, "
-                    "log2, log10 and sqrt of a column; map other bounds back yourself."
-                )
-            for name in columns.keys() - {"size", "labels"}:
-                columns[name] = undo(columns[name])
-        return cases.table(columns | fitted.calibration.extra_columns(forecast.rows))
+            inference_of(fitted)
+        tables = []
+        for cases, forecast in forecasts(self._source, newdata, check_unseen(unseen)):
+            columns = {"fit": units.shown(forecast.atoms.centre)}
+            for ending, alpha in levels.items():
+                bounds = reported_bounds(fitted, forecast, cases, alpha, kind)
+                columns |= set_columns(bounds, units, ending)
+                if classical:
+                    lower, upper = units.ends(*classical_ends(fitted, cases.rows, alpha, kind))
+                    columns[f"classical_lower{ending}"] = lower
+                    columns[f"classical_upper{ending}"] = upper
+            tables.append(cases.table(columns | fitted.calibration.extra_columns(forecast.rows)))
+        return tables[0] if len(tables) == 1 else pd.concat(tables)
 
     @public
-    def distribution(self, newdata: Any = None) -> PredictiveDistribution:
+    def distribution(
+        self, newdata: Any = None, *, back_transform: bool = False, unseen: str = "error"
+    ) -> PredictiveDistribution:
         """Give each row a whole predictive distribution.
 
         Parameters
         ----------
         newdata : DataFrame
             The rows to predict. A shifted fit takes its target by default.
+        back_transform : bool, default False
+            Ask and answer in the units of the response's column, as in `predict`.
+        unseen : {"error", "nan"}, default "error"
+            As in `predict`.
 
         Returns
         -------
@@ -118,7 +123,8 @@ class Predictor(HasSource):
         [-0.99, 2.99]
         """
         self._source.require_distribution("`distribution`")
-        return PredictiveDistribution(self, self._source.read(self._frame(newdata)))
+        cases = self._source.read(self._frame(newdata), check_unseen(unseen))
+        return PredictiveDistribution(self, cases, back_transform)
 
     @public
     def evaluate(
@@ -127,25 +133,36 @@ class Predictor(HasSource):
         level: float = 0.95,
         interval: str | None = None,
         by: Hashable | None = None,
+        *,
+        back_transform: bool = False,
+        unseen: str = "error",
     ) -> pd.DataFrame:
-        """Measure the intervals on new rows whose responses are known.
+        """Measure the intervals on rows whose responses are known.
 
         Parameters
         ----------
-        newdata : DataFrame
-            Rows with predictors and responses. Incomplete ones are left out of `n`.
+        newdata : DataFrame, optional
+            Rows with predictors and responses. Incomplete ones are left out of `n`. Without it,
+            a fit is judged on its held-out calibration rows, whose overall coverage is near the
+            level by construction.
         level : float, default 0.95
             As in `predict`.
         interval : str, optional
             As in `predict`.
         by : str, optional
-            A column of `newdata`, for one line per group.
+            A column of the rows, for one line per group.
+        back_transform : bool, default False
+            Measure in the units of the response's column.
+        unseen : {"error", "nan"}, default "error"
+            With "nan", rows that cannot be predicted are left out of `n`.
 
         Returns
         -------
         DataFrame
             `n`; `coverage`, with its exact 95% limits `coverage_lower` and `coverage_upper`; and
-            the means of `width` (the size, for discrete sets), `interval_score` and `crps`.
+            the means of `width` (the size, for discrete sets), `interval_score` and `crps`. If the
+            fit has a `cluster` and the rows have that column, every cluster counts equally, and
+            `clusters` gives their number.
 
         Examples
         --------
@@ -155,42 +172,13 @@ class Predictor(HasSource):
                 n  coverage  width  crps
         all  1000      0.91   3.44  0.57
         """
-        fitted, alpha, frame = self._fitted, miscoverage(level), self._frame(newdata)
         check_column_name("by", by)
-        cases, groups = self._source.read(frame), None
-        if by is not None:
-            labels = read_labels(frame, by)
-            cases = cases.narrowed(labels.codes >= 0)
-        cases, y = fitted.reader.read_labelled(frame, cases)
-        if by is not None:
-            groups = labels.codes[cases.complete], labels.categories.rename(by)
-        if repeats(cases, y, fitted.cases, fitted.y):
-            warn(
-                "These are rows that the fit has seen, so the figures flatter it. Give new rows, "
-                "or read the held-out coverage in summary()."
-            )
-        return measured(fitted, cases, self._source.forecast(cases), y, alpha, interval, groups)
-
-
-def measured(
-    fitted: Fitted,
-    cases: Cases,
-    forecast: Forecast,
-    y: Floats,
-    alpha: Fraction,
-    interval: str | None = None,
-    groups: Any = None,
-) -> pd.DataFrame:
-    """The table of `evaluate`."""
-    bounds = warned_bounds(fitted.reader, forecast, cases, alpha, interval)
-    crps = forecast.crps(y) if forecast.rule.has_distribution else None
-    return record(bounds, y, alpha, crps, groups)
-
-
-def classical_ends(
-    fitted: Fitted, cases: Cases, alpha: Fraction, interval: str | None
-) -> list[Floats]:
-    sides = INTERVALS[interval or "equal-tailed"].sides
-    tail = float(alpha) / len(sides)
-    probabilities = [tail if -1 in sides else 0.0, 1 - tail if 1 in sides else 1.0]
-    return fitted.inference.predictive_quantiles(cases.rows, probabilities)
+        if is_held_out(self._source, newdata):
+            self._fitted.scope.check_columns([by])
+        question = Question(
+            alpha=miscoverage(level),
+            units=Units.of(self._fitted, back_transform),
+            interval=interval,
+            unseen=check_unseen(unseen),
+        )
+        return evaluate(self._source, newdata, question).table(by)

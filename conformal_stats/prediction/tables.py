@@ -1,12 +1,23 @@
 """DataFrames that know how to draw themselves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 
-from conformal_stats.display.diagnostics import draw_comparison, draw_sensitivity
+from conformal_stats.display.comparisons import draw_comparison
+from conformal_stats.display.shift import draw_sensitivity
+from conformal_stats.display.terms import draw_importance
+from conformal_stats.errors import ConformalError
 from conformal_stats.storage import FORMAT, KINDS, restore
 from conformal_stats.storage.packing import pack_frame, unpack_frame
+
+# How to draw a table, by a column that only such tables have. Each takes it, its level and `ax`.
+DRAWINGS: dict[str, Callable[[pd.DataFrame, float, Any], Any]] = {
+    "interval_score": draw_comparison,
+    "unbounded": lambda table, level, ax: draw_sensitivity(table, ax),
+    "widening": draw_importance,
+}
 
 
 class PlottedTable(pd.DataFrame):
@@ -25,7 +36,7 @@ class PlottedTable(pd.DataFrame):
         Parameters
         ----------
         ax : array of Axes, optional
-            Three for a comparison, and two for a sensitivity analysis.
+            Three for a comparison, and two for a sensitivity analysis or for importance.
 
         Returns
         -------
@@ -38,9 +49,10 @@ class PlottedTable(pd.DataFrame):
         >>> shifted.sensitivity(data).plot()[0].get_ylabel()
         'median width'
         """
-        if "coverage" in self.columns:
-            return draw_comparison(self, self.attrs["level"], ax)
-        return draw_sensitivity(self, ax)
+        for column, draw in DRAWINGS.items():
+            if column in self.columns:
+                return draw(self, self.attrs["level"], ax)
+        raise ConformalError("The table has lost a column that its plot needs. Make it again.")
 
     @classmethod
     def at_level(cls, frame: pd.DataFrame, level: float) -> "PlottedTable":

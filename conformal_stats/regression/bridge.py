@@ -4,7 +4,6 @@ Importing this module imports statsmodels, so import it where it is first needed
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -14,65 +13,57 @@ from statsmodels.regression.linear_model import OLS, WLS
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.learners.quiet import quietly
-from conformal_stats.core.rows import Rows
 from conformal_stats.formula.patsy_design import PatsyFormula
 from conformal_stats.regression.rescaled import RESCALED, is_badly_scaled
 
 
-@dataclass(frozen=True, eq=False)
-class Problem:
-    """A GLM that has been fitted, as statsmodels needs it to fit it again.
-
-    `rows` are the coded rows of `frame`, and their offset includes the log of `exposure`.
-    `options` go to statsmodels' `fit`, as `cov_type` does.
-    """
-
-    formula: PatsyFormula
-    frame: pd.DataFrame
-    rows: Rows
-    solution: LinearFit
-    exposure: Floats | None = None
-    learns_dispersion: bool = False
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-
-def fit_statsmodels(problem: Problem) -> Any:
-    """Fit by `from_formula`, as `smf.ols`, `smf.wls` and `smf.glm` do."""
+def least_squares(
+    formula: PatsyFormula,
+    frame: pd.DataFrame,
+    solution: LinearFit,
+    weights: Floats | None,
+    options: Mapping[str, Any],
+) -> Any:
+    """Fit as `smf.ols` or `smf.wls` does. `options` go to `fit`, as `cov_type` does."""
     with quietly():
-        if problem.solution.family.is_least_squares:
-            return _fit_least_squares(problem)
-        return _fit_glm(problem)
+        if weights is None:
+            model = _suited(OLS, solution).from_formula(formula, frame)
+        else:
+            model = _suited(WLS, solution).from_formula(formula, frame, weights=weights)
+        return model.fit(**options)
 
 
-def _model(kind: type, problem: Problem, **arguments: Any) -> Any:
-    basis = problem.solution.basis
-    if is_badly_scaled(basis):
-        kind = RESCALED[kind]
-    return kind.from_formula(problem.formula, problem.frame, **arguments)
-
-
-def _fit_least_squares(problem: Problem) -> Any:
-    weights = problem.rows.weights
-    model = _model(OLS, problem) if weights is None else _model(WLS, problem, weights=weights)
-    return model.fit(**problem.options)
-
-
-def _fit_glm(problem: Problem) -> Any:
-    solution = problem.solution
-    model = _model(
-        GLM,
-        problem,
-        family=solution.family.to_statsmodels(),
-        offset=problem.formula.offset(problem.frame),
-        exposure=problem.exposure,
-        var_weights=problem.rows.weights,
-    )
+def glm(
+    formula: PatsyFormula,
+    frame: pd.DataFrame,
+    solution: LinearFit,
+    weights: Floats | None,
+    options: Mapping[str, Any],
+    *,
+    exposure: Floats | None,
+    learns_dispersion: bool,
+) -> Any:
+    """Fit as `smf.glm` does, starting from the package's own `solution`."""
     start = solution.basis.to_coefficients() @ solution.coordinates
     # Where the likelihood has no maximum, more steps would only wander off.
     steps = 100 if solution.converged else 1
-    result = model.fit(start, maxiter=steps, rtol=1e-10, **problem.options)
-    kind = NegativeBinomialResults if problem.learns_dispersion else FormulaGLMResults
-    return kind(result._results)
+    with quietly():
+        model = _suited(GLM, solution).from_formula(
+            formula,
+            frame,
+            family=solution.family.to_statsmodels(),
+            offset=formula.offset(frame),
+            exposure=exposure,
+            var_weights=weights,
+        )
+        result = model.fit(start, maxiter=steps, rtol=1e-10, **options)
+    wrapper = NegativeBinomialResults if learns_dispersion else FormulaGLMResults
+    # statsmodels has no public way to the results inside its own wrapper.
+    return wrapper(result._results)
+
+
+def _suited(kind: Any, solution: LinearFit) -> Any:
+    return RESCALED[kind] if is_badly_scaled(solution.basis) else kind
 
 
 class FormulaGLMResults(GLMResultsWrapper):

@@ -1,69 +1,95 @@
 """Several fits in one table."""
 
-from collections.abc import Mapping
-from fractions import Fraction
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
+from conformal_stats.data.values import positions_in
 from conformal_stats.errors import ConformalError, listing, public, warn
 from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.source import source_of
-from conformal_stats.prediction.predictor import Predictor, measured
+from conformal_stats.model.source import Source, source_of
+from conformal_stats.prediction.batches import check_unseen
+from conformal_stats.prediction.evaluation import (
+    Averages,
+    Evaluation,
+    Question,
+    evaluate,
+    mean_with_error,
+)
+from conformal_stats.prediction.predictor import Predictor
 from conformal_stats.prediction.tables import PlottedTable
-from conformal_stats.regression.fit import ConformalFit
+from conformal_stats.prediction.units import Units
+
+_LONGEST_FORMULA = 30
 
 
 @public
-def compare(fits: Mapping[Any, Any], newdata: Any = None, level: float = 0.95) -> PlottedTable:
-    """Compare fits of one response. All should cover; a better model is narrower.
+def compare(
+    fits: Mapping[Any, Any] | Sequence[Any],
+    newdata: Any = None,
+    level: float = 0.95,
+    *,
+    back_transform: bool = False,
+    unseen: str = "error",
+) -> PlottedTable:
+    """Compare fits of one response. All should cover; the least interval score is best.
+
+    Fits of one column on different scales, such as ``price`` and ``log(price)``, are compared in
+    that column's units.
 
     Parameters
     ----------
-    fits : dict
-        Maps each name to a fit, or, if `newdata` is given, to a shifted fit.
+    fits : dict or list
+        Fits or, if `newdata` is given, shifted fits. Those in a list are named by their formulas,
+        with a dot for the terms that long ones share, and by the arguments in which they differ.
     newdata : DataFrame, optional
         Rows with responses. Without them, each fit is judged on its held-out calibration rows,
         where coverage is near the level by construction and the other columns tell more.
     level : float, default 0.95
+    back_transform : bool, default False
+        Use the column's units even if all fits share a scale.
+    unseen : {"error", "nan"}, default "error"
+        As in `ConformalFit.evaluate`.
 
     Returns
     -------
     PlottedTable
-        A line per fit, with the columns of `ConformalFit.evaluate`.
+        A line per fit, with the columns of `ConformalFit.evaluate`; the `rmse` of `fit`; and the
+        `difference` of its interval score from the best, row by row, with `difference_se`. A
+        difference under two standard errors may be chance.
 
     Examples
     --------
     >>> data = cs.designs.linear.draw(500, seed=1)
-    >>> fits = {formula: cs.conformal(formula, data) for formula in ("y ~ z", "y ~ z + w")}
-    >>> cs.compare(fits)[["coverage", "width", "crps"]].round(2)
-               coverage  width  crps
+    >>> fits = [cs.conformal("y ~ z", data), cs.conformal("y ~ z + w", data)]
+    >>> cs.compare(fits)[["coverage", "width", "rmse", "difference", "difference_se"]].round(2)
+               coverage  width  rmse  difference  difference_se
     fit
-    y ~ z          0.95   6.88  0.99
-    y ~ z + w      0.95   4.17  0.60
+    y ~ z          0.95   6.88  1.74        3.21           0.37
+    y ~ z + w      0.95   4.17  1.05        0.00           0.00
     """
-    alpha, kind = miscoverage(level), ConformalFit if newdata is None else Predictor
-    given = isinstance(fits, Mapping) and len(fits) > 0
-    if not given or not all(isinstance(fit, kind) for fit in fits.values()):
-        raise ConformalError(
-            '`fits` must map names to fits, as in {"linear": fit}. Shifted fits need `newdata`.'
-        )
-    responses = list(dict.fromkeys(source_of(fit).fitted.response for fit in fits.values()))
-    if len(responses) > 1:
-        raise ConformalError(
-            f"The fits model {listing(responses)}, whose widths and scores cannot be compared. "
-            "Give them one response; a log link can stand in for a logged one."
-        )
-    lines = [
-        _held_out(source_of(fit).fitted, alpha) if newdata is None else fit.evaluate(newdata, level)
-        for fit in fits.values()
+    alpha = miscoverage(level)
+    check_unseen(unseen)
+    sources = _named_sources(fits, has_rows=newdata is not None)
+    all_units = _common_units([source.fitted for source in sources.values()], back_transform)
+    evaluations = [
+        evaluate(source, newdata, Question(alpha, units, unseen=unseen))
+        for source, units in zip(sources.values(), all_units, strict=True)
     ]
-    table = pd.concat(lines).set_axis(pd.Index(list(fits), name="fit", tupleize_cols=False))
+    table = pd.concat([evaluation.table() for evaluation in evaluations])
+    table.index = pd.Index(list(sources), name="fit", tupleize_cols=False)
+    table["rmse"] = [_rmse(evaluation) for evaluation in evaluations]
+    best = evaluations[int(np.argmin(table["interval_score"].fillna(np.inf)))]
+    differences = [_difference(evaluation, best) for evaluation in evaluations]
+    table[["difference", "difference_se"]] = np.array(differences)
+
     if newdata is not None and table["n"].nunique() > 1:
         warn("The fits were judged on different rows, since some lack a predictor. See `n`.")
-    if newdata is None and not _share_rows(list(fits.values())):
+    if newdata is None and not _share_rows(list(sources.values()), all_units):
         warn(
             "The fits were made on different rows, so their held-out figures differ for that "
             "reason too. Fit them on the same complete rows, or give `newdata`."
@@ -71,10 +97,99 @@ def compare(fits: Mapping[Any, Any], newdata: Any = None, level: float = 0.95) -
     return PlottedTable.at_level(table, level)
 
 
-def _share_rows(fits: list[ConformalFit]) -> bool:
-    first, *others = (np.sort(source_of(fit).fitted.calibration.y) for fit in fits)
-    return all(np.array_equal(first, other) for other in others)
+def _named_sources(fits: Any, has_rows: bool) -> dict[Any, Source]:
+    listed = list(fits.values()) if isinstance(fits, Mapping) else fits
+    is_usable = (
+        isinstance(listed, Sequence)
+        and len(listed) > 0
+        and all(isinstance(fit, Predictor) for fit in listed)
+        and (has_rows or all(source_of(fit).has_held_out for fit in listed))
+    )
+    if not is_usable:
+        raise ConformalError(
+            '`fits` must be a list of fits, or map names to fits, as in {"linear": fit}. '
+            "Shifted fits need `newdata`."
+        )
+    sources = [source_of(fit) for fit in listed]
+    names = list(fits) if isinstance(fits, Mapping) else _names([each.fitted for each in sources])
+    return dict(zip(names, sources, strict=True))
 
 
-def _held_out(fitted: Fitted, alpha: Fraction) -> pd.DataFrame:
-    return measured(fitted, fitted.scored, fitted.forecast(None), fitted.scored_y, alpha)
+def _names(fits: list[Fitted]) -> list[str]:
+    """Name fits by their formulas, and by the arguments that they do not all share."""
+    settings = [_settings(fitted) for fitted in fits]
+    shared = set(settings[0]).intersection(*settings)
+    seen = Counter[str]()
+    names = []
+    for formula, own in zip(_short_formulas(fits), settings, strict=True):
+        name = ", ".join([formula, *(each for each in own if each not in shared)])
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def _short_formulas(fits: list[Fitted]) -> list[str]:
+    """The formulas. If they are long, a dot stands for the terms that all have."""
+    formulas = [fitted.formula for fitted in fits]
+    terms = [[term.name for term in each.design.terms if term.variables] for each in fits]
+    shared = set(terms[0]).intersection(*terms)
+    if not shared or max(map(len, formulas)) <= _LONGEST_FORMULA:
+        return formulas
+    return [
+        " + ".join([f"{fitted.response} ~ .", *(name for name in own if name not in shared)])
+        for fitted, own in zip(fits, terms, strict=True)
+    ]
+
+
+def _settings(fitted: Fitted) -> list[str]:
+    settings = [fitted.family.name]
+    for argument, value in fitted.call.given.items():
+        shown = value if np.isscalar(value) or isinstance(value, tuple) else type(value).__name__
+        settings.append(f"{argument}={shown!s}")
+    return settings
+
+
+def _common_units(fits: list[Fitted], back_transform: bool) -> list[Units]:
+    """Units for each fit, in which all measure the same thing."""
+    responses = list(dict.fromkeys(fitted.response for fitted in fits))
+    if len(responses) == 1:
+        return [Units.of(fitted, back_transform) for fitted in fits]
+    can_undo = all(each.design.response_is_column or each.design.back_transform for each in fits)
+    all_units = [Units.of(fitted, back_transform=can_undo) for fitted in fits]
+    if len({units.name for units in all_units}) > 1:
+        raise ConformalError(
+            f"The fits model {listing(responses)}, whose widths and scores cannot be compared. "
+            "Give them one column, as it is or under a transform such as log()."
+        )
+    return all_units
+
+
+def _rmse(evaluation: Evaluation) -> float:
+    errors = evaluation.outcomes.error
+    return float(np.sqrt(Averages(len(errors), evaluation.clusters).of(errors**2).item()))
+
+
+def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]:
+    """The mean difference in interval score over the rows that both have, and its error."""
+    positions = evaluation.outcomes.positions
+    if not evaluation.frame.index.equals(best.frame.index):
+        positions = positions_in(best.frame.index, evaluation.frame.index[positions])
+    partners = pd.Index(best.outcomes.positions).get_indexer(positions)
+    paired = partners >= 0
+    ours = evaluation.outcomes.interval_score[paired]
+    theirs = best.outcomes.interval_score[partners[paired]]
+    clusters = None if evaluation.clusters is None else evaluation.clusters[paired]
+    with np.errstate(invalid="ignore"):
+        return mean_with_error(ours - theirs, clusters)
+
+
+def _share_rows(sources: list[Source], all_units: list[Units]) -> bool:
+    first, *others = (
+        np.sort(units.measured(source.fitted.y))
+        for source, units in zip(sources, all_units, strict=True)
+    )
+    rounding = 1e-9 * np.abs(first).max()
+    return all(
+        len(other) == len(first) and np.allclose(other, first, rtol=0, atol=rounding)
+        for other in others
+    )

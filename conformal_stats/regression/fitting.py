@@ -1,22 +1,20 @@
 """The way in: `conformal`, from a formula or from a statsmodels result."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from conformal_stats.arrays import Floats
 from conformal_stats.core.families.resolve import resolve_family
-from conformal_stats.core.learners.linear import fit_linear
 from conformal_stats.data.frames import as_frame
-from conformal_stats.errors import ConformalError, public, warn
-from conformal_stats.formula import caller_scope, quote
+from conformal_stats.errors import ConformalError, public
+from conformal_stats.formula import caller_scope
 from conformal_stats.model.call import Call
-from conformal_stats.model.fitted import Fitted, carry_out
-from conformal_stats.model.reader import learn_reader
+from conformal_stats.model.fitted import carry_out
+from conformal_stats.regression.conversion import from_statsmodels, is_statsmodels
 from conformal_stats.regression.fit import ConformalFit
+
+_OF_THE_RESULT = {"exposure", "weights", "trials"}
 
 
 @public
@@ -48,18 +46,21 @@ def conformal(
     ----------
     formula : str or statsmodels results
         An R-style formula, which runs as Python and so must be trusted. Or the result of
-        ``smf.ols``, ``smf.wls`` or ``smf.glm``, whose formula, data, family and offset are kept.
+        ``smf.ols``, ``wls``, ``glm``, ``logit``, ``probit``, ``poisson``, ``negativebinomial`` or
+        ``mnlogit``, whose formula, data, family, offset and kind of standard errors are kept.
     data : DataFrame
         Or a dict of columns, a list of records, or a polars or Arrow table. Rows with a missing
         value are dropped, and counted in the summary.
     family : str or statsmodels family, default "gaussian"
-        "gaussian", "poisson", "binomial", "negative_binomial" or "gamma", or a family object
-        with its link.
+        "gaussian", "gamma" or "tweedie" for amounts; "poisson", "quasipoisson" or
+        "negative_binomial" for counts; "binomial" or "quasibinomial" for two labels or for
+        trials; "multinomial" or "ordinal" for more labels. Or a family object with its link.
     method : {"jackknife+", "split", "cv+", "full"}, optional
         By default jackknife+, which needs no seed and wastes no rows; but cv+ with `learner`,
-        `scale` or ``score="cqr"``. Full conformal is for least squares.
-    score : {"pearson", "residual", "cqr"}, optional
-        By default the Pearson residual, and for binomial the plain one. "cqr" is conformalised
+        `scale`, a penalty, several labels or ``score="cqr"``. Full conformal is for least squares.
+    score : {"pearson", "quantile", "residual", "cqr"}, optional
+        "quantile" is the response's place in the family's law, and the default for counts, labels,
+        trials and Tweedie. Otherwise the default is the Pearson residual. "cqr" is conformalised
         quantile regression, which gives intervals but no distribution.
     calibration : float, boolean mask or DataFrame, optional
         For split: the share of rows to calibrate on (0.5 by default), those rows, or others.
@@ -71,10 +72,28 @@ def conformal(
         A column whose log is an offset. It needs the log link.
     weights : str, optional
         A column of precision weights: a row's variance is inversely proportional to its weight.
+    trials : str, optional
+        For binomial: a column with the number of trials, of which the response counts the
+        successes. The response ``cbind(successes, failures)`` does the same.
+    bounds : pair of float, optional
+        The least and the greatest value of a continuous response, with None for no limit.
     scale : str, optional
-        A one-sided formula for the log of the errors' spread, such as ``"~ log(income)"``.
+        "auto" learns the errors' centre and spread from the fit's own terms, which usually gives
+        the sharpest intervals. Or a one-sided formula for the log of the spread, such as
+        ``"~ log(income)"``.
     by : str, optional
-        A column of groups, each of which is calibrated, and covered, on its own.
+        A column of groups, each of which is calibrated, and covered, on its own. For labels it
+        may be the response. A formula such as ``"~ age + sex"`` gives coverage under every
+        non-negative reweighting in the span of its terms; that needs split, its default, and
+        gives intervals only.
+    penalty : {"ridge"}, optional
+        Shrink the coefficients of the standardised columns, by a strength that REML chooses
+        inside each fold.
+    cluster : str, optional
+        A column of groups of dependent rows, where new rows will come from new groups. Clusters
+        are left out whole, and standard errors are cluster-robust.
+    time : str, optional
+        A column of dates, periods or numbers, for forecasts of later rows.
     learner : estimator, optional
         A scikit-learn style estimator, cloned and fitted on the design in place of the GLM.
     n_jobs : int, default 1
@@ -118,83 +137,13 @@ def conformal(
         learner=learner,
         n_jobs=n_jobs,
     )
-    if hasattr(formula, "model") and hasattr(formula, "fittedvalues"):
-        if data is not None or family != "gaussian" or (exposure, weights) != (None, None):
+    if is_statsmodels(formula):
+        if data is not None or family != "gaussian" or call.given.keys() & _OF_THE_RESULT:
             raise ConformalError(
-                "A statsmodels result brings its own data, family, exposure and weights. "
+                "A statsmodels result brings its own data, family, exposure, weights and trials. "
                 "Leave those out, and change them afterwards with update()."
             )
-        return _from_statsmodels(formula, call)
-    if hasattr(formula, "endog") and hasattr(formula, "fit"):
-        raise ConformalError("This statsmodels model is not fitted yet. Give model.fit().")
+        return ConformalFit(from_statsmodels(formula, call, caller_scope()))
     if data is None:
         raise ConformalError("`data` is missing. Give a DataFrame with the formula's columns.")
     return ConformalFit(carry_out(call, as_frame(data).copy(), caller_scope()))
-
-
-def _from_statsmodels(result: Any, call: Call) -> ConformalFit:
-    model = result.model
-    formula, data = getattr(model, "formula", None), getattr(model.data, "frame", None)
-    if type(model).__name__ not in ("OLS", "WLS", "GLM") or not isinstance(formula, str):
-        raise ConformalError(
-            f"A statsmodels {type(model).__name__} result cannot be used. Give one from smf.ols, "
-            "smf.wls or smf.glm, or give the formula and the data themselves."
-        )
-    if np.any(getattr(model, "freq_weights", 1) != 1) or np.any(getattr(model, "n_trials", 1) != 1):
-        raise ConformalError(
-            "The result has freq_weights or grouped trials. Give each observation its own row."
-        )
-    data = as_frame(data).copy()
-    used = data.iloc[np.delete(np.arange(len(data)), getattr(model.data, "missing_row_idx", []))]
-    offset, exposure = getattr(model, "offset", None), getattr(model, "exposure", None)
-    weights = model.var_weights if hasattr(model, "family") else model.weights
-    if offset is not None:
-        logged = _find_column(used, np.exp(np.clip(offset, -700, 700)))
-        plain = None if logged is not None else _need_column(used, offset, "offset")
-        term = quote(plain) if logged is None else f"log({quote(logged)})"
-        formula += f" + offset({term})"
-    call = replace(
-        call,
-        formula=formula,
-        family=resolve_family(getattr(model, "family", "gaussian")),
-        exposure=None if exposure is None else _need_column(used, np.exp(exposure), "exposure"),
-        weights=_need_column(used, weights, "weights") if np.any(weights != 1) else None,
-    )
-    fitted = carry_out(call, data, caller_scope())
-    ours, theirs = _plain_fitted_values(fitted), np.asarray(result.fittedvalues)
-    if len(ours) != len(theirs) or not np.allclose(ours, theirs, 1e-3, 1e-3 * theirs.std()):
-        warn(
-            f"Fitted again as R would, {formula!r} gives other values than the statsmodels result "
-            "has. The cause may be a penalty, data changed since, its event level, a use of ^, or "
-            "badly scaled columns. The intervals are those of the new fit."
-        )
-    return ConformalFit(fitted)
-
-
-def _plain_fitted_values(fitted: Fitted) -> Floats:
-    """Those of the GLM on all complete rows, whatever else the call asks for."""
-    call = fitted.call
-    if call.given.keys() <= {"exposure", "weights"}:
-        return fitted.fit.mean(fitted.cases.rows)
-    plain = Call(
-        formula=call.formula, family=call.family, exposure=call.exposure, weights=call.weights
-    )
-    _, cases, y = learn_reader(plain, fitted.data, fitted.reader.constants)
-    return fit_linear(cases.rows, y, call.family).mean(cases.rows)
-
-
-def _find_column(data: pd.DataFrame, values: Floats) -> Hashable | None:
-    for name, column in data.select_dtypes("number").items():
-        if np.allclose(column.to_numpy(float, na_value=np.nan), values, rtol=1e-10, atol=0):
-            return name
-    return None
-
-
-def _need_column(data: pd.DataFrame, values: Floats, argument: str) -> Hashable:
-    name = _find_column(data, values)
-    if name is None:
-        raise ConformalError(
-            f"The result's {argument} is not a column of its data, so new rows could not give it. "
-            "Add it to the data as a column, and fit again."
-        )
-    return name

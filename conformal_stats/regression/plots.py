@@ -1,21 +1,39 @@
 """The plots of a fit."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from conformal_stats.core.ranks import miscoverage
+from conformal_stats.display.scores import draw_scores
 from conformal_stats.errors import public
+from conformal_stats.prediction.hooks import PLOTS_INSTEAD
+from conformal_stats.prediction.intervals import named_levels, warned_bounds
 from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.prediction.units import Units
+from conformal_stats.regression import held_out
 from conformal_stats.regression.along import plot_along
+
+_BINS = 10
 
 
 class Plots(Predictor):
+    """Pictures of a fit against its data."""
+
     @public
     def plot(
-        self, x: Hashable | None = None, levels: Sequence[float] = (0.5, 0.8, 0.95), ax: Any = None
+        self,
+        x: Hashable | None = None,
+        levels: Sequence[float] = (0.5, 0.8, 0.95),
+        ax: Any = None,
+        *,
+        at: Mapping[Hashable, Any] | None = None,
+        back_transform: bool = False,
     ) -> Any:
         """Draw the data with nested bands along one predictor.
 
-        Other predictors are held at their median or their commonest level.
+        Other predictors are held fixed, and a caption names their values. Each calibration row is
+        then moved there: it is drawn at the response that would have its held-out score. So a 95%
+        band holds about 95% of the points. For labels, shading shows which are in each set.
 
         Parameters
         ----------
@@ -23,6 +41,10 @@ class Plots(Predictor):
             By default, the first numeric predictor.
         levels : sequence of float, default (0.5, 0.8, 0.95)
         ax : Axes, optional
+        at : dict, optional
+            Values for other predictors. By default, their median or their commonest level.
+        back_transform : bool, default False
+            Draw in the units of the response's column.
 
         Returns
         -------
@@ -30,7 +52,48 @@ class Plots(Predictor):
 
         Examples
         --------
-        >>> cs.conformal("y ~ z", cs.designs.linear.draw(200, seed=1)).plot().get_xlabel()
-        'z'
+        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
+        >>> fit.plot("z", at={"w": 0.5}).get_title()
+        'Points are moved to w=0.5'
         """
-        return plot_along(self, x, levels, ax)
+        for replacement in PLOTS_INSTEAD:
+            drawn = replacement(self, x, levels, back_transform, ax) if at is None else None
+            if drawn is not None:
+                return drawn
+        alphas = list(named_levels(levels).values())
+        units = Units.of(self._fitted, back_transform)
+        return plot_along(self._fitted, x, alphas, at, units, ax)
+
+    @public
+    def plot_scores(self, level: float = 0.95, ax: Any = None) -> Any:
+        """Draw the held-out scores against the fit and the normal law, and coverage along the fit.
+
+        A trend or a funnel in the first panel makes the coverage in the third uneven. The second
+        shows how far a classical interval is from being right; conformal ones do not need it.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+        ax : array of Axes, optional
+            Three of them.
+
+        Returns
+        -------
+        array of Axes
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
+        >>> [panel.get_ylabel() for panel in fit.plot_scores()]
+        ['held-out score', 'held-out score', 'coverage']
+        """
+        fitted = self._fitted
+        fitted.method.check_question("`plot_scores`")
+        alpha = miscoverage(level)
+        bounds = warned_bounds(fitted.reader, fitted.forecast(None), fitted.scored, alpha, None)
+        values = held_out.fitted_values(fitted)
+        groups = held_out.along_the_fit(fitted, values, _BINS)
+        table = held_out.coverage_table(fitted, bounds, groups, fit=values)
+        labels = fitted.design.labels if fitted.family.fit_is_label else None
+        scores = fitted.rule.scores(alpha)
+        return draw_scores(values, scores, table, level, fitted.response, labels, ax)

@@ -5,108 +5,124 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, thinned
+from conformal_stats.arrays import thinned
 from conformal_stats.core import coverage
 from conformal_stats.core.forecast import Bounds
-from conformal_stats.core.learners.linear import LinearFit
-from conformal_stats.display.summary import Block, Summary, Table, number, percent
+from conformal_stats.display.numbers import percent
+from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.errors import listing
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.reports import SUMMARY_SECTIONS, describe_call, describe_guarantee
-from conformal_stats.prediction.intervals import record, warned_bounds
-from conformal_stats.prediction.predictor import classical_ends
+from conformal_stats.prediction.classical import classical_ends
+from conformal_stats.prediction.hooks import HELD_OUT_INSTEAD
+from conformal_stats.prediction.intervals import warned_bounds
+from conformal_stats.regression import held_out
+from conformal_stats.regression.clustering import notice_of_clusters
+from conformal_stats.regression.coefficients import estimates_of, find_parametric
 
 # Classical quantiles are slow, and this many rows fix their mean width.
 _WIDTH_ROWS = 5000
 
 
-def _coefficients(fitted: Fitted, learner: LinearFit) -> list[Block]:
-    inference = fitted.inference
-    with np.errstate(invalid="ignore", divide="ignore"):
-        statistic = inference.coefficients / inference.errors
-    if inference.is_perfect:
-        statistic = np.full(len(statistic), np.nan)
-    columns = {
-        "estimate": inference.coefficients,
-        "std_error": inference.errors,
-        "z" if fitted.family.discrete else "t": statistic,
-        "pvalue": 2 * inference.law().sf(np.abs(statistic)),
-    }
-    table = pd.DataFrame(columns, fitted.names(learner.basis.kept))
-    aliased = fitted.names(np.setdiff1d(range(len(fitted.design.names)), learner.basis.kept))
+def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
+    """Report the call, the guarantee, the coefficients, and how the held-out rows fared."""
+    opening = describe_call(fitted) | {"Guarantee": describe_guarantee(fitted, alpha)}
+    blocks: list[Block] = [opening]
+    blocks += _coefficients(fitted)
+    blocks += _held_out(fitted, alpha)
+    for section in SUMMARY_SECTIONS:
+        blocks += section(fitted, alpha)
+    return Summary("Conformal fit", blocks)
+
+
+def _coefficients(fitted: Fitted) -> list[Block]:
+    parametric = find_parametric(fitted)
+    if parametric is None:
+        return []
+    estimates = estimates_of(fitted, "`summary`")
+    table = estimates.tests()
+    # An exact fit has no errors to test against.
+    table.iloc[estimates.errors == 0, 2:] = np.nan
+    blocks: list[Block] = [Table("coefficients", f"Coefficients ({parametric.premise})", table)]
+    blocks += parametric.notes()
+    if parametric.aliased:
+        aliased = listing(parametric.aliased, most=20)
+        blocks.append(f"Dropped as aliased with earlier columns: {aliased}.")
+    return blocks
+
+
+def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
+    for replacement in HELD_OUT_INSTEAD:
+        if (blocks := replacement(fitted, alpha)) is not None:
+            return blocks
+    bounds = warned_bounds(fitted.reader, fitted.forecast(None), fitted.scored, alpha, None)
     return [
-        Table("coefficients", "Coefficients (their tests assume the model)", table),
-        "The fit is exact but for rounding, so there are no tests." if inference.is_perfect else "",
-        f"Dropped as aliased with earlier columns: {listing(aliased, most=20)}." if aliased else "",
+        _scores(fitted, alpha),
+        _widths(fitted, bounds, alpha),
+        *_coverage(fitted, bounds, float(1 - alpha)),
+        notice_of_clusters(fitted),
     ]
 
 
+def _scores(fitted: Fitted, alpha: Fraction) -> Table:
+    quartiles = np.quantile(fitted.rule.scores(alpha), [0, 0.25, 0.5, 0.75, 1])
+    table = pd.DataFrame([quartiles], [""], ["min", "25%", "median", "75%", "max"])
+    return Table("scores", "Held-out scores", table)
+
+
 def _widths(fitted: Fitted, bounds: Bounds, alpha: Fraction) -> Table:
-    cases, discrete = fitted.scored, fitted.family.discrete
     widths = {"conformal": bounds.widths.mean()}
     if fitted.is_linear:
-        positions = np.flatnonzero(cases.complete)[thinned(len(cases.rows), _WIDTH_ROWS)]
-        lower, upper = classical_ends(fitted, cases.take(positions), alpha, None)
-        widths["classical"] = coverage.widths(lower, upper, discrete).mean()
-    heading = f"Mean {'size' if discrete else 'width'} at {percent(float(1 - alpha))}"
+        rows = fitted.scored.rows
+        lower, upper = classical_ends(
+            fitted, rows.take(thinned(len(rows), _WIDTH_ROWS)), alpha, None
+        )
+        widths["classical"] = coverage.widths(lower, upper, bounds.discrete).mean()
+    heading = f"Mean {'size' if bounds.discrete else 'width'} at {percent(float(1 - alpha))}"
     return Table("widths", heading, pd.DataFrame(widths, [""]))
 
 
-def _by_fitted_value(fitted: Fitted, bounds: Bounds, alpha: Fraction) -> list[Block]:
-    method, level = fitted.calibration, float(1 - alpha)
-    # A GLM's held-out mean falls as its own response rises, and an estimator's fitted one follows
-    # it. Either would sort the rows by their errors.
-    values: Floats = method.held.fit
-    if fitted.is_linear:
-        values = method.model.locate(fitted.scored.rows).fit
-    bins, y = coverage.bins_by_size(values), method.y[method.scored]
-    ranges = [values[bins == each] for each in range(bins.max() + 1)]
-    names = [f"{number(part.min())} to {number(part.max())}" for part in ranges]
-    groups = bins, pd.Index(names, name="fitted value")
-    table = record(bounds, y, alpha, None, groups)
-    uneven = coverage.plainly_short((table["coverage"] * table["n"]).round(), table["n"], level)
-    advice = ""
-    if len(table) > 1 and uneven.any():
-        where = table.index[uneven][table["coverage"][uneven].argmin()]
-        advice = f"Coverage is uneven: it falls short for fitted values of {where}. "
-        advice += _remedy(fitted)
-    if len(table) > 1:
-        table = pd.concat([table, record(bounds, y, alpha, None)])
-    table = table.drop(columns=["interval_score", "crps"]).rename_axis("fitted value")
-    return [Table("coverage", f"Held-out coverage at {percent(level)}", table), advice]
+def _coverage(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
+    groups = held_out.along_the_fit(fitted, held_out.fitted_values(fitted))
+    parts = held_out.coverage_table(fitted, bounds, groups)
+    whole = held_out.coverage_table(fitted, bounds, None)
+    # Limits would make this figure read as a test that the fit has passed.
+    whole[["coverage_lower", "coverage_upper"]] = np.nan
+    table = pd.concat([parts, whole]) if len(parts) > 1 else whole
+    text = "The coverage of all rows is near the level by construction, and validates nothing."
+    if bounds.discrete:
+        text = text.replace("near the level", "at or above the level")
+    if "clusters" in table:
+        text += " Every cluster counts equally, whatever its size."
+    if len(parts) > 1:
+        text += f" {_evenness(fitted, parts, level)}"
+    heading = f"Held-out coverage at {percent(level)}"
+    return [Table("coverage", heading, table.rename_axis(groups.names.name)), text]
+
+
+def _evenness(fitted: Fitted, parts: pd.DataFrame, level: float) -> str:
+    counts = parts.get("clusters", parts["n"])
+    is_short = coverage.plainly_short((parts["coverage"] * counts).round(), counts, level)
+    if not is_short.any():
+        return "The other lines show whether it is even: none falls clearly short."
+    short = parts["coverage"][is_short]
+    where = f"{parts.index.name}s of {short.index[short.argmin()]}"
+    return f"Coverage is uneven: it falls short for {where}. {_remedy(fitted)}"
 
 
 def _remedy(fitted: Fitted) -> str:
+    family = fitted.family
     groups = "`by` for coverage within groups"
-    if fitted.family.has_labels:
+    if family.has_labels:
         return f"One cutoff serves all rows, so only their average is covered. Use {groups}."
-    numeric = fitted.design.numeric_predictors
-    scale = f'scale="~ {numeric[0]}"' if len(numeric) == 1 else '`scale`, such as scale="~ x",'
-    family = None
-    if fitted.family.wider_family and fitted.y.min() >= 0:
-        family = f'family="{fitted.family.wider_family}"'
-    if fitted.family.power and not fitted.score.uses_variance:
-        family = 'score="pearson"'
-    return (
-        f"Try {scale} for a spread that varies, {groups}, or "
-        f"{family or 'another family or formula'}."
-    )
-
-
-def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
-    bounds = warned_bounds(fitted.reader, fitted.forecast(None), fitted.scored, alpha, None)
-    learner = fitted.fit
-    scores = fitted.rule.scores(alpha)
-    names = ["min", "25%", "median", "75%", "max"]
-    quantiles = pd.DataFrame([np.quantile(scores, np.linspace(0, 1, 5))], [""], names)
-    return Summary(
-        "Conformal fit",
-        [
-            describe_call(fitted) | {"Guarantee": describe_guarantee(fitted, alpha)},
-            *(_coefficients(fitted, learner) if isinstance(learner, LinearFit) else []),
-            Table("scores", "Held-out scores", quantiles),
-            _widths(fitted, bounds, alpha),
-            *_by_fitted_value(fitted, bounds, alpha),
-            *(block for section in SUMMARY_SECTIONS for block in section(fitted, alpha)),
-        ],
-    )
+    other = "another family or formula"
+    if family.power and not fitted.score.uses_variance:
+        other = 'score="pearson"'
+    elif family.wider_family and fitted.design.response_is_column and fitted.y.min() >= 0:
+        other = f'family="{family.wider_family}"'
+    if fitted.call.scale == "auto":
+        return f"Try {groups}, or {other}."
+    changes = 'scale="auto"'
+    if fitted.call.method is not None and fitted.calibration.partition is None:
+        changes += ', method="cv+"'
+    return f"Try update({changes}) for a spread that varies, {groups}, or {other}."

@@ -67,7 +67,7 @@ def test_rows_by_position():
 
 def test_a_probability_for_each_row():
     p = [0.1, 0.9, 0.5, 0.1, 0, 1]
-    assert_allclose(DIST.quantile(p), [DIST.quantile(p[i]).iloc[i] for i in range(6)])
+    assert_allclose(DIST.quantile(pd.Series(p)), [DIST.quantile(p[i]).iloc[i] for i in range(6)])
     assert_allclose(DIST.cdf(DIST.quantile(0.07)).dropna(), 0.07)
 
 

@@ -91,10 +91,10 @@ def test_evaluate_warns_of_fitted_rows(rows):
 def test_compare():
     fits, new = {"wrong": FIT.update("y ~ 1"), "right": FIT}, simulate("gaussian", 300, 6)
     table = cs.compare(fits, new, 0.9)
-    assert_allclose(table.loc["right"], FIT.evaluate(new, 0.9).loc["all"])
+    assert_allclose(table.loc["right", :"crps"], FIT.evaluate(new, 0.9).loc["all"])
     assert cs.compare(fits)["crps"].idxmin() == "right"
-    with pytest.raises(cs.ConformalError, match="one response"):
-        cs.compare({"a": FIT, "b": FIT.update("exp(y) ~ x0")})
+    with pytest.raises(cs.ConformalError, match="one column"):
+        cs.compare({"a": FIT, "b": FIT.update("floor(y) ~ x0")})
 
 
 def test_update():
@@ -238,7 +238,8 @@ def test_aliased_columns_are_dropped_in_term_order():
 @pytest.mark.parametrize("method", ["jackknife+", "cv+"])
 def test_more_columns_than_rows(method):
     data = simulate("gaussian", 12, 11, p=20).drop(columns=["g", "w", "t"])
-    fit = cs.conformal("y ~ .", data, method=method, seed=1)
+    with pytest.warns(cs.ConformalWarning, match="nearly interpolates"):
+        fit = cs.conformal("y ~ .", data, method=method, seed=1)
     assert list(fit.params.index) == ["Intercept", *data.columns[:11]]
     assert np.isfinite(fit.predict(data + 0.1, 0.8)).all(axis=None)
     assert len(fit.summary(0.8).coefficients) == 12

@@ -1,0 +1,64 @@
+"""The rows that a question is about, a batch at a time, so that a wide design fits in memory."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from conformal_stats.blocks import progress
+from conformal_stats.core.forecast import Forecast
+from conformal_stats.data.frames import as_frame
+from conformal_stats.errors import ConformalError, check_choice
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.source import Source
+
+# The most cells of the design that are held at once.
+MOST_CELLS = 3 * 10**7
+
+
+class Batch(NamedTuple):
+    """Some rows of a table, the first of which is at position `start`."""
+
+    start: int
+    frame: pd.DataFrame
+    cases: Cases
+
+
+def check_unseen(unseen: str) -> str:
+    return check_choice("unseen", unseen, ("error", "nan"))
+
+
+def frame_of(source: Source, newdata: Any) -> pd.DataFrame:
+    """The rows that the user gave, or else those that the source stands for."""
+    if newdata is not None:
+        return as_frame(newdata, "newdata")
+    if source.default_frame is None:
+        raise ConformalError("`newdata` is needed here. Give a DataFrame with the predictors.")
+    return source.default_frame
+
+
+def is_held_out(source: Source, newdata: Any) -> bool:
+    """Whether a question is about the fit's own calibration rows."""
+    return newdata is None and source.has_held_out
+
+
+def batches(source: Source, frame: pd.DataFrame, unseen: str) -> Iterator[Batch]:
+    """Read a table. All but very large ones are a single batch."""
+    columns = sum(len(design.names) for design in source.fitted.reader.designs)
+    size = MOST_CELLS // max(columns, 1)
+    if len(frame) <= size:
+        yield Batch(0, frame, source.read(frame, unseen))
+        return
+    starts = range(0, len(frame), size)
+    for start in progress(starts, len(starts), "Predicting"):
+        part = frame.iloc[start : start + size]
+        yield Batch(start, part, source.read(part, unseen))
+
+
+def forecasts(source: Source, newdata: Any, unseen: str) -> Iterator[tuple[Cases, Forecast]]:
+    """Yield the rows that `predict` speaks of, with their distributions."""
+    if is_held_out(source, newdata):
+        yield source.fitted.scored, source.fitted.forecast(None)
+        return
+    for batch in batches(source, frame_of(source, newdata), unseen):
+        yield batch.cases, source.forecast(batch.cases)

@@ -1,0 +1,32 @@
+"""The textbook prediction interval, to set beside the conformal one."""
+
+from fractions import Fraction
+from weakref import WeakKeyDictionary
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.learners.inference import Inference, infer
+from conformal_stats.core.ranks import INTERVALS, Side
+from conformal_stats.core.rows import Rows
+from conformal_stats.model.fitted import Fitted
+
+_INFERENCES: WeakKeyDictionary[Fitted, Inference] = WeakKeyDictionary()
+
+
+def inference_of(fitted: Fitted, asked: str = "classical=True") -> Inference:
+    """The scale and the residual degrees of freedom of a fit's GLM, computed once."""
+    if fitted not in _INFERENCES:
+        sample = fitted.fitting
+        _INFERENCES[fitted] = infer(fitted.linear(asked), sample.rows, sample.y)
+    return _INFERENCES[fitted]
+
+
+def classical_ends(
+    fitted: Fitted, rows: Rows, alpha: Fraction, interval: str | None
+) -> tuple[Floats, Floats]:
+    """The lower and upper end. A symmetric interval gets the equal-tailed one."""
+    sides = INTERVALS[interval or "equal-tailed"].sides
+    tail = float(alpha) / len(sides)
+    below = tail if Side.LOWER in sides else 0.0
+    above = tail if Side.UPPER in sides else 0.0
+    lower, upper = inference_of(fitted).predictive_quantiles(rows, [below, 1 - above])
+    return lower, upper

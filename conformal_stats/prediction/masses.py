@@ -1,0 +1,181 @@
+"""A distribution written out as values with their probabilities, and what is computed from that."""
+
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints, Picks
+from conformal_stats.blocks import blocks
+from conformal_stats.core.atoms import crps as crps_routes
+from conformal_stats.core.atoms.base import PooledAtoms
+from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.label_forecast import LabelForecast
+
+Convert = Callable[[Floats], Floats]
+
+# Where atoms are too many to list, this many quantiles stand for them in a CRPS.
+_QUANTILES = 100
+_FARTHEST_NORMAL_SCORE = 4.0
+
+
+class Masses(NamedTuple):
+    """For some `rows`, a line of values each. Their `shares` add up to 1, or are None if equal."""
+
+    rows: Ints
+    values: Floats
+    shares: Floats | None
+
+
+def is_ordered(forecast: Forecast) -> bool:
+    """Whether the response has quantiles and a distribution function."""
+    return not isinstance(forecast, LabelForecast) or forecast.is_ordered
+
+
+def visit_atoms(forecast: Forecast, label: str, visit: Callable[[Masses], None]) -> None:
+    """Show `visit` the atoms of a few rows at a time, each at the nearest possible response."""
+    everyone = np.arange(len(forecast.atoms.centre))
+
+    def visit_pool(atoms: PooledAtoms, picks: Picks) -> float:
+        rows = everyone[picks]
+        places = np.arange(len(rows) if np.any(atoms.total) else 0)
+        for block in blocks(len(places), atoms.count, label):
+            support = forecast.support[rows[block], None]
+            values = support.nearest(atoms.matrix(places[block]), atoms.centre[block, None])
+            shares = atoms.masses_of(places[block])
+            if shares is not None:
+                shares = np.broadcast_to(shares / shares.sum(axis=-1, keepdims=True), values.shape)
+            visit(Masses(rows[block], values, shares))
+        return 0.0
+
+    forecast.atoms.by_pool(visit_pool)
+
+
+def whole_range(forecast: Forecast, labels: int | None = None) -> tuple[Floats, Floats]:
+    """The least and the largest value of each row's discrete distribution, or of its labels."""
+    size = len(forecast.atoms.centre)
+    if labels is not None:
+        return np.zeros(size), np.full(size, labels - 1.0)
+    least = forecast.quantile(Fraction(0))
+    largest = forecast.quantile(Fraction(1))
+    return np.nan_to_num(least), np.nan_to_num(largest)
+
+
+def probabilities(forecast: Forecast, rows: Ints, values: Floats) -> Floats:
+    """The probabilities of a line of consecutive whole numbers for each row.
+
+    No row may have mass below its first value.
+    """
+    ranks = forecast.ranks(np.repeat(rows, values.shape[1]), values.ravel())
+    if is_ordered(forecast):
+        return np.diff(ranks.cdf().reshape(values.shape), axis=1, prepend=0)
+    with np.errstate(invalid="ignore"):
+        return ((ranks.through - ranks.under) / ranks.total).reshape(values.shape)
+
+
+def _whole_numbers(forecast: Forecast, least: Floats, spans: Ints, label: str) -> Iterator[Masses]:
+    """Yield the values from each row's least one, with rows of like span together."""
+    order = np.argsort(spans, kind="stable")
+    for block in blocks(len(order), int(spans.max(initial=1)), label):
+        rows = order[block]
+        values = least[rows, None] + np.arange(spans[rows].max())
+        shares = probabilities(forecast, rows, values)
+        yield Masses(rows, forecast.support[rows, None].clip(values), shares)
+
+
+def visit_masses(forecast: Forecast, label: str, visit: Callable[[Masses], None]) -> None:
+    """As `visit_atoms`, but by way of the possible values where those are fewer than the atoms."""
+    if forecast.support.discrete:
+        labels = None if is_ordered(forecast) else int(forecast.support.highest) + 1
+        least, largest = whole_range(forecast, labels)
+        spans = largest - least + 1
+        if labels is not None or spans.max(initial=0) <= np.max(forecast.atoms.count, initial=0):
+            for masses in _whole_numbers(forecast, least, spans.astype(np.intp), label):
+                visit(masses)
+            return
+    visit_atoms(forecast, label, visit)
+
+
+def mean(forecast: Forecast, convert: Convert | None = None) -> Floats:
+    """The mean of each row's distribution, or of a function of the response."""
+    if convert is None and _atoms_are_possible(forecast):
+        return forecast.atoms.average()
+    means = np.full(len(forecast.atoms.centre), np.nan)
+
+    def average(masses: Masses) -> None:
+        values = masses.values if convert is None else convert(masses.values)
+        if masses.shares is None:
+            means[masses.rows] = values.mean(axis=1)
+        else:
+            # An infinite value without mass adds nothing.
+            held = np.where(masses.shares == 0, 0.0, values)
+            means[masses.rows] = (held * masses.shares).sum(axis=1)
+
+    visit_masses(forecast, "Averaging", average)
+    return means
+
+
+def _atoms_are_possible(forecast: Forecast) -> bool:
+    """Whether every row has atoms, none of which must be moved into the support."""
+    atoms = forecast.atoms
+    support = forecast.support
+    if support.discrete or not np.all(atoms.total):
+        return False
+    if support.lowest > -np.inf and np.any(atoms.quantile(Fraction(0)) < support.lowest):
+        return False
+    if np.all(support.highest == np.inf):
+        return True
+    return bool(np.all(atoms.quantile(Fraction(1)) <= support.highest))
+
+
+def sample(forecast: Forecast, uniforms: Floats) -> Floats:
+    """Draw from each row's distribution, once for each uniform number in its line."""
+    draws = np.full(uniforms.shape, np.nan)
+
+    def draw(masses: Masses) -> None:
+        count = masses.values.shape[1]
+        if masses.shares is None:
+            places = (uniforms[masses.rows] * count).astype(np.intp)
+            draws[masses.rows] = np.take_along_axis(masses.values, places, axis=1)
+            return
+        cumulative = masses.shares.cumsum(axis=1)
+        for row, values, through in zip(masses.rows, masses.values, cumulative, strict=True):
+            if through[-1] > 0:
+                draws[row] = values[through.searchsorted(uniforms[row] * through[-1], "right")]
+
+    visit_masses(forecast, "Drawing", draw)
+    return draws
+
+
+def crps(forecast: Forecast, y: Floats, convert: Convert) -> Floats:
+    """The CRPS at `y` of a monotone function of the response."""
+    scores = np.full(len(y), np.nan)
+
+    def score(masses: Masses) -> None:
+        values = convert(masses.values)
+        with np.errstate(invalid="ignore"):
+            found = crps_routes.of_matrix(values, masses.shares, y[masses.rows])
+        is_infinite = np.isinf(values).any(axis=1) | np.isinf(y[masses.rows])
+        scores[masses.rows] = np.where(is_infinite, np.inf, found)
+
+    counts = np.broadcast_to(forecast.atoms.count, len(y))
+    if counts.sum() <= crps_routes.EXACT_CELLS or counts.max() <= 10 * _QUANTILES:
+        visit_atoms(forecast, "CRPS", score)
+    else:
+        for masses in _quantiles(forecast):
+            score(masses)
+    return scores
+
+
+def _quantiles(forecast: Forecast) -> Iterator[Masses]:
+    """Yield quantiles that stand for all atoms. They lie closer together in the tails."""
+    from scipy.special import ndtr
+
+    edges = ndtr(np.linspace(-_FARTHEST_NORMAL_SCORE, _FARTHEST_NORMAL_SCORE, _QUANTILES + 1))
+    edges[[0, -1]] = 0, 1
+    middles = (edges[:-1] + edges[1:]) / 2
+    values = np.column_stack([forecast.quantile(Fraction(middle)) for middle in middles])
+    rows = np.arange(len(values))
+    for block in blocks(*values.shape):
+        yield Masses(rows[block], values[block], np.diff(edges))

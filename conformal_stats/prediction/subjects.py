@@ -1,0 +1,107 @@
+"""Some rows with their distributions, in the units that the user asked for."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.forecast import Bounds, Forecast
+from conformal_stats.data.values import per_row
+from conformal_stats.display.curves import Curve, MarkedSet
+from conformal_stats.errors import ConformalError
+from conformal_stats.model.cases import Cases
+from conformal_stats.model.source import Source
+from conformal_stats.prediction import grids
+from conformal_stats.prediction.intervals import label_members, reported_bounds
+from conformal_stats.prediction.masses import is_ordered
+from conformal_stats.prediction.units import Units
+
+_PLOTTED_POINTS = 800
+
+
+@dataclass(frozen=True, eq=False)
+class Subjects:
+    """What a `PredictiveDistribution` answers from."""
+
+    source: Source
+    cases: Cases
+    units: Units
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        return self.source.forecast(self.cases)
+
+    def take(self, positions: Ints) -> "Subjects":
+        return Subjects(self.source, self.cases.take(positions), self.units)
+
+    def of_complete_rows(self, values: Any, argument: str) -> Any:
+        """Reduce one value per row to those of the complete rows. A single value stays as it is."""
+        if not pd.api.types.is_list_like(values):
+            return values
+        return per_row(values, self.cases.index, argument)[self.cases.complete]
+
+    def responses(self, y: Any) -> Floats:
+        """A response for each complete row, from one for all rows or one for each."""
+        numbers = self.units.read(self.of_complete_rows(y, "y"))
+        return np.broadcast_to(numbers, len(self.cases.rows))
+
+    def ranks(self, rows: Ints, y: Floats) -> Any:
+        return self.units.ranks(self.forecast, rows, y)
+
+    def bounds(self, alpha: Fraction, interval: str | None) -> Bounds:
+        """Intervals on the model's scale."""
+        kind = self.units.kind(interval)
+        return reported_bounds(self.source.fitted, self.forecast, self.cases, alpha, kind)
+
+    def grids(self, points: int = grids.POINTS, holding: Any = ()) -> tuple[Ints, Floats]:
+        """For each row, values that span its distribution, with the row's position."""
+        if self.units.labels is not None:
+            return grids.shared(len(self.cases.index), np.arange(len(self.units.labels)) * 1.0)
+        positions, values = grids.spanning(self.forecast, self.cases, points, holding)
+        return positions, self.units.measured(values)
+
+    def curve(self, alpha: Fraction | None) -> Curve:
+        """The distribution of a single row, ready to draw, with its set at α if that is given."""
+        if len(self.cases.rows) == 0:
+            raise ConformalError(f"Row {self.cases.index[0]} lacks a predictor, so has no curve.")
+        forecast = self.forecast
+        bounds = None
+        holding = []
+        if alpha is not None:
+            # The set that the curve cuts off at α, where there are rows enough for it.
+            bounds = self.bounds(alpha, "equal-tailed" if forecast.about_fit else None)
+            holding = [bounds.lower[0], bounds.upper[0]]
+        y = self.grids(_PLOTTED_POINTS, holding)[1]
+        y = np.unique(y[np.isfinite(y)])
+        ranks = self.ranks(np.zeros(len(y), dtype=np.intp), y)
+        envelope = None
+        centre = forecast.atoms.centre
+        if is_ordered(forecast):
+            envelope = (ranks.q_minus(), ranks.q(), ranks.q_plus())
+            centre = forecast.quantile(Fraction(1, 2))
+        return Curve(
+            y=y,
+            pv=ranks.pv(),
+            discrete=forecast.support.discrete,
+            centre=self.units.measured(centre)[0],
+            marked=None if bounds is None else self._marked(bounds, y),
+            envelope=envelope,
+            response=self.units.name,
+            labels=self.units.labels,
+        )
+
+    def _marked(self, bounds: Bounds, y: Floats) -> MarkedSet:
+        bounds = self.units.bounds(bounds)
+        labels = self.units.labels
+        name = "set"
+        if bounds.fell_back[0]:
+            name = "symmetric set"
+        elif self.forecast.about_fit:
+            # Here `predict` gives another set by default.
+            name = "equal-tailed set"
+        holds = bounds.covers(y) if labels is None else label_members(bounds, len(labels))[0]
+        return MarkedSet(bounds.lower[0], bounds.upper[0], holds, name)

@@ -1,0 +1,209 @@
+"""From a statsmodels result to the call that fits the same model."""
+
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.families.resolve import resolve_family
+from conformal_stats.data.frames import as_frame
+from conformal_stats.errors import ConformalError, held_warnings, warn
+from conformal_stats.formula import quote
+from conformal_stats.model.call import Call
+from conformal_stats.model.choosing import settle
+from conformal_stats.model.fitted import Fitted, carry_out
+from conformal_stats.model.reader import learn_reader
+
+# The family of each model that does not carry one.
+_FAMILY_OF_MODEL = {
+    "OLS": "gaussian",
+    "WLS": "gaussian",
+    "Logit": "binomial",
+    "Poisson": "poisson",
+    "NegativeBinomial": "negative_binomial",
+    "MNLogit": "multinomial",
+}
+_MODELS = (*_FAMILY_OF_MODEL, "GLM", "Probit")
+# The kinds of covariance that need nothing of the rows but their order, with their settings.
+_COVARIANCES = {
+    "HC0": (),
+    "HC1": (),
+    "HC2": (),
+    "HC3": (),
+    "HAC": ("maxlags", "use_correction"),
+    "FIXED SCALE": ("scale",),
+}
+
+
+def is_statsmodels(candidate: Any) -> bool:
+    """Whether it is a statsmodels result. An unfitted model is an error."""
+    if hasattr(candidate, "endog") and hasattr(candidate, "fit"):
+        raise ConformalError("This statsmodels model is not fitted yet. Give model.fit().")
+    return hasattr(candidate, "model") and hasattr(candidate.model, "endog")
+
+
+def from_statsmodels(result: Any, call: Call, scope: Mapping[str, Any]) -> Fitted:
+    """Carry out a call whose formula, data, family and standard errors are a result's."""
+    model = result.model
+    _check(model)
+    data = as_frame(model.data.frame).copy()
+    dropped = getattr(model.data, "missing_row_idx", [])
+    used = data.iloc[np.delete(np.arange(len(data)), dropped)]
+    call = _with_weights(replace(call, formula=model.formula, family=_family(model)), model, used)
+    call = _with_offsets(call, model, used)
+    call = _with_covariance(call, result, used)
+    fitted = carry_out(call, data, scope)
+
+    ours = _plain_means(fitted)
+    theirs = np.asarray(result.predict())
+    if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-3, 1e-3 * theirs.std()):
+        warn(
+            f"Fitted again as R would, {call.formula!r} gives other values than the statsmodels "
+            "result has. The cause may be a penalty, data changed since, its event level, a use of "
+            "^, or badly scaled columns. The intervals are those of the new fit."
+        )
+    return fitted
+
+
+def _check(model: Any) -> None:
+    name = type(model).__name__
+    if name not in _MODELS or not isinstance(getattr(model, "formula", None), str):
+        raise ConformalError(
+            f"This statsmodels {name} result cannot be used. Give one from smf.ols, wls, glm, "
+            "logit, probit, poisson, negativebinomial or mnlogit, or give the formula and the "
+            "data themselves."
+        )
+    if model.endog is None:
+        raise ConformalError(
+            "This statsmodels result has lost its data to remove_data(). "
+            f"Give the formula and the data themselves: cs.conformal({model.formula!r}, data)."
+        )
+    if getattr(model, "loglike_method", "nb2") != "nb2":
+        raise ConformalError(
+            f"loglike_method={model.loglike_method!r} is no GLM. Use the default, or give the "
+            'formula and the data with family="quasipoisson".'
+        )
+    if np.any(getattr(model, "freq_weights", 1) != 1):
+        raise ConformalError("The result has freq_weights. Give each observation its own row.")
+
+
+def _family(model: Any) -> Family:
+    from statsmodels.genmod import families
+
+    name = type(model).__name__
+    if name in _FAMILY_OF_MODEL:
+        return resolve_family(_FAMILY_OF_MODEL[name])
+    probit = families.Binomial(families.links.Probit())
+    return resolve_family(model.family if name == "GLM" else probit)
+
+
+def _with_weights(call: Call, model: Any, used: pd.DataFrame) -> Call:
+    """Add the weights. For the binomial family, they and a response of two columns mean trials."""
+    terms = call.formula.partition("~")[2]
+    if np.any(getattr(model, "n_trials", 1) != 1):
+        successes, failures = (re.sub(r"^I\((.*)\)$", r"\1", name) for name in model.endog_names)
+        call = replace(call, formula=f"cbind({successes}, {failures}) ~{terms}")
+    weights = np.asarray(getattr(model, "var_weights", getattr(model, "weights", 1)))
+    if np.all(weights == 1):
+        return call
+    column = _need_column(used, weights, "weights")
+    if not call.family.has_labels or isinstance(model.endog_names, list):
+        return replace(call, weights=column)
+    successes = f"round({model.endog_names} * {quote(column)})"
+    return replace(call, formula=f"{successes} ~{terms}", trials=column)
+
+
+def _with_offsets(call: Call, model: Any, used: pd.DataFrame) -> Call:
+    offset = getattr(model, "offset", None)
+    if offset is not None:
+        logged = _find_column(used, np.exp(np.clip(offset, -700, 700)))
+        if logged is None:
+            term = quote(_need_column(used, offset, "offset"))
+        else:
+            term = f"log({quote(logged)})"
+        call = replace(call, formula=f"{call.formula} + offset({term})")
+    log_exposure = getattr(model, "exposure", None)
+    if log_exposure is None:
+        return call
+    return replace(call, exposure=_need_column(used, np.exp(log_exposure), "exposure"))
+
+
+def _with_covariance(call: Call, result: Any, used: pd.DataFrame) -> Call:
+    """Keep the result's scale and its kind of standard errors. Clustered ones become `cluster`."""
+    options = {}
+    scale = getattr(result.model, "scaletype", None)
+    if scale is not None:
+        options["scale"] = scale
+    kind = getattr(result, "cov_type", "nonrobust")
+    if kind.upper() in _COVARIANCES:
+        settings = {name: result.cov_kwds[name] for name in _COVARIANCES[kind.upper()]}
+        options |= {"cov_type": kind, "cov_kwds": settings}
+    elif kind.lower() == "cluster":
+        if call.cluster is None:
+            call = replace(call, cluster=_cluster_column(used, result.cov_kwds["groups"]))
+    elif kind != "nonrobust":
+        raise ConformalError(
+            f"The result's cov_type={kind!r} cannot be kept. Fit it with the default one, with "
+            "'HC0' to 'HC3', 'HAC' or 'cluster'."
+        )
+    if options or kind != "nonrobust":
+        options["use_t"] = bool(result.use_t)
+    return replace(call, inference=options or None)
+
+
+def _cluster_column(used: pd.DataFrame, groups: Any) -> Hashable:
+    """The column that divides the rows as `groups` does."""
+    groups = np.squeeze(np.asarray(groups))
+    if groups.ndim > 1:
+        raise ConformalError("The result has two-way clusters, and `cluster` takes one column.")
+    codes = pd.factorize(groups)[0]
+    alike = [name for name in used if np.array_equal(pd.factorize(used[name])[0], codes)]
+    if not alike:
+        raise _not_a_column("groups")
+    # A predictor that is constant within clusters divides the rows alike, but is not their name.
+    same = [name for name in alike if np.array_equal(used[name].to_numpy(), groups)]
+    return (same or alike)[0]
+
+
+def _plain_means(fitted: Fitted) -> Floats:
+    """Those of the GLM on all complete rows, whatever else the call asks for."""
+    call = fitted.call
+    if call.given.keys() <= {"exposure", "weights", "trials"}:
+        return fitted.fit.mean(fitted.cases.rows)
+    plain = Call(
+        formula=call.formula,
+        family=call.family,
+        exposure=call.exposure,
+        weights=call.weights,
+        trials=call.trials,
+    )
+    with held_warnings():
+        reader, cases, y = learn_reader(plain, fitted.data, fitted.reader.constants)
+        _, procedure = settle(reader, cases.complete)
+        return procedure.plan.learner.fit(cases.rows, y).mean(cases.rows)
+
+
+def _find_column(data: pd.DataFrame, values: Floats) -> Hashable | None:
+    for name, column in data.select_dtypes("number").items():
+        if np.allclose(column.to_numpy(float, na_value=np.nan), values, rtol=1e-10, atol=0):
+            return name
+    return None
+
+
+def _need_column(data: pd.DataFrame, values: Floats, argument: str) -> Hashable:
+    name = _find_column(data, values)
+    if name is None:
+        raise _not_a_column(argument)
+    return name
+
+
+def _not_a_column(argument: str) -> ConformalError:
+    return ConformalError(
+        f"The result's {argument} is not a column of its data, so new rows could not give it. "
+        "Add it to the data as a column, and fit again."
+    )

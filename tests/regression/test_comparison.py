@@ -1,0 +1,58 @@
+"""Several fits in one table."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracle import simulate
+
+import conformal_stats as cs
+
+DATA = simulate("gamma", 400, 1)
+NEW = simulate("gamma", 300, 2)
+RAW = cs.conformal("y ~ x0 + x1", DATA)
+LOGGED = RAW.update("log(y) ~ .")
+
+
+def interval_scores(table, y):
+    outside = (table["lower"] - y).clip(lower=0) + (y - table["upper"]).clip(lower=0)
+    return table["upper"] - table["lower"] + 40 * outside
+
+
+@pytest.mark.parametrize("newdata", [None, NEW])
+def test_scales_are_compared_in_the_columns_units(newdata):
+    table = cs.compare([RAW, LOGGED], newdata)
+    y = (DATA if newdata is None else newdata)["y"]
+    raw = RAW.predict(newdata)
+    logged = LOGGED.predict(newdata, back_transform=True)
+    gaps = interval_scores(raw, y) - interval_scores(logged, y)
+    assert_allclose(table["difference"], [gaps.mean(), 0])
+    assert_allclose(table["difference_se"], [gaps.sem(), 0])
+    assert_allclose(table["rmse"].iloc[1], np.sqrt(((y - logged["fit"]) ** 2).mean()))
+
+
+def test_a_list_is_named_by_what_differs():
+    fits = [RAW, RAW.update(family="gamma"), RAW.update(by="g"), RAW]
+    assert list(cs.compare(fits).index) == [
+        "y ~ x0 + x1, gaussian",
+        "y ~ x0 + x1, gamma",
+        "y ~ x0 + x1, gaussian, by=g",
+        "y ~ x0 + x1, gaussian (2)",
+    ]
+
+
+def test_long_formulas_are_named_by_what_differs():
+    long = RAW.update(". ~ . + poly(w, 2) + poly(t, 2)")
+    names = cs.compare([long, long.update("log(y) ~ . + g")]).index
+    assert list(names) == ["y ~ .", "log(y) ~ . + g"]
+
+
+def test_a_split_fit_is_paired_on_its_own_calibration_rows():
+    split = RAW.update("y ~ 1", method="split", seed=1)
+    y = DATA["y"]
+    gaps = (interval_scores(split.predict(), y) - interval_scores(RAW.predict(), y)).dropna()
+    assert cs.compare([RAW, split])["difference"].iloc[1] == pytest.approx(gaps.mean())
+
+
+def test_different_columns_are_refused():
+    with pytest.raises(cs.ConformalError, match="cannot be compared"):
+        cs.compare([LOGGED, RAW.update("log(w) ~ .")])

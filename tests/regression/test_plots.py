@@ -1,0 +1,120 @@
+"""The plots of a fit: what they hold, and along which kinds of predictor."""
+
+import datetime as dt
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from oracle import simulate
+
+import conformal_stats as cs
+
+
+def strong(family):
+    """Data in which the held predictors move the response far more than its noise does."""
+    data = simulate(family, 800, 1)
+    is_b = data["g"] == "b"
+    if family == "gaussian":
+        return data.assign(y=data["y"] * (1 + 3 * is_b) + 8 * data["x1"])
+    mean = np.exp(2 + 0.5 * data["x0"] + data["x1"] + is_b)
+    rng = np.random.default_rng(2)
+    return data.assign(y=rng.poisson(mean) if family == "poisson" else rng.gamma(9, mean / 9))
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "options"),
+    [
+        ("y ~ x0 + x1 + g", "gaussian", {}),
+        ("y ~ x0 + x1 + g", "gaussian", {"by": "g"}),
+        ("y ~ x0 + x1 + g", "gaussian", {"score": "cqr", "method": "split", "seed": 1}),
+        ("y ~ x0 + x1 + g", "poisson", {}),
+        ("y ~ x0 + x1 + g", "gamma", {"scale": "~ x1", "seed": 1}),
+        ("log(y) ~ x0 + x1 + g", "gaussian", {}),
+    ],
+)
+def test_a_band_holds_its_share_of_the_points(formula, family, options):
+    data = strong("gamma" if formula.startswith("log") else family)
+    fit = cs.conformal(formula, data, family, **options)
+    ax = fit.plot("x0", at={"x1": 0.5, "g": "b"}, back_transform=True)
+    x, y = np.asarray(ax.collections[-1].get_offsets()).T
+    band = fit.predict(pd.DataFrame({"x0": x, "x1": 0.5, "g": "b"}), back_transform=True)
+    assert 0.93 < np.mean((band["lower"] <= y) & (y <= band["upper"])) < 0.985
+    assert ax.get_title() == "Points are moved to x1=0.5, g=b"
+    assert ax.get_ylabel() == "y"
+
+
+def test_with_one_predictor_the_points_are_the_data():
+    data = strong("gaussian")
+    ax = cs.conformal("y ~ x0", data).plot()
+    assert_allclose(ax.collections[-1].get_offsets(), data[["x0", "y"]])
+    assert ax.get_title() == ""
+
+
+TIMES = {
+    "t": pd.period_range("2001-01", periods=90, freq="M"),
+    "t (days)": pd.to_timedelta(np.arange(90), "D"),
+    "t (hour of the day)": [dt.time(minute // 6, minute % 6 * 10) for minute in range(90)],
+    "zoned": pd.date_range("2020-03-01", periods=90, tz="Europe/Paris"),
+    "dates": [dt.date(2020, 1, 1) + dt.timedelta(day) for day in range(90)],
+}
+
+
+@pytest.mark.parametrize("name", TIMES)
+def test_plots_along_times_and_beside_them(name):
+    data = simulate("gaussian", 90, 3).assign(t=TIMES[name])
+    fit = cs.conformal("y ~ t + x0", data)
+    ax = fit.plot("t")
+    ax.figure.savefig(io.BytesIO(), dpi=20)
+    expected = fit.predict(data.assign(x0=data["x0"].sort_values().iloc[44]))["fit"]
+    assert_allclose(ax.lines[0].get_ydata(), expected)
+    assert ax.get_xlabel() == (name if name.startswith("t") else "t")
+    assert fit.plot("x0").get_title() == f"Points are moved to t={TIMES[name][44]}"
+
+
+def test_an_empty_cell_is_a_gap():
+    data = simulate("gaussian", 150, 4).assign(h=np.array(list("pqr"))[np.arange(150) % 3])
+    data = data[(data["g"] != "b") | (data["h"] != "r")]
+    bars = cs.conformal("y ~ g * h", data).plot("h", 0.9, at={"g": "b"}).containers[0]
+    assert np.isnan(bars.datavalues).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("family", ["binomial", "multinomial", "ordinal"])
+def test_lanes_show_which_labels_are_in_the_set(family):
+    data = simulate("gaussian", 300, 5).assign(h=np.arange(300) % 3)
+    cuts = [1.8] if family == "binomial" else [1.2, 2.4]
+    data["y"] = np.digitize(data["y"] + data["h"], cuts)
+    fit = cs.conformal("y ~ factor(h)", data, family, seed=1)
+    lanes = fit.plot("h", 0.8).containers
+    sets = fit.predict({"h": [0, 1, 2]}, 0.8)["labels"]
+    for label, lane in enumerate(lanes):
+        assert np.isfinite(lane.datavalues).tolist() == [label in held for held in sets]
+    assert len(fit.plot_scores()) == 3
+
+
+def test_mistakes_in_at():
+    fit = cs.conformal("y ~ x0 + g", strong("gaussian"))
+    mistakes = {"not a predictor": {"x1": 1}, "runs along": {"x0": 1}, "one value": {"g": ["a"]}}
+    for message, at in (mistakes | {"'z'": {"g": "z"}}).items():
+        with pytest.raises(cs.ConformalError, match=message):
+            fit.plot(at=at)
+
+
+def test_the_scores_and_their_coverage():
+    data = strong("gaussian")
+    fit = cs.conformal("y ~ x0 + x1", data)
+    against_fit, against_normal, coverage = fit.plot_scores(0.8)
+    expected = np.column_stack([fit.predict(data)["fit"], fit.scores])
+    assert_allclose(against_fit.collections[0].get_offsets(), expected)
+    assert against_normal.collections[0].get_offsets()[-1, 1] == fit.scores.max()
+    assert coverage.lines[0].get_ydata().astype(float).mean() == pytest.approx(0.8, abs=0.002)
+
+
+def test_a_distribution_marks_the_set_that_predict_fell_back_to():
+    data = simulate("gaussian", 32, 6)
+    fit = cs.conformal("y ~ x0", data)
+    with pytest.warns(cs.ConformalWarning, match="Symmetric intervals are given") as caught:
+        ax = fit.distribution(data[:1]).plot()
+    assert len(caught) == 1
+    assert ax.get_legend().get_texts()[0].get_text() == "95% symmetric set"
