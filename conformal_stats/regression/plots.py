@@ -56,8 +56,10 @@ class Plots(Predictor):
         >>> fit.plot("z", at={"w": 0.5}).get_title()
         'Points are moved to w=0.5'
         """
+        if at is not None:
+            self._fitted.method.check_question("`at`")
         for replacement in PLOTS_INSTEAD:
-            drawn = replacement(self, x, levels, back_transform, ax) if at is None else None
+            drawn = replacement(self, x, levels, back_transform, ax)
             if drawn is not None:
                 return drawn
         alphas = list(named_levels(levels).values())
