@@ -120,6 +120,11 @@ class ScoreMap(PerRow, ABC):
         """The scores of observed responses. Uniform `draws` place a discrete one in its range."""
         return self.threshold(y)
 
+    def agreed_response(self, others: Self, scores: Floats) -> Floats:
+        """The response that each row's columns of `others` all give. NaN where they may differ."""
+        responses = others.response(scores[:, None])
+        return np.where((responses == responses[:, :1]).all(axis=1), responses[:, 0], np.nan)
+
     def sizes(self, scores: Floats) -> Floats | None:
         """How extreme each row's score is, for symmetric sets, unless that is |score|."""
         return None

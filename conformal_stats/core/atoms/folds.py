@@ -119,9 +119,22 @@ class FoldAtoms(MovingAtoms):
         return np.sum([part.average() * part.total for part in parts], axis=0) / self.total
 
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
+        if not self.map.is_discrete:
+            if len(window.picks) < 15 * len(self.parts):
+                return super().select(rows, window, masses, side, sign)
+            return self._select_in_lists(rows, window, masses, sign)
+        # The atom lies between the least and the greatest response that the folds give its score.
+        scores = self.pool.score_past(masses, sign)
+        found = np.empty(len(rows))
+        for block in blocks(len(rows), len(self.parts)):
+            maps = self.maps.rows(rows[block])
+            found[block] = self.map[rows[block]].agreed_response(maps, scores[block])
         # A discrete map finds a response far more slowly than it counts the scores under one.
-        if len(window.picks) < 15 * len(self.parts) and not self.map.is_discrete:
-            return super().select(rows, window, masses, side, sign)
+        rest = np.flatnonzero(np.isnan(found))
+        found[rest] = self._select_in_lists(rows[rest], window, masses[rest], sign)
+        return found
+
+    def _select_in_lists(self, rows: Ints, window: Window, masses: Floats, sign: Sign) -> Floats:
         pools = self.pool.take(window.picks).parts(self._folds)
         lists = SortedLists(list(pools.values()), sign)
         columns = self._keys.searchsorted(list(pools))

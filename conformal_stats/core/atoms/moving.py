@@ -12,7 +12,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import CELLS, blocks, members
 from conformal_stats.core.atoms.base import PooledAtoms
-from conformal_stats.core.atoms.pool import Pool, SlackClass, Window, by_magnitude
+from conformal_stats.core.atoms.pool import Pool, Window, by_magnitude
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Side, Sign
 
@@ -122,9 +122,9 @@ class MovingAtoms(PooledAtoms):
         """In each class of atoms, only a run of scores around y is in doubt."""
         classes = self.pool.classes
         reach = np.fmin(self.reach[rows], 1e300) + 1e-300
-        score_map = self.map[rows]
-        low = score_map.threshold(y[0])
-        high = score_map.threshold(y[-1])
+        limits = self.map[rows].threshold(y)
+        low = limits[0]
+        high = limits[-1]
         starts = np.empty((len(classes), len(rows)), dtype=np.intp)
         lengths = np.empty_like(starts)
         masses = np.zeros(y.shape)
@@ -144,8 +144,15 @@ class MovingAtoms(PooledAtoms):
             lengths[:, crowded] = 0
         for start, length, each in zip(starts, lengths, classes, strict=True):
             for asked in self._batches_in_doubt(length):
-                run = start[asked], length[asked]
-                masses[:, asked] += self._count_runs(rows[asked], y[:, asked], side, each, *run)
+                firsts = length[asked].cumsum() - length[asked]
+                pairs = np.repeat(asked, length[asked])
+                places = np.arange(len(pairs)) + np.repeat(start[asked] - firsts, length[asked])
+                picks = each.picks[places]
+                is_below = self.lie_below(rows[pairs], picks, y[:, pairs], limits[:, pairs], side)
+                weighed = is_below
+                if self.pool.masses is not None:
+                    weighed = is_below * self.pool.masses[picks]
+                masses[:, asked] += np.add.reduceat(weighed, firsts, axis=1, dtype=float)
         return masses
 
     def _batches_in_doubt(self, lengths: Ints) -> list[Ints]:
@@ -157,17 +164,9 @@ class MovingAtoms(PooledAtoms):
         cuts = np.flatnonzero(np.diff(lengths[doubtful].cumsum() // pairs)) + 1
         return np.split(doubtful, cuts)
 
-    def _count_runs(
-        self, rows: Ints, y: Floats, side: Side, atoms: SlackClass, starts: Ints, lengths: Ints
-    ) -> Floats:
-        """Compute a run of a class's atoms for each row, and weigh those below y."""
-        firsts = lengths.cumsum() - lengths
-        picks = atoms.picks[np.arange(lengths.sum()) + np.repeat(starts - firsts, lengths)]
-        values = self.values(np.repeat(rows, lengths), picks, side, Sign.KEPT)
-        is_below = values < np.repeat(y, lengths, axis=1)
-        if self.pool.masses is None:
-            return np.add.reduceat(is_below, firsts, axis=1, dtype=np.intp)
-        return np.add.reduceat(is_below * self.pool.masses[picks], firsts, axis=1)
+    def lie_below(self, rows: Ints, picks: Ints, y: Floats, limits: Floats, side: Side) -> Mask:
+        """Whether each row's atom is below each line of `y`, whose thresholds are `limits`."""
+        return self.values(rows, picks, side, Sign.KEPT) < y
 
     def _has_ties(self, rows: Ints) -> bool:
         sample = self.centre[rows[:2000]]
