@@ -27,11 +27,11 @@ def settle(
     call = reader.call
     request = _request(reader, call, complete)
     procedure = choose(request)
-    for argument in request.arguments.keys() - procedure.arguments - _FOR_EVERY_PROCEDURE:
+    procedure.check()
+    for argument in sorted(request.arguments.keys() - procedure.arguments - _FOR_EVERY_PROCEDURE):
         if argument not in optional:
             raise procedure.refusal_of(argument)
         call = replace(call, **{argument: OPTIONS[argument]})
-    procedure.check()
     if call.seed is None and procedure.is_random:
         call = replace(call, seed=resolve_seed(None))
     if call is not reader.call:

@@ -12,7 +12,6 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.learners.base import Fit, Learner
-from conformal_stats.core.learners.inference import Inference, infer
 from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
@@ -113,10 +112,6 @@ class Fitted:
     def fitting(self) -> Sample:
         """The rows that the learner saw, with their responses."""
         return self.calibration.sample()
-
-    @cached_property
-    def inference(self) -> Inference:
-        return infer(self.linear("Classical inference"), self.fitting.rows, self.fitting.y)
 
     @property
     def fitting_positions(self) -> Ints:
