@@ -14,7 +14,6 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from conformal_stats.arrays import Floats
-from conformal_stats.errors import ConformalError
 from conformal_stats.formula.variables import Computed
 
 _Function = Callable[[Floats], Floats]
@@ -69,14 +68,6 @@ class BackTransform:
             for step in reversed(self._steps):
                 result = step.inverse(result)
         return result
-
-    def __call__(self, bounds: Any) -> Floats:
-        """Map bounds to the column, where lower ones stay lower."""
-        if not self.increasing:
-            raise ConformalError(
-                f"back_transform=True cannot undo a decreasing function of {self.column!r}."
-            )
-        return self.inverse(bounds)
 
 
 class Extremes(NamedTuple):
