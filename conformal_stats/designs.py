@@ -49,8 +49,10 @@ class Design(ABC):
     n_new: int = 100
 
     def __call__(self, rng: np.random.Generator) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
-        data, iid = self.draw(self.n, rng), self.draw(self.n_new, rng)
-        return data, {"iid": iid, "shifted": self.draw(self.n_new, rng, shifted=True)}
+        data = self.draw(self.n, rng)
+        iid = self.draw(self.n_new, rng)
+        shifted = self.draw(self.n_new, rng, shifted=True)
+        return data, {"iid": iid, "shifted": shifted}
 
     def draw(self, n: int, seed: Any = None, shifted: bool = False) -> pd.DataFrame:
         """Draw rows with their responses.
@@ -72,7 +74,8 @@ class Design(ABC):
         """
         rng = np.random.default_rng(seed)
         columns = self._predictors(rng, n, shifted)
-        return pd.DataFrame(columns | {"y": self._responses(rng, self._mean(columns), shifted)})
+        columns["y"] = self._responses(rng, self._mean(columns), shifted)
+        return pd.DataFrame(columns)
 
     def mean(self, rows: Any) -> Floats:
         """The true mean. It can serve as the `reference` of `fit.homeostasis`.
@@ -125,11 +128,14 @@ class Design(ABC):
         return stats.norm(mean)
 
 
-def _pair(
-    rng: np.random.Generator, n: int, mean: float, variance: float, correlation: float
+def _normal_pair(
+    rng: np.random.Generator, n: int, *, mean: float, variance: float, correlation: float
 ) -> dict[str, Floats]:
-    z, other = rng.normal(0, np.sqrt(variance), (2, n))
-    return {"z": mean + z, "w": mean + correlation * z + np.sqrt(1 - correlation**2) * other}
+    """Draw z and w, which share a mean and a variance."""
+    first, second = rng.normal(0, np.sqrt(variance), (2, n))
+    z = mean + first
+    w = mean + correlation * first + np.sqrt(1 - correlation**2) * second
+    return {"z": z, "w": w}
 
 
 @dataclass(frozen=True)
@@ -152,9 +158,9 @@ class Linear(Design):
     shifted_variance: float = 1.0
 
     def _predictors(self, rng: np.random.Generator, n: int, shifted: bool) -> dict[str, Floats]:
-        return (
-            _pair(rng, n, 2, self.shifted_variance, 0.8) if shifted else _pair(rng, n, 0, 0.5, 0.5)
-        )
+        if shifted:
+            return _normal_pair(rng, n, mean=2, variance=self.shifted_variance, correlation=0.8)
+        return _normal_pair(rng, n, mean=0, variance=0.5, correlation=0.5)
 
     def _mean(self, rows: Any) -> Floats:
         return -1 + 2 * rows["z"] + 2 * rows["w"]
@@ -176,7 +182,9 @@ class Poisson(Design):
     """
 
     def _predictors(self, rng: np.random.Generator, n: int, shifted: bool) -> dict[str, Floats]:
-        return _pair(rng, n, 2, 0.4, 0.5) if shifted else _pair(rng, n, 1, 0.2, 0.5)
+        if shifted:
+            return _normal_pair(rng, n, mean=2, variance=0.4, correlation=0.5)
+        return _normal_pair(rng, n, mean=1, variance=0.2, correlation=0.5)
 
     def _mean(self, rows: Any) -> Floats:
         return np.exp(-1 + rows["z"] + rows["w"])
@@ -234,7 +242,9 @@ class RobustShift(Design):
 
     def _predictors(self, rng: np.random.Generator, n: int, shifted: bool) -> dict[str, Floats]:
         x = rng.normal(size=(50, n))
-        x[:2] += shifted * self.eta * np.array([[1], [-1]])
+        if shifted:
+            x[0] += self.eta
+            x[1] -= self.eta
         return {f"x{number}": column for number, column in enumerate(x, 1)}
 
     def _mean(self, rows: Any) -> Floats:
@@ -245,6 +255,7 @@ class RobustShift(Design):
             return rng.normal(mean)
         from scipy.special import ndtr, ndtri
 
+        # Each tail beyond 1.8598 is given 5% of the draws, and keeps its normal shape.
         tail = ndtr(-1.8598)
         chance = np.interp(rng.random(len(mean)), (0, 0.05, 0.95, 1), (0, tail, 1 - tail, 1))
         return mean + ndtri(chance)
@@ -274,7 +285,10 @@ def confounded(n: int, seed: Any = None, rho: float = 0.0) -> pd.DataFrame:
     rng = np.random.default_rng(seed)
     x = rng.uniform(-2, 2, n)
     t = rng.binomial(1, 1 / (1 + np.exp(-x)))
-    y0, y1 = rng.normal([x, 2 + 2 * x]) + np.sqrt(2 * rho) * t
+    # Normal laws of unit variance that are d apart have a KL divergence of d²/2.
+    advantage = np.sqrt(2 * rho) * t
+    y0 = rng.normal(x) + advantage
+    y1 = rng.normal(2 + 2 * x) + advantage
     return pd.DataFrame({"x": x, "t": t, "y": np.where(t, y1, y0), "y0": y0, "y1": y1})
 
 

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from conformal_stats.arrays import thinned
 from conformal_stats.display import canvas
 from conformal_stats.display.canvas import BLUE, GREY, ORANGE
 from conformal_stats.display.numbers import percent
 
-_UNITS = 300
+_UNITS = 400
 
 
 def draw_effects(effects: pd.DataFrame, response: str, level: float, ax: Any) -> Any:
@@ -17,7 +18,7 @@ def draw_effects(effects: pd.DataFrame, response: str, level: float, ax: Any) ->
     (ax,) = canvas.panels(ax)
     ordered = effects[["fit", "lower", "upper"]].dropna().sort_values("fit")
     ordered.index = pd.RangeIndex(1, len(ordered) + 1)
-    shown = ordered.iloc[:: max(len(ordered) // _UNITS, 1)]
+    shown = ordered.iloc[thinned(len(ordered), _UNITS)]
     limits = canvas.finite_range(shown, [0])
 
     def draw_intervals(units: pd.DataFrame, colour: Any, name: str) -> None:

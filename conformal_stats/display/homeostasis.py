@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, thinned
 from conformal_stats.display import canvas, histograms
 from conformal_stats.display.canvas import BLUE, ORANGE
 from conformal_stats.display.numbers import percent
@@ -25,7 +25,7 @@ def draw_cancellation(
     histograms.draw_pair(left, samples, least_span=noise)
     canvas.label(left, f"units of {response}", "share of rows", "Bias cancels if the two are alike")
 
-    shown = table.iloc[:: max(len(table) // _POINTS, 1)]
+    shown = table.iloc[thinned(len(table), _POINTS)]
     right.scatter(-shown["bias"], shown["coverage"], s=10, color=BLUE, alpha=0.5, linewidths=0)
     canvas.mark_level(right.axhline, level)
     expected = table["coverage"].mean()

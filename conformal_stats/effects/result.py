@@ -1,31 +1,28 @@
 """Counterfactual outcomes and individual treatment effects, with hidden confounding allowed."""
 
-from collections.abc import Hashable, Iterator
-from fractions import Fraction
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.blocks import members
 from conformal_stats.core.families.resolve import resolve_family
-from conformal_stats.core.ranks import miscoverage
-from conformal_stats.core.rules.robust import Ball, bisect
-from conformal_stats.data.columns import read_binary
+from conformal_stats.core.ranks import INTERVALS, miscoverage
+from conformal_stats.core.rules.robust import Ball
 from conformal_stats.data.frames import as_frame
-from conformal_stats.display.bands import draw_effects
+from conformal_stats.display.effects import draw_effects
 from conformal_stats.display.summary import Summary
-from conformal_stats.effects.arms import POPULATIONS, Arms, Contrast
+from conformal_stats.effects.arms import Arms
+from conformal_stats.effects.average import average_effects
+from conformal_stats.effects.individual import Outcome, Units
+from conformal_stats.effects.populations import ARMS, POPULATIONS
 from conformal_stats.effects.summary import summarise
 from conformal_stats.errors import ConformalError, check_choice, public
 from conformal_stats.formula import caller_scope
 from conformal_stats.model.call import Call
-from conformal_stats.model.cases import Cases
 from conformal_stats.model.odds import own_choice
 from conformal_stats.model.roles import check_column_name
 from conformal_stats.model.saving import call_from_state, call_state
-from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_constants, unpack_constants
 
@@ -43,7 +40,7 @@ def treatment_effects(
     learner: Any = None,
     seed: int | np.random.Generator | None = None,
 ) -> "TreatmentEffects":
-    """Fit both arms of a study, for intervals on each unit's own treatment effect.
+    """Fit both arms of a study, for the mean effect of a treatment and for each unit's own.
 
     Parameters
     ----------
@@ -80,11 +77,23 @@ def treatment_effects(
     1  3.8    2.3    5.3
     """
     check_column_name("treatment", treatment)
-    ball, propensity = Ball.of(divergence, rho), own_choice(propensity, "propensity")
+    ball = Ball.of(divergence, rho)
     call = Call(
         formula=formula, family=resolve_family(family), method="split", seed=seed, learner=learner
-    ).checked()
-    arms = Arms(call, as_frame(data).copy(), caller_scope(), treatment, propensity, {})
+    )
+    if call.family.response_kind in ("labels", "ordered"):
+        raise ConformalError(
+            f"treatment_effects does not combine with the {call.family.name} family, since labels "
+            'have no difference. Make one label the event, with family="binomial".'
+        )
+    arms = Arms(
+        call.checked(),
+        as_frame(data).copy(),
+        caller_scope(),
+        treatment=treatment,
+        propensity=own_choice(propensity, "propensity"),
+        drawn={},
+    )
     return TreatmentEffects(arms, ball, divergence, formula)
 
 
@@ -101,35 +110,48 @@ class TreatmentEffects(Stored, kind="treatment effects"):
     """
 
     def __init__(self, arms: Arms, ball: Ball, divergence: Any, formula: str) -> None:
-        self._arms, self._ball, self._divergence, self._formula = arms, ball, divergence, formula
+        self._arms = arms
+        self._ball = ball
+        self._divergence = divergence
+        self._formula = formula
 
     def __repr__(self) -> str:
-        arms, (control, treated) = self._arms, np.bincount(self._arms.treated)
+        control, treated = np.bincount(self._arms.treated)
         facts = f"{treated:,} treated, {control:,} controls, rho {self._ball.rho:g}"
-        return f"<TreatmentEffects of {arms.treatment} in {self._formula}: {facts}>"
+        return f"<TreatmentEffects of {self._arms.treatment} in {self._formula}: {facts}>"
 
-    def _cases(self, newdata: Any) -> Cases:
+    def _units(self, newdata: Any = None) -> Units:
         arms = self._arms
-        return arms.cases if newdata is None else arms.read(as_frame(newdata, "newdata"))
+        if newdata is None:
+            return Units(arms, arms.cases, arms.treated, arms.y, self._ball)
+        frame = as_frame(newdata, "newdata")
+        cases = arms.read(frame)
+        seen, y = arms.read_outcomes(frame, cases)
+        return Units(arms, cases, seen, y, self._ball)
 
-    def _contrasts(self, newdata: Any) -> tuple[Cases, Iterator[tuple[Ints, Contrast]]]:
-        """Sort the units by the arm under which their outcome was seen, if any."""
-        arms, design = self._arms, self._arms.reader.design
-        frame = None if newdata is None else as_frame(newdata, "newdata")
-        cases, seen, y = self._cases(frame), arms.treated, arms.y
-        if frame is not None:
-            seen = np.full(len(cases.rows), -1)
-            y = np.full(len(seen), np.nan)
-            if {arms.treatment, *design.response_columns} <= set(frame.columns):
-                y = design.response(frame)[cases.complete]
-                treated = read_binary(frame, arms.treatment, "treatment", arms.labels)[0]
-                treated = treated[cases.complete]
-                seen = np.where(np.isnan(y + treated), -1, treated).astype(np.intp)
-        positions = np.flatnonzero(cases.complete)
-        return cases, (
-            (rows, Contrast(arms, cases.take(positions[rows]), arm, y[rows], self._ball))
-            for arm, rows in members(seen)
-        )
+    @public
+    def average(self, level: float = 0.95) -> pd.DataFrame:
+        """Estimate the mean effect among all units, the treated and the controls.
+
+        The estimates are doubly robust: they hold in large samples if either the model of the
+        outcome or the propensity is right. They assume no hidden confounding, whatever `rho`.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+
+        Returns
+        -------
+        DataFrame
+            `estimate`, `std_error`, and the confidence limits `lower` and `upper`.
+
+        Examples
+        --------
+        >>> study = cs.designs.confounded(1000, seed=1)
+        >>> cs.treatment_effects("y ~ x", study, "t", seed=1).average().round(2)
+        AVERAGE
+        """
+        return average_effects(self._arms, miscoverage(level))
 
     @public
     def counterfactual(
@@ -167,14 +189,18 @@ class TreatmentEffects(Stored, kind="treatment effects"):
            fit  lower  upper
         0  1.9    0.5    3.2
         """
-        if outcome not in (0, 1):
+        if outcome not in ARMS:
             raise ConformalError(f"outcome={outcome!r} is not valid. Use 1 for treated, or 0.")
         check_choice("population", population, POPULATIONS)
-        alpha, cases = miscoverage(level), self._cases(newdata)
-        forecast = self._arms.forecast(cases, int(outcome), population, self._ball)
-        bounds = warned_bounds(self._arms.reader, forecast, cases, alpha, interval)
-        columns = {"fit": forecast.atoms.centre, "lower": bounds.lower, "upper": bounds.upper}
-        return cases.table(columns)
+        if interval is not None:
+            check_choice("interval", interval, INTERVALS)
+        alpha = miscoverage(level)
+        arms = self._arms
+        cases = arms.cases if newdata is None else arms.read(as_frame(newdata, "newdata"))
+        potential = Outcome(arms, cases, int(outcome), population, self._ball)
+        intervals = potential.intervals(alpha, interval)
+        intervals.warn_if_unbounded(alpha)
+        return cases.table(intervals.columns)
 
     @public
     def predict(
@@ -204,15 +230,11 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         0  1.8   -1.6    5.2
         """
         kind = check_choice("interval", interval, ("symmetric", "equal-tailed"))
-        alpha, (cases, contrasts) = miscoverage(level), self._contrasts(newdata)
-        values, reader = np.empty((3, len(cases.rows))), self._arms.reader
-        for rows, contrast in contrasts:
-            bounds = {
-                arm: warned_bounds(reader, forecast, contrast.cases, contrast.share(alpha), kind)
-                for arm, forecast in contrast.forecasts.items()
-            }
-            values[:, rows] = contrast.combine(bounds)
-        return cases.table(dict(zip(("fit", "lower", "upper"), values, strict=True)))
+        alpha = miscoverage(level)
+        units = self._units(newdata)
+        effects = units.effects(alpha, kind)
+        effects.warn_if_unbounded(alpha)
+        return units.cases.table(effects.columns)
 
     @public
     def sensitivity(self, newdata: Any = None, level: float = 0.95) -> pd.Series:
@@ -237,27 +259,13 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         >>> effects.sensitivity(level=0.8).head(3).round(3).tolist()
         [0.596, 0.963, 0.0]
         """
-        alpha, (cases, contrasts) = miscoverage(level), self._contrasts(newdata)
-        radii = np.empty(len(cases.rows))
-        for rows, contrast in contrasts:
-            radii[rows] = self._largest_radii(contrast, contrast.share(alpha))
-        return cases.series(radii, "rho")
-
-    def _largest_radii(self, contrast: Contrast, alpha: Fraction) -> Floats:
-        def excludes_zero(working: Floats) -> Mask:
-            forecasts = contrast.forecasts.items()
-            bounds = {arm: each.interval_at(working, "symmetric") for arm, each in forecasts}
-            _, lower, upper = contrast.combine(bounds)
-            return (lower > 0) | (upper < 0)
-
-        full = np.full(len(contrast.y), float(alpha))
-        least = bisect(excludes_zero, full, 0 * full, steps=30)[0]
-        radii = np.maximum(self._ball.distance(full, least * (1 + 1e-9)), 0)
-        return np.where(excludes_zero(full), radii, 0.0)
+        alpha = miscoverage(level)
+        units = self._units(newdata)
+        return units.cases.series(units.largest_radii(alpha), "rho")
 
     @public
     def summary(self, level: float = 0.95) -> Summary:
-        """Report the arms, their overlap, and the individual effects of the study's own units.
+        """Report the mean and the individual effects, and how well the arms can be compared.
 
         Parameters
         ----------
@@ -266,7 +274,7 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         Returns
         -------
         Summary
-            With the tables `arms` and `effects`.
+            With the tables `average`, `effects`, `arms` and `balance`.
 
         Examples
         --------
@@ -274,9 +282,16 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         >>> cs.treatment_effects("y ~ x", study, "t", seed=1).summary(0.8).arms["n"].tolist()
         [515, 485]
         """
-        effects = self.predict(level=level)[self._arms.cases.complete]
+        alpha = miscoverage(level)
+        effects = self._units().effects(alpha, "symmetric")
+        effects.warn_if_unbounded(alpha)
         return summarise(
-            self._arms, self._formula, self._ball.rho, self._divergence, effects, level
+            self._arms,
+            effects,
+            formula=self._formula,
+            rho=self._ball.rho,
+            divergence=self._divergence,
+            alpha=alpha,
         )
 
     @public
@@ -298,16 +313,16 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         >>> cs.treatment_effects("y ~ x", study, "t", seed=1).plot(level=0.8).get_ylabel()
         'effect on y'
         """
-        response = str(self._arms.reader.design.response_name)
-        return draw_effects(self.predict(level=level), response, level, ax)
+        return draw_effects(self.predict(level=level), self._arms.response, level, ax)
 
     def _state(self) -> dict[str, Any]:
-        arms, features = self._arms, self._arms.features
+        arms = self._arms
+        features = arms.propensity.features
         return {
             "call": call_state(arms.reader, arms.data, (arms.treatment, *features.columns)),
             "shown": self._formula,
             "treatment": arms.treatment,
-            "propensity": features.stored(arms.propensity),
+            "propensity": features.stored(arms.propensity.choice),
             "constants": pack_constants(features.constants),
             "rho": self._ball.rho,
             "divergence": self._divergence,
@@ -318,6 +333,6 @@ class TreatmentEffects(Stored, kind="treatment effects"):
     def _from_state(cls, state: dict[str, Any]) -> "TreatmentEffects":
         call, data, scope = call_from_state(state["call"])
         scope |= unpack_constants(state["constants"])
-        arms = Arms(call, data, scope, state["treatment"], state["propensity"], state["drawn"])
+        arms = Arms(call, data, scope, treatment=state["treatment"], propensity=state["propensity"], drawn=state["drawn"])
         ball = Ball.of(state["divergence"], state["rho"])
         return cls(arms, ball, state["divergence"], state["shown"])

@@ -1,34 +1,30 @@
-"""Simulation studies of coverage."""
+"""A simulation study of coverage: the call that runs it, and its result."""
 
-import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.blocks import progress
-from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.ranks import INTERVALS, miscoverage
-from conformal_stats.data.frames import as_frame
-from conformal_stats.display.diagnostics import draw_study
-from conformal_stats.display.summary import Summary, Table, number, percent
-from conformal_stats.errors import ConformalError, check_choice, held_warnings, public, warn
-from conformal_stats.formula import caller_scope
-from conformal_stats.model.call import Call, check_jobs, resolve_seed
-from conformal_stats.model.fitted import carry_out
-from conformal_stats.model.source import source_of
-from conformal_stats.prediction.intervals import warned_bounds
-from conformal_stats.prediction.predictor import Predictor
-from conformal_stats.regression.fit import ConformalFit
+from conformal_stats.display.comparisons import draw_study
+from conformal_stats.display.numbers import number, percent
+from conformal_stats.display.summary import Block, Summary, Table
+from conformal_stats.errors import ConformalError, check_choice, public, warn
+from conformal_stats.model.call import check_jobs, resolve_seed
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
+from conformal_stats.study.models import Models
+from conformal_stats.study.replicate import Failure, Measurement, Record, Replicate
 from conformal_stats.workers import in_parallel
 
-_RESULTS = ["seed", "scenario", "model", "coverage", "width"]
-_FAILURES = ["seed", "model", "error"]
+
+class Settings(NamedTuple):
+    reps: int
+    level: float
+    seed: int
 
 
 @public
@@ -86,106 +82,33 @@ def coverage_study(
         raise ConformalError(
             '`sampler` must be a function, and `models` a dict such as {"a": "y ~ x"}.'
         )
-    seed, models = resolve_seed(seed), {name: _settled(name, m) for name, m in models.items()}
-    replicate = _Replicate(sampler, models, _names_used(models), level, interval, response)
-    seeds = np.random.SeedSequence(seed).generate_state(reps, np.uint64) >> np.uint64(1)
-    runs = in_parallel(replicate, [(int(seed),) for seed in seeds], n_jobs)
-    results, failures, messages = [], [], {}
-    for lines, errors, cautions in progress(runs, reps, "Replicates"):
-        results += lines
-        failures += errors
-        messages.update(dict.fromkeys(cautions))
-    if failures:
-        first, model, error = failures[0]
+    settings = Settings(reps=int(reps), level=float(level), seed=resolve_seed(seed))
+    replicate = Replicate(sampler, Models(models, response), level, interval)
+    # Seeds of 63 bits fit in a table's integer column.
+    seeds = np.random.SeedSequence(settings.seed).generate_state(reps, np.uint64) >> np.uint64(1)
+    runs = in_parallel(replicate, [(int(each),) for each in seeds], n_jobs)
+    record = Record()
+    for run in progress(runs, settings.reps, "Replicates"):
+        record.extend(run)
+    _report_trouble(record, settings.reps)
+    results = pd.DataFrame(record.measurements, columns=Measurement._fields)
+    failures = pd.DataFrame(record.failures, columns=Failure._fields)
+    return CoverageStudy(results, failures, settings)
+
+
+def _report_trouble(record: Record, reps: int) -> None:
+    if record.failures:
+        first = record.failures[0]
+        failed_seeds = {failure.seed for failure in record.failures}
         report = (
-            f"{len({failure[0] for failure in failures}):,} of {reps:,} replicates failed. The "
-            f"first, for {model} on sampler(np.random.default_rng({first})), gave {error}"
+            f"{len(failed_seeds):,} of {reps:,} replicates failed. The first, for {first.model} "
+            f"on sampler(np.random.default_rng({first.seed})), gave {first.error}"
         )
-        if not results:
+        if not record.measurements:
             raise ConformalError(report)
         warn(f"{report} Failures are left out of the table, and listed in `failures`.")
-    if messages:
-        warn(f"Some replicates gave warnings. The first: {next(iter(messages))}")
-    tables = pd.DataFrame(results, columns=_RESULTS), pd.DataFrame(failures, columns=_FAILURES)
-    return CoverageStudy(*tables, {"reps": int(reps), "level": float(level), "seed": seed})
-
-
-def _settled(name: Any, model: Any) -> Any:
-    arguments = {"formula": model} if isinstance(model, str) else model
-    if isinstance(arguments, Mapping) and "formula" in arguments:
-        return Call(formula="", family=FAMILIES["gaussian"]).updated(dict(arguments))
-    if callable(model):
-        return model
-    raise ConformalError(
-        f'The model {name!r} must be a formula, a dict of arguments with "formula", or a function.'
-    )
-
-
-def _names_used(models: Mapping[Any, Any]) -> dict[str, Any]:
-    """The caller's objects that the formulas may name, since workers cannot see the caller."""
-    given = (model for model in models.values() if not callable(model))
-    text = " ".join(f"{model.formula} {model.scale} {model.by}" for model in given)
-    scope = caller_scope()
-    return {name: scope[name] for name in re.findall(r"\w+", text) if name in scope}
-
-
-def _stream(seed: int) -> np.random.Generator:
-    """Random numbers for a model, apart from those that made the data."""
-    return np.random.default_rng([seed, 1])
-
-
-# Dask hashes the function that it is given.
-@dataclass(frozen=True, eq=False)
-class _Replicate:
-    """One data set under every model. All models draw from equal streams, so share a split."""
-
-    sampler: Callable[[np.random.Generator], Any]
-    models: Mapping[Any, Any]
-    scope: dict[str, Any]
-    level: float
-    interval: str | None
-    response: Hashable
-
-    def __call__(self, seed: int) -> tuple[list[tuple], list[tuple], list[str]]:
-        lines: list[tuple] = []
-        failures = []
-        with held_warnings() as messages:
-            try:
-                data, scenarios = self.sampler(np.random.default_rng(seed))
-                scenarios = {name: as_frame(new) for name, new in scenarios.items()}
-            except Exception as error:
-                return [], [(seed, "the sampler", f"{type(error).__name__}: {error}")], messages
-            for name, model in self.models.items():
-                try:
-                    fits = self._fit(model, as_frame(data), scenarios, seed)
-                    lines += [(seed, s, name, *self._measure(fits[s], scenarios[s])) for s in fits]
-                except Exception as error:
-                    failures.append((seed, name, f"{type(error).__name__}: {error}"))
-        return lines, failures, messages
-
-    def _fit(
-        self, model: Any, data: pd.DataFrame, scenarios: dict[Any, pd.DataFrame], seed: int
-    ) -> dict[Any, Predictor]:
-        def call(new: pd.DataFrame, hidden: list[Any]) -> Predictor:
-            predictors = new.drop(columns=hidden, errors="ignore")
-            fit = model(data.copy(), predictors, _stream(seed))
-            if not isinstance(fit, Predictor):
-                raise ConformalError(f"The model returned a {type(fit).__name__}, and not a fit.")
-            responses = list(source_of(fit).fitted.design.response_columns)
-            return fit if responses == hidden else call(new, responses)
-
-        if callable(model):
-            return {name: call(new, [self.response]) for name, new in scenarios.items()}
-        seeded = model if model.seed is not None else replace(model, seed=_stream(seed))
-        return dict.fromkeys(scenarios, ConformalFit(carry_out(seeded, data, self.scope)))
-
-    def _measure(self, fit: Predictor, new: pd.DataFrame) -> tuple[float, float]:
-        reader = source_of(fit).fitted.reader
-        cases, y = reader.read_labelled(new, source_of(fit).read(new))
-        alpha = miscoverage(self.level)
-        bounds = warned_bounds(reader, source_of(fit).forecast(cases), cases, alpha, self.interval)
-        width = bounds.widths.mean()
-        return float(bounds.covers(y).mean()), float(width)
+    if record.warnings:
+        warn(f"Some replicates gave warnings. The first: {record.warnings[0]}")
 
 
 class CoverageStudy(Stored, kind="study"):
@@ -197,20 +120,19 @@ class CoverageStudy(Stored, kind="study"):
     <CoverageStudy: 5 replicates at level 95%, seed 1>
     """
 
-    def __init__(
-        self, results: pd.DataFrame, failures: pd.DataFrame, facts: dict[str, Any]
-    ) -> None:
-        self._results, self._failures, self._facts = results, failures, facts
+    def __init__(self, results: pd.DataFrame, failures: pd.DataFrame, settings: Settings) -> None:
+        self._results = results
+        self._failures = failures
+        self._settings = settings
 
     def __repr__(self) -> str:
         return f"<CoverageStudy: {self._description}>"
 
     @property
     def _description(self) -> str:
-        facts = self._facts
-        return (
-            f"{facts['reps']:,} replicates at level {percent(facts['level'])}, seed {facts['seed']}"
-        )
+        settings = self._settings
+        level = percent(settings.level)
+        return f"{settings.reps:,} replicates at level {level}, seed {settings.seed}"
 
     @property
     def replicates(self) -> pd.DataFrame:
@@ -229,9 +151,11 @@ class CoverageStudy(Stored, kind="study"):
         table = groups.agg(
             coverage=("coverage", "mean"),
             se=("coverage", "sem"),
+            # pandas' own mean turns infinite widths into NaN.
             width=("width", lambda values: values.to_numpy().mean()),
         ).reset_index()
-        order = np.argsort(pd.factorize(table["scenario"])[0], kind="stable")
+        scenarios, _ = pd.factorize(table["scenario"])
+        order = np.argsort(scenarios, kind="stable")
         return table.take(order).reset_index(drop=True)
 
     def summary(self) -> Summary:
@@ -250,21 +174,18 @@ class CoverageStudy(Stored, kind="study"):
         iid      0.951 (6.317)
         shifted  0.751 (6.316)
         """
-        table, cells = self.table, {}  # type: ignore[var-annotated]
+        table = self.table
+        cells: dict[Any, dict[Any, str]] = {}
         for line in table.itertuples():
             cell = f"{line.coverage:.3f} ({number(line.width)})"
             cells.setdefault(line.scenario, {})[line.model] = cell
         wide = pd.DataFrame.from_dict(cells, "index").fillna("failed")
         facts = {"Study": self._description, "Largest se": number(table["se"].max(), 2)}
-        failed = Table("failures", "Failed, and left out", self._failures.set_index("seed"))
-        return Summary(
-            "Coverage study",
-            [
-                facts,
-                Table("coverage", "Coverage (mean width or size)", wide),
-                failed if len(self._failures) else "",
-            ],
-        )
+        blocks: list[Block] = [facts, Table("coverage", "Coverage (mean width or size)", wide)]
+        if len(self._failures):
+            failures = self._failures.set_index("seed")
+            blocks.append(Table("failures", "Failed, and left out", failures))
+        return Summary("Coverage study", blocks)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw coverage beside width, for each model and scenario.
@@ -282,12 +203,17 @@ class CoverageStudy(Stored, kind="study"):
         >>> len(cs.coverage_study(cs.designs.linear, {"no w": "y ~ z"}, reps=5, seed=1).plot())
         2
         """
-        return draw_study(self.table, self._facts["level"], ax)
+        return draw_study(self.table, self._settings.level, ax)
 
     def _state(self) -> dict[str, Any]:
-        frames = {"results": pack_frame(self._results), "failures": pack_frame(self._failures)}
-        return frames | {"facts": self._facts}
+        return {
+            "results": pack_frame(self._results),
+            "failures": pack_frame(self._failures),
+            "facts": self._settings._asdict(),
+        }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "CoverageStudy":
-        return cls(unpack_frame(state["results"]), unpack_frame(state["failures"]), state["facts"])
+        results = unpack_frame(state["results"])
+        failures = unpack_frame(state["failures"])
+        return cls(results, failures, Settings(**state["facts"]))
