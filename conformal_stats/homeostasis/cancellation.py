@@ -1,57 +1,83 @@
-"""Bias and shift: what a method does to the reference mean when there is no noise."""
+"""Bias and shift: what a method does to the reference's mean when there is no noise."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
-from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.learners.odds import OddsLearner
+from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.base import Plan
+from conformal_stats.core.scores.base import Plan, Score
 from conformal_stats.core.scores.residual import Pearson, Residual
+from conformal_stats.core.scores.residual_model import ResidualModel
+from conformal_stats.errors import held_warnings
 
 # Both the reference and the noise-free learner are iterated fits, so ties are this loose.
 _TIE = 1e-8
+_LEAST_SQUARES_TIE = 1e-12
 
 
-def without_noise(method: Calibration, kept: Floats, truth: Floats) -> Calibration:
-    """Run a method again on the `kept` rows, with the reference mean as their response.
+class Noiseless:
+    """A fit's method, run again on the `kept` rows with the reference's `means` as responses.
 
-    The dispersion and the spread describe the noise, so they stay as the fit learned them.
+    Successes out of trials are worked as proportions, and given back as counts.
     """
-    score = method.plan.score
+
+    def __init__(self, original: Calibration, kept: Mask, means: Floats) -> None:
+        self.original = original
+        # The dispersion describes the noise, so it stays as the fit learned it.
+        self.family = original.fit.family
+        learner = original.plan.learner.afresh(self.family)
+        self.rows = original.rows if kept.all() else original.rows.take(kept)
+        partition = None if original.partition is None else original.partition[kept]
+        plan = Plan(learner, _score_without_noise(original))
+        rows, y = self._as_glm(self.rows, means)
+        with held_warnings():
+            self.calibration = type(original)(plan, rows, y, partition)
+
+    def _as_glm(self, rows: Rows, means: Floats) -> tuple[Rows, Floats]:
+        if rows.trials is not None:
+            # A row of no trials would have no unit.
+            rows = replace(rows, trials=np.maximum(rows.trials, 1))
+        return self.family.as_glm(rows, means)
+
+    def columns(self, new: Rows, means: Floats) -> dict[str, Floats]:
+        """The bias, the mean shift, their sum, and the mid-rank of −bias among the shifts."""
+        glm_rows, truth = self._as_glm(new, means)
+        atoms = self.calibration.atoms(glm_rows)
+        bias = self.family.expected(atoms.centre - truth, new)
+        shift = self.family.expected(atoms.average() - atoms.centre, new)
+        size = np.abs(truth) + np.abs(self.calibration.y).mean()
+        tie = _LEAST_SQUARES_TIE if self.family.is_least_squares else _TIE
+        support = self.family.support(self.calibration.magnitude, new)
+        margin = support.tolerance(truth, atoms.centre) + tie * size
+        under, through = atoms.straddle(np.arange(len(new)), truth - margin, truth + margin)
+        with np.errstate(invalid="ignore"):
+            percentile = (under + through) / 2 / atoms.total
+        return {"bias": bias, "shift": shift, "net": bias + shift, "percentile": percentile}
+
+    def shifts_at(self, row: Rows) -> Floats:
+        """The shifts of the calibration rows that count for one new row."""
+        glm_row, _ = self._as_glm(row, np.zeros(1))
+        atoms = self.calibration.atoms(glm_row)
+        shifts = atoms.matrix(np.array([0]))[0] - atoms.centre[0]
+        return self.family.expected(shifts, row)
+
+    def own_misses(self) -> Floats:
+        """By how much the calibration rows were missed, which their scores hand on as shifts."""
+        scored = self.calibration.scored
+        misses = np.zeros(len(self.rows))
+        misses[scored] = self.calibration.y[scored] - self.calibration.held.fit
+        return self.family.expected(misses, self.rows)[scored]
+
+
+def _score_without_noise(original: Calibration) -> Score:
+    """The fit's own score with the spreads that it learned, if that is a residual; or Pearson's."""
+    score = original.plan.score
+    spreads = {
+        key: model.spread if isinstance(model, ResidualModel) else None
+        for key, model in original.models.items()
+    }
     if isinstance(score, Residual):
-        spreads = {key: getattr(model, "spread", None) for key, model in method.models.items()}
-        score = replace(score, spreads=spreads)
-    else:
-        score = Pearson(score.request, spreads=dict.fromkeys(method.models))
-    plan = Plan(method.plan.learner.afresh(method.fit.family), score)
-    rows = method.rows if kept.all() else method.rows.take(kept)
-    partition = None if method.partition is None else method.partition[kept]
-    return type(method)(plan, rows, truth, partition)
-
-
-def cancellation(noiseless: Calibration, new: Rows, truth: Floats) -> dict[str, Floats]:
-    """The bias, the mean shift, their sum, and the mid-rank of −bias among the shifts."""
-    atoms: Atoms = noiseless.atoms(new)
-    bias, shift = atoms.centre - truth, atoms.average() - atoms.centre
-    family, rows = noiseless.fit.family, np.arange(len(new))
-    size = np.abs(truth) + np.abs(noiseless.y).mean()
-    margin = noiseless.support(new).tolerance(truth, atoms.centre) + size * (
-        _TIE if not family.is_least_squares else _TIE**1.5
-    )
-    mass = np.add(*atoms.straddle(rows, truth - margin, truth + margin))
-    with np.errstate(invalid="ignore"):
-        percentile = mass / 2 / atoms.total
-    return {"bias": bias, "shift": shift, "net": bias + shift, "percentile": percentile}
-
-
-def share_beyond_overlap(old: Floats, new: Floats, calibration_rows: int, tail: float) -> float:
-    """The share of new rows to which weighting by a logistic ratio would give no bounds."""
-    old, new = (part[:: max(len(part) // 2000, 1)] for part in (old, new))
-    labels = np.arange(len(old) + len(new)) >= len(old)
-    odds = OddsLearner(np.vstack([old, new]), labels).fit(0, np.ones(len(labels), dtype=bool))
-    own, total = odds(new), odds(old).mean() * calibration_rows
-    return float(np.mean(own > tail * (total + own)))
+        return replace(score, spreads=spreads)
+    return Pearson(score.request, spreads=spreads)

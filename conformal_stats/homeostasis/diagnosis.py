@@ -1,172 +1,263 @@
 """The homeostasis diagnostic, worked out for one fit, one reference and some new rows."""
 
-from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
-from conformal_stats.core.forecast import Bounds
-from conformal_stats.core.learners.likelihood import Likelihood
-from conformal_stats.core.learners.linear import LinearFit, fit_linear
+from conformal_stats.arrays import Floats, Mask, thinned
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rule import Rule
+from conformal_stats.core.scores.labels import Complement, chances_of
 from conformal_stats.core.scores.residual_model import ResidualModel
+from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
-from conformal_stats.homeostasis import checks
-from conformal_stats.homeostasis.cancellation import (
-    cancellation,
-    share_beyond_overlap,
-    without_noise,
-)
-from conformal_stats.homeostasis.expected import Truth, expected_coverage
-from conformal_stats.homeostasis.reference import Reference
+from conformal_stats.formula import Term
+from conformal_stats.homeostasis.adequacy import check_model
+from conformal_stats.homeostasis.checks import FEWEST_ROWS, Check, effective_rows
+from conformal_stats.homeostasis.covariates import Comparison, compare, constant_until_now
+from conformal_stats.homeostasis.expected import chances_of_intervals, chances_of_sets
+from conformal_stats.homeostasis.findings import Findings, LeftOut, Observed, verdict
+from conformal_stats.homeostasis.reference import learn_reference
+from conformal_stats.homeostasis.response import check_response
+from conformal_stats.homeostasis.spread import Regressors, check_spread
 from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.variables import encode, telling_columns
+from conformal_stats.model.variables import Variables, encode, telling_columns
 from conformal_stats.prediction.intervals import warned_bounds
 
-_PLOTTED_SHIFTS = 5000
+# Enough new rows to compare two mean widths.
+_WIDTH_ROWS = 20_000
+# The checks of the model need this many rows beyond the reference's degrees of freedom.
+_SPARE_ROWS = 5
 
 
 class Diagnosis:
-    """Without `frame`, the new rows are the fitted ones."""
+    """The work behind a `Homeostasis`. Without `frame`, the new rows are the fitted ones.
+
+    `old` and `cases` are the fit's view of the fitted and the new rows that the reference can read
+    too. `theirs` is the reference's view of those new rows.
+    """
 
     def __init__(
         self, fitted: Fitted, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
     ) -> None:
         fitted.check_question("`homeostasis`")
-        self.fitted, self.alpha, self.has_new = fitted, alpha, frame is not None
+        self.fitted = fitted
+        self.family = fitted.family
+        self.alpha = alpha
+        self.has_new = frame is not None
         self.frame = fitted.frame if frame is None else frame
         cases = fitted.cases if frame is None else fitted.reader.read(frame)
-        # The default reference is ours, so its troubles are not the user's.
+        _refuse_new_levels(fitted.design.terms, cases.rows)
         with held_warnings() as messages:
-            self.reference = Reference(fitted, reference)
-            self.theirs = self.reference.read(self.frame, cases)
-        for message in messages if reference is not None else ():
-            warn(message)
-        self.cases = cases.narrowed(self.theirs.complete)
-        self.old = fitted.cases.narrowed(self.reference.old.complete).rows
-        self._encode_variables()
-        self.old_truth = self._truth(self.reference.old.rows, slice(len(self.old)))
-        self.new_truth = self._truth(self.theirs.rows, slice(len(self.old), None))
-        self.noiseless = without_noise(fitted.calibration, self.reference.kept, self.old_truth.mean)
+            self.reference = learn_reference(fitted, reference)
+            theirs = self.reference.cases if frame is None else self.reference.read(frame, cases)
+        # The default reference is ours, so its troubles are not the user's.
+        if self.reference.is_given:
+            for message in messages:
+                warn(message)
+        _refuse_new_levels(self.reference.terms, theirs.rows)
+        self.theirs = theirs.rows
+        self.cases = cases.narrowed(theirs.complete)
+        self.old = fitted.cases.narrowed(self.reference.cases.complete).rows
+        self.old_positions = np.flatnonzero(self.reference.cases.complete)
+        self.new_positions = np.flatnonzero(self.cases.complete)
+        self.variables = self._encode_variables()
         forecast = fitted.forecast(self.cases.rows)
+        self.support = forecast.support
         self.bounds = warned_bounds(fitted.reader, forecast, self.cases, alpha, None)
+        # For several labels, these are the probabilities of each.
+        self.old_means = self._means(self.reference.rows)
+        self.new_means = self._means(self.theirs)
+        self.draws = fitted.score.draws(self.old, self.reference.y)
 
-    def _encode_variables(self) -> None:
-        fitted, reference = self.fitted, self.reference
-        names = telling_columns(fitted, self.frame, reference.variables)
-        if unseen := [name for name in fitted.scope.lost if name in self.frame.columns]:
+    def _encode_variables(self) -> Variables:
+        fitted = self.fitted
+        unseen = [name for name in fitted.scope.lost if name in self.frame.columns]
+        if unseen:
             warn(
                 f"This fit was loaded from a pickle, which lacks {listing(unseen)}, so a shift "
                 "there goes unseen. Give it the whole data again, with fit.update(data=...)."
             )
-        old = fitted.frame, np.flatnonzero(reference.old.complete)
-        self.variables = encode(
-            fitted.reader, names, old, (self.frame, np.flatnonzero(self.cases.complete))
-        )
-        self.numeric = np.append(self.variables.numeric, True)
+        names = telling_columns(fitted, self.frame, self.reference.variables or [])
+        old = (fitted.frame, self.old_positions)
+        new = (self.frame, self.new_positions)
+        return encode(fitted.reader, names, old, new)
 
-    def _truth(self, rows: Rows, part: slice) -> Truth:
-        mean = self.reference.fit.mean(rows)
-        unit = np.sqrt(self.reference.fit.family.variance(mean) / rows.weighted(np.ones(len(mean))))
-        return Truth(mean, unit, np.vstack([self.variables.values[part].T, mean]).T)
+    def _means(self, rows: Rows) -> Floats:
+        return self.family.expected(self.reference.fit.mean(rows), rows)
 
-    def columns(self) -> dict[str, Floats]:
-        """The columns of the table."""
-        y, old, ends = self.reference.y, self.old_truth, (self.bounds.lower, self.bounds.upper)
+    @property
+    def _old_regressors(self) -> Regressors:
+        values = self.variables.values[: len(self.old)]
+        return Regressors(values, self.variables.numeric, self.old_means)
+
+    @property
+    def _new_regressors(self) -> Regressors:
+        values = self.variables.values[len(self.old) :]
+        return Regressors(values, self.variables.numeric, self.new_means)
+
+    @cached_property
+    def _errors(self) -> Floats:
+        """The reference's errors at the fitted rows, under the fit's score."""
+        reference = self.reference
+        if self.draws is not None:
+            return reference.model.locate(reference.rows).score(reference.y, self.draws)
+        model = self.fitted.calibration.model
+        residuals = reference.y - self.old_means
+        if isinstance(model, ResidualModel):
+            return residuals / model.unit(self.old, self.old_means)
+        located = model.locate(self.old)
+        return located.score(located.fit + residuals)
+
+    @cached_property
+    def chances(self) -> Floats:
+        """Each new row's chance of being covered, if the reference is right."""
+        reference = self.reference
+        if self.family.has_labels:
+            return chances_of_sets(chances_of(reference.fit, self.theirs), self.bounds)
+        if self.draws is None:
+            errors = reference.pearson(reference.rows).score(reference.y)
+            score_map: Any = reference.pearson(self.theirs)
+        else:
+            errors = self._errors
+            score_map = reference.model.locate(self.theirs)
         # Residuals are smaller than errors, by the degrees of freedom spent.
-        growth = np.sqrt(len(y) / max(len(y) - self.reference.fit.basis.rank, 1))
-        errors = growth * (y - old.mean) / old.unit
-        chance = expected_coverage(
-            self.fitted.family, errors, old, self.new_truth, self.numeric, ends
-        )
-        return cancellation(self.noiseless, self.cases.rows, self.new_truth.mean) | {
-            "coverage": chance
-        }
-
-    def run_checks(self) -> dict[str, checks.Check]:
-        variables, old, y = self.variables, self.old_truth, self.reference.y
-        covariates = checks.Check()
-        if self.has_new:
-            covariates = checks.check_covariates(
-                variables.values, len(y), variables.owners, variables.numeric
-            )
-        if len(y) < max(checks.FEWEST_ROWS, self.reference.fit.basis.rank + 5):
-            return {"covariates": covariates, "model": checks.Check(), "errors": checks.Check()}
-        errors = (y - old.mean) / self._own_unit(old.mean)
-        spread = checks.check_spread(errors, old.values, self.numeric)
-        return {"covariates": covariates, "model": self._check_model(), "errors": spread}
-
-    def _own_unit(self, mean: Floats) -> Floats:
-        model = self.noiseless.model
-        assert isinstance(model, ResidualModel)
-        return model.unit(self.old, mean)
-
-    def _check_model(self) -> checks.Check:
-        method, reference = self.fitted.calibration, self.reference
-        learner, rows, y = method.fit, self.old, reference.y
-        if not isinstance(learner, LinearFit):
-            theirs = reference.calibration
-            ours = method.held.fit[reference.kept[method.scored]]
-            scored_y, unit = y[theirs.scored], self.old_truth.unit[theirs.scored]
-            return checks.check_losses(
-                (scored_y - ours) / unit, (scored_y - theirs.held.fit) / unit
-            )
-        if len(method.fitting) != len(y) or not reference.kept.all():
-            learner = fit_linear(rows, y, self.fitted.family)
-        problem = Likelihood(replace(rows, x=learner.basis.whiten(rows.x)), y, learner.family)
-        eta, added = problem.eta(learner.coordinates), reference.added_columns(rows)
-        return checks.check_added_terms(
-            problem.rows.x, added, problem.pull(eta), problem.expected_curvature(eta)
+        growth = np.sqrt(len(errors) / max(len(errors) - reference.freedom, 1))
+        return chances_of_intervals(
+            growth * errors,
+            old=self._old_regressors,
+            new=self._new_regressors,
+            score_map=score_map,
+            bounds=self.bounds,
+            support=self.support,
         )
 
-    def _mean_width(self, bounds: Bounds) -> float:
-        each = bounds.widths
-        return float(each.mean()) if len(each) else np.nan
+    @cached_property
+    def _old_worth(self) -> float:
+        return effective_rows(len(self.old), self.old.clusters)
 
-    def _observed_coverage(self) -> tuple[int, int]:
-        """How many new rows with a response are covered, and how many have one."""
+    def _new_worth(self, chosen: Mask) -> float:
+        """How many independent rows some of the new ones are worth."""
+        count = int(chosen.sum())
+        column = self.fitted.call.cluster
+        if column is None:
+            return count
+        if column not in self.frame.columns:
+            # Take them to be clustered as the fitted rows were.
+            return max(count * self._old_worth / len(self.old), 1.0)
+        codes = read_labels(self.frame, column).codes[self.new_positions[chosen]]
+        return effective_rows(count, codes.astype(np.intp) + 1)
+
+    def _compare_covariates(self) -> Comparison:
         if not self.has_new:
-            return 0, 0
-        try:
-            y = self.fitted.design.response(self.frame)[self.cases.complete]
-        except ConformalError:
-            # New rows need no response.
-            return 0, 0
-        return int(self.bounds.covers(y).sum()), int(np.count_nonzero(~np.isnan(y)))
+            return Comparison(Check(), [])
+        new_worth = self._new_worth(np.ones(len(self.theirs), dtype=bool))
+        return compare(self.variables, len(self.old), self._old_worth, new_worth)
 
-    def facts(self, outcomes: dict[str, Any]) -> dict[str, Any]:
-        """All else that the summary and the plot show, as plain values."""
-        fitted, reference, variables = self.fitted, self.reference, self.variables
-        theirs = reference.calibration
-        forecast = theirs.forecast(self.theirs.rows, Rule())
-        beyond = np.nan
-        if outcomes["covariates"].failed:
-            old, new = np.split(variables.values, [len(self.old)])
-            beyond = share_beyond_overlap(old, new, len(old) // 2, float(self.alpha) / 2)
-        noiseless, named = self.noiseless, {*fitted.reader.predictors, *reference.variables}
-        shifts = noiseless.y[noiseless.scored] - noiseless.held.fit
-        return {
-            "level": float(1 - self.alpha),
-            "reference": reference.name,
-            "reference_given": reference.given,
-            "has_new": self.has_new,
-            "verdict": checks.verdict(outcomes, fitted.family.discrete, reference.given),
-            "variables": [str(name) for name in variables.names],
-            "unnamed": []
-            if reference.function
-            else [str(n) for n in variables.names if n not in named],
-            "moved": [
-                [str(variables.names[i]) for i in own] for own in outcomes["covariates"].moved
-            ],
-            "width": self._mean_width(self.bounds),
-            "reference_width": self._mean_width(forecast.interval(self.alpha, None)),
-            "observed": self._observed_coverage(),
-            "left_out": (int((~reference.kept).sum()), int((~self.cases.complete).sum())),
-            "beyond_overlap": beyond,
-            "noise": float(np.std(reference.y - self.old_truth.mean)),
-            "shifts": shifts[:: len(shifts) // _PLOTTED_SHIFTS + 1].copy(),
-        }
+    def _check_model(self) -> dict[str, Check]:
+        """A label's law follows from its probabilities, so there are no errors to check."""
+        has_errors = not self.family.fit_is_label and not self.fitted.reader.is_by_class
+        checks = {"model": Check()}
+        if has_errors:
+            checks["errors"] = Check()
+        if self._old_worth < FEWEST_ROWS or len(self.old) < self.reference.freedom + _SPARE_ROWS:
+            return checks
+        checks["model"] = check_model(self.fitted, self.reference, self.old)
+        if has_errors:
+            checks["errors"] = check_spread(self._errors, self._old_regressors, self.old.clusters)
+        return checks
+
+    @cached_property
+    def _new_responses(self) -> Floats:
+        """They are NaN where unknown, since new rows need none."""
+        design = self.fitted.design
+        if self.has_new and set(design.response_columns) <= set(self.frame.columns):
+            try:
+                return design.response(self.frame)[self.cases.complete]
+            except ConformalError as error:
+                warn(f"The new responses are not checked, since they cannot be read. {error}")
+        return np.full(len(self.theirs), np.nan)
+
+    def _observe(self) -> Observed:
+        known = ~np.isnan(self._new_responses)
+        covered = self.bounds.covers(np.where(known, self._new_responses, 0.0)) & known
+        return Observed(int(covered.sum()), int(known.sum()))
+
+    def _check_response(self, observed: Observed) -> Check:
+        known = ~np.isnan(self._new_responses)
+        owed = min(float(1 - self.alpha), float(self.chances[known].mean()))
+        scored_share = len(self.fitted.calibration.scored) / len(self.fitted.y)
+        return check_response(
+            observed.coverage, owed, self._new_worth(known), self._old_worth * scored_share
+        )
+
+    def _constant_columns(self) -> list[str]:
+        if not self.has_new:
+            return []
+        old = self.fitted.frame
+        responses = self.fitted.design.response_columns
+        shared = [name for name in old.columns if name in self.frame and name not in responses]
+        return constant_until_now(shared, old, self.old_positions, self.frame, self.new_positions)
+
+    def _unnamed_variables(self) -> list[str]:
+        if self.reference.variables is None:
+            return []
+        named = {*self.fitted.reader.predictors, *self.reference.variables}
+        return [str(name) for name in self.variables.names if name not in named]
+
+    def _mean_widths(self) -> tuple[float, float]:
+        """Those of the fit's intervals and of the reference's, on the same new rows."""
+        if len(self.theirs) == 0:
+            return np.nan, np.nan
+        sample = thinned(len(self.theirs), _WIDTH_ROWS)
+        forecast = self.reference.calibration.forecast(self.theirs.take(sample), Rule())
+        theirs = forecast.interval(self.alpha, None)
+        return float(self.bounds.widths[sample].mean()), float(theirs.widths.mean())
+
+    @property
+    def _is_even(self) -> bool:
+        """A discrete response's errors depend on x, unless each is given a place in its law."""
+        if not self.family.discrete:
+            return True
+        ranks_by_chance = isinstance(self.fitted.calibration.held, Complement)
+        return self.draws is not None and not ranks_by_chance and not self.fitted.reader.is_by_class
+
+    def findings(self) -> Findings:
+        reference = self.reference
+        comparison = self._compare_covariates()
+        checks = {"covariates": comparison.check} | self._check_model()
+        observed = self._observe()
+        if observed.known:
+            checks["response"] = self._check_response(observed)
+        width, reference_width = self._mean_widths()
+        noise = np.nan if self.family.fit_is_label else np.std(reference.y - self.old_means)
+        return Findings(
+            level=float(1 - self.alpha),
+            has_new=self.has_new,
+            reference=reference.name,
+            reference_given=reference.is_given,
+            verdict=verdict(checks, is_even=self._is_even, reference_given=reference.is_given),
+            checks=checks,
+            variables=[str(name) for name in self.variables.names],
+            unnamed=self._unnamed_variables(),
+            moved=comparison.moved,
+            constant=self._constant_columns(),
+            width=width,
+            reference_width=reference_width,
+            observed=observed,
+            left_out=LeftOut(int((~reference.kept).sum()), int((~self.cases.complete).sum())),
+            noise=float(noise),
+        )
+
+
+def _refuse_new_levels(terms: tuple[Term, ...], rows: Rows) -> None:
+    for term in terms:
+        if term.is_random and not rows.x[:, term.columns].any(axis=1).all():
+            raise ConformalError(
+                f"`homeostasis` cannot judge rows at new levels of the random intercept "
+                f"{term.name}, whose effects no reference knows. Leave those rows out, or fit "
+                f"with cluster={term.group!r} in place of that term."
+            )

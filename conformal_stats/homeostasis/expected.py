@@ -1,73 +1,46 @@
-"""The chance that a response falls in its interval, if the reference mean is right."""
-
-from dataclasses import dataclass
+"""The chance that a response falls in its interval, if the reference is right."""
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Mask
+from conformal_stats.arrays import Floats
 from conformal_stats.core.atoms.pool import rank_among
-from conformal_stats.core.families.family import Family
-from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.spread import fit_spread
-from conformal_stats.homeostasis.checks import check_spread
-
-# Enough rows to tell the shapes of a spread apart.
-_SHAPE_ROWS = 10_000
+from conformal_stats.core.families.support import Support
+from conformal_stats.core.forecast import Bounds
+from conformal_stats.core.maps import ScoreMap
+from conformal_stats.homeostasis.spread import Regressors, model_spread
 
 
-@dataclass(frozen=True, eq=False)
-class Truth:
-    """The reference at some rows: its mean, its Pearson unit, and the variables.
-
-    The last column of `values` is the mean again.
-    """
-
-    mean: Floats
-    unit: Floats
-    values: Floats
-
-
-def _spreads(errors: Floats, old: Truth, new: Truth, numeric: Mask) -> tuple[Floats, Floats]:
-    """The spread at the old and new rows. Its shape decides how it extrapolates, so fit several."""
-    sample = slice(None, None, max(len(errors) // _SHAPE_ROWS, 1))
-    if check_spread(errors[sample], old.values[sample], numeric).pvalue > 0.05:
-        return np.ones(len(errors)), np.ones(len(new.mean))
-    centre = old.values.mean(axis=0)
-
-    def design(values: Floats, terms: str) -> Rows:
-        values = values - centre
-        parts = {"mean": [values[:, -1:]], "linear": [values[:, :-1]]}.get(terms)
-        parts = parts or [values[:, :-1], values[:, :-1][:, numeric[:-1]] ** 2]
-        return Rows(np.hstack([np.ones((len(values), 1)), *parts]))
-
-    penalty = np.log(len(errors[sample]))
-    # The log of the spread, the spread, or the variance may be linear in the terms.
-    fits = [
-        (fit_spread(design(old.values[sample], terms), errors[sample], power), terms)
-        for terms, powers in (("mean", (0, 1)), ("linear", (0, 1, 2)), ("squares", (2,)))
-        for power in powers
-    ]
-    best, terms = min(fits, key=lambda fit: fit[0].loss + penalty * fit[0].model.basis.rank)
-    return best.at(design(old.values, terms)), best.at(design(new.values, terms))
-
-
-def expected_coverage(
-    family: Family,
+def chances_of_intervals(
     errors: Floats,
-    old: Truth,
-    new: Truth,
-    numeric: Mask,
-    bounds: tuple[Floats, Floats],
+    old: Regressors,
+    new: Regressors,
+    score_map: ScoreMap,
+    bounds: Bounds,
+    support: Support,
 ) -> Floats:
-    """`errors` are the reference's Pearson residuals at the old rows."""
-    lower, upper = bounds
-    if family.has_labels:
-        return (1 - new.mean) * (lower == 0) + new.mean * (upper == 1)
-    old_spread, new_spread = _spreads(errors, old, new, numeric)
-    noise, scale = np.sort(errors / old_spread), new.unit * new_spread
+    """The share of the `errors`, rescaled for each new row, that would land in its interval."""
+    spread_at = model_spread(errors, old)
+    noise = np.sort(errors / spread_at(old))
+    spread = spread_at(new)
     # Noise that would leave the support lands on its edge, and a count owns half a unit each way.
-    margin = 0.5 if family.discrete else 0.0
-    lower = np.where(lower <= family.lowest, -np.inf, lower - margin)
-    under = rank_among(noise, (lower - new.mean) / scale)
-    through = rank_among(noise, (upper + margin - new.mean) / scale, inclusive=True)
+    has_floor = bounds.lower > support.lowest
+    has_ceiling = bounds.upper < support.highest
+    lower = np.where(has_floor, bounds.lower, score_map.fit)
+    upper = np.where(has_ceiling, bounds.upper, score_map.fit)
+    if support.discrete:
+        lower = lower - 0.5
+        upper = upper + 0.5
+    else:
+        upper = np.nextafter(upper, np.inf)
+    lowest_score = np.where(has_floor, score_map.threshold(lower), -np.inf)
+    highest_score = np.where(has_ceiling, score_map.threshold(upper), np.inf)
+    under = rank_among(noise, lowest_score / spread)
+    through = rank_among(noise, highest_score / spread, inclusive=True)
     return (through - under) / len(noise)
+
+
+def chances_of_sets(probabilities: Floats, bounds: Bounds) -> Floats:
+    """The total probability of the labels in each row's set."""
+    rows, labels = probabilities.shape
+    members = [bounds.covers(np.full(rows, float(code))) for code in range(labels)]
+    return np.einsum("ij,ji->i", probabilities, members)

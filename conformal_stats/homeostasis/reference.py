@@ -1,82 +1,167 @@
 """What stands for the true mean in the homeostasis diagnostic."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.glm import Glm
-from conformal_stats.core.learners.linear import LinearFit, fit_linear
-from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.base import Plan
-from conformal_stats.data.columns import read_column
+from conformal_stats.core.learners.base import Fit
+from conformal_stats.core.learners.basis import find_basis
+from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.learners.penalised_fit import PenalisedFit
+from conformal_stats.core.maps import LocationScale
+from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.methods.cv import CrossValidation
+from conformal_stats.core.procedure import choose
+from conformal_stats.core.request import Penalty
+from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.core.scores.base import Model, Plan
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula import is_update, quote, update_formula
+from conformal_stats.formula import Term, is_update, update_formula
+from conformal_stats.homeostasis.default_reference import with_splines
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.reader import learn_reader
 
 
-class Reference:
-    """A formula or a function, as a GLM. A function is one with an offset and no columns.
+class Reference(ABC):
+    """A GLM for the true mean, fitted to all of the fit's rows that have its variables.
 
-    `kept` marks the fit's rows that have its variables, and `calibration` is the fit's own
-    method run with it.
+    `kept` marks those among the fit's complete rows, and `cases` is its own view of them.
     """
 
-    def __init__(self, fitted: Fitted, reference: Any) -> None:
-        self.fitted, self.given = fitted, reference is not None
-        self.function = reference if callable(reference) else None
-        if not (reference is None or self.function or isinstance(reference, str)):
-            raise ConformalError(
-                "`reference` must be a formula, or a function from a DataFrame to means."
-            )
-        self.variables: list[Any] = []
-        if self.function:
-            self.name = f"the function {getattr(reference, '__name__', '')}"
-            self.old = self._with_function(fitted.frame, fitted.cases)
-        else:
-            self._learn(reference)
-        self.kept = self.old.complete[fitted.cases.complete]
-        method = fitted.calibration
-        self.y, partition = method.y[self.kept], method.partition
-        partition = None if partition is None else partition[self.kept]
+    name: str
+    is_given = True
+    # The columns that it reads, or None if that is not known.
+    variables: list[Any] | None = None
+    terms: tuple[Term, ...] = ()
+    # The fit's arguments that its learner is not to have.
+    unused: tuple[str, ...] = ("learner",)
+
+    def __init__(self, fitted: Fitted, cases: Cases, penalties: tuple[Penalty, ...] = ()) -> None:
+        self.fitted = fitted
+        self.cases = cases
+        self.rows = cases.rows
+        self.kept = cases.complete[fitted.cases.complete]
+        self.y = fitted.y[self.kept]
+        request = fitted.learner.request
+        arguments = {key: request.get(key) for key in request.arguments if key not in self.unused}
+        request = replace(request, arguments=arguments, penalties=penalties)
+        self.plan = Plan(choose(request).plan.learner, fitted.score)
+        self.calibration = self._calibrate()
+        self.fit: Fit = self.calibration.fit
+        if len(self.calibration.fitting) < len(self.y):
+            self.fit = self.plan.learner.fit(self.rows, self.y)
+
+    @abstractmethod
+    def read(self, frame: pd.DataFrame, cases: Cases) -> Cases:
+        """Its view of new rows, of which `cases` is the fit's."""
+
+    def _calibrate(self) -> Calibration:
+        """The fit's own method, run with the reference on the same split or folds."""
+        fitted = self.fitted
+        method = fitted.procedure.with_plan(self.plan).method
+        partition = fitted.calibration.partition
+        if partition is not None:
+            partition = partition[self.kept]
         if len(self.y) < 2 or (partition is not None and np.ptp(partition) == 0):
             raise ConformalError("`reference` is missing for too many rows. Use fuller variables.")
-        request = fitted.learner.request
-        plan = Plan(Glm(replace(request, arguments={}, penalties=())), fitted.score)
-        self.calibration = fitted.procedure.with_plan(plan).method.calibrate(
-            self.old.rows, self.y, partition
-        )
-        learner = self.calibration.fit
-        assert isinstance(learner, LinearFit)
-        on_all_rows = not fitted.method.has_one_model
-        self.fit = learner if on_all_rows else fit_linear(self.old.rows, self.y, fitted.family)
+        if partition is None and not self.plan.learner.has_moves:
+            # Leaving out single rows would take a refit for each.
+            method = CrossValidation(method.request, self.plan)
+            partition = method.partition(self.rows)
+        return method.calibrate(self.rows, self.y, partition)
 
-    def _learn(self, reference: str | None) -> None:
-        fitted = self.fitted
-        if reference is None or is_update(reference):
-            formula = update_formula(fitted.design.expanded, reference or _with_splines(fitted))
-            scope = fitted.scope.for_formulas(update=reference)
+    @cached_property
+    def model(self) -> Model:
+        """The reference under the fit's score."""
+        if self.fit is self.calibration.fit:
+            return self.calibration.model
+        return self.plan.model(self.fit, Sample(self.rows, self.y))
+
+    @property
+    def freedom(self) -> float:
+        """The degrees of freedom that it spent."""
+        if isinstance(self.fit, LinearFit):
+            return self.fit.basis.rank
+        if isinstance(self.fit, PenalisedFit):
+            return self.fit.total_freedom
+        return self.rows.x.shape[1]
+
+    def pearson(self, rows: Rows) -> LocationScale:
+        """The expected response of some rows, and the unit of their Pearson residuals."""
+        family = self.fit.family
+        mean = self.fit.mean(rows)
+        glm_rows, _ = family.as_glm(rows, mean)
+        precision = np.maximum(glm_rows.weighted(np.ones(len(rows))), 1e-300)
+        unit = np.sqrt(family.variance(mean) / precision)
+        return LocationScale(family.expected(mean, rows), family.expected(unit, rows) + 1e-300)
+
+    def added_columns(self, own: Rows) -> Floats:
+        """What it would add to a fit whose rows are `own`."""
+        x = self.rows.x
+        basis = self.fit.basis if isinstance(self.fit, LinearFit) else find_basis(x)
+        z = basis.whiten(x)
+        zero = np.zeros(len(x))
+        offset = self.rows.plus_offset(zero) - own.plus_offset(zero)
+        return np.column_stack([z, offset]) if offset.any() else z
+
+
+class FormulaReference(Reference):
+    """A formula, an update of the fit's, or else the default."""
+
+    def __init__(self, fitted: Fitted, given: str | None) -> None:
+        self.is_given = given is not None
+        if given is None or is_update(given):
+            formula = update_formula(fitted.design.expanded, given or with_splines(fitted))
+            scope = fitted.scope.for_formulas(update=given)
         else:
-            formula, scope = reference, fitted.scope.for_formulas(reference)
+            formula = given
+            scope = fitted.scope.for_formulas(given)
         call = replace(fitted.reader.expanded_call(), formula=formula)
-        self.reader, self.old, y = learn_reader(call, fitted.frame, scope, fitted.cases.complete)
-        if not np.allclose(y, fitted.calibration.y[self.old.complete[fitted.cases.complete]]):
+        self.reader, cases, y = learn_reader(call, fitted.frame, scope, fitted.cases.complete)
+        design = self.reader.design
+        if not np.allclose(y, fitted.y[cases.complete[fitted.cases.complete]]):
             raise ConformalError(
                 f"`reference` must model the fit's response, {fitted.response!r}, and not "
-                f"{self.reader.design.response_name!r}."
+                f"{design.response_name!r}."
             )
-        self.name, self.variables = self.reader.design.expanded, list(self.reader.design.predictors)
+        self.name = design.expanded
+        self.variables = list(design.predictors)
+        self.terms = design.terms
+        super().__init__(fitted, cases, self.reader.penalties)
 
-    def _with_function(self, frame: pd.DataFrame, cases: Cases) -> Cases:
+    def read(self, frame: pd.DataFrame, cases: Cases) -> Cases:
+        return self.reader.read(frame).narrowed(cases.complete)
+
+
+class FunctionReference(Reference):
+    """A function from a table to means, as a GLM with an offset and no columns."""
+
+    unused = ("learner", "penalty")
+
+    def __init__(self, fitted: Fitted, function: Callable[[pd.DataFrame], Any]) -> None:
+        if fitted.family.fit_is_label:
+            raise ConformalError(
+                f"A {fitted.family.name} response has no mean, so `reference` cannot be a "
+                "function. Give a formula."
+            )
+        self.fitted = fitted
+        self.function = function
+        self.name = f"the function {getattr(function, '__name__', '')}"
+        super().__init__(fitted, self.read(fitted.frame, fitted.cases))
+
+    def read(self, frame: pd.DataFrame, cases: Cases) -> Cases:
         family = self.fitted.family
         means = self.fitted.scope.evaluate(self.function, frame, "reference")
         cases = cases.narrowed(~np.isnan(means))
-        means = means[cases.complete]
+        _, means = family.as_glm(cases.rows, means[cases.complete])
         wrong = np.isinf(means) | (means < family.lowest) | (means > family.highest)
         if wrong.any():
             raise ConformalError(
@@ -86,38 +171,10 @@ class Reference:
         rows = replace(cases.rows, x=np.empty((len(means), 0)), offset=family.link_object(means))
         return replace(cases, rows=rows)
 
-    def read(self, frame: pd.DataFrame, cases: Cases) -> Cases:
-        """The reference's view of new rows, of which `cases` is the fit's."""
-        if self.function:
-            return self._with_function(frame, cases)
-        return self.reader.read(frame).narrowed(cases.complete)
 
-    def added_columns(self, own: Rows) -> Floats:
-        """What the reference would add to a fit with these rows."""
-        rows = self.old.rows
-        z = self.fit.basis.whiten(rows.x)
-        zero = np.zeros(len(rows))
-        gap = rows.plus_offset(zero) - own.plus_offset(zero)
-        return np.column_stack([z, gap]) if gap.any() else z
-
-
-def _with_splines(fitted: Fitted) -> str:
-    """An update that lets each numeric predictor bend, as far as the rows can pay for it."""
-    design, complete = fitted.design, fitted.cases.complete
-    names = design.numeric_predictors
-    # Each degree of freedom also takes power from the model check.
-    df = int(np.clip(min(complete.sum() // 10, 30) // max(len(names), 1), 2, 4))
-    terms = ". ~ ."
-    for name in names:
-        values = np.asarray(read_column(fitted.frame, name))[complete]
-        values = values[np.isfinite(values)]
-        knots = np.unique(
-            np.quantile(values[:: len(values) // 5000 + 1], np.linspace(0, 1, df + 1))
-        )
-        # A spline holds its own linear term, but only beside an intercept.
-        without = f" - {quote(name)}" if design.has_intercept else ""
-        if len(knots) > df and len(np.unique(values[:5000])) > df:
-            terms += f"{without} + ns({quote(name)}, df={df})"
-        elif len(np.unique(values)) > 2:
-            terms += f"{without} + poly({quote(name)}, 2)"
-    return terms + ("" if design.has_intercept else " + 1")
+def learn_reference(fitted: Fitted, given: Any) -> Reference:
+    if callable(given):
+        return FunctionReference(fitted, given)
+    if given is None or isinstance(given, str):
+        return FormulaReference(fitted, given)
+    raise ConformalError("`reference` must be a formula, or a function from a DataFrame to means.")

@@ -2,35 +2,67 @@
 
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.methods.calibration import Calibration
-from conformal_stats.display.diagnostics import draw_cancellation
-from conformal_stats.display.summary import Summary, percent
+from conformal_stats.arrays import EVERY_ROW, Floats, Mask, Picks, thinned
+from conformal_stats.display.homeostasis import draw_cancellation, draw_chances
+from conformal_stats.display.numbers import percent
+from conformal_stats.display.summary import Summary
 from conformal_stats.errors import ConformalError
-from conformal_stats.homeostasis.cancellation import without_noise
+from conformal_stats.homeostasis.advice import Remedy, try_reweighting, wants_reweighting
+from conformal_stats.homeostasis.cancellation import Noiseless
 from conformal_stats.homeostasis.diagnosis import Diagnosis
-from conformal_stats.homeostasis.summary import summarise
+from conformal_stats.homeostasis.findings import Findings
+from conformal_stats.homeostasis.summary import checks_table, summarise
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.fitted import Fitted, restore_fitted
 from conformal_stats.storage import Stored
+
+# Enough rows for the three digits of a summary, and for a plot.
+_SAMPLE_ROWS = 20_000
+
+
+class Truth(NamedTuple):
+    """The reference's `means` at those of the fit's rows that it `kept`."""
+
+    kept: Mask
+    means: Floats
+
+
+class Known(NamedTuple):
+    """The costly parts of a result, as they were stored."""
+
+    columns: dict[str, Floats]
+    remedy: Remedy | None
+
+
+class Pending(NamedTuple):
+    """What the costly parts follow from, when they are first asked for.
+
+    `frame` is a copy of the new rows, where reweighting for them is to be tried.
+    """
+
+    means: Floats
+    frame: pd.DataFrame | None
 
 
 def diagnose(
     fitted: Fitted, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
 ) -> "Homeostasis":
     work = Diagnosis(fitted, frame, reference, alpha)
-    outcomes = work.run_checks()
-    checks = {name: (c.statistic, c.pvalue, c.passed) for name, c in outcomes.items()}
-    facts = work.facts(outcomes) | {"checks": checks}
-    truth = work.reference.kept, work.old_truth.mean
-    result = Homeostasis(fitted, work.cases, work.columns(), facts, truth)
-    result._noiseless = work.noiseless
-    return result
+    findings = work.findings()
+    target = work.frame.copy() if wants_reweighting(findings) else None
+    return Homeostasis(
+        fitted,
+        work.cases,
+        findings,
+        chances=work.chances,
+        truth=Truth(work.reference.kept, work.old_means),
+        rest=Pending(work.new_means, target),
+    )
 
 
 class Homeostasis(Stored, kind="homeostasis"):
@@ -51,56 +83,93 @@ class Homeostasis(Stored, kind="homeostasis"):
         self,
         fitted: Fitted,
         cases: Cases,
-        columns: dict[str, Floats],
-        facts: dict[str, Any],
-        truth: tuple[Mask, Floats],
+        findings: Findings,
+        *,
+        chances: Floats,
+        truth: Truth,
+        rest: Known | Pending,
     ) -> None:
-        self._fitted, self._cases, self._columns = fitted, cases, columns
-        self._facts, self._truth = facts, truth
-
-    @cached_property
-    def _noiseless(self) -> Calibration:
-        return without_noise(self._fitted.calibration, *self._truth)
+        self._fitted = fitted
+        self._cases = cases
+        self._findings = findings
+        self._chances = chances
+        self._truth = truth
+        self._rest = rest
+        self._has_mean = not fitted.family.fit_is_label
 
     def __repr__(self) -> str:
-        expected = percent(self.expected_coverage, 3) if len(self._cases.rows) else "unknown"
-        coverage = f"{expected} at level {percent(self._facts['level'])}"
-        return f"<Homeostasis: {self.verdict}; expected coverage {coverage}>"
+        expected = percent(self.expected_coverage, 3) if len(self._chances) else "unknown"
+        level = percent(self._findings.level)
+        return f"<Homeostasis: {self.verdict}; expected coverage {expected} at level {level}>"
+
+    @cached_property
+    def _noiseless(self) -> Noiseless:
+        return Noiseless(self._fitted.calibration, self._truth.kept, self._truth.means)
+
+    def _columns_at(self, picks: Picks) -> dict[str, Floats]:
+        """The table's columns, for some of the complete rows."""
+        if isinstance(self._rest, Known):
+            return {name: values[picks] for name, values in self._rest.columns.items()}
+        columns = {}
+        if self._has_mean:
+            rows = self._cases.rows.take(picks)
+            columns = self._noiseless.columns(rows, self._rest.means[picks])
+        return columns | {"coverage": self._chances[picks]}
+
+    @cached_property
+    def _columns(self) -> dict[str, Floats]:
+        return self._columns_at(EVERY_ROW)
+
+    @cached_property
+    def _sample(self) -> pd.DataFrame:
+        if len(self._chances) <= _SAMPLE_ROWS:
+            return pd.DataFrame(self._columns)
+        return pd.DataFrame(self._columns_at(thinned(len(self._chances), _SAMPLE_ROWS)))
+
+    @cached_property
+    def _remedy(self) -> Remedy | None:
+        if isinstance(self._rest, Known):
+            return self._rest.remedy
+        if self._rest.frame is None:
+            return None
+        return try_reweighting(self._fitted, self._findings, self._rest.frame)
 
     @property
     def table(self) -> pd.DataFrame:
         """For each new row: `bias`, the mean `shift`, their sum `net`, and two more.
 
         `percentile` is the mid-rank of −bias among the shifts, and `coverage` the chance that
-        the row's interval covers if the reference is right.
+        the row's interval covers if the reference is right. Several labels have only `coverage`.
         """
         return self._cases.table(self._columns)
 
     @property
     def expected_coverage(self) -> float:
         """The mean of the rows' chances of coverage. It needs no new responses."""
-        chances = self._columns["coverage"]
-        return float(chances.mean()) if len(chances) else np.nan
+        return float(self._chances.mean()) if len(self._chances) else np.nan
 
     @property
     def widening(self) -> float:
         """The mean width of the fit's intervals over that of the reference's."""
-        with np.errstate(all="ignore"):
-            return float(np.divide(self._facts["width"], self._facts["reference_width"]))
+        return self._findings.widening
 
     @property
     def checks(self) -> pd.DataFrame:
-        """The tests of `covariates`, `model` and `errors`: `statistic`, `pvalue` and `passed`.
+        """The `statistic`, `pvalue` and `passed` of `covariates`, `model` and `errors`.
 
-        A test that could not be run has NaN, and has not passed.
+        With new responses there is also `response`, and labels may have no `errors`. A test that
+        could not be run has NaN, and has not passed.
         """
-        columns = ["statistic", "pvalue", "passed"]
-        return pd.DataFrame.from_dict(self._facts["checks"], "index", columns=columns)
+        return checks_table(self._findings)
 
     @property
     def verdict(self) -> str:
-        """One of "no shift detected", "right model", "unprotected" and "undetermined"."""
-        return str(self._facts["verdict"])
+        """What protects coverage, if anything does.
+
+        It is "response shifted", "no shift detected", "right model", "unprotected" or
+        "undetermined".
+        """
+        return self._findings.verdict
 
     def shifts(self, i: int) -> pd.Series:
         """The shift of every calibration row, for one new row.
@@ -122,19 +191,21 @@ class Homeostasis(Stored, kind="homeostasis"):
         >>> bool(np.isclose(result.shifts(0).mean(), result.table["shift"].iloc[0]))
         True
         """
-        rows = self._cases.take(np.array([range(len(self._cases.index))[i]])).rows
-        method = self._noiseless
-        labels = self._fitted.cases.labels[self._truth[0]][method.scored]
-        if len(rows) == 0:
+        if not self._has_mean:
+            raise ConformalError("Labels have no mean, and so no shifts. Look at `table` instead.")
+        position = range(len(self._cases.index))[i]
+        row = self._cases.take(np.array([position])).rows
+        calibration = self._noiseless.calibration
+        labels = self._fitted.cases.labels[self._truth.kept][calibration.scored]
+        if len(row) == 0:
             return pd.Series(np.nan, labels, name="shift")
-        if rows.groups is not None:
-            labels = labels[method.groups == rows.groups[0]]
-        atoms = method.atoms(rows)
-        shifts = atoms.matrix(np.array([0]))[0] - atoms.centre[0] if len(labels) else np.empty(0)
+        if row.groups is not None:
+            labels = labels[calibration.groups == row.groups[0]]
+        shifts = self._noiseless.shifts_at(row) if len(labels) else np.empty(0)
         return pd.Series(shifts, labels, name="shift")
 
     def summary(self) -> Summary:
-        """Give the breakdown in words and numbers, with what to do next.
+        """Say what coverage to expect and why, with what to do next.
 
         Returns
         -------
@@ -147,7 +218,14 @@ class Homeostasis(Stored, kind="homeostasis"):
         >>> list(fit.homeostasis(reference="y ~ z + w").summary().breakdown.index)
         ['bias', 'shift', 'net', 'percentile', 'coverage']
         """
-        return summarise(self._fitted, self._facts, self.table.dropna(), self.checks, self.widening)
+        return summarise(
+            self._fitted,
+            self._findings,
+            chances=self._chances,
+            sample=self._sample,
+            misses=self._noiseless.own_misses() if self._has_mean else None,
+            remedy=self._remedy,
+        )
 
     def plot(self, ax: Any = None) -> Any:
         """Draw −bias over the new rows against the shifts, and the coverage that follows.
@@ -155,6 +233,7 @@ class Homeostasis(Stored, kind="homeostasis"):
         Parameters
         ----------
         ax : pair of Axes, optional
+            For several labels there is one panel, of the rows' chances of coverage.
 
         Returns
         -------
@@ -166,19 +245,39 @@ class Homeostasis(Stored, kind="homeostasis"):
         >>> len(fit.homeostasis(reference="y ~ z + w").plot())
         2
         """
-        facts, table = self._facts, self.table.dropna(subset="bias")
-        if table.empty:
+        if len(self._chances) == 0:
             raise ConformalError("There is nothing to plot, since no new row is complete.")
-        response = self._fitted.response
+        findings = self._findings
+        if not self._has_mean:
+            return draw_chances(self._chances, findings.level, ax)
+        misses = self._noiseless.own_misses()
         return draw_cancellation(
-            table, facts["shifts"], response, facts["level"], facts["noise"], ax
+            self._sample,
+            misses[thinned(len(misses), _SAMPLE_ROWS)],
+            response=self._fitted.response,
+            level=findings.level,
+            noise=findings.noise,
+            ax=ax,
         )
 
     def _state(self) -> dict[str, Any]:
-        parts = {"columns": self._columns, "facts": self._facts, "truth": self._truth}
-        return {"fit": self._fitted.state(), "cases": self._cases.state(), **parts}
+        return {
+            "fit": self._fitted.state(),
+            "cases": self._cases.state(),
+            "columns": self._columns,
+            "facts": self._findings.state(),
+            "truth": tuple(self._truth),
+            "remedy": None if self._remedy is None else tuple(self._remedy),
+        }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "Homeostasis":
-        fitted, cases = restore_fitted(state["fit"]), Cases.from_state(state["cases"])
-        return cls(fitted, cases, state["columns"], state["facts"], state["truth"])
+        remedy = Remedy(*state["remedy"]) if state.get("remedy") else None
+        return cls(
+            restore_fitted(state["fit"]),
+            Cases.from_state(state["cases"]),
+            Findings.from_state(state["facts"]),
+            chances=state["columns"]["coverage"],
+            truth=Truth(*state["truth"]),
+            rest=Known(state["columns"], remedy),
+        )

@@ -1,173 +1,165 @@
-"""The homeostasis diagnostic, in words that a student can follow."""
-
-from typing import Any
+"""The homeostasis diagnostic, in words that a client could read."""
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.display.summary import Summary, Table, number, percent
+from conformal_stats.arrays import Floats
+from conformal_stats.display.numbers import number, percent
+from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.errors import listing
-from conformal_stats.homeostasis.checks import FEWEST_ROWS, SIZE
+from conformal_stats.homeostasis.advice import Remedy, next_steps
+from conformal_stats.homeostasis.findings import Findings
+from conformal_stats.homeostasis.reading import explain_verdict, headline
 from conformal_stats.model.fitted import Fitted
 
 _QUESTIONS = {
     "covariates": "new rows like the fitted ones",
     "model": "formula as good as the reference",
     "errors": "spread of errors free of x",
+    "response": "new responses covered as expected",
 }
+_MOST_MOVED = 10
+
+
+def checks_table(findings: Findings) -> pd.DataFrame:
+    lines = {
+        name: {"statistic": check.statistic, "pvalue": check.pvalue, "passed": check.passed}
+        for name, check in findings.checks.items()
+    }
+    return pd.DataFrame.from_dict(lines, "index")
 
 
 def summarise(
-    fitted: Fitted, facts: dict[str, Any], table: pd.DataFrame, checks: pd.DataFrame, ratio: float
+    fitted: Fitted,
+    findings: Findings,
+    *,
+    chances: Floats,
+    sample: pd.DataFrame,
+    misses: Floats | None,
+    remedy: Remedy | None,
 ) -> Summary:
-    failed = {name for name in checks.index if checks.loc[name, "pvalue"] <= SIZE}
-    coverage = f"{percent(table['coverage'].mean(), 3) if len(table) else 'none'} expected"
-    if facts["observed"][1]:
-        covered, known = facts["observed"]
-        coverage += f", {percent(covered / known, 3)} observed in {known:,} rows"
-    rows = f"{len(table):,} {'new' if facts['has_new'] else 'fitted'}"
-    if any(facts["left_out"]):
-        old, new = facts["left_out"]
-        rows += f" (left out for missing values: {old:,} fitted"
-        rows += f", {new:,} new)" if facts["has_new"] else ")"
-    head = {
-        "Formula": fitted.formula,
-        "Reference": facts["reference"] + ("" if facts["reference_given"] else " (the default)"),
-        "Rows": rows,
-        "Coverage": f"{coverage}, at level {percent(facts['level'])}",
-        "Verdict": facts["verdict"],
-    }
-    breakdown = table.describe(percentiles=[0.05, 0.95]).T[["mean", "std", "5%", "95%"]]
-    # Rounding error is no bias.
-    breakdown = breakdown.mask(breakdown.abs() < 1e-7 * min(facts["noise"], 1), 0.0)
-    untested = list(checks.index[checks["pvalue"].isna()])
-    return Summary(
-        "Homeostasis",
-        [
-            head,
-            Table("breakdown", "Over these rows", breakdown),
-            *(_cancellation(fitted, facts, table, ratio) if len(table) else []),
-            Table("checks", "Checks, at the 1% level", checks.assign(asks=pd.Series(_QUESTIONS))),
-            f"Not tested, and so not passed: {', '.join(untested)}." if untested else "",
-            _moved(facts["moved"]),
-            _reading(fitted, facts, failed, len(table)),
-            "" if facts["reference_given"] else _DEFAULT_REFERENCE,
-            _next_steps(fitted, facts, failed),
-        ],
-    )
-
-
-_DEFAULT_REFERENCE = (
-    "The default reference only lets the formula's own predictors bend. An omitted variable is "
-    "seen only if a reference names it."
-)
-
-
-def _cancellation(
-    fitted: Fitted, facts: dict[str, Any], table: pd.DataFrame, ratio: float
-) -> list[str]:
-    size, noise = float(np.sqrt((table["bias"] ** 2).mean())), facts["noise"]
-    cost = (
-        f"The intervals' mean {'size' if fitted.family.discrete else 'width'} is "
-        f"{number(facts['width'])}, against {number(facts['reference_width'])} for the reference"
-        + (f": {ratio:.2f} times as wide." if np.isfinite(ratio) else ".")
-    )
-    if size <= 1e-6 * noise:
-        return ["The formula can follow the reference exactly, so it has no bias to offset.", cost]
-    tail = (1 - facts["level"]) / 2
-    outside = ((table["percentile"] < tail) | (table["percentile"] > 1 - tail)).mean()
-    chance = max(0.02, 2 * np.sqrt(2 * tail / len(table)))
-    offset = "offset the bias" if outside <= 4 * tail + chance else "do not offset the bias"
-    return [
-        f"The model misses the reference's mean by {number(size, 3)} in a typical row (the bias), "
-        f"beside noise of {number(noise, 3)}. The calibration rows were missed too, and their "
-        f"scores hand those misses back as shifts, of typical size "
-        f"{number(np.sqrt(np.mean(facts['shifts'] ** 2)), 3)}. For {percent(1 - outside, 3)} of "
-        f"these rows, −bias lies within the central {percent(facts['level'])} of the shifts, so "
-        f"the shifts {offset}.",
-        cost,
+    """`sample` holds some or all lines of the table. Without a mean, there are no `misses`."""
+    expected = float(chances.mean()) if len(chances) else np.nan
+    checks = checks_table(findings).assign(asks=pd.Series(_QUESTIONS))
+    blocks: list[Block] = [
+        headline(findings, expected),
+        _facts(fitted, findings, expected, len(chances)),
+        explain_verdict(findings, min(len(chances), len(fitted.y))),
+        _moved(findings.moved),
+        _constant(findings.constant),
+        Table("checks", "Checks, at the 1% level", checks),
+        _untested(findings),
+        _breakdown(findings, sample, len(chances)),
     ]
+    if misses is None:
+        blocks.append("Labels have no mean, so there is no bias or shift to show.")
+    elif len(sample.dropna()):
+        blocks.append(_cancellation(findings, sample.dropna(), misses))
+    if len(chances):
+        blocks.append(_cost(findings, "size" if fitted.family.discrete else "width"))
+    if not findings.reference_given:
+        blocks.append(
+            "The default reference only lets the formula's own predictors bend. An omitted "
+            "variable is seen only if a reference names it."
+        )
+    blocks.append(next_steps(fitted, findings, remedy))
+    return Summary("Homeostasis", blocks)
+
+
+def _facts(fitted: Fitted, findings: Findings, expected: float, rows: int) -> dict[str, str]:
+    coverage = f"{percent(expected, 3)} expected" if rows else "unknown"
+    observed = findings.observed
+    if observed.known:
+        coverage += f", {percent(observed.coverage, 3)} observed in {observed.known:,} rows"
+    reference = findings.reference
+    if not findings.reference_given:
+        reference += " (the default)"
+    return {
+        "Formula": fitted.formula,
+        "Reference": reference,
+        "Rows": _rows(findings, rows),
+        "Coverage": f"{coverage}, at level {percent(findings.level)}",
+        "Verdict": findings.verdict,
+    }
+
+
+def _rows(findings: Findings, rows: int) -> str:
+    left_out = findings.left_out
+    text = f"{rows:,} new" if findings.has_new else f"{rows:,} fitted"
+    if not any(left_out):
+        return text
+    counts = f"{left_out.fitted:,} fitted"
+    if findings.has_new:
+        counts += f", {left_out.new:,} new"
+    return f"{text} (left out for missing values: {counts})"
 
 
 def _moved(moved: list[list[str]]) -> str:
-    names = [repr(own[0]) if len(own) == 1 else f"the link of {listing(own)}" for own in moved[:10]]
-    more = f", and {len(moved) - 10} more" if len(moved) > 10 else ""
-    return f"What moved: {', '.join(names)}{more}." if names else ""
+    if not moved:
+        return ""
+    names = [repr(own[0]) if len(own) == 1 else f"the link of {listing(own)}" for own in moved]
+    text = ", ".join(names[:_MOST_MOVED])
+    if len(names) > _MOST_MOVED:
+        text += f", and {len(names) - _MOST_MOVED} more"
+    return f"What moved: {text}."
 
 
-def _reading(fitted: Fitted, facts: dict[str, Any], failed: set[str], rows: int) -> str:
-    table = "In Table 1 of Xie and Zheng (2022), this is"
-    if facts["verdict"] == "no shift detected":
-        return (
-            "No test tells the new rows from the fitted ones. If they are drawn alike, and y "
-            f"still follows x as it did, coverage holds whatever the model. {table} the iid row."
-            + _doubt(facts["checks"]["covariates"][1], min(rows, len(fitted.calibration.y)))
-        )
-    if "covariates" not in failed:
-        if not facts["has_new"]:
-            return "There are no new rows, so there is no shift to test for."
-        if not facts["variables"]:
-            return "No variable could be tested: the formulas name none, and no other is shared."
-        return f"A shift cannot be tested with fewer than {FEWEST_ROWS} rows, fitted or new."
-    model = "wrong model" if "model" in failed else "true model"
-    varying = "errors" in failed or fitted.family.discrete
-    cell = f"{table} the non-iid row with errors that {'depend on' if varying else 'are free of'} x"
-    if facts["verdict"] == "undetermined":
-        return (
-            "The new rows have shifted, so coverage now rests on the model being right. No check "
-            f"says otherwise, but that does not show it. {cell}, and the column is unknown."
-        )
-    if facts["verdict"] == "right model":
-        return (
-            "The new rows have shifted, but the formula does as well as the reference and its "
-            "errors look alike at every x. If the reference is right, coverage holds in large "
-            f"samples. {cell}, true model."
-        )
-    causes = ["the model is wrong"] * ("model" in failed) + ["the errors depend on x"] * varying
+def _constant(names: list[str]) -> str:
+    if not names:
+        return ""
     return (
-        f"The new rows have shifted, and {' and '.join(causes)}, so nothing guarantees coverage. "
-        f"{cell}, {model}."
+        f"Constant in the fitted rows, and different in the new ones: {listing(names, most=10)}. "
+        "Nothing can be learned of such a column's effect, so the expected coverage and the "
+        "verdict take it to have none. Only new responses can show otherwise."
     )
 
 
-def _doubt(pvalue: float, rows: int) -> str:
-    if pvalue <= 0.05:
-        return " But the test nearly failed, so go by the expected coverage."
-    return f" But with {rows} rows, only a large shift would show." if rows < 100 else ""
+def _untested(findings: Findings) -> str:
+    sentences = []
+    untested = [name for name, check in findings.checks.items() if not check.was_run]
+    if untested:
+        sentences.append(f"Not tested, and so not passed: {', '.join(untested)}.")
+    if "errors" not in findings.checks:
+        sentences.append("Labels have no spread apart from their chances, so none is checked.")
+    return " ".join(sentences)
 
 
-def _next_steps(fitted: Fitted, facts: dict[str, Any], failed: set[str]) -> str:
-    steps = []
-    if not facts["has_new"]:
-        steps.append("Pass the new rows, as fit.homeostasis(new), to test them for a shift.")
-    if facts["unnamed"]:
-        steps.append(
-            f"The scores are related to {listing(facts['unnamed'])}, which neither formula has: "
-            "consider a `reference` that does."
-        )
-    if "model" in failed:
-        gain = "may restore coverage" if "covariates" in failed else "would narrow the intervals"
-        steps.append(f"A formula nearer the reference {gain}.")
-    if "covariates" in failed and facts["verdict"] != "right model":
-        if fitted.family.power and not fitted.score.uses_variance and not fitted.family.has_labels:
-            steps.append('score="pearson" lets the width follow the mean.')
-        elif "errors" in failed and not facts["unnamed"]:
-            steps.append("`scale` lets the width follow the spread.")
-        if not facts["reference_given"] and not facts["unnamed"]:
-            steps.append("Name a `reference` with every variable that may matter.")
-        steps.append(_reweighting(fitted, facts["beyond_overlap"]))
-    return " ".join(["Next:", *steps]) if steps else ""
+def _breakdown(findings: Findings, sample: pd.DataFrame, rows: int) -> Table:
+    statistics = sample.dropna().describe(percentiles=[0.05, 0.95])
+    table = statistics.T[["mean", "std", "5%", "95%"]]
+    # Rounding error is no bias.
+    table = table.mask(table.abs() < 1e-7 * np.fmin(findings.noise, 1), 0.0)
+    which = "these rows" if len(sample) == rows else f"{len(sample):,} evenly spaced rows"
+    return Table("breakdown", f"Over {which}", table)
 
 
-def _reweighting(fitted: Fitted, beyond: float) -> str:
-    if beyond > 0.5:
-        return (
-            "There is too little overlap for under_shift: reweighting would leave about "
-            f"{percent(beyond, 2)} of the new rows unbounded. Get responses from rows like these."
-        )
-    changes = ['method="split"'] * (not fitted.method.has_one_model)
-    changes += ["by=None"] * (fitted.call.by is not None)
-    call = f"fit.update({', '.join(changes)})" if changes else "fit"
-    return f"{call}.under_shift(new) reweights the scores to match the new rows" + (
-        f", though about {percent(beyond, 2)} of them would be unbounded." if beyond > 0.01 else "."
+def _root_mean_square(values: Floats) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def _cancellation(findings: Findings, sample: pd.DataFrame, misses: Floats) -> str:
+    bias = _root_mean_square(sample["bias"].to_numpy())
+    if bias <= 1e-6 * findings.noise:
+        return "The formula can follow the reference exactly, so it has no bias to offset."
+    alpha = 1 - findings.level
+    inside = sample["percentile"].between(alpha / 2, 1 - alpha / 2).mean()
+    by_chance = max(0.02, 2 * np.sqrt(alpha / len(sample)))
+    outcome = "offset" if 1 - inside <= 2 * alpha + by_chance else "do not offset"
+    return (
+        f"The model misses the reference's mean by {number(bias, 3)} in a typical row (the bias), "
+        f"beside noise of {number(findings.noise, 3)}. The calibration rows were missed too, and "
+        "their scores hand those misses back as shifts, of typical size "
+        f"{number(_root_mean_square(misses), 3)}. For {percent(inside, 3)} of these rows, −bias "
+        f"lies within the central {percent(findings.level)} of the shifts, so the shifts "
+        f"{outcome} the bias."
     )
+
+
+def _cost(findings: Findings, measure: str) -> str:
+    text = (
+        f"The intervals' mean {measure} is {number(findings.width)}, against "
+        f"{number(findings.reference_width)} for the reference"
+    )
+    if not np.isfinite(findings.widening):
+        return f"{text}."
+    return f"{text}: {findings.widening:.2f} times as wide."

@@ -1,0 +1,115 @@
+"""What to do next, and what the call to `under_shift` that is advised would give."""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+from conformal_stats.core.ranks import miscoverage
+from conformal_stats.display.numbers import percent
+from conformal_stats.errors import ConformalError, held_warnings, listing
+from conformal_stats.formula import quote
+from conformal_stats.homeostasis.findings import RESPONSE_SHIFTED, RIGHT_MODEL, Findings
+from conformal_stats.model.fitted import Fitted
+from conformal_stats.model.source import source_of
+from conformal_stats.shift.result import under_shift
+
+_SEED = 1
+
+
+class Remedy(NamedTuple):
+    """A call to `under_shift`, and the share of the new rows that it leaves `unbounded`."""
+
+    call: str
+    unbounded: float
+
+
+def wants_reweighting(findings: Findings) -> bool:
+    return findings.failed("covariates") and findings.verdict not in (RIGHT_MODEL, RESPONSE_SHIFTED)
+
+
+def try_reweighting(fitted: Fitted, findings: Findings, new: pd.DataFrame) -> Remedy | None:
+    """Reweight for all that moved, or failing that for the fit's own terms."""
+    predictors = [str(name) for name in fitted.design.predictors]
+    moved = [name for names in findings.moved for name in names]
+    ratios: list[str | None] = [None]
+    if not set(moved) <= set(predictors):
+        terms = [quote(name) for name in dict.fromkeys(predictors + moved)]
+        ratios.insert(0, "~ " + " + ".join(terms))
+    for ratio in ratios:
+        try:
+            return _reweight(fitted, new, ratio, findings.level)
+        except ConformalError:
+            # The user would get the same refusal, as for a level that only the new rows have.
+            continue
+    return None
+
+
+def _reweight(fitted: Fitted, new: pd.DataFrame, ratio: str | None, level: float) -> Remedy:
+    arguments = ["new"]
+    if ratio is not None:
+        arguments.append(f"ratio={ratio!r}")
+    seed = fitted.call.seed
+    if seed is None:
+        seed = _SEED
+        arguments.append(f"seed={seed}")
+    with held_warnings():
+        shifted = under_shift(
+            fitted, new, ratio=ratio, rho=0.0, divergence="kl", debias=False, seed=seed
+        )
+        source = source_of(shifted)
+        forecast = source.forecast(source.read(source.default_frame))
+        bounds = forecast.interval(miscoverage(level), None)
+    return Remedy(f"fit.under_shift({', '.join(arguments)})", float(bounds.unbounded.mean()))
+
+
+def next_steps(fitted: Fitted, findings: Findings, remedy: Remedy | None) -> str:
+    if findings.verdict == RESPONSE_SHIFTED:
+        return (
+            'Next: Calibrate on rows like these, as with fit.update(method="split", '
+            "calibration=new), or fit to them. If they are too few, "
+            "fit.under_shift().required_rho(new) finds the radius that would have covered them."
+        )
+    steps = []
+    if not findings.has_new:
+        steps.append("Pass the new rows, as fit.homeostasis(new), to test them for a shift.")
+    if findings.unnamed:
+        steps.append(
+            f"The scores are related to {listing(findings.unnamed)}, which neither formula has: "
+            "consider a `reference` that does."
+        )
+    if findings.failed("model"):
+        has_shifted = findings.failed("covariates")
+        gain = "may restore coverage" if has_shifted else "would narrow the intervals"
+        steps.append(f"A formula nearer the reference {gain}.")
+    if wants_reweighting(findings):
+        steps += _better_fits(fitted, findings)
+        steps.append(_reweighting(remedy))
+    return " ".join(["Next:", *steps]) if steps else ""
+
+
+def _better_fits(fitted: Fitted, findings: Findings) -> list[str]:
+    family = fitted.family
+    steps = []
+    is_uneven = family.discrete or (family.power > 0 and not fitted.score.uses_variance)
+    if is_uneven and fitted.call.score not in (None, family.default_score):
+        steps.append(f'score="{family.default_score}" lets each interval follow its own mean.')
+    elif findings.failed("errors") and not findings.unnamed and not family.has_labels:
+        steps.append("`scale` lets the width follow the spread.")
+    if not findings.reference_given and not findings.unnamed:
+        steps.append("Name a `reference` with every variable that may matter.")
+    return steps
+
+
+def _reweighting(remedy: Remedy | None) -> str:
+    if remedy is None:
+        return "Responses from rows like these would settle it."
+    share = percent(remedy.unbounded, 2)
+    if remedy.unbounded > 0.5:
+        return (
+            f"There is too little overlap to reweight: {remedy.call} leaves {share} of the new "
+            "rows unbounded. Get responses from rows like these."
+        )
+    text = f"{remedy.call} reweights the scores to match the new rows"
+    if remedy.unbounded == 0:
+        return f"{text}."
+    return f"{text}, and leaves {share} of them unbounded."
