@@ -18,6 +18,7 @@ from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rules.robust import Ball, RobustRule
 from conformal_stats.core.scores.base import Plan
 from conformal_stats.data.columns import read_binary
+from conformal_stats.data.frames import name_rows
 from conformal_stats.effects.populations import (
     ARMS,
     NEITHER,
@@ -30,6 +31,7 @@ from conformal_stats.errors import ConformalError, warn
 from conformal_stats.model.call import Call
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.choosing import settle
+from conformal_stats.model.estimable import Estimability
 from conformal_stats.model.features import Features, KnownRows
 from conformal_stats.model.reader import learn_reader
 
@@ -62,6 +64,7 @@ class Arms:
         self.call, procedure = settle(reader, cases.complete)
         self.reader = replace(reader, call=self.call)
         self.design = reader.design
+        self.family = reader.family
         self.response = str(self.design.response_name)
         self.treated = treated[cases.complete].astype(np.intp)
         features = Features(
@@ -84,6 +87,9 @@ class Arms:
         self._splits = {
             (half, arm): self._calibrate(procedure, half, arm) for half in HALVES for arm in ARMS
         }
+        names = self.design.names
+        self._estimability = [Estimability(self._splits[0, arm], names) for arm in ARMS]
+        self._warn_if_unmatched(cases)
 
     def _check(self, features: Features) -> None:
         if self.treatment in (*self.reader.columns, *features.columns):
@@ -123,9 +129,21 @@ class Arms:
                 warn(caution)
         return split
 
+    def _warn_if_unmatched(self, cases: Cases) -> None:
+        for arm in ARMS:
+            estimable = self._estimability[arm].checked(cases, unseen="nan")
+            unmatched = cases.complete & ~estimable.complete
+            if unmatched.any():
+                warn(
+                    f"The {POPULATIONS[arm]} arm has no units like those in "
+                    f"{name_rows(cases.index, unmatched)}, as when a level occurs in one arm only, "
+                    "so their effects are arbitrary. Leave them out, or merge levels."
+                )
+
     def read(self, frame: pd.DataFrame) -> Cases:
         """Read new rows, each with its `half` and its `odds` of treatment."""
         cases, inputs = self.propensity.read(frame, self.reader.read(frame))
+        self._warn_if_unmatched(cases)
         # The last entry is for rows that are not the study's own.
         half_by_code = np.zeros(len(self._own_rows) + 1, dtype=np.intp)
         half_by_code[self._own_rows.codes] = self.halves
@@ -150,7 +168,8 @@ class Arms:
         """Each unit's expected outcome under `arm`."""
         means = np.empty(len(cases.rows))
         for half, rows in members(cases.extras["half"]):
-            means[rows] = self.fit(half, arm).mean(cases.rows.take(rows))
+            part = cases.rows.take(rows)
+            means[rows] = self.family.expected(self.fit(half, arm).mean(part), part)
         return means
 
     def weights(self, half: int, arm: int, population: str) -> Weights:

@@ -5,7 +5,7 @@ models is wrong, the noise in the other no longer cancels, so a GLM's is counted
 """
 
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ from conformal_stats.effects.populations import (
     density_ratios,
     ratio_slopes,
 )
+from conformal_stats.effects.propensity import HALVES
 
 # A combination of coefficients with less than this share of the most information is not estimated.
 _NO_INFORMATION = 1e-8
@@ -64,17 +65,20 @@ class MeanOutcome:
         self.in_arm = arms.treated == arm
         self.means = arms.means(arms.cases, arm)
         self.residuals = np.where(self.in_arm, arms.y - self.means, 0.0)
-        self.regression = None
-        fit = arms.fit(0, arm)
+        self.regression: Regression | None = None
+        if isinstance(arms.fit(0, arm), LinearFit):
+            self._describe_fit(arms)
+
+    def _describe_fit(self, arms: Arms) -> None:
+        """Find the derivative of each mean in its linear predictor, and the fit's own noise."""
         rows = arms.cases.rows
-        if isinstance(fit, LinearFit):
-            family = fit.family
-            eta = np.where(arms.halves == 0, fit.eta(rows), arms.fit(1, arm).eta(rows))  # type: ignore[attr-defined]
-            # The derivative of a mean in its linear predictor.
-            self.slopes = family.slope(eta)
-            precision = self.in_arm / family.variance(family.mean(eta))
-            score = self.residuals * self.slopes * precision
-            self.regression = Regression(rows.x, score, self.slopes**2 * precision)
+        fits = [cast(LinearFit, arms.fit(half, self.arm)) for half in HALVES]
+        family = fits[0].family
+        eta = np.choose(arms.halves, [fit.eta(rows) for fit in fits])
+        slopes = family.slope(eta)
+        self.slopes = family.expected(slopes, rows)
+        gain = self.in_arm * slopes / family.variance(family.mean(eta))
+        self.regression = Regression(rows.x, gain * self.residuals, gain * self.slopes)
 
     def among(self, population: str) -> Estimate:
         """The mean prediction, corrected by the weighted mean of the arm's residuals."""

@@ -81,7 +81,7 @@ def treatment_effects(
     call = Call(
         formula=formula, family=resolve_family(family), method="split", seed=seed, learner=learner
     )
-    if call.family.response_kind in ("labels", "ordered"):
+    if call.family.fit_is_label:
         raise ConformalError(
             f"treatment_effects does not combine with the {call.family.name} family, since labels "
             'have no difference. Make one label the event, with family="binomial".'

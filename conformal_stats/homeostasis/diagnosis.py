@@ -23,6 +23,7 @@ from conformal_stats.homeostasis.findings import Findings, LeftOut, Observed, ve
 from conformal_stats.homeostasis.reference import learn_reference
 from conformal_stats.homeostasis.response import check_response
 from conformal_stats.homeostasis.spread import Regressors, check_spread
+from conformal_stats.model.cases import Cases
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.variables import Variables, encode, telling_columns
 from conformal_stats.prediction.intervals import warned_bounds
@@ -51,6 +52,8 @@ class Diagnosis:
         self.frame = fitted.frame if frame is None else frame
         cases = fitted.cases if frame is None else fitted.reader.read(frame)
         _refuse_new_levels(fitted.design.terms, cases.rows)
+        if self.has_new:
+            _warn_if_inestimable(fitted, cases)
         with held_warnings() as messages:
             self.reference = learn_reference(fitted, reference)
             theirs = self.reference.cases if frame is None else self.reference.read(frame, cases)
@@ -261,3 +264,13 @@ def _refuse_new_levels(terms: tuple[Term, ...], rows: Rows) -> None:
                 f"{term.name}, whose effects no reference knows. Leave those rows out, or fit "
                 f"with cluster={term.group!r} in place of that term."
             )
+
+
+def _warn_if_inestimable(fitted: Fitted, cases: Cases) -> None:
+    """`predict` refuses such rows. Here they stay, since they are the ones that moved."""
+    count = len(cases.rows) - len(fitted.estimability.checked(cases, unseen="nan").rows)
+    if count:
+        warn(
+            f"The fit cannot estimate the mean of {count:,} of the new rows, so their figures are "
+            "arbitrary. fit.predict(new) names the cause."
+        )
