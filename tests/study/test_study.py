@@ -90,3 +90,13 @@ def test_the_tables_of_xie_and_zheng(design, family, coverage, width):
     assert (table["coverage"][:4] > 0.94).all()
     assert_allclose(table["coverage"][4:], coverage, atol=0.04)
     assert_allclose(table["width"][:4], width, rtol=0.04)
+
+
+def test_under_the_multiprocessing_backend():
+    import numpy as numbers  # noqa: F401
+
+    models = MODELS | {"with a module": "y ~ numbers.tanh(z)"}
+    with joblib.parallel_config("multiprocessing"):
+        table = cs.coverage_study(SMALL, models, reps=4, seed=1, n_jobs=2).table
+    assert_frame_equal(table, cs.coverage_study(SMALL, models, reps=4, seed=1).table)
+    assert "with a module" in set(table["model"])

@@ -1,0 +1,117 @@
+"""The diagnostic does not reassure against the evidence."""
+
+import pickle
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import conformal_stats as cs
+from conformal_stats.designs import linear, poisson
+
+DATA = linear.draw(500, 1)
+FIT = cs.conformal("y ~ z + w", DATA)
+
+
+def text(result):
+    return " ".join(repr(result.summary()).split())
+
+
+@pytest.mark.parametrize("reference", [None, ". ~ ."])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_shifted_response_comes_before_every_other_verdict(shifted, reference):
+    new = linear.draw(200, 2, shifted).eval("y = 2 * y")
+    result = FIT.homeostasis(new, reference)
+    assert result.verdict == "response shifted"
+    assert not result.checks.loc["response", "passed"]
+    assert "a grave loss" in text(result)
+    assert "required_rho" in text(result)
+    assert "response" not in FIT.homeostasis(new[["z", "w"]], reference).checks.index
+
+
+def test_a_few_rows_can_show_a_shifted_response():
+    assert FIT.homeostasis(linear.draw(6, 2).eval("y = y + 9")).verdict == "response shifted"
+
+
+def test_a_loss_that_the_predictors_explain_is_no_shift_in_the_response():
+    rng = np.random.default_rng(3)
+    verdicts = []
+    for _ in range(20):
+        fit = cs.conformal("y ~ z", linear.draw(500, rng))
+        for shifted in (False, True):
+            verdicts.append(fit.homeostasis(linear.draw(2000, rng, shifted), "y ~ z + w").verdict)
+    assert verdicts.count("response shifted") <= 1
+
+
+def test_missing_and_unreadable_responses():
+    new = linear.draw(100, 2)
+    new.loc[:59, "y"] = np.nan
+    assert "observed in 40 rows" in text(FIT.homeostasis(new))
+    with pytest.warns(cs.ConformalWarning, match="not checked"):
+        assert "response" not in FIT.homeostasis(new.assign(y="sold")).checks.index
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(1978, 1981), ("north", "south"), (True, False), (pd.Timestamp("2020"), pd.Timestamp("2021"))],
+)
+def test_a_column_that_was_constant_is_named(before, after):
+    data = DATA.assign(year=before, same=1, notes=[[1]] * 500)
+    new = linear.draw(100, 2).assign(year=[before] * 90 + [after] * 10, same=1.0, notes=[[2]] * 100)
+    fit = cs.conformal("y ~ z + w", data)
+    assert "different in the new ones: 'year'. Nothing can be learned" in text(fit.homeostasis(new))
+    assert "Constant" not in text(fit.homeostasis(new.head(90)))
+
+
+def test_a_constant_column_in_the_formula_is_named_too():
+    fit = cs.conformal("y ~ z + w + year", DATA.assign(year=1978))
+    with pytest.warns(cs.ConformalWarning, match="cannot estimate the mean of 100"):
+        result = fit.homeostasis(linear.draw(100, 2).assign(year=1981))
+    assert "different in the new ones: 'year'" in text(result)
+
+
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+@pytest.mark.parametrize("method", ["jackknife+", "split", "cv+"])
+@pytest.mark.parametrize("change", ["z = z + 1.2", "w = w + 1", "w = w + 3"])
+def test_the_unbounded_share_is_that_of_the_advised_call(change, method):
+    fit = cs.conformal("y ~ z", DATA, method=method, seed=None if method == "jackknife+" else 2)
+    new = linear.draw(300, 4).eval(change)[["z", "w"]]
+    result = fit.homeostasis(new, "y ~ z + w")
+    call, share = re.search(r"(fit.under_shift\(.*?\)).* leaves ([\d.]+)%", text(result)).groups()
+    table = eval(call, {"fit": fit, "new": new}).predict(new)
+    assert float(share) == pytest.approx(100 * np.isinf(table["upper"]).mean(), rel=0.05)
+    assert ("ratio='~ z + w'" in call) == ("w" in change)
+    assert text(pickle.loads(pickle.dumps(result))) == text(result)
+
+
+def test_no_call_is_advised_that_would_be_refused():
+    fit = cs.conformal("y ~ z", DATA.assign(g=np.arange(500) % 2), by="g")
+    new = linear.draw(300, 4, shifted=True).assign(g=0, y=np.nan)
+    result = fit.homeostasis(new, "y ~ z + w")
+    assert result.verdict == "unprotected"
+    assert "under_shift" not in text(result)
+
+
+@pytest.mark.parametrize(
+    ("distance", "loss"), [(0, "no loss to speak of"), (0.45, "a slight loss"), (2, "a grave loss")]
+)
+def test_the_summary_leads_with_the_size_of_the_loss(distance, loss):
+    fit = cs.conformal("y ~ z", linear.draw(4000, 5))
+    result = fit.homeostasis(linear.draw(2000, 6).eval(f"w = w + {distance}")[["z", "w"]], "y ~ .")
+    first = " ".join(repr(result.summary()).split("\n\n")[0].split())
+    assert f"{100 * result.expected_coverage:.3g}% of these rows: {loss}" in first
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_without_complete_rows_the_coverage_is_unknown(family):
+    fit = cs.conformal("y ~ z + w", poisson.draw(100, 1), family)
+    result = fit.homeostasis(poisson.draw(30, 2).assign(z=np.nan))
+    assert "Coverage: unknown" in text(result)
+    assert "unknown" in repr(result)
+
+
+def test_a_summary_of_many_rows_agrees_with_the_table():
+    result = cs.conformal("y ~ z", DATA).homeostasis(linear.draw(30_000, 2), "y ~ z + w")
+    assert "15,000 evenly spaced rows" in text(result)
+    assert np.allclose(result.summary().breakdown["mean"], result.table[::2].mean(), atol=1e-6)
