@@ -11,7 +11,14 @@ from conformal_stats.blocks import members
 from conformal_stats.core.rules.robust import Ball, bisect
 from conformal_stats.display.numbers import percent
 from conformal_stats.effects.arms import Arms
-from conformal_stats.effects.populations import ARMS, CONTROL, EVERYONE, NEITHER, POPULATIONS, TREATED
+from conformal_stats.effects.populations import (
+    ARMS,
+    CONTROL,
+    EVERYONE,
+    NEITHER,
+    POPULATIONS,
+    TREATED,
+)
 from conformal_stats.errors import warn
 from conformal_stats.model.cases import Cases
 

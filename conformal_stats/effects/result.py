@@ -333,6 +333,13 @@ class TreatmentEffects(Stored, kind="treatment effects"):
     def _from_state(cls, state: dict[str, Any]) -> "TreatmentEffects":
         call, data, scope = call_from_state(state["call"])
         scope |= unpack_constants(state["constants"])
-        arms = Arms(call, data, scope, treatment=state["treatment"], propensity=state["propensity"], drawn=state["drawn"])
+        arms = Arms(
+            call,
+            data,
+            scope,
+            treatment=state["treatment"],
+            propensity=state["propensity"],
+            drawn=state["drawn"],
+        )
         ball = Ball.of(state["divergence"], state["rho"])
         return cls(arms, ball, state["divergence"], state["shown"])

@@ -54,7 +54,9 @@ def explain_verdict(findings: Findings, rows: int) -> str:
     if findings.verdict == NO_SHIFT:
         return _no_shift(findings, rows)
     if findings.verdict == UNPROTECTED:
-        return f"The new rows have shifted, and {_causes(findings)}, so nothing guarantees coverage."
+        return (
+            f"The new rows have shifted, and {_causes(findings)}, so nothing guarantees coverage."
+        )
     if findings.verdict == RIGHT_MODEL:
         return (
             "The new rows have shifted, but the formula does as well as the reference, and no "

@@ -53,7 +53,9 @@ def test_the_estimates_follow_their_definition():
 def test_the_limits_cover_if_one_model_is_right(formula, propensity):
     rng = np.random.default_rng(2)
     tables = [
-        cs.treatment_effects(formula, draw(800, rng), "t", propensity=propensity, seed=1).average(0.9)
+        cs.treatment_effects(formula, draw(800, rng), "t", propensity=propensity, seed=1).average(
+            0.9
+        )
         for _ in range(150)
     ]
     estimate, std_error, lower, upper = np.transpose(tables, (2, 0, 1))

@@ -141,7 +141,7 @@ def test_undetermined():
     assert fit.homeostasis(NEW).verdict == "undetermined"
     assert "omitted variable" in text(fit.homeostasis(NEW))
     assert fit.homeostasis(NEW, "y ~ z + w").verdict == "right model"
-    assert fit.update("y ~ 1").homeostasis(NEW[["y"]]).verdict == "undetermined"
+    assert fit.update("y ~ 1").homeostasis(DATA[["y"]]).verdict == "undetermined"
     assert fit.homeostasis(NEW.head(0)).table.empty
 
 
@@ -166,7 +166,8 @@ def test_rows_that_miss_a_reference_variable_are_counted():
 def test_the_summary_weighs_up_under_shift():
     data = linear.draw(1000, 10)
     fit, near = cs.conformal("y ~ z", data), linear.draw(400, 11).eval("w = w + 0.4")
-    assert 'fit.update(method="split").under_shift(new)' in text(fit.homeostasis(near, "y ~ z + w"))
+    advice = "fit.under_shift(new, ratio='~ z + w', seed=1) reweights"
+    assert advice in text(fit.homeostasis(near, "y ~ z + w"))
     far = fit.homeostasis(linear.draw(400, 12, shifted=True), "y ~ z + w")
     assert "too little overlap" in text(far)
     assert "observed in 400 rows" in text(far)
