@@ -37,8 +37,8 @@ class Noiseless:
 
     def _as_glm(self, rows: Rows, means: Floats) -> tuple[Rows, Floats]:
         if rows.trials is not None:
-            # A row of no trials would have no unit.
-            rows = replace(rows, trials=np.maximum(rows.trials, 1))
+            # A row of no trials must weigh nothing, and yet have a finite unit.
+            rows = replace(rows, trials=np.maximum(rows.trials, 1e-12))
         return self.family.as_glm(rows, means)
 
     def columns(self, new: Rows, means: Floats) -> dict[str, Floats]:

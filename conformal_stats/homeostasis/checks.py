@@ -48,9 +48,9 @@ def independent_terms(terms: Floats, clusters: Ints | None) -> Floats:
     """The terms of a sum, added up within each cluster if there are clusters."""
     if clusters is None:
         return terms
-    totals = np.zeros((clusters.max() + 1, *terms.shape[1:]))
-    np.add.at(totals, clusters, terms)
-    return totals[np.bincount(clusters) > 0]
+    present = np.bincount(clusters) > 0
+    totals = [np.bincount(clusters, column)[present] for column in np.atleast_2d(terms.T)]
+    return np.transpose(totals)
 
 
 def effective_rows(count: int, clusters: Ints | None) -> float:

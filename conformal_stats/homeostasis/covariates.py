@@ -7,10 +7,17 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, thinned
+from conformal_stats.blocks import blocks
 from conformal_stats.core.screening import SIZE, winsorised
 from conformal_stats.data.columns import read_column
 from conformal_stats.errors import ConformalError
-from conformal_stats.homeostasis.checks import FEWEST_ROWS, Check, chi_squared
+from conformal_stats.homeostasis.checks import (
+    FEWEST_ROWS,
+    Check,
+    chi_squared,
+    effective_rows,
+    independent_terms,
+)
 from conformal_stats.model.variables import Variables
 
 # Most columns show within this many rows that they vary.
@@ -30,6 +37,14 @@ class Moments(NamedTuple):
     first: Floats
     second: Floats
 
+    @classmethod
+    def of(cls, columns: Floats) -> "Moments":
+        second = np.zeros((columns.shape[1], columns.shape[1]))
+        for block in blocks(*columns.shape):
+            squares = columns[block] ** 2
+            second += squares.T @ squares
+        return cls(columns.T @ columns / len(columns), second / len(columns))
+
     @property
     def variance(self) -> Floats:
         return self.second - self.first**2
@@ -42,38 +57,53 @@ class Products(NamedTuple):
     right: Ints
 
 
-def compare(variables: Variables, old_rows: int, old_worth: float, new_worth: float) -> Comparison:
+def compare(
+    variables: Variables, old_rows: int, clusters: Ints | None, new_worth: float
+) -> Comparison:
     """Compare the first `old_rows` with the rest, in means, squares and products.
 
-    Each sample is worth some number of independent rows. The statistic is the largest |z|.
+    `clusters` are those of the old rows, and `new_worth` is the `effective_rows` of the others.
+    The statistic is the largest |z|.
     """
     from scipy.special import stdtr
 
+    rows, width = variables.values.shape
+    new_rows = rows - old_rows
+    old_worth = effective_rows(old_rows, clusters)
     fewest = min(old_worth, new_worth)
-    if fewest < FEWEST_ROWS or variables.values.shape[1] == 0:
+    if fewest < FEWEST_ROWS or width == 0:
         return Comparison(Check(), [])
-    old, new = _moments(variables, old_rows)
-    share = old_worth / (old_worth + new_worth)
+    # A leading 1 makes the means the first row of the products.
+    columns = np.empty((rows, width + 1), order="F")
+    columns[:, 0] = 1.0
+    winsorised(variables.values, variables.numeric, out=columns[:, 1:])
+    old = Moments.of(columns[:old_rows])
+    new = Moments.of(columns[old_rows:])
     pooled = Moments(
-        first=share * old.first + (1 - share) * new.first,
-        second=share * old.second + (1 - share) * new.second,
+        first=(old_rows * old.first + new_rows * new.first) / rows,
+        second=(old_rows * old.second + new_rows * new.second) / rows,
     )
-    inverse_size = 1 / old_worth + 1 / new_worth
+    # For each product, the number of independent rows that would measure it as well.
+    likeness = _likeness_in_clusters(columns[:old_rows], old, clusters)
+    old_size = old_rows / (1 + likeness * (old_rows / old_worth - 1))
+    new_size = new_rows / (1 + likeness * (new_rows / new_worth - 1))
+    inverse_size = 1 / old_size + 1 / new_size
     # Each variance errs on one side for skewed features, so the larger is safe on both.
     variance = np.maximum(
         pooled.variance * inverse_size,
-        old.variance / (old_worth - 1) + new.variance / (new_worth - 1),
+        old.variance / (old_size - 1) + new.variance / (new_size - 1),
     )
     gaps = new.first - old.first
     z = np.abs(gaps) / np.sqrt(np.maximum(variance, 1e-20))
 
     # Many small shifts in the means add up, which only a joint test sees.
     numbers = 1 + np.flatnonzero(variables.numeric)
-    joint = chi_squared(gaps[0, numbers], pooled.first[np.ix_(numbers, numbers)] * inverse_size)
+    covariance = pooled.first[np.ix_(numbers, numbers)] * inverse_size[0, numbers].max(initial=0)
+    joint = chi_squared(gaps[0, numbers], covariance)
     families = _families(variables)
     bonferroni = len(families) + 1
     least = bonferroni * joint.pvalue
-    suspects = []
+    suspects: list[tuple[int, int]] = []
     for left, right in families:
         pvalues = 2 * stdtr(fewest - 1, -z[left, right]) * len(left) * bonferroni
         least = min(least, pvalues.min())
@@ -84,19 +114,19 @@ def compare(variables: Variables, old_rows: int, old_worth: float, new_worth: fl
     return Comparison(Check(float(largest), float(min(least, 1.0))), _named(variables, suspects))
 
 
-def _moments(variables: Variables, old_rows: int) -> tuple[Moments, Moments]:
-    """Those of the old and the new rows. A leading 1 makes the means the first row of products."""
-    rows, width = variables.values.shape
-    columns = np.empty((rows, width + 1), order="F")
-    columns[:, 0] = 1.0
-    winsorised(variables.values, variables.numeric, out=columns[:, 1:])
-
-    def of(part: Floats) -> Moments:
-        first = part.T @ part / len(part)
-        part **= 2
-        return Moments(first, part.T @ part / len(part))
-
-    return of(columns[:old_rows]), of(columns[old_rows:])
+def _likeness_in_clusters(columns: Floats, moments: Moments, clusters: Ints | None) -> Floats:
+    """The correlation of each product between two rows of one cluster, from 0 to 1."""
+    likeness = np.zeros_like(moments.first)
+    if clusters is None:
+        return likeness
+    sizes = np.bincount(clusters)
+    pairs = max(sizes @ (sizes - 1), 1)
+    for place, column in enumerate(columns.T):
+        deviations = columns * column[:, None] - moments.first[place]
+        totals = independent_terms(deviations, clusters)
+        covariance = ((totals**2).sum(axis=0) - (deviations**2).sum(axis=0)) / pairs
+        likeness[place] = covariance / np.maximum(moments.variance[place], 1e-20)
+    return np.clip(likeness, 0, 1)
 
 
 def _families(variables: Variables) -> list[Products]:

@@ -158,7 +158,7 @@ class Diagnosis:
         if not self.has_new:
             return Comparison(Check(), [])
         new_worth = self._new_worth(np.ones(len(self.theirs), dtype=bool))
-        return compare(self.variables, len(self.old), self._old_worth, new_worth)
+        return compare(self.variables, len(self.old), self.old.clusters, new_worth)
 
     def _check_model(self) -> dict[str, Check]:
         """A label's law follows from its probabilities, so there are no errors to check."""

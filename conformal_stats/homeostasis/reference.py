@@ -149,7 +149,7 @@ class FunctionReference(Reference):
     def __init__(self, fitted: Fitted, function: Callable[[pd.DataFrame], Any]) -> None:
         if fitted.family.fit_is_label:
             raise ConformalError(
-                f"A {fitted.family.name} response has no mean, so `reference` cannot be a "
+                f"The {fitted.family.name} family has no mean, so `reference` cannot be a "
                 "function. Give a formula."
             )
         self.fitted = fitted
