@@ -149,7 +149,10 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         --------
         >>> study = cs.designs.confounded(1000, seed=1)
         >>> cs.treatment_effects("y ~ x", study, "t", seed=1).average().round(2)
-        AVERAGE
+                 estimate  std_error  lower  upper
+        all          1.96       0.09   1.79   2.14
+        treated      2.64       0.11   2.42   2.86
+        control      1.32       0.10   1.13   1.52
         """
         return average_effects(self._arms, miscoverage(level))
 

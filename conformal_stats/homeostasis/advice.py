@@ -109,7 +109,7 @@ def _reweighting(remedy: Remedy | None) -> str:
             f"There is too little overlap to reweight: {remedy.call} leaves {share} of the new "
             "rows unbounded. Get responses from rows like these."
         )
-    text = f"{remedy.call} reweights the scores to match the new rows"
+    text = f"{remedy.call} reweights the scores to match the new rows in its terms"
     if remedy.unbounded == 0:
         return f"{text}."
     return f"{text}, and leaves {share} of them unbounded."

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask, thinned
+from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rule import Rule
 from conformal_stats.core.scores.labels import Complement, chances_of
@@ -123,7 +124,7 @@ class Diagnosis:
             return chances_of_sets(chances_of(reference.fit, self.theirs), self.bounds)
         if self.draws is None:
             errors = reference.pearson(reference.rows).score(reference.y)
-            score_map: Any = reference.pearson(self.theirs)
+            score_map: ScoreMap = reference.pearson(self.theirs)
         else:
             errors = self._errors
             score_map = reference.model.locate(self.theirs)
@@ -161,8 +162,8 @@ class Diagnosis:
         return compare(self.variables, len(self.old), self.old.clusters, new_worth)
 
     def _check_model(self) -> dict[str, Check]:
-        """A label's law follows from its probabilities, so there are no errors to check."""
-        has_errors = not self.family.fit_is_label and not self.fitted.reader.is_by_class
+        """A label's law follows from its probabilities, so its place in that law needs no check."""
+        has_errors = not self.family.has_labels or self.draws is None
         checks = {"model": Check()}
         if has_errors:
             checks["errors"] = Check()

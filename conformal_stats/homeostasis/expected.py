@@ -6,12 +6,17 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.atoms.pool import rank_among
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.forecast import Bounds
-from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.maps import LocationScale, ScoreMap
+from conformal_stats.core.screening import SIZE
 from conformal_stats.homeostasis.spread import Regressors, model_spread
+
+# A working law has a spread of its own. Plain residuals get one on weaker evidence.
+_SIZE_FOR_RESIDUALS = 0.05
 
 
 def chances_of_intervals(
     errors: Floats,
+    *,
     old: Regressors,
     new: Regressors,
     score_map: ScoreMap,
@@ -19,7 +24,8 @@ def chances_of_intervals(
     support: Support,
 ) -> Floats:
     """The share of the `errors`, rescaled for each new row, that would land in its interval."""
-    spread_at = model_spread(errors, old)
+    size = _SIZE_FOR_RESIDUALS if isinstance(score_map, LocationScale) else SIZE
+    spread_at = model_spread(errors, old, size)
     noise = np.sort(errors / spread_at(old))
     spread = spread_at(new)
     # Noise that would leave the support lands on its edge, and a count owns half a unit each way.

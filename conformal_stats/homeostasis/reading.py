@@ -3,6 +3,7 @@
 import numpy as np
 
 from conformal_stats.display.numbers import percent
+from conformal_stats.errors import listing
 from conformal_stats.homeostasis.checks import FEWEST_ROWS
 from conformal_stats.homeostasis.findings import (
     NO_SHIFT,
@@ -28,11 +29,23 @@ def headline(findings: Findings, expected: float) -> str:
         f"{percent(expected, 3)} of these rows: {_loss(expected, level)}."
     )
     if findings.verdict != RESPONSE_SHIFTED:
-        return text
+        return text + _blind_spot(findings)
     observed = findings.observed.coverage
     return (
         f"The {percent(level)} intervals cover {percent(observed, 3)} of the new responses: "
         f"{_loss(observed, level)}. From the predictors alone, {percent(expected, 3)} was expected."
+    )
+
+
+def _blind_spot(findings: Findings) -> str:
+    """Name what moved without the reference's knowing, unless responses have settled the matter."""
+    moved = {name for names in findings.moved for name in names}
+    unseen = findings.constant + [name for name in findings.unnamed if name in moved]
+    if not unseen or findings.observed.known >= _FEW_ROWS:
+        return ""
+    return (
+        f" But it knows nothing of the change in {listing(unseen, most=3)}, so the real coverage "
+        "may be far lower."
     )
 
 
@@ -48,15 +61,13 @@ def explain_verdict(findings: Findings, rows: int) -> str:
     if findings.verdict == RESPONSE_SHIFTED:
         return (
             "More responses are missed than the predictors can explain. So the response no longer "
-            "follows them as it did, or something moved that the reference lacks. Reweighting "
-            "for the same predictors cannot mend that."
+            "follows them as it did, or the reference is wrong at these rows, as when it lacks "
+            "something that moved. Reweighting for the same predictors cannot mend that."
         )
     if findings.verdict == NO_SHIFT:
         return _no_shift(findings, rows)
     if findings.verdict == UNPROTECTED:
-        return (
-            f"The new rows have shifted, and {_causes(findings)}, so nothing guarantees coverage."
-        )
+        return f"The new rows have shifted. Since {_causes(findings)}, nothing guarantees coverage."
     if findings.verdict == RIGHT_MODEL:
         return (
             "The new rows have shifted, but the formula does as well as the reference, and no "

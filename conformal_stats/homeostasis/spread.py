@@ -13,8 +13,6 @@ from conformal_stats.homeostasis.checks import Check, chi_squared, independent_t
 
 # Enough rows to tell the shapes of a spread apart.
 _SHAPE_ROWS = 20_000
-# A spread is modelled on weaker evidence than a check needs to fail.
-_MODELLING_SIZE = 0.05
 # The power of the spread that is linear in the terms.
 _LOG = 0
 _SPREAD = 1
@@ -48,12 +46,15 @@ def check_spread(errors: Floats, regressors: Regressors, clusters: Ints | None =
     return chi_squared(terms.sum(axis=0), terms.T @ terms)
 
 
-def model_spread(errors: Floats, old: Regressors) -> Callable[[Regressors], Floats]:
-    """The spread at any rows. Its shape decides how it extrapolates, so BIC picks among several."""
+def model_spread(errors: Floats, old: Regressors, size: float) -> Callable[[Regressors], Floats]:
+    """The spread at any rows, which is 1 unless a test of this `size` says otherwise.
+
+    Its shape decides how it extrapolates, so BIC picks among several.
+    """
     sample = thinned(len(errors), _SHAPE_ROWS)
     errors = errors[sample]
     known = old.take(sample)
-    if check_spread(errors, known).pvalue > _MODELLING_SIZE:
+    if check_spread(errors, known).pvalue > size:
         return lambda rows: np.ones(len(rows.mean))
     mean_centre = old.mean.mean()
     centre = old.variables.mean(axis=0)

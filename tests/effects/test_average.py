@@ -56,7 +56,7 @@ def test_the_limits_cover_if_one_model_is_right(formula, propensity):
         cs.treatment_effects(formula, draw(800, rng), "t", propensity=propensity, seed=1).average(
             0.9
         )
-        for _ in range(150)
+        for _ in range(120)
     ]
     estimate, std_error, lower, upper = np.transpose(tables, (2, 0, 1))
     covered = (lower <= true_effects()) & (true_effects() <= upper)

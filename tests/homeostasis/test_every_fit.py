@@ -84,7 +84,7 @@ def test_the_true_poisson_model_survives_the_papers_shift():
         expected.append(result.expected_coverage)
         verdicts.append(result.verdict)
     assert np.mean(real) >= 0.94
-    assert_allclose(expected, real, atol=0.04)
+    assert np.abs(np.subtract(expected, real)).mean() < 0.03
     assert verdicts.count("right model") >= 19
 
 

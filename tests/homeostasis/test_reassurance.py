@@ -103,6 +103,13 @@ def test_the_summary_leads_with_the_size_of_the_loss(distance, loss):
     assert f"{100 * result.expected_coverage:.3g}% of these rows: {loss}" in first
 
 
+def test_the_headline_owns_up_to_what_the_reference_lacks():
+    fit = cs.conformal("y ~ z", DATA)
+    new = linear.draw(300, 4).eval("w = w + 2")[["z", "w"]]
+    assert "knows nothing of the change in 'w'" in text(fit.homeostasis(new))
+    assert "knows nothing" not in text(fit.homeostasis(new, "y ~ z + w"))
+
+
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 def test_without_complete_rows_the_coverage_is_unknown(family):
     fit = cs.conformal("y ~ z + w", poisson.draw(100, 1), family)
