@@ -175,14 +175,13 @@ class Deletions:
         share = np.einsum("ij,ij->i", change, latest.step[:, :rank]) / lengths(change) ** 2
         return latest.moves - np.nan_to_num(share)[:, None] * (latest.moves - previous.moves)
 
-    def _own_terms(self, batch: _Batch, moves: Floats) -> tuple[Floats, Floats | None]:
-        equations = self.equations
-        eta = equations.eta[batch.rows] + along(batch.z, moves[:, : equations.rank])
-        return equations.terms(eta, moves, batch.rows)
+    def _own_eta(self, batch: _Batch, moves: Floats) -> Floats:
+        """The linear predictors of each group's rows, after its own move."""
+        return self.equations.eta[batch.rows] + along(batch.z, moves[:, : self.equations.rank])
 
     def _step(self, batch: _Batch, moves: Floats, total: Floats) -> Floats:
         """One step for each group, given the gradient of all rows at its present move."""
-        gradients, mean_terms = self._own_terms(batch, moves)
+        gradients, mean_terms = self.equations.terms(self._own_eta(batch, moves), moves, batch.rows)
         rest = total[:, : self.equations.rank] - summed(batch.z, gradients)
         step = batch.downdate.solve(rest)
         dispersion = self.equations.dispersion
@@ -200,9 +199,10 @@ class Deletions:
 
     def _rounding(self, batch: _Batch, moves: Floats) -> Floats:
         """The error from taking a group's own terms out of the total, as they may grow huge."""
-        gradients, _ = self._own_terms(batch, moves)
-        own = (np.abs(gradients) * self.equations.norms[batch.rows]).sum(axis=1)
-        return np.finfo(float).eps * own * self.equations.reach
+        equations = self.equations
+        gradients = equations.problem.pull(self._own_eta(batch, moves), batch.rows)
+        own = (np.abs(gradients) * equations.norms[batch.rows]).sum(axis=1)
+        return np.finfo(float).eps * own * equations.reach
 
     def _maximise_without(self, group: int) -> None:
         """Run Newton's method on the other rows, from the fit to all of them."""

@@ -1,4 +1,4 @@
-"""Linear and generalised linear learners, and the one guarded way into statsmodels."""
+"""Fit a linear model by least squares, or a GLM by statsmodels."""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,11 @@ _NEAR_ENOUGH = 0.01
 
 @dataclass(frozen=True, eq=False)
 class LinearFit:
-    """A fitted GLM: coordinates in a basis of its design. `family` holds the dispersion."""
+    """A fitted GLM: coordinates in a basis of its design.
+
+    `family` holds the dispersion. `rows_at_edge` counts the rows whose means have run to the edge
+    of the support, if some coefficient is infinite in theory.
+    """
 
     basis: Basis
     coordinates: Floats
@@ -47,10 +51,9 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
 
     whitened = replace(rows, x=basis.whiten(rows.x))
     problem = Likelihood(whitened, y, family, sparse=sparse_design(basis, rows.x))
-    iterations = 0
     if near is None:
         problem, start = _starting_point(problem)
-        start, iterations = _statsmodels_solution(problem, start)
+        start = _statsmodels_solution(problem, start)
     else:
         start = _coordinates_of(problem, near)
     solution = maximise(problem, start)
@@ -65,7 +68,6 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
         family=family.held_at(solution.dispersion),
         converged=solution.converged and not is_stuck,
         rows_at_edge=int(at_edge.sum()) if is_separated else 0,
-        iterations=iterations,
     )
 
 
@@ -109,36 +111,48 @@ def _first_guess(problem: Likelihood) -> Floats:
     y = problem.response
     average = np.full(len(y), y.mean())
     with np.errstate(all="ignore"):
-        for mean in ((y + average) / 2, average):
-            eta = family.link_object(mean)
-            weights = problem.expected_curvature(eta)
-            if mean is not average:
-                eta = eta + problem.pull(eta) / weights
-            if np.isfinite(eta * weights).all():
-                guess = _coordinates_of(problem, eta, weights)
-                if np.isfinite(problem.loss(guess)):
-                    return guess
-    raise ConformalError(
-        f"The {family.link} link gives no valid {family.name} fit to start from. "
-        "Use the family's default link."
-    )
+        eta = family.link_object((y + average) / 2)
+        weights = problem.expected_curvature(eta)
+        guess = _valid_coordinates(problem, eta + problem.pull(eta) / weights, weights)
+        if guess is None:
+            eta = family.link_object(average)
+            guess = _valid_coordinates(problem, eta, problem.expected_curvature(eta))
+    if guess is None:
+        raise ConformalError(
+            f"The {family.link} link gives no valid {family.name} fit to start from. "
+            "Use the family's default link."
+        )
+    return guess
 
 
-def _statsmodels_solution(problem: Likelihood, start: Floats) -> tuple[Floats, int]:
+def _valid_coordinates(problem: Likelihood, eta: Floats, weights: Floats) -> Floats | None:
+    """The weighted fit to a linear predictor, unless it gives some row an impossible mean."""
+    if not np.isfinite(eta * weights).all():
+        return None
+    coordinates = _coordinates_of(problem, eta, weights)
+    return coordinates if np.isfinite(problem.loss(coordinates)) else None
+
+
+def _statsmodels_solution(problem: Likelihood, start: Floats) -> Floats:
     """Let statsmodels fit. Its Newton steps are undamped, so keep `start` if they diverge."""
     from statsmodels.genmod.generalized_linear_model import GLM
 
-    rows = problem.rows
     if len(start) == 0:
-        return start, 0
+        return start
+    rows = problem.rows
     with quietly():
-        family = problem.family.to_statsmodels()
         model = GLM(
-            problem.response, rows.x, family, rows.offset, var_weights=rows.weights, hasconst=False
+            problem.response,
+            rows.x,
+            family=problem.family.to_statsmodels(),
+            offset=rows.offset,
+            var_weights=rows.weights,
+            hasconst=False,
         )
         try:
-            found = model.fit(start, maxiter=10, method="newton", skip_hessian=True)
+            found = model.fit(
+                start, method="newton", maxiter=10, full_output=False, skip_hessian=True
+            ).params
         except (np.linalg.LinAlgError, ValueError):
-            return start, 0
-        better = problem.loss(found.params) <= problem.loss(start)
-    return found.params if better else start, found.fit_history["iteration"]
+            return start
+        return found if problem.loss(found) <= problem.loss(start) else start

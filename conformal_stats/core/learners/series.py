@@ -18,7 +18,8 @@ from conformal_stats.core.learners.equations import Equations, lengths
 # Derivatives come from the polynomial through these points, at this spacing in η.
 _POINTS = np.arange(-3, 4)
 _SPACING = 0.03
-_INTERPOLATION = np.linalg.inv(np.vander(_POINTS, increasing=True))
+_DEGREES = 6
+_INTERPOLATION = np.linalg.inv(np.vander(_POINTS, increasing=True))[:_DEGREES]
 # A row at the edge of the support stays there while its η changes by less than this share.
 _EDGE_MARGIN = 0.1
 
@@ -31,27 +32,34 @@ class Coefficients:
         problem = equations.problem
         dispersion = equations.dispersion
         self._step = _SPACING * problem.grain(equations.eta)
-        etas = [equations.eta + point * self._step for point in _POINTS]
-        self._gradients = np.array([problem.pull(eta) for eta in etas])
-        self.gradient = self._gradients[len(_POINTS) // 2] @ equations.z
-        self.hessian = problem.gram(-problem.curvature(equations.eta))
+        powers = 1 if dispersion is None else 4
+        # By the power of a, the degree in u, and the row, with u in steps.
+        self._table = np.empty((powers, _DEGREES, len(equations.eta)))
+        steps = np.broadcast_to(self._step, len(equations.eta))
+        for block in blocks(len(equations.eta), 4 * len(_POINTS)):
+            eta = equations.eta[block] + np.outer(_POINTS, steps[block])
+            values = problem.pull(eta, block)
+            self._table[0, :, block] = _INTERPOLATION @ values
+            if dispersion is not None:
+                # As a function of a, the negative binomial's gradient is a geometric series.
+                ratios = -dispersion.log_variance_slope(eta)
+                for power in range(1, powers):
+                    values *= ratios
+                    self._table[power, :, block] = _INTERPOLATION @ values
+        # Rows at the edge have no terms past the linear one.
+        self._table[:, 2:, equations.at_edge] = 0.0
+
+        self.gradient = problem.pull(equations.eta) @ equations.z
+        self.hessian = -problem.gram(problem.curvature(equations.eta))
         self.constant: dict[int, Floats] = {}
         self.linear: dict[int, Floats] = {}
         if dispersion is not None:
-            self._ratios = -np.array([dispersion.log_variance_slope(eta) for eta in etas])
             self.constant = {power: self.of(0, power) @ equations.z for power in (1, 2, 3)}
             self.linear = {power: problem.gram(self.of(1, power)) for power in (1, 2)}
 
     def of(self, degree: int, power: int = 0) -> Floats:
-        """c[degree, power] for each row. Rows at the edge have no terms past the linear one."""
-        values = self._gradients
-        # As a function of a, the negative binomial's gradient is a geometric series.
-        for _ in range(power):
-            values = values * self._ratios
-        coefficients = _INTERPOLATION[degree] @ values / self._step**degree
-        if degree > 1:
-            coefficients[self.equations.at_edge] = 0.0
-        return coefficients
+        """c[degree, power] for each row."""
+        return self._table[power, degree] / self._step**degree
 
     @cached_property
     def edge_moments(self) -> Floats | None:
