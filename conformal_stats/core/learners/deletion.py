@@ -106,8 +106,10 @@ class Deletions:
         if count > _FEW_GROUPS and count * rows > _MANY_TERMS and equations.rank > 0:
             coefficients = Coefficients(equations)
             pairs = column_pairs(equations)
+            # The tensor must cost less to make, and to use, than passes over the rows.
             if len(pairs[0]) < min(rows / 2, 5 * count):
                 yield QuadraticSeries(coefficients, pairs)
+            # With a sparse design, the exact sum costs little more than this series.
             if equations.problem.sparse is None:
                 yield QuarticSeries(coefficients)
         yield equations
@@ -125,17 +127,18 @@ class Deletions:
             moves = self._step(batch, moves, self._first_total)
         elif len(fresh):
             moves[fresh] = self._step(batch.take(fresh), moves[fresh], self._first_total)
-        converged = self._iterate(batch, moves, gradient)
+        remaining = self._iterate(batch, moves, gradient)
         # A group that went astray starts afresh with the next gradient.
-        moves[~converged] = 0.0
-        self._rates[batch.groups[~converged]] = 0.0
+        astray = np.isinf(remaining)
+        moves[astray] = 0.0
+        self._rates[batch.groups[astray]] = 0.0
         self.moves[batch.groups] = moves
         error = gradient.error(moves) * batch.downdate.magnification + self._rounding(batch, moves)
-        return converged & (error <= self.tolerance)
+        return (remaining <= self.tolerance) & (error <= self.tolerance)
 
-    def _iterate(self, batch: _Batch, moves: Floats, gradient: Series | Equations) -> Mask:
-        """Improve `moves` in place, and mark those that converged."""
-        converged = np.zeros(len(moves), bool)
+    def _iterate(self, batch: _Batch, moves: Floats, gradient: Series | Equations) -> Floats:
+        """Improve `moves` in place. Return how far each has still to go, or ∞ if it diverged."""
+        remaining = np.full(len(moves), np.inf)
         active = np.arange(len(moves))
         current = moves
         previous = None
@@ -149,8 +152,9 @@ class Deletions:
             rate = np.fmax(self._rates[batch.groups], size / previous_size)
             self._rates[batch.groups] = rate
             # What is left after a step is about the step times the rate of contraction.
-            is_done = 4 * size * np.minimum(rate, 1.0) <= tolerance[active]
-            converged[active[is_done]] = True
+            left = 4 * size * np.minimum(rate, 1.0)
+            is_done = left <= tolerance[active]
+            remaining[active[is_done]] = left[is_done]
             goes_on = np.flatnonzero(~is_done & (size < _SLOWEST_RATE * previous_size))
             if len(goes_on) == 0:
                 break
@@ -166,7 +170,7 @@ class Deletions:
                 current = self._extrapolate(previous.take(goes_on), latest)
             previous = latest
             previous_size = size[goes_on]
-        return converged
+        return remaining
 
     def _extrapolate(self, previous: _Iterate, latest: _Iterate) -> Floats:
         """Anderson's secant step: the blend of two iterates whose own step would be least."""
@@ -188,6 +192,7 @@ class Deletions:
         if dispersion is None or mean_terms is None:
             return step
 
+        # The dispersion takes its step after the coordinates, which then allow for it.
         alpha = dispersion.after(moves)
         score = dispersion.score
         own = mean_terms + score.weights[batch.rows] * count_term(score.y[batch.rows], alpha)

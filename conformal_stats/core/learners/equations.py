@@ -24,9 +24,10 @@ class Equations:
 
     A move is a row of `size` numbers: the change in the `rank` coordinates and then, if the
     family learns it, that in the dispersion. To save memory, the design is rewritten in place.
+    `columns` is the design in its cheapest form: z itself, or else its sparse factor.
     """
 
-    # The cells that `total` needs for each move.
+    # `total` should get as many moves at a time as fit the cache, at this many cells each.
     width = 512
 
     def __init__(self, problem: Likelihood, eta: Floats) -> None:
@@ -103,7 +104,7 @@ class Equations:
         return total
 
     def error(self, moves: Floats) -> Floats:
-        """A bound on the error that `total` causes in a linear predictor."""
+        """A bound on the error that `total` causes in a linear predictor: none, as it is exact."""
         return np.zeros(len(moves))
 
     def length(self, moves: Floats) -> Floats:
