@@ -36,8 +36,7 @@ axes = fit.distribution(pair).plot(level=0.9)
 
 # %% [markdown]
 # `size` counts the values in the set, and the filled bars are those values: the counts whose
-# p-value is above 0.1. The default score divides each miss by $\sqrt{\hat\mu}$, so the set grows
-# with the mean.
+# p-value is above 0.1.
 #
 # ## Overdispersion
 #
@@ -51,32 +50,71 @@ for name, prefix in (("conformal", ""), ("classical", "classical_")):
     print(f"{name} 90% sets cover {covered.mean():.1%}")
 
 # %% [markdown]
-# They do not, by far. The conformal sets cover anyway, because the scores are as overdispersed as
-# the data. But covering on average is not covering everyone:
+# They do not, by far, and the classical sets are too small. The conformal ones cover more than the
+# level, as sets of whole numbers do: each end takes in a whole count, and nobody falls below 0.
+# The Poisson's tests of coefficients are void here too. `family="quasipoisson"` scales them, and
+# keeps the same sets.
+#
+# ## Why the score is a quantile
+#
+# The textbook score for counts is Pearson's, $(y - \hat\mu)/\sqrt{\hat\mu}$. It also covers on
+# average. But compare the two scores among people with like means:
 
 # %%
-print(fit.summary(level=0.9).coverage.round(2))
+pearson = fit.update(score="pearson")
+scores = {"quantile": fit, "pearson": pearson}
+people_by_mean = test.assign(mean=pd.cut(sets["fit"], [0, 2, 3, 4, 6, np.inf]))
+by_mean = {name: each.evaluate(people_by_mean, 0.9, by="mean") for name, each in scores.items()}
+print(pd.DataFrame({name: table["coverage"] for name, table in by_mean.items()}).round(2))
 
 # %% [markdown]
-# Those with the highest means are covered least. Many of them see no doctor at all, which a
-# spread of $\sqrt{\hat\mu}$ makes look impossible. The negative binomial's variance,
-# $\mu + \alpha\mu^2$, is nearer the truth.
+# Pearson's score fails the people with high means. It puts 5% of all people below their sets, and
+# someone with a low mean cannot score low, even with no visit. So the whole 5% falls on those with
+# high means, whose sets leave out 0, although many of them see no doctor.
+#
+# The default score asks instead where a count lies in a *working law*: a negative binomial around
+# the fitted mean, with as much extra variance as the data show. A count is a whole step of that
+# law, so it gets a random place within its step. Now a 0 can score low for anyone, and the lower
+# tail is shared by all. The law need not be right for the sets to cover. If it is near right, so
+# is each person's whole distribution:
 
 # %%
-wider = fit.update(family="negative_binomial")
-print(wider.summary(level=0.9).coverage.round(2))
-table = cs.compare({"poisson": fit, "negative binomial": wider}, test, level=0.9)
+groups = people_by_mean["mean"]
+zeros = {name: each.distribution(test).cdf(0) for name, each in scores.items()}
+zeros["observed"] = test["mdvis"] == 0
+shares = pd.DataFrame(zeros).groupby(groups, observed=True).mean()
+ax = shares.plot.bar(rot=0, xlabel="fitted mean", ylabel="share with no visit")
+
+# %% [markdown]
+# The random places depend only on the rows' values and on `seed`, so a fit repeats exactly. The
+# sets are a little wider than Pearson's, but their interval score, which charges for both width
+# and misses, is lower:
+
+# %%
+scores["negative binomial"] = fit.update(family="negative_binomial")
+table = cs.compare(scores, test, level=0.9)
 print(table[["coverage", "width", "interval_score", "crps"]].round(2))
 
 # %% [markdown]
-# The worst group is better off, and the interval score, which charges for both width and misses,
-# is a little lower. What remains is the equal tails: 5% of all people must fall below their sets,
-# and only those with high means can. A symmetric set, or an upper bound, has no such duty.
+# The negative binomial family adds little, since the working law already has its variance.
+#
+# ## When the means grow
+#
+# The same score carries a right model to rows with larger means than any that were fitted. Here
+# the counts are truly Poisson, and the new rows' means are about ten times as large.
 
 # %%
-high = test[wider.predict(test)["fit"] > 3.35]
-for kind in ("equal-tailed", "symmetric", "upper-bound"):
-    print(f"{kind}: {wider.evaluate(high, 0.9, kind)['coverage'].item():.1%} of the high means")
+design = cs.designs.poisson
+right = cs.conformal("y ~ z + w", design.draw(2000, seed=1), family="poisson")
+shifted = design.draw(2000, seed=2, shifted=True)
+for score in ("residual", "pearson", "quantile"):
+    coverage = right.update(score=score).evaluate(shifted)["coverage"].item()
+    print(f"{score}: 95% sets cover {coverage:.1%}")
+
+# %% [markdown]
+# Residuals grow with the mean, so old ones are too small. Pearson's scores keep their variance,
+# but not their shape: small counts are skewed, and large ones are not. A place in the true law is
+# uniform at every mean.
 
 # %% [markdown]
 # ## Exposure

@@ -52,7 +52,8 @@ class NegativeBinomial(Counts):
 
     def describe(self, fitted: Family) -> str:
         source = "estimated" if self.learns_excess else "fixed"
-        return f"{super().describe(fitted)}, variance μ + {fitted.excess:.4g} μ² ({source})"
+        variance = f"variance mean + {fitted.excess:.4g} mean^2"
+        return f"{super().describe(fitted)}, {variance} ({source})"
 
 
 FAMILIES.register(Poisson(name="poisson", power=1))
