@@ -86,6 +86,13 @@ ax = dist.plot("pv", level=0.6)
 print(dist.interval(0.8, interval="symmetric").round(6))
 
 # %% [markdown]
+# As a forecast, the distribution gives each atom the chance 1/9. So its mean is that of the atoms,
+# $108/9 = 12$, and its median is the fifth of them, which is 12 too.
+
+# %%
+print(f"mean {dist.mean().item():.0f}, median {dist.median().item():.0f}")
+
+# %% [markdown]
 # ## Exercises
 #
 # 1. Work out the 70% lower bound on paper, and check it with `interval="lower-bound"`.

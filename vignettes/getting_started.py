@@ -50,12 +50,22 @@ ax = fit.plot()
 
 # %%
 logged = fit.update("log(foodexp) ~ log(income)")
-print(logged.summary().coverage.round(2))
 print(logged.predict(new, level=0.9, back_transform=True).round())
+ax = logged.plot(back_transform=True)
 
 # %% [markdown]
-# Coverage is now much more even, and in francs the interval is narrow for the poor household and
-# wide for the rich one.
+# In francs, the interval is now narrow for the poor household and wide for the rich one. Is the
+# fit better? `compare` judges both in francs by the *interval score*: the width, plus a penalty for
+# each miss.
+
+# %%
+table = cs.compare({"raw": fit, "logged": logged}, level=0.9)
+print(table[["width", "interval_score", "difference", "difference_se"]].round())
+axes = logged.plot_scores(level=0.9)
+
+# %% [markdown]
+# The raw fit's score is worse by three standard errors. The logged fit's scores have an even
+# spread, and so its coverage is much more even.
 #
 # ## A whole distribution
 #
@@ -86,7 +96,8 @@ ax = visits.distribution(rest)[0].plot(level=0.9)
 
 # %% [markdown]
 # Visits vary far more than a Poisson law allows, so its own sets fall short. The conformal ones
-# use the same wrong model, and cover.
+# start from the same wrong model, and cover. They cover more than the level, since a set takes in
+# each whole number entirely or not at all.
 #
 # ## Exercises
 #
@@ -95,6 +106,8 @@ ax = visits.distribution(rest)[0].plot(level=0.9)
 #    households support.
 # 3. Use `interval="upper-bound"` to find a food budget that 95% of households with 1,000 francs
 #    stay under.
+# 4. Compare `visits.anova()` with `visits.importance()`. Which of the two can you trust here? The
+#    summary says why.
 
 # %% tags=["remove-cell"]
 plt.show()

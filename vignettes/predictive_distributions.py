@@ -67,10 +67,12 @@ for alternative in ("greater", "less", "two-sided"):
 # second is $1 - Q^+(11)$, and the third is $PV(11)$. Full and split conformal tests keep their size
 # exactly. Those of jackknife+ and cv+ are only sure to keep twice that size.
 #
-# The same object is also an ordinary forecast, with quantiles and a proper score.
+# The same object is also an ordinary forecast, with a mean, quantiles, draws and a proper score.
 
 # %%
-print(f"median {tomorrow.median().item():.1f}, 90% quantile {tomorrow.quantile(0.9).item():.1f}")
+print(f"mean {tomorrow.mean().item():.1f}")
+print(tomorrow.quantile([0.1, 0.5, 0.9]).round(1))
+print(tomorrow.sample(5, seed=1).round(1))
 print(f"P(loss <= 20) = {tomorrow.cdf(20).item():.2f}, CRPS at 20: {tomorrow.crps(20).item():.2f}")
 
 # %% [markdown]
@@ -88,7 +90,8 @@ def draw(n):
     return pd.DataFrame({"x": x, "y": x + 2 * rng.exponential(size=n)})
 
 
-skewed, new = cs.conformal("y ~ x", draw(1000)), draw(20_000)
+skewed = cs.conformal("y ~ x", draw(1000))
+new = draw(20_000)
 table = skewed.predict(new, level=0.9, classical=True)
 for name, prefix in (("conformal", ""), ("classical", "classical_")):
     lower, upper = table[prefix + "lower"], table[prefix + "upper"]
@@ -98,8 +101,6 @@ for name, prefix in (("conformal", ""), ("classical", "classical_")):
     )
 
 # %%
-
-
 normal = stats.norm(skewed.predict({"x": [5]})["fit"].item(), np.sqrt(skewed.model.scale))
 curves = {"conformal": skewed.distribution({"x": [5]}), "classical": normal}
 ax = cs.plot_curves(curves | {"truth": stats.expon(5, 2)})
