@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ _DAYS_ADRIFT = 6
 _ROUNDED_GAP = 0.2
 # Beyond this, neighbouring steps are the same float.
 _MOST_STEPS = 2.0**52
+_SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+_MONTHS = {"year": 12, "month": 1}
 
 
 def as_dates(values: Any) -> pd.DatetimeIndex | None:
@@ -40,8 +43,8 @@ def _datetimes(values: Any) -> pd.DatetimeIndex:
     if isinstance(values.dtype, pd.ArrowDtype):
         values = np.asarray(values.astype(object))
     try:
-        return pd.DatetimeIndex(pd.to_datetime(values))
-    except ValueError:
+        return pd.DatetimeIndex(values)
+    except (TypeError, ValueError):
         # Several zones in one column have only UTC in common.
         return pd.DatetimeIndex(pd.to_datetime(values, utc=True))
 
@@ -107,6 +110,7 @@ class Clock:
                 f"time={name!r} needs at least two distinct times among the complete rows, "
                 f"and has {len(distinct)}. Add rows, or leave out `time`."
             )
+        _refuse_dates_as_digits(distinct, name)
         by_calendar = _follows_calendar(distinct)
         positions = _positions(distinct, distinct[0], by_calendar)
         step = _commonest_gap(positions)
@@ -120,10 +124,14 @@ class Clock:
     def last(self) -> Any:
         return self.times[-1]
 
-    def _fitted_steps(self) -> Floats:
-        # Rounding gap by gap keeps small errors in the step from adding up.
-        gaps = np.diff(_positions(self.times, self.times[0], self.by_calendar))
-        return np.append(0.0, np.cumsum(self._whole_steps(gaps)))
+    @cached_property
+    def _fitted_positions(self) -> Floats:
+        return _positions(self.times, self.times[0], self.by_calendar)
+
+    @cached_property
+    def fitted_steps(self) -> Floats:
+        """The step of each of `times`. Rounding gap by gap keeps small errors from adding up."""
+        return np.append(0.0, np.cumsum(self._whole_steps(np.diff(self._fitted_positions))))
 
     def _whole_steps(self, gaps: Floats) -> Floats:
         return np.clip(np.floor(gaps / self.step + 0.5), 1, _MOST_STEPS)
@@ -137,18 +145,33 @@ class Clock:
         known = ~times.isna()
         if not known.any():
             return steps
-        times = self._comparable(times[known])
-        first = self.times[0]
-        fitted = _positions(self.times, first, self.by_calendar)
-        positions = _positions(times, first, self.by_calendar)
+        times = self.comparable(times[known])
+        fitted = self._fitted_positions
+        positions = _positions(times, self.times[0], self.by_calendar)
         before = np.maximum(fitted.searchsorted(positions, side="right") - 1, 0)
         ahead = positions - fitted[-1]
         # A float that differs from the last time by rounding alone is that time.
         is_future = ahead > 1e-9 * self.step
-        steps[known] = self._fitted_steps()[before] + is_future * self._whole_steps(ahead)
+        steps[known] = self.fitted_steps[before] + is_future * self._whole_steps(ahead)
         return steps
 
-    def _comparable(self, times: pd.Index) -> pd.Index:
+    def future(self, count: int) -> pd.Index:
+        """The times of the next so many steps."""
+        lengths = self.step * np.arange(1, count + 1)
+        if self.by_calendar:
+            day = 31 if self.last.is_month_end else self.last.day
+            offsets = [pd.DateOffset(months=int(months), day=day) for months in lengths]
+        elif isinstance(self.times, pd.DatetimeIndex) and self.step % _SECONDS["day"] == 0:
+            # Whole days keep the hour when the clocks change.
+            offsets = [pd.DateOffset(days=int(days)) for days in lengths / _SECONDS["day"]]
+        elif kind_of(self.times) == "numbers":
+            offsets = list(lengths)
+        else:
+            offsets = list(pd.to_timedelta(lengths, unit="s"))
+        return pd.Index([self.last + offset for offset in offsets])
+
+    def comparable(self, times: pd.Index) -> pd.Index:
+        """Check that times are of the fitted kind, and put them in the fitted zone."""
         if kind_of(times) != kind_of(self.times):
             raise ConformalError(
                 f"time={self.name!r} held {kind_of(self.times)} in the fit, and holds "
@@ -167,12 +190,26 @@ class Clock:
         """The step in words, such as "3 months"."""
         if kind_of(self.times) == "numbers":
             return f"{self.step:.6g}"
-        units = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
-        if self.by_calendar:
-            units = {"year": 12, "month": 1}
+        units = _MONTHS if self.by_calendar else _SECONDS
         unit = next((name for name, size in units.items() if self.step % size == 0), "second")
         count = self.step / units[unit]
         return f"1 {unit}" if count == 1 else f"{count:.6g} {unit}s"
+
+
+def _refuse_dates_as_digits(times: pd.Index, name: Hashable) -> None:
+    """Refuse sorted numbers such as 202012 and 202101, whose gap is not the time between them."""
+    if kind_of(times) != "numbers" or times[0] // 100 == times[-1] // 100:
+        return
+    for pattern, scale in {"%Y%m": 100, "%Y%m%d": 10_000}.items():
+        has_years = times[0] >= 1700 * scale and times[-1] < 2200 * scale
+        if not has_years or (times % 1 != 0).any():
+            continue
+        if pd.to_datetime(times.astype(int).astype(str), format=pattern, errors="coerce").hasnans:
+            continue
+        raise ConformalError(
+            f"time={name!r} holds dates written as numbers, such as {times[0]:.0f}. Convert them, "
+            f'with pandas.to_datetime(data[{name!r}], format="{pattern}").'
+        )
 
 
 def _months(dates: Any) -> Floats:

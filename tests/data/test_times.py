@@ -28,11 +28,16 @@ REGULAR = {
     "hours": (pd.date_range("2020-03-25", periods=230, freq="h", tz="Europe/Paris"), "1 hour"),
     "milliseconds": (pd.date_range("2020", periods=230, freq="ms"), "0.001 seconds"),
     "date objects": (DAYS.date, "1 day"),
+    "several zones": (
+        [day.tz_convert(f"Etc/GMT+{day.day % 3}") for day in DAYS.tz_localize("UTC")],
+        "1 day",
+    ),
     "arrow dates": (pd.array(DAYS.date, dtype="date32[pyarrow]"), "1 day"),
     "text": (MONTHS.strftime("%Y-%m-%d"), "1 month"),
     "categories": (pd.Categorical(MONTHS), "1 month"),
     "durations": (pd.to_timedelta(15 * np.arange(230), unit="min"), "15 minutes"),
     "integers": (1000 + 5 * np.arange(230), "5"),
+    "numbers the size of dates": (202001 + np.arange(230), "1"),
     "fractions of a year": (1949 + np.arange(230) / 12, "0.0833333"),
     "rounded fractions": (np.round(1949 + np.arange(230) / 12, 2), "0.083"),
 }
@@ -48,6 +53,7 @@ def test_regular_times_count_one_by_one_despite_gaps_and_order(name):
     np.testing.assert_array_equal(clock.steps(times[fitted]), fitted)
     np.testing.assert_array_equal(clock.steps(times[200:]), np.arange(200, 230))
     np.testing.assert_array_equal(clock.steps(times[[215]]), [215])
+    np.testing.assert_array_equal(clock.steps(clock.future(30)), np.arange(200, 230))
 
 
 def test_uneven_times_each_get_a_step_of_their_own():
@@ -82,6 +88,8 @@ def test_times_of_another_kind_are_refused(new):
     [
         (["01/02/2020", "01/03/2020"], "to_datetime"),
         ([1, np.inf], "infinite in row 1"),
+        ([202011, 202012, 202101], 'format="%Y%m"'),
+        ([20200130, 20200131, 20200201], 'format="%Y%m%d"'),
         ([3, 3, np.nan], "two distinct times"),
     ],
 )

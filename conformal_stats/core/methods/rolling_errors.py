@@ -10,7 +10,7 @@ from conformal_stats.arrays import Floats, Ints
 FEWEST_PAIRS = 10
 
 
-def ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+def _ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """List the members of some ranges: the number of the range of each, and the member itself."""
     lengths = stops - starts
     numbers = np.repeat(np.arange(len(starts)), lengths)
@@ -32,6 +32,7 @@ class Origins:
 
     @classmethod
     def among(cls, row_steps: Floats, fewest_rows: int) -> "Origins":
+        """The times that have at least `fewest_rows` up to them."""
         sizes = np.append(np.flatnonzero(np.diff(row_steps)) + 1, len(row_steps))
         sizes = sizes[sizes >= min(fewest_rows, len(row_steps))]
         return cls(row_steps, row_steps[sizes - 1], sizes)
@@ -39,11 +40,16 @@ class Origins:
     def __len__(self) -> int:
         return len(self.steps)
 
+    @property
+    def starts(self) -> Ints:
+        """Count the rows before each origin."""
+        return self.row_steps.searchsorted(self.steps)
+
     def pairs(self, horizon: int) -> tuple[Ints, Ints]:
         """Pair each origin with each row `horizon` steps later. Both are in order of time."""
         targets = self.steps + horizon
         starts = self.row_steps.searchsorted(targets)
-        return ranges(starts, self.row_steps.searchsorted(targets, side="right"))
+        return _ranges(starts, self.row_steps.searchsorted(targets, side="right"))
 
     def latest(self, steps: Floats) -> Ints:
         """The last origin at or before each time, or −1 where there is none."""
@@ -59,6 +65,7 @@ class Record:
     error that was left. `carried_now` is what a forecast from the last origin carries over.
     """
 
+    horizon: int
     origins: Ints
     rows: Ints
     known: Ints
@@ -84,6 +91,7 @@ def carry_over(origins: Origins, horizon: int, own_errors: Floats, errors: Float
     np.divide(products, squares, out=slopes, where=(known >= FEWEST_PAIRS) & (squares > 0))
     carried = np.clip(slopes, 0, 1) * own_errors
     return Record(
+        horizon=horizon,
         origins=made_at,
         rows=rows,
         known=known[made_at],

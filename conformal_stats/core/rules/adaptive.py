@@ -5,12 +5,59 @@ from fractions import Fraction
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, Picks
+from conformal_stats.core.atoms.base import Atoms, PooledAtoms
+from conformal_stats.core.methods.base import Method
+from conformal_stats.core.methods.rolling import Adaptive
+from conformal_stats.core.methods.rolling_errors import Record
 from conformal_stats.core.prefixes import count_below
-from conformal_stats.core.ranks import rows_needed
+from conformal_stats.core.ranks import Side, Sign, Tail, rows_needed
+from conformal_stats.core.request import Request
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.rules.backtest import RollingRule, outward_scores
+from conformal_stats.core.rules.base import RULES
+from conformal_stats.core.scores.base import Plan
 
-# The level moves in steps of this share of α.
-STEP_SHARE = Fraction(1, 10)
+# The step γ at horizon 1, as a share of the tail. For an equal-tailed interval, that makes it α/10.
+_STEP_SHARE = Fraction(1, 5)
+
+
+@RULES.register
+class AdaptiveRule(RollingRule):
+    """Each tail at each horizon has its own share, which its misses lower."""
+
+    name = "adaptive"
+    intervals_only = (
+        'method="aci" adapts one level at a time, and does not combine with {asked}. '
+        'Use predict(), or method="rolling".'
+    )
+    cause_of_unbounded = "the latest forecasts missed so often that the adapted level is too high"
+
+    @classmethod
+    def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
+        return isinstance(named, Adaptive)
+
+    def past_ranks(self, record: Record, tail: Fraction, side: Side) -> Ints:
+        return _ranks(record, tail, side, Sign.KEPT)[:-1]
+
+    def end(self, atoms: Atoms, rows: Rows | None, tail: Tail, side: Side, sign: Sign) -> Floats:
+        assert rows is not None
+        assert isinstance(tail, Fraction)
+        horizons = self.calibration.horizons(rows)
+
+        def bound(part: PooledAtoms, picks: Picks) -> Floats:
+            record = self.calibration.record(int(horizons[picks][0]))
+            rank = int(_ranks(record, tail, side, sign)[-1])
+            return part.bound(Fraction(rank, len(record) + 1), side, sign)
+
+        return atoms.by_pool(bound)
+
+
+def _ranks(record: Record, tail: Fraction, side: Side, sign: Sign) -> Ints:
+    scores = outward_scores(record, side, sign)
+    # Forecasts that overlap miss together, so that one surprise counts `horizon` times.
+    step = _STEP_SHARE * tail / record.horizon
+    return adapted_ranks(scores, record.origins, record.known, tail, step)
 
 
 def adapted_ranks(scores: Floats, times: Ints, known: Ints, tail: Fraction, step: Fraction) -> Ints:

@@ -1,0 +1,123 @@
+"""The calls of a fit that concern time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from conformal_stats.core.ranks import miscoverage
+from conformal_stats.data.frames import as_frame
+from conformal_stats.errors import public
+from conformal_stats.forecasting.backtest import backtest, check_horizon
+from conformal_stats.forecasting.fan import plot_fan
+from conformal_stats.forecasting.monitor import monitor
+from conformal_stats.forecasting.role import Timeline
+from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.prediction.tables import PlottedTable
+from conformal_stats.prediction.units import Units
+
+
+class OverTime(Predictor):
+    """Backtests and fans for a fit with `time`, and a monitor for a fit without."""
+
+    @public
+    def backtest(
+        self, horizon: int = 1, level: float = 0.95, *, back_transform: bool = False
+    ) -> PlottedTable:
+        """Forecast past rows, each from what was known `horizon` steps before it.
+
+        The fit needs `time`. Rows that had too few earlier forecasts for a bounded interval are
+        left out.
+
+        Parameters
+        ----------
+        horizon : int, default 1
+        level : float, default 0.95
+            The level of the equal-tailed intervals.
+        back_transform : bool, default False
+            As in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            In order of `time`: the `observed` response, `fit`, `lower`, `upper`, `covered`, and
+            `horizon`, which is longer than was asked after a gap. Its `plot()` draws the
+            intervals, the misses and the recent coverage.
+
+        Examples
+        --------
+        >>> data = cs.designs.linear.draw(300, seed=1).assign(day=range(300))
+        >>> past = cs.conformal("y ~ z + w", data, time="day").backtest(horizon=2, level=0.9)
+        >>> list(past.columns)
+        ['time', 'observed', 'fit', 'lower', 'upper', 'covered', 'horizon']
+        >>> round(float(past["covered"].mean()), 1)
+        0.9
+        """
+        timeline = Timeline.of(self._fitted, "`backtest`")
+        units = Units.of(self._fitted, back_transform)
+        return backtest(timeline, check_horizon(horizon), miscoverage(level), units)
+
+    @public
+    def plot_forecast(
+        self,
+        newdata: Any,
+        levels: Sequence[float] = (0.5, 0.8, 0.95),
+        ax: Any = None,
+        *,
+        back_transform: bool = False,
+    ) -> Any:
+        """Draw the recent past, and a fan of nested intervals for future rows.
+
+        The fit needs `time`. Where time is the only predictor, `plot()` needs no rows.
+
+        Parameters
+        ----------
+        newdata : DataFrame
+            The future rows, with their predictors.
+        levels : sequence of float, default (0.5, 0.8, 0.95)
+        ax : Axes, optional
+        back_transform : bool, default False
+            As in `predict`.
+
+        Returns
+        -------
+        Axes
+
+        Examples
+        --------
+        >>> data = cs.designs.linear.draw(300, seed=1).assign(day=range(300))
+        >>> fit = cs.conformal("y ~ z + w", data[:290], time="day")
+        >>> fit.plot_forecast(data[290:]).get_xlabel()
+        'day'
+        """
+        return plot_fan(self, as_frame(newdata, "newdata"), levels, back_transform, ax)
+
+    @public
+    def monitor(self, labelled: Any, level: float = 0.99) -> PlottedTable:
+        """Test, as each row arrives, whether the errors are still like the fit's.
+
+        If they are, the chance that the alarm ever rings is at most 1 − `level`, however long
+        the watch. That is exact for split, and approximate for the other methods.
+
+        Parameters
+        ----------
+        labelled : DataFrame
+            All rows since the fit, with their responses, in their order of arrival. Incomplete
+            ones are left out.
+        level : float, default 0.99
+
+        Returns
+        -------
+        DataFrame
+            Each row's `pvalue`, which is small for a large error; the `martingale`, which is the
+            evidence so far; and `alarm`, which is true from the row at which that first reaches
+            1/(1 − `level`). It has a `plot()`.
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
+        >>> new = cs.designs.linear.draw(300, seed=2)
+        >>> bool(fit.monitor(new)["alarm"].any())
+        False
+        >>> bool(fit.monitor(new.assign(y=new["y"] + 2))["alarm"].any())
+        True
+        """
+        return monitor(self._fitted, as_frame(labelled, "labelled"), miscoverage(level))

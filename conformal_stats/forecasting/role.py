@@ -1,0 +1,84 @@
+"""The column that `time` names."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Mask
+from conformal_stats.core.rules.backtest import RollingRule
+from conformal_stats.data.frames import name_rows
+from conformal_stats.data.times import Clock, read_times
+from conformal_stats.errors import ConformalError
+from conformal_stats.model.fitted import Fitted
+from conformal_stats.model.roles import ROLES, Reading, Role
+
+
+@ROLES.register
+@dataclass(frozen=True, eq=False)
+class Time(Role):
+    """Times, as steps on a `clock` that is learned from the complete rows."""
+
+    clock: Clock | None = None
+
+    name = "time"
+    field = "times"
+    # A trend in time is an ordinary term.
+    is_reserved = False
+
+    def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:
+        times = read_times(frame, self.column)
+        return replace(self, clock=Clock.learn(times[complete], self.column))
+
+    def read(self, frame: pd.DataFrame) -> Reading:
+        times = read_times(frame, self.column)
+        if self.clock is None:
+            return Reading(np.zeros(len(times)), ~times.isna())
+        return Reading.of_numbers(self.clock.steps(times))
+
+    def read_new(self, frame: pd.DataFrame) -> Reading:
+        assert self.clock is not None
+        reading = self.read(frame)
+        is_past = reading.values <= self.clock.fitted_steps[-1]
+        if is_past.any():
+            raise ConformalError(
+                f"A forecast needs a {self.column!r} at least a step after the last fitted one, "
+                f"{self.clock.show(self.clock.last)}, and that fails in "
+                f"{name_rows(frame.index, is_past)}. Give later rows, or see fit.backtest() for "
+                "forecasts of past ones."
+            )
+        return reading
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """A fit with `time`, with its clock and its rule."""
+
+    fitted: Fitted
+    clock: Clock
+    rule: RollingRule
+
+    @classmethod
+    def find(cls, fitted: Fitted) -> "Timeline | None":
+        role = fitted.reader.roles.get(Time.name)
+        if not isinstance(role, Time) or not isinstance(fitted.rule, RollingRule):
+            return None
+        assert role.clock is not None
+        return cls(fitted, role.clock, fitted.rule)
+
+    @classmethod
+    def of(cls, fitted: Fitted, asked: str) -> "Timeline":
+        timeline = cls.find(fitted)
+        if timeline is None:
+            raise ConformalError(
+                f"{asked} needs a fit with `time`. Name the column that puts the rows in order, "
+                'as in fit.update(time="date").'
+            )
+        return timeline
+
+    @property
+    def times(self) -> pd.Index:
+        """The time of each complete row."""
+        times = read_times(self.fitted.frame, self.clock.name)
+        return times[self.fitted.cases.complete].rename(self.clock.name)
