@@ -8,6 +8,7 @@ from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.display.summary import Summary
 from conformal_stats.errors import public
+from conformal_stats.forecasting.methods import OverTime
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
 from conformal_stats.model.fitted import Fitted, restore_fitted
 from conformal_stats.model.source import Source
@@ -18,7 +19,7 @@ from conformal_stats.regression.terms import Terms
 from conformal_stats.shift.result import ShiftedFit, under_shift
 
 
-class ConformalFit(Terms, Plots, kind="fit"):
+class ConformalFit(Terms, Plots, OverTime, kind="fit"):
     """A fitted learner with its conformity scores. Made by `conformal`, and immutable.
 
     The level belongs to each question, never to the fit.
