@@ -75,13 +75,14 @@ def test_forecasts_equal_plain_refits(name, weighted, per_time):
     assert found["horizon"].tolist() == [1, 4]
     for label, row in new.iterrows():
         centre, atoms = plain_atoms(past, row, family or sm.families.Gaussian(), weighted)
+        if name == "gamma":
+            atoms = atoms.clip(0)
         rank = (len(atoms) + 1) // 10
         expected = [centre, atoms[rank - 1], atoms[-rank]]
         np.testing.assert_allclose(found.loc[label, ENDS], expected, rtol=1e-6)
         distribution = fit.distribution(new.loc[[label]])
         assert distribution.cdf(row["y"]).item() == pytest.approx((atoms <= row["y"]).mean())
-        possible = atoms if family is None else atoms.clip(0)
-        assert distribution.mean().item() == pytest.approx(possible.mean())
+        assert distribution.mean().item() == pytest.approx(atoms.mean())
 
 
 CALLS = {
@@ -206,7 +207,7 @@ def test_back_transform_maps_a_backtest(monthly):
     ("call", "message"),
     [
         ({"by": "g"}, "`by`"),
-        ({"by": "~ x"}, "by"),
+        ({"by": "~ x"}, "`time` does not combine with `by`"),
         ({"cluster": "g"}, "`cluster`"),
         ({"score": "cqr"}, "cqr"),
         ({"method": "split"}, "`time`"),
