@@ -133,7 +133,10 @@ class Deletions:
         moves[astray] = 0.0
         self._rates[batch.groups[astray]] = 0.0
         self.moves[batch.groups] = moves
-        error = gradient.error(moves) * batch.downdate.magnification + self._rounding(batch, moves)
+        error = gradient.error(moves) * batch.downdate.magnification
+        # Only the exact sum settles moves that are long enough for rounding to matter.
+        if gradient is self.equations:
+            error += self._rounding(batch, moves)
         return (remaining <= self.tolerance) & (error <= self.tolerance)
 
     def _iterate(self, batch: _Batch, moves: Floats, gradient: Series | Equations) -> Floats:

@@ -69,6 +69,8 @@ def row_terms(family: Family, y: Floats) -> RowTerms:
             # A negative binomial count is the successes before 1/α failures, at odds of αμ.
             failures = np.broadcast_to(1 / family.excess, len(y))
             return _Logistic(family, y, failures, odds_factor=family.excess)
+    if family.link == "Log" and family.excess == 0:
+        return _LogPower(family, y)
     return _AnyLink(family, y)
 
 
@@ -89,7 +91,7 @@ class _AnyLink(RowTerms):
         family = self.family
         mean = family.mean(eta)
         gradients = self.response[picks] - mean
-        gradients *= mean if family.link == "Log" else family.slope(eta)
+        gradients *= family.slope(eta)
         gradients /= family.variance(mean)
         return gradients
 
@@ -102,6 +104,19 @@ class _AnyLink(RowTerms):
         step = _DIFFERENCE * eta_scale(family, eta)
         highest = np.maximum(family.mean(eta - step), family.mean(eta + step))
         return np.where(highest >= family.highest, self.expected_curvatures(eta), curvatures)
+
+
+class _LogPower(_AnyLink):
+    """Amounts whose mean is exp(η), and whose variance is a power of it."""
+
+    def gradients(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
+        mean = _bounded_exp(eta)
+        return (self.response[picks] - mean) / mean ** (self.family.power - 1)
+
+    def curvatures(self, eta: Floats) -> Floats:
+        power = self.family.power
+        mean = _bounded_exp(eta)
+        return ((power - 1) * self.response + (2 - power) * mean) / mean ** (power - 1)
 
 
 class _LogLinear(RowTerms):

@@ -16,12 +16,19 @@ BINARY = [
     for link in (links.Logit, links.Probit, links.CLogLog, links.LogLog)
 ]
 COUNTS = [sm.families.Poisson(), sm.families.NegativeBinomial(alpha=0.4)]
+AMOUNTS = [
+    sm.families.Gamma(links.Log()),
+    sm.families.Gaussian(links.Log()),
+    sm.families.Tweedie(var_power=1.4),
+]
 
 
-@pytest.mark.parametrize("peer", BINARY + COUNTS)
+@pytest.mark.parametrize("peer", BINARY + COUNTS + AMOUNTS)
 def test_terms_equal_those_of_statsmodels(peer):
     eta = np.linspace(-2, 2, 12)
     y = np.resize([0, 1, 0.25] if peer in BINARY else [0.0, 1, 7], 12)
+    if peer in AMOUNTS:
+        y += 0.5
     terms = row_terms(resolve_family(peer), y)
     mean = peer.fitted(eta)
     assert_allclose(terms.deviances(eta), peer.resid_dev(y, mean) ** 2, atol=1e-8)
