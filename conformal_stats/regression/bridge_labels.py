@@ -47,6 +47,11 @@ def ordinal(
 class ProportionalOdds(OrderedModel):
     """statsmodels' ordered model, with numerical derivatives whose steps suit each column."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        # patsy's design cannot be pickled. The copy in `data` is made again from the formula.
+        design = self.formula[1]
+        return {name: value for name, value in vars(self).items() if value is not design}
+
     def _steps(self, size: float) -> Floats:
         column_sizes = np.sqrt(np.mean(self.exog**2, axis=0))
         return size / np.append(column_sizes, np.ones(self.k_levels - 1))

@@ -79,7 +79,7 @@ def _deviance_tests(parametric: Parametric, terms: list[Term]) -> list[dict[str,
     rows = fitted.fitting.rows
     y = fitted.fitting.y
     deviance, count = parametric.deviance(fitted.fit, rows, y)
-    residual_df = len(y) - count
+    residual_df = len(y[parametric.informative]) - count
     is_scaled = parametric.has_free_scale or "scale" in parametric.options
     # As in R, a negative binomial's dispersion is held at that of the full model.
     learner = fitted.learner.afresh(fitted.fit.family)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.display.summary import Block
 from conformal_stats.errors import ConformalError
 from conformal_stats.model.fitted import Fitted, restore_fitted
@@ -94,6 +94,12 @@ class Parametric(ABC):
         return family.is_quasi or not family.discrete
 
     @cached_property
+    def informative(self) -> Picks:
+        """Which fitting rows count as observations. One without trials does not."""
+        trials = self.fitted.fitting.rows.trials
+        return EVERY_ROW if trials is None else np.flatnonzero(trials)
+
+    @cached_property
     def options(self) -> dict[str, Any]:
         """What statsmodels' `fit` is told of the covariance."""
         options = dict(self.fitted.call.inference or {})
@@ -101,7 +107,7 @@ class Parametric(ABC):
             options = {"scale": "X2", "use_t": True} | options
         clusters = self.fitted.fitting.rows.clusters
         if clusters is not None:
-            groups = np.unique(clusters, return_inverse=True)[1]
+            groups = np.unique(clusters[self.informative], return_inverse=True)[1]
             options.setdefault("use_t", self.has_free_scale)
             options |= {"cov_type": "cluster", "cov_kwds": {"groups": groups}}
         return options
@@ -142,7 +148,8 @@ class ByStatsmodels(Parametric):
             return _formula_again, (type(self), self.fitted.state())
 
         kept = np.unique(self.columns[self.columns >= 0])
-        return PatsyFormula(self.fitted.design, kept, self.response(), recipe)
+        response = self.response().iloc[self.informative]
+        return PatsyFormula(self.fitted.design, kept, response, recipe)
 
     def result(self) -> Any:
         fitted = self.fitted
@@ -150,7 +157,7 @@ class ByStatsmodels(Parametric):
             raise ConformalError(
                 f"{fitted.formula!r} has no coefficients, so there is no statsmodels model."
             )
-        frame = fitted.frame[fitted.reader.columns].iloc[fitted.fitting_positions]
+        frame = fitted.frame[fitted.reader.columns].iloc[fitted.fitting_positions[self.informative]]
         try:
             return self.fit_statsmodels(self.formula(), frame)
         except ConformalError:

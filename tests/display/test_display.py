@@ -151,8 +151,10 @@ def test_points_and_lines_show_on_a_dark_background():
     assert all(sum(mpl.colors.to_rgb(line.get_color())) > 1 for line in lines)
 
 
-def test_summaries_print_to_a_windows_stream():
-    for summary in (FIT.summary(), cs.Summary("1 − 2", ["3 ≤ 4"])):
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "negative_binomial", "tweedie"])
+def test_summaries_print_to_a_windows_stream(family):
+    fit = cs.conformal("y ~ x0", simulate("negative_binomial", 100, 1), family)
+    for summary in (fit.summary(), fit.homeostasis().summary(), cs.Summary("1 − 2", ["3 ≤ 4"])):
         stream = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
         print(summary, file=stream, flush=True)
         assert stream.buffer.getvalue().decode("cp1252").split() == repr(summary).split()

@@ -150,10 +150,10 @@ def test_incomplete_rows_are_predicted_as_missing():
     )
 
 
-@pytest.mark.parametrize("family", ["gaussian", "negative_binomial"])
+@pytest.mark.parametrize("family", ["gaussian", "negative_binomial", "ordinal", "multinomial"])
 def test_the_result_pickles(family):
-    data = draw(family, 60, 11)
-    model = cs.conformal("y ~ ns(x0, 3) + h + offset(z)", data, family).model
+    data = draw("negative_binomial", 150, 11).eval("y = y.clip(0, 2)", engine="python")
+    model = cs.conformal("y ~ ns(x0, 3) + h", data, family, seed=1).model
     loaded = pickle.loads(pickle.dumps(model))
     assert_allclose(loaded.predict(data), model.predict(data))
     assert loaded.aic == pytest.approx(model.aic)

@@ -138,3 +138,11 @@ def test_importance_finds_what_matters_and_keeps_the_same_rows():
     table = cs.conformal("y ~ x0 + x1 + x2 + x3", data, "poisson").importance(0.99)
     assert list(table.index[table["lower"] > 0]) == ["x0", "x3"]
     assert len(table.plot()) == 2
+
+
+def test_rows_without_trials_change_no_test():
+    padded = pd.concat([TABLE, TABLE[:3].assign(y=0, n=0)], ignore_index=True)
+    plain = cs.conformal("y ~ x + h", TABLE, "quasibinomial", trials="n")
+    fit = plain.update(data=padded)
+    assert_allclose(fit.conf_int(), plain.conf_int())
+    assert_allclose(fit.anova(), plain.anova())
