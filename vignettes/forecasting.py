@@ -77,22 +77,23 @@ axes = fit.backtest(horizon=12).plot()
 #
 # ## A level that adapts
 #
-# Here is a series whose errors grow: American inflation, by quarter, was calm in the 1960s and wild
-# in the 1970s. Adaptive conformal inference raises its level after each miss, and lowers it slowly
-# while there are none.
+# Here is a series whose errors grow: American private investment, by quarter, swings more as it
+# gets larger. Past errors are then too small a guide. Adaptive conformal inference raises its level
+# after each miss, and lowers it slowly while there are none.
 
 # %%
 economy = macrodata.load_pandas().data
 economy["quarter"] = pd.period_range("1959Q1", periods=len(economy), freq="Q")
 for method in ("rolling", "aci"):
-    record = cs.conformal("infl ~ 1", economy, time="quarter", method=method).backtest(level=0.8)
+    investment = cs.conformal("realinv ~ quarter", economy, time="quarter", method=method)
+    record = investment.backtest(level=0.8)
     width = np.median(record["upper"] - record["lower"])
-    print(f"{method}: covers {record['covered'].mean():.0%}, with a median width of {width:.1f}")
+    print(f"{method}: covers {record['covered'].mean():.0%}, with a median width of {width:.0f}")
 axes = record.plot()
 
 # %% [markdown]
-# In the long run, its share of misses cannot be much above the one asked for, whatever the series
-# does. It pays with wider intervals, which after a bad run are infinite.
+# The level was 80%. In the long run, its share of misses cannot be much above the one asked for,
+# whatever the series does. It pays with wider intervals, which after a bad run are infinite.
 #
 # ## Watching a fit
 #
@@ -112,8 +113,8 @@ axes = watch.plot()
 #
 # 1. Fit a straight trend with `time`. How much do the intervals widen at horizon 1, and at 12?
 #    Why so differently?
-# 2. Forecast `realgdp` and `log(realgdp)` with a trend in `quarter`. Which backtest is nearer its
-#    level? Use `back_transform=True` to compare their widths.
+# 2. Forecast `log(realinv)` instead. Is the adapting level still needed? Use `back_transform=True`
+#    to compare the widths.
 # 3. Shuffle the rows of `air`, fit on 300 without `time`, and monitor the rest. Does it ring?
 
 # %% tags=["remove-cell"]

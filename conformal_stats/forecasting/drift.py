@@ -2,10 +2,10 @@
 
 import datetime as dt
 import math
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,116 +23,122 @@ from conformal_stats.model.source import NEW_ROW_CHECKS
 _LEAST_CORRELATION = 0.2
 _STANDARD_ERRORS = 3.5
 # Correlation that lasts long enough to matter shows in this many rows.
-_MOST_ROWS = 50_000
+_MOST_ROWS = 20_000
+_WRITTEN_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 @dataclass(frozen=True, eq=False)
-class DatedScores:
-    """A fit's scores with their dates, from the column `name` or else from the index."""
+class Drift:
+    """Scores that are correlated in the order of the column `name`, or else of the index."""
 
     name: Hashable
     is_index: bool
+    correlation: float
     last: pd.Timestamp
-    dates: pd.DatetimeIndex
-    scores: Floats
-
-    @cached_property
-    def correlation(self) -> float | None:
-        """The rank correlation of scores at neighbouring dates, if it is clear."""
-        codes, distinct = pd.factorize(self.dates, sort=True)
-        known = codes >= 0
-        ranks = pd.Series(self.scores[known]).rank().to_numpy()
-        ranks = ranks - (len(ranks) + 1) / 2
-        if len(distinct) < 3 or not ranks.any():
-            return None
-        means = np.bincount(codes[known], ranks) / np.bincount(codes[known])
-        means -= means.mean()
-        covariance = np.mean(means[1:] * means[:-1])
-        correlation = covariance / np.mean(ranks**2)
-        is_clear = covariance * math.sqrt(len(means)) > _STANDARD_ERRORS * np.mean(means**2)
-        return min(correlation, 1.0) if is_clear and correlation > _LEAST_CORRELATION else None
 
     def runs_past(self, frame: pd.DataFrame) -> bool:
         """Whether a table has a date after the last fitted one."""
         if not self.is_index and self.name not in frame.columns:
             return False
-        dates = _dates_among(frame.index if self.is_index else frame[self.name])
-        return dates is not None and bool(dates.max() > self.last)
+        values = frame.index if self.is_index else frame[self.name]
+        return _looks_like_dates(values) and bool(_dates(values).max() > self.last)
 
+    @property
     def finding(self) -> str:
         source = "the index" if self.is_index else repr(self.name)
         return f"The scores are correlated in the order of {source} ({self.correlation:.2f})"
 
+    @property
     def remedy(self) -> str:
         if self.is_index:
-            return (
-                "To forecast, put the dates in a column with reset_index(), and give it as time=."
-            )
+            return "To forecast, make the dates a column with reset_index(), and name it in time=."
         return f"To forecast, use time={self.name!r}."
 
 
-_found: WeakKeyDictionary[Fitted, list[DatedScores]] = WeakKeyDictionary()
+_drifts: WeakKeyDictionary[Fitted, list[Drift]] = WeakKeyDictionary()
 
 
-def _dates_among(values: pd.Series | pd.Index) -> pd.DatetimeIndex | None:
-    """Read values as dates without a zone, if they are dates. Others are turned away quickly."""
-    if values.ndim > 1 or isinstance(values, pd.MultiIndex) or values.dtype.kind not in "MO":
-        return None
-    is_typed = values.dtype.kind == "M" or isinstance(values.dtype, pd.PeriodDtype)
-    if not (is_typed or any(isinstance(value, dt.date) for value in values.array[:5])):
-        return None
-    dates = as_dates(values)
-    return dates if dates is None or dates.tz is None else dates.tz_convert(None)
+def drifts_of(fitted: Fitted) -> list[Drift]:
+    """The orders in which a fit's scores are correlated, from the strongest. It searches once."""
+    if fitted not in _drifts:
+        found = _search(fitted) if fitted.cases.rows.times is None else []
+        _drifts[fitted] = sorted(found, key=lambda drift: -drift.correlation)
+    return _drifts[fitted]
 
 
-def _dated_scores(fitted: Fitted) -> list[DatedScores]:
-    """The scores in the order of each column of dates, and of an index of them."""
-    if fitted not in _found:
-        _found[fitted] = [] if fitted.cases.rows.times is not None else _search(fitted)
-    return _found[fitted]
-
-
-def _search(fitted: Fitted) -> list[DatedScores]:
+def _search(fitted: Fitted) -> list[Drift]:
     frame = fitted.frame
-    names = [name for name, dtype in frame.dtypes.items() if dtype.kind in "MO"]
+    columns = [frame[name] for name, dtype in frame.dtypes.items() if dtype.kind in "MOU"]
     found = []
-    for values in [*(frame[name] for name in names), frame.index]:
-        dates = _dates_among(values)
-        if dates is None:
-            continue
+    for values in filter(_looks_like_dates, [*columns, frame.index]):
         scores = fitted.calibration.scores
         some = thinned(len(scores), _MOST_ROWS)
-        dated = DatedScores(
-            name=values.name,
-            is_index=values is frame.index,
-            last=dates[fitted.cases.complete].max(),
-            dates=dates[fitted.scored_positions[some]],
-            scores=scores[some],
-        )
-        found.append(dated)
+        dates = _dates(values.take(fitted.scored_positions[some]))
+        correlation = _clear_correlation(dates, scores[some])
+        if correlation > _LEAST_CORRELATION:
+            last = _dates(values)[fitted.cases.complete].max()
+            is_index = isinstance(values, pd.Index)
+            found.append(Drift(values.name, is_index, correlation, last))
     return found
 
 
-def note_correlation(fitted: Fitted, alpha: Fraction) -> list[Block]:
-    correlated = [dated for dated in _dated_scores(fitted) if dated.correlation is not None]
-    if not correlated:
-        return []
-    dated = max(correlated, key=lambda each: each.correlation or 0.0)
+def _looks_like_dates(values: pd.Series | pd.Index) -> bool:
+    """Judge by the type or the first few values, so that other columns cost nothing."""
+    if values.ndim > 1 or isinstance(values, pd.MultiIndex):
+        return False
+    if values.dtype.kind == "M":
+        return True
+    return any(
+        isinstance(value, dt.date | pd.Period) or _WRITTEN_DATE.match(str(value))
+        for value in values.array[:5]
+    )
+
+
+def _dates(values: pd.Series | pd.Index) -> pd.DatetimeIndex:
+    """Read values as dates without a zone. Those that are no dates count as missing."""
+    dates = as_dates(values)
+    if dates is None:
+        texts = np.asarray(values, dtype=object)
+        dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+    return dates if dates.tz is None else dates.tz_convert(None)
+
+
+def _clear_correlation(dates: pd.DatetimeIndex, scores: Floats) -> float:
+    """The rank correlation of scores at neighbouring dates, or 0 if chance could explain it."""
+    known = ~dates.isna()
+    distinct, codes = np.unique(dates.asi8[known], return_inverse=True)
+    ordered = np.sort(scores[known])
+    below = ordered.searchsorted(scores[known])
+    above = len(ordered) - ordered.searchsorted(scores[known], side="right")
+    ranks = (below - above) / 2
+    if len(distinct) < 3 or not ranks.any():
+        return 0.0
+    means = np.bincount(codes, ranks) / np.bincount(codes)
+    means -= means.mean()
+    covariance = np.mean(means[1:] * means[:-1])
+    standard_error = np.mean(means**2) / math.sqrt(len(means))
+    if covariance <= _STANDARD_ERRORS * standard_error:
+        return 0.0
+    return min(float(covariance / np.mean(ranks**2)), 1.0)
+
+
+def note_drift(fitted: Fitted, alpha: Fraction) -> list[Block]:
     return [
-        f"{dated.finding()}. Rows at later dates are then not drawn like these, and neither the "
-        f"guarantee nor the held-out coverage holds for them. {dated.remedy()}"
+        f"{drift.finding}. Rows at later dates are then not drawn like these, and neither the "
+        f"guarantee nor the held-out coverage holds for them. {drift.remedy}"
+        for drift in drifts_of(fitted)[:1]
     ]
 
 
 def warn_of_forecast(fitted: Fitted, frame: pd.DataFrame) -> None:
-    for dated in _dated_scores(fitted):
-        if dated.runs_past(frame) and dated.correlation is not None:
+    for drift in drifts_of(fitted):
+        if drift.runs_past(frame):
             warn(
-                f"{dated.finding()}, and some of these rows lie after the last fitted date. Their "
-                f"intervals may cover far less than the level. {dated.remedy()}"
+                f"{drift.finding}, and some of these rows lie after the last fitted date. Their "
+                f"intervals may cover far less than the level. {drift.remedy}"
             )
             return
 
 
-SUMMARY_SECTIONS.append(note_correlation)
+SUMMARY_SECTIONS.append(note_drift)
 NEW_ROW_CHECKS.append(warn_of_forecast)

@@ -266,13 +266,14 @@ def test_a_backtest_pickles_with_its_plot(monthly):
     assert len(misses.get_offsets()) == (~past["covered"]).sum()
 
 
-@pytest.mark.parametrize("held_as", ["column", "index", "periods", "objects"])
+@pytest.mark.parametrize("held_as", ["column", "index", "periods", "objects", "text"])
 def test_a_plain_fit_to_a_series_says_so(monthly, held_as):
     data = {
         "column": monthly,
         "index": monthly.set_index("date"),
         "periods": monthly.assign(date=monthly["date"].dt.to_period("M")),
         "objects": monthly.assign(date=monthly["date"].dt.date),
+        "text": monthly.assign(date=monthly["date"].astype(str)),
     }[held_as]
     fit = cs.conformal("y ~ t + x", data[:100].sample(frac=1, random_state=1))
     assert "The scores are correlated" in repr(fit.summary())
