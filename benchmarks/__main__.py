@@ -4,14 +4,14 @@ import argparse
 import os
 import platform
 import warnings
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
 os.environ["MPLBACKEND"] = "Agg"
 
-from benchmarks import calls, papers, shapes, targets
-
-PARTS = {"targets": targets, "calls": calls, "shapes": shapes, "papers": papers}
+# Each is a module with `report(only)`, which yields the lines of its tables.
+PARTS = ("targets", "calls", "shapes", "sweep", "quality", "dependence", "series", "papers")
 PACKAGES = (
     "numpy scipy pandas statsmodels patsy scikit-learn mapie crepes crepes-weighted online-cp"
 )
@@ -39,7 +39,7 @@ machine = (
     + "."
 )
 reports = {"machine": lambda _: [machine]}
-reports |= {name: PARTS[name].report for name in arguments.parts or PARTS}
+reports |= {name: import_module(f"benchmarks.{name}").report for name in arguments.parts or PARTS}
 for name, report in reports.items():
     lines = []
     for line in report(arguments.only):

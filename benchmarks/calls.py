@@ -48,6 +48,7 @@ class Case:
     diagnosis = cached_property(lambda self: self.fit.homeostasis(self.target, level=LEVEL))
     study = cached_property(lambda self: self.data.assign(t=np.arange(len(self.data)) % 2))
     effects = cached_property(lambda self: cs.treatment_effects(FORMULA, self.study, "t", seed=1))
+    panel = cached_property(lambda self: self.data.assign(subject=np.arange(len(self.data)) // 4))
     stored = cached_property(lambda self: pickle.dumps(self.fit))
 
 
@@ -88,6 +89,7 @@ class Timed(NamedTuple):
     needs: str = ""
     family: str = "gaussian"
     peer: tuple | None = None
+    most_rows: int = SIZES[-1]
 
 
 CALLS = [
@@ -119,6 +121,18 @@ CALLS = [
         end_to_end(method="split", score="cqr"),
         peer=whole("MAPIE", 10**4, peers.mapie_cqr),
     ),
+    Timed('cv+, `scale="auto"`', end_to_end(scale="auto"), most_rows=10_000),
+    Timed("cv+, ridge", end_to_end(penalty="ridge"), most_rows=10_000),
+    Timed(
+        "cv+, `s()`",
+        lambda c: cs.conformal(FORMULA + " - x0 + s(x0)", c.data, seed=1).predict(c.new, LEVEL),
+        most_rows=10_000,
+    ),
+    Timed(
+        "jackknife+, clusters of 4",
+        lambda c: cs.conformal(FORMULA, c.panel, cluster="subject").predict(c.new, LEVEL),
+        "panel",
+    ),
     Timed("`conformal` alone", lambda c: c.conformal()),
     Timed("`predict`", lambda c: c.fit.predict(c.new), "fit"),
     Timed("`predict`, held out", lambda c: c.fit.predict(), "fit"),
@@ -128,11 +142,16 @@ CALLS = [
     Timed("`evaluate`", lambda c: c.fit.evaluate(c.new), "fit"),
     Timed("`evaluate`, Poisson", lambda c: c.counts.evaluate(c.new), "counts", family="poisson"),
     Timed("`evaluate`, cv+", lambda c: c.cv.evaluate(c.new), "cv"),
+    Timed("`anova`", lambda c: c.fit.anova(), "fit", most_rows=10_000),
+    Timed("`importance`", lambda c: c.fit.importance(LEVEL), "fit", most_rows=10_000),
+    Timed("`monitor`", lambda c: c.fit.monitor(c.new), "fit", most_rows=10_000),
     Timed("`compare`", lambda c: cs.compare({"a": c.fit, "b": c.split}, level=LEVEL), "fit split"),
     *(
         Timed(f"`{name}`", query("fit", name), "fit")
         for name in ("q_minus", "q", "q_plus", "pv", "cdf", "crps")
     ),
+    Timed("`mean`", lambda c: c.fit.distribution(c.new).mean(), "fit"),
+    Timed("`sample`, 10 draws", query("fit", "sample", 10, 1), "fit", most_rows=10_000),
     Timed("`quantile`", query("fit", "quantile", 0.25), "fit"),
     Timed("`interval`", query("fit", "interval", LEVEL), "fit"),
     Timed("`curve`, 5 values", query("fit", "curve", range(-2, 3)), "fit"),
@@ -169,6 +188,7 @@ CALLS = [
         "shifted",
     ),
     Timed("`treatment_effects`", lambda c: c.effects.predict(level=LEVEL), "study"),
+    Timed("its `average`", lambda c: c.effects.average(), "effects"),
     Timed("its `sensitivity`", lambda c: c.effects.sensitivity(level=LEVEL), "effects"),
     Timed(
         "its `summary` and `plot`",
@@ -188,11 +208,11 @@ def report(only):
     yield header(
         "call", *(f"n = {n:,}" for n in SIZES), "memory at 10,000 and 1,000,000", "speed-up"
     )
-    for name, work, needs, family, peer in CALLS:
+    for name, work, needs, family, peer, most_rows in CALLS:
         if only not in name:
             continue
         times, peaks, gains = [], [], []
-        for n in SIZES:
+        for n in (n for n in SIZES if n <= most_rows):
             problem = frames(n, family)
 
             def setup(problem=problem, needs=needs):
@@ -207,4 +227,5 @@ def report(only):
                 theirs = min(seconds(build(*problem), budget=0.5) for build in peer[2])
                 gains.append(f"{figure(theirs / times[-1])}×")
         gain = f"{', '.join(gains)} {peer[0]}" if peer else ""
-        yield row(name, *map(duration, times), ", ".join(peaks), gain)
+        untimed = [""] * (len(SIZES) - len(times))
+        yield row(name, *map(duration, times), *untimed, ", ".join(peaks), gain)

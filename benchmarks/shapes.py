@@ -70,8 +70,8 @@ SHAPES = {
 SIZES = (10_000, 100_000)
 
 
-def ours(model, data, new, family):
-    return cs.conformal(model, data, family).predict(new)
+def ours(model, data, new, family, score=None):
+    return cs.conformal(model, data, family, score=score).predict(new)
 
 
 def row_by_row(predict, new):
@@ -80,7 +80,13 @@ def row_by_row(predict, new):
 
 
 def report(only):
-    yield header("shape", *(f"n = {n:,}" for n in SIZES), "memory", "speed-up on classical")
+    yield header(
+        "shape",
+        *(f"n = {n:,}" for n in SIZES),
+        "memory",
+        "speed-up on classical",
+        "with Pearson's score",
+    )
     for name, build in SHAPES.items():
         if only in name:
             problems = [build(n) for n in SIZES]
@@ -88,7 +94,13 @@ def report(only):
             theirs = [seconds(partial(peers.classical, *p), budget=0.5) for p in problems]
             peaks = (memory(peak_bytes(partial(ours, *problem))) for problem in problems)
             gains = (f"{figure(other / mine)}×" for mine, other in zip(times, theirs, strict=True))
-            yield row(name, *map(duration, times), ", ".join(peaks), ", ".join(gains))
+            pearson = ""
+            if problems[0][-1] != "gaussian":
+                others = [seconds(partial(ours, *p, "pearson"), budget=0.5) for p in problems]
+                pearson = ", ".join(
+                    f"{figure(t / mine)}×" for mine, t in zip(others, theirs, strict=True)
+                )
+            yield row(name, *map(duration, times), ", ".join(peaks), ", ".join(gains), pearson)
     name, times, gains = "200 new rows, one at a time", [], []
     if only in name:
         for data, new in map(frames, SIZES):
@@ -96,4 +108,4 @@ def report(only):
             peer = partial(row_by_row, peers.statsmodels_fit(PLAIN, data).get_prediction, new)
             times.append(seconds(row_by_row, fresh))
             gains.append(f"{figure(seconds(peer) / times[-1])}×")
-        yield row(name, *map(duration, times), "", ", ".join(gains))
+        yield row(name, *map(duration, times), "", ", ".join(gains), "")

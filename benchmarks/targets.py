@@ -3,6 +3,8 @@
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -91,14 +93,14 @@ TARGETS = [
     (
         "Gaussian jackknife+, n = 2,000",
         "MAPIE",
-        300,
+        1000,
         None,
         lambda: against(peers.mapie_cross, 2000),
     ),
     (
         "Poisson jackknife+, n = 2,000",
         "MAPIE",
-        50,
+        150,
         None,
         lambda: against(partial(peers.mapie_cross, **POISSON), 2000, **POISSON),
     ),
@@ -199,8 +201,17 @@ TARGETS = [
 
 
 def report(only):
+    yield from measured([*TARGETS, *_of_other_modules()], only)
+
+
+def _of_other_modules():
+    for module in sorted(Path(__file__).parent.glob("goals_*.py")):
+        yield from import_module(f"benchmarks.{module.stem}").TARGETS
+
+
+def measured(targets, only):
     yield header("work", "time", "against", "its time", "speed-up", "goal", "met")
-    for name, peer, speed_up, gigabytes, build in TARGETS:
+    for name, peer, speed_up, gigabytes, build in targets:
         if only not in name:
             continue
         work, rivals = build()

@@ -37,3 +37,12 @@ __all__ = [
     "plot_intervals",
     "treatment_effects",
 ]
+
+
+def __getattr__(name: str) -> str:
+    # Reading the metadata would slow every import, so it waits until it is asked for.
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib.metadata import version
+
+    return version(__name__)

@@ -1,0 +1,26 @@
+"""Each two choices either keep the contract, or are refused as the manual says."""
+
+import re
+
+import pytest
+from combinations import ROWS, build, is_published_as_refused, pairs, rows_for
+from contract import check_fit, check_reports
+
+import conformal_stats as cs
+
+
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+@pytest.mark.parametrize(
+    ("first", "second", "arguments"),
+    [pytest.param(*pair, id=" ".join(pair[:2])) for pair in pairs()],
+)
+def test_pair(first, second, arguments):
+    if is_published_as_refused(first, second):
+        with pytest.raises(cs.ConformalError) as refusal:
+            build(arguments)
+        named = re.findall(r"[a-z_]{2,}|s\(|\(1 \|", f"{first} {second}")
+        assert any(word in str(refusal.value) for word in named)
+        return
+    fit = build(arguments)
+    check_fit(fit, rows_for(arguments, 6, 2, first_day=ROWS))
+    check_reports(fit, rows_for(arguments, 30, 3, first_day=ROWS).assign(day=ROWS))
