@@ -110,6 +110,8 @@ def _finish(ax: Any, scene: Scene, heights: Floats) -> Any:
         places = places + canvas.jitter(len(places), 0.5)
         canvas.name_columns(ax, scene.levels)
     canvas.scatter(ax, places, heights)
+    if np.asarray(places).dtype.kind == "M":
+        canvas.date_ticks(ax.xaxis)
     canvas.label(ax, scene.x_name, scene.y_name)
     if scene.caption is not None:
         lines = textwrap.fill(scene.caption, 80, max_lines=4, placeholder=" and others")

@@ -36,7 +36,11 @@ def tint(ax: Any, depth: float = 0.25) -> Floats:
     """A colour between the paper, at depth 0, and blue, at 1."""
     from matplotlib.colors import to_rgb
 
-    return (1 - depth) * np.array(to_rgb(paper(ax))) + depth * np.array(to_rgb(BLUE))
+    background = np.array(to_rgb(paper(ax)))
+    if not background.any():
+        # A faint colour is harder to see on black than on white.
+        depth = math.sqrt(depth)
+    return (1 - depth) * background + depth * np.array(to_rgb(BLUE))
 
 
 def _nth(choices: Any, number: int) -> Any:
@@ -138,6 +142,15 @@ def whole_ticks(axis: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def date_ticks(axis: Any) -> None:
+    """Label dates briefly, so that they do not run into each other."""
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    locator = AutoDateLocator(minticks=3, maxticks=8)
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(ConciseDateFormatter(locator))
 
 
 def name_rows(axes: Any, names: list[Any]) -> None:

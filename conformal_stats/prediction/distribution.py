@@ -1,6 +1,7 @@
 """Predictive distributions, one for each new row."""
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from numbers import Integral
 from typing import Any
 
@@ -117,7 +118,8 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         >>> fit.distribution({"id": [1]}).median().round().item()
         2.0
         """
-        return self.quantile(0.5).rename("median")
+        medians = self._subjects.units.quantile(self._forecast, Fraction(1, 2))
+        return self._subjects.cases.series(medians, "median")
 
     def mean(self) -> pd.Series:
         """The mean of the distribution, also in a back-transformed one's units.

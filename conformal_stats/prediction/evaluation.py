@@ -21,6 +21,8 @@ from conformal_stats.prediction.batches import Batch, batches, frame_of, is_held
 from conformal_stats.prediction.intervals import reported_bounds
 from conformal_stats.prediction.units import Units
 
+_ALL = pd.Index(["all"])
+
 
 class Grouping(NamedTuple):
     """A code for each row, and the names that the codes stand for."""
@@ -44,6 +46,8 @@ class Outcomes:
 
     @classmethod
     def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
+        if len(parts) == 1:
+            return parts[0]
         names = [field.name for field in fields(cls)]
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
@@ -134,10 +138,12 @@ def _judged(
     bounds = units.bounds(bounds)
     y = units.measured(y)
 
-    crps = np.full(len(y), np.nan)
+    unknown = np.broadcast_to(np.nan, len(y))
+    crps = unknown
     if forecast.rule.has_distribution:
         crps = units.crps(forecast, y)
-        if lacking := int(np.sum(np.broadcast_to(forecast.atoms.total, len(y)) == 0)):
+        if not np.all(forecast.atoms.total):
+            lacking = np.sum(np.broadcast_to(forecast.atoms.total, len(y)) == 0)
             warn(
                 f"The mean CRPS leaves out {lacking:,} of {len(y):,} rows, which have no "
                 "distribution, as their group has no other calibration row."
@@ -149,7 +155,7 @@ def _judged(
         width=bounds.widths,
         interval_score=interval_scores(bounds, y, question.alpha),
         crps=crps,
-        error=np.full(len(y), np.nan) if fitted.family.fit_is_label else error,
+        error=unknown if fitted.family.fit_is_label else error,
     )
 
 
@@ -164,50 +170,72 @@ class Averages:
     """Means within groups of rows. Where rows come in clusters, each cluster counts once."""
 
     def __init__(self, rows: int, clusters: Ints | None, groups: Grouping | None = None) -> None:
-        groups = groups or Grouping(np.zeros(rows, dtype=np.intp), pd.Index(["all"]))
-        present = np.bincount(groups.codes, minlength=len(groups.names)) > 0
-        self.names = groups.names[present]
-        self._codes = (np.cumsum(present) - 1)[groups.codes]
-        self.rows = np.bincount(self._codes)
-        self.has_clusters = clusters is not None
-        self._weights = np.ones(rows)
+        self.names = _ALL
+        self.rows = np.array([rows])
+        self._codes = None
+        if groups is not None:
+            counts = np.bincount(groups.codes, minlength=len(groups.names))
+            self.names = groups.names[counts > 0]
+            self.rows = counts[counts > 0]
+            self._codes = (np.cumsum(counts > 0) - 1)[groups.codes]
+        self._weights = None
+        # The number of rows, or else of clusters.
+        self.independent = self.rows
         if clusters is not None:
-            cells = pd.factorize(clusters.astype(np.int64) * len(self.names) + self._codes)[0]
-            self._weights /= np.bincount(cells)[cells]
-        # The rows, or else the clusters.
-        self.independent = np.bincount(self._codes, self._weights).round()
+            cells = clusters.astype(np.int64) * len(self.names)
+            cells = pd.factorize(cells if self._codes is None else cells + self._codes)[0]
+            self._weights = 1 / np.bincount(cells)[cells]
+            self.independent = self._totals(np.ones(rows)).round().astype(np.intp)
+
+    def _totals(self, values: Floats) -> Floats:
+        if self._weights is not None:
+            values = values * self._weights
+        if self._codes is None:
+            return values.sum(keepdims=True)
+        return np.bincount(self._codes, values)
 
     def of(self, values: Floats) -> Floats:
         """The mean in each group of the values that are not NaN."""
-        known = ~np.isnan(values)
-        totals = np.bincount(self._codes, np.where(known, values, 0.0) * self._weights)
         with np.errstate(invalid="ignore"):
-            return totals / np.bincount(self._codes, known * self._weights)
+            means = self._totals(values) / self.independent
+            if not np.isnan(means).any():
+                return means
+            known = ~np.isnan(values)
+            return self._totals(np.where(known, values, 0.0)) / self._totals(known)
 
-    def coverage_table(self, covered: Mask, **others: Floats) -> pd.DataFrame:
+    def columns(self, covered: Mask, **others: Floats) -> dict[str, Floats]:
         """The counts, the coverage with its limits, and the means of other values."""
         columns = {"n": self.rows}
-        if self.has_clusters:
-            columns["clusters"] = self.independent.astype(np.intp)
-        share = self.of(covered)
-        lower, upper = coverage.exact_limits((share * self.independent).round(9), self.independent)
-        columns["coverage"] = share
-        columns["coverage_lower"] = np.minimum(lower, share)
-        columns["coverage_upper"] = np.maximum(upper, share)
-        columns |= {name: self.of(values) for name, values in others.items()}
-        return pd.DataFrame(columns, self.names)
+        if self._weights is not None:
+            columns["clusters"] = self.independent
+        # Weights that add up to a whole number do so only to rounding.
+        hits = self._totals(covered).round(9)
+        columns["coverage"] = hits / self.independent
+        limits = coverage.exact_limits(hits, self.independent)
+        columns["coverage_lower"], columns["coverage_upper"] = limits
+        return columns | {name: self.of(values) for name, values in others.items()}
+
+    def table(self, columns: dict[str, Floats]) -> pd.DataFrame:
+        # A view, so that naming one table's index leaves the next one's alone.
+        return pd.DataFrame(columns, self.names.view())
+
+
+def averaged(outcomes: Outcomes, averages: Averages) -> dict[str, Floats]:
+    """The columns of `evaluate`."""
+    return averages.columns(
+        outcomes.covered,
+        width=outcomes.width,
+        interval_score=outcomes.interval_score,
+        crps=outcomes.crps,
+    )
 
 
 def tabulate(
     outcomes: Outcomes, clusters: Ints | None, groups: Grouping | None = None
 ) -> pd.DataFrame:
     """The table of `evaluate`."""
-    return Averages(len(outcomes.covered), clusters, groups).coverage_table(
-        outcomes.covered,
-        width=outcomes.width,
-        interval_score=outcomes.interval_score,
-        crps=outcomes.crps,
-    )
+    averages = Averages(len(outcomes.covered), clusters, groups)
+    return averages.table(averaged(outcomes, averages))
 
 
 def mean_with_error(values: Floats, clusters: Ints | None) -> tuple[float, float]:

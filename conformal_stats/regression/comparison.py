@@ -17,6 +17,7 @@ from conformal_stats.prediction.evaluation import (
     Averages,
     Evaluation,
     Question,
+    averaged,
     evaluate,
     mean_with_error,
 )
@@ -80,14 +81,14 @@ def compare(
         evaluate(source, newdata, Question(alpha, units, unseen=unseen))
         for source, units in zip(sources.values(), all_units, strict=True)
     ]
-    table = pd.concat([evaluation.table() for evaluation in evaluations])
-    table.index = pd.Index(list(sources), name="fit", tupleize_cols=False)
-    table["rmse"] = [_rmse(evaluation) for evaluation in evaluations]
-    best = evaluations[int(np.argmin(table["interval_score"].fillna(np.inf)))]
-    differences = [_difference(evaluation, best) for evaluation in evaluations]
-    table[["difference", "difference_se"]] = np.array(differences)
+    lines = [_line(evaluation) for evaluation in evaluations]
+    scores = np.array([line["interval_score"] for line in lines])
+    best = evaluations[np.argmin(np.where(np.isnan(scores), np.inf, scores))]
+    for line, evaluation in zip(lines, evaluations, strict=True):
+        line["difference"], line["difference_se"] = _difference(evaluation, best)
+    table = pd.DataFrame(lines, pd.Index(list(sources), name="fit", tupleize_cols=False))
 
-    if newdata is not None and table["n"].nunique() > 1:
+    if newdata is not None and len({line["n"] for line in lines}) > 1:
         warn("The fits were judged on different rows, since some lack a predictor. See `n`.")
     if newdata is None and not _share_rows(list(sources.values()), all_units):
         warn(
@@ -164,17 +165,24 @@ def _common_units(fits: list[Fitted], back_transform: bool) -> list[Units]:
     return all_units
 
 
-def _rmse(evaluation: Evaluation) -> float:
-    errors = evaluation.outcomes.error
-    return float(np.sqrt(Averages(len(errors), evaluation.clusters).of(errors**2).item()))
+def _line(evaluation: Evaluation) -> dict[str, float]:
+    outcomes = evaluation.outcomes
+    averages = Averages(len(outcomes.error), evaluation.clusters)
+    columns = averaged(outcomes, averages) | {"rmse": np.sqrt(averages.of(outcomes.error**2))}
+    return {name: values.item() for name, values in columns.items()}
 
 
 def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]:
     """The mean difference in interval score over the rows that both have, and its error."""
+    if evaluation is best:
+        return 0.0, 0.0
     positions = evaluation.outcomes.positions
     if not evaluation.frame.index.equals(best.frame.index):
         positions = positions_in(best.frame.index, evaluation.frame.index[positions])
-    partners = pd.Index(best.outcomes.positions).get_indexer(positions)
+    # The last place serves position −1, which stands for a row that the other table lacks.
+    places = np.full(len(best.frame) + 1, -1)
+    places[best.outcomes.positions] = np.arange(len(best.outcomes.positions))
+    partners = places[positions]
     paired = partners >= 0
     ours = evaluation.outcomes.interval_score[paired]
     theirs = best.outcomes.interval_score[partners[paired]]

@@ -36,4 +36,4 @@ def coverage_table(
     """The coverage and mean width of the calibration rows' own held-out intervals."""
     y = fitted.scored_y
     averages = Averages(len(y), fitted.scored.rows.clusters, groups)
-    return averages.coverage_table(bounds.covers(y), width=bounds.widths, **others)
+    return averages.table(averages.columns(bounds.covers(y), width=bounds.widths, **others))
