@@ -17,11 +17,20 @@ from conformal_stats.core.learners.basis import Basis, find_basis
 
 # Up to this condition number, statsmodels finds the rank and at least eight digits.
 _WORST_CONDITION = 1e8
+_NOTES = ("method", "converged", "fit_history", "cov_type", "cov_kwds", "df_resid_inference")
 
 
 def is_badly_scaled(basis: Basis) -> bool:
     """Whether the columns that a basis spans need the models of this module."""
     return bool(np.linalg.cond(basis.to_coefficients()) > _WORST_CONDITION)
+
+
+def _described_as(results: Any, whitened: Any) -> Any:
+    """Carry over what statsmodels noted of its fit, none of which depends on the units."""
+    for name in _NOTES:
+        if hasattr(whitened, name):
+            setattr(results, name, getattr(whitened, name))
+    return results
 
 
 class _Rescaled:
@@ -60,7 +69,7 @@ class _RescaledLeastSquares(_Rescaled):
         self.pinv_wexog = self.basis.to_coefficients() @ whitened.model.pinv_wexog
         self.normalized_cov_params = self.pinv_wexog @ self.pinv_wexog.T
         results = self.results_class(self, *self.in_users_units(whitened), use_t=whitened.use_t)
-        return lm.RegressionResultsWrapper(results)
+        return lm.RegressionResultsWrapper(_described_as(results, whitened))
 
 
 class RescaledOLS(_RescaledLeastSquares, lm.OLS):
@@ -98,9 +107,7 @@ class RescaledGLM(_Rescaled, GLM):
         self.scale = model.scale
         coefficients, covariance = self.in_users_units(whitened)
         results = GLMResults(self, coefficients, covariance, whitened.scale, use_t=whitened.use_t)
-        for name in ("method", "converged", "fit_history"):
-            setattr(results, name, getattr(whitened, name))
-        return GLMResultsWrapper(results)
+        return GLMResultsWrapper(_described_as(results, whitened))
 
 
 RESCALED = {lm.OLS: RescaledOLS, lm.WLS: RescaledWLS, GLM: RescaledGLM}

@@ -163,3 +163,12 @@ def test_a_formula_without_columns_has_no_model():
     fit = cs.conformal("y ~ 0 + offset(z)", draw("gaussian", 60, 12))
     with pytest.raises(cs.ConformalError, match="no coefficients"):
         fit.model  # noqa: B018
+
+
+@pytest.mark.parametrize("family", ["gaussian", "gamma"])
+def test_badly_scaled_columns_keep_their_cluster_robust_limits(family):
+    data = draw(family, 120, 13).assign(c=np.arange(120) % 8)
+    tame = cs.conformal("y ~ x0", data, family, cluster="c")
+    raw = tame.update("y ~ I(1e12 * x0 + 1e18)")
+    assert_allclose(1e12 * raw.conf_int().iloc[1], tame.conf_int().iloc[1], 1e-6)
+    assert raw.model.cov_type == "cluster"
