@@ -1,5 +1,6 @@
 """Families for amounts, whose variance is a power of their mean."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,11 @@ from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
 from conformal_stats.core.families.laws import Law
 from conformal_stats.core.families.laws_amounts import TweedieLaw
+from conformal_stats.core.families.support import Support
 from conformal_stats.core.rows import Rows
+
+# A gamma quantile is found by iteration, and ties with amounts that are within this share of it.
+_QUANTILE_PRECISION = 1e-9
 
 
 class Amounts(Family):
@@ -47,6 +52,9 @@ class Tweedie(Amounts):
     def working_law(self, mean: Floats, rows: Rows) -> Law:
         weights = 1.0 if rows.weights is None else rows.weights
         return TweedieLaw(mean, weights=weights, power=self.power)
+
+    def support(self, magnitude: float, rows: Rows) -> Support:
+        return replace(super().support(magnitude, rows), precision=_QUANTILE_PRECISION)
 
     def describe(self, fitted: Family) -> str:
         return f"{super().describe(fitted)}, variance power {self.power:g}"

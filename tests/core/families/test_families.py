@@ -78,6 +78,14 @@ def test_a_right_model_covers_in_every_fifth(draw, arguments):
     assert at_zero.groupby(fifths).mean().abs().max() < 0.05
 
 
+@pytest.mark.parametrize("amount", [0.3, 200.0, 7e6])
+def test_a_common_amount_ties_with_its_own_atoms(amount):
+    data = pd.DataFrame({"y": [0, amount, amount] * 40})
+    fit = cs.conformal("y ~ 1", data, "tweedie", method="split", seed=1)
+    assert covered(fit, data, 0.8).all()
+    assert (fit.distribution(data).cdf(amount) == 1).all()
+
+
 @pytest.mark.parametrize("family", ["poisson", "binomial"])
 def test_a_quasi_family_has_the_plain_sets(family):
     data = simulate(family, 100, 5)
