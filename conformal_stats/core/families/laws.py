@@ -92,8 +92,8 @@ class Law(ScoreMap):
         """The step of the distribution function at each y, which is a possible response."""
 
     @abstractmethod
-    def place(self, scores: Floats, near: Floats | None = None) -> Place:
-        """The least y at which each normal score is reached. `near` is a guess at it."""
+    def place(self, scores: Floats) -> Place:
+        """The least y at which each normal score is reached."""
 
     @abstractmethod
     def moments(self, y: Floats) -> Moments:
@@ -155,14 +155,14 @@ class CountLaw(Law):
         below = np.where(count > possible, np.inf, law.jump(possible).below)
         return just_above(below).reshape(shape)
 
-    def place(self, scores: Floats, near: Floats | None = None) -> Place:
+    def place(self, scores: Floats) -> Place:
         found = Place(*np.empty((3, len(scores))))
         pending = np.arange(len(scores))
         least = np.zeros(len(scores))
         most = least + self.highest
         scores = np.clip(scores, -1e100, 1e100)
         with np.errstate(all="ignore"):
-            start = self.guess(scores) if near is None else near
+            start = self.guess(scores)
         y = np.fmin(np.fmax(np.rint(start), least), np.minimum(most, 1e300))
         law = self
         steps = 0

@@ -73,7 +73,7 @@ class TweedieLaw(Law):
         amounts = flattened(np.clip(y, 0, 1e200), shape)
         return just_above(self.flat(shape).jump(amounts).below).reshape(shape)
 
-    def place(self, scores: Floats, near: Floats | None = None) -> Place:
+    def place(self, scores: Floats) -> Place:
         at_zero = normal_score(-self.rate, upper=False)
         positive = scores > at_zero
         amounts = np.zeros(len(scores))

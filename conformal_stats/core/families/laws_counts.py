@@ -66,10 +66,10 @@ class NegativeBinomialLaw(CountLaw):
         found[unsure] = self.chosen(unsure).place(scores[unsure]).value
         return found
 
-    def place(self, scores: Floats, near: Floats | None = None) -> Place:
+    def place(self, scores: Floats) -> Place:
         huge = self.mean > _HUGE
         if not huge.any():
-            return super().place(scores, near)
+            return super().place(scores)
         from scipy.special import log_ndtr
 
         # The steps of huge counts are too small to search among, and the gamma law has an inverse.
@@ -78,7 +78,7 @@ class NegativeBinomialLaw(CountLaw):
         log_tail = log_ndtr(-np.abs(scores[huge]))
         amounts = scale * gamma_quantile(self.mean[huge] / scale, log_tail, scores[huge] > 0)
         found.value[huge] = np.rint(amounts)
-        rest = self[~huge].place(scores[~huge], None if near is None else near[~huge])
+        rest = self[~huge].place(scores[~huge])
         for whole, part in zip(found, rest, strict=True):
             whole[~huge] = part
         return found

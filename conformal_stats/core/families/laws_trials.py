@@ -62,7 +62,7 @@ class BernoulliLaw(CountLaw):
     def jump(self, y: Floats) -> Jump:
         return Jump(np.where(y > 0, self.cut, -np.inf), np.where(y > 0, np.inf, self.cut))
 
-    def place(self, scores: Floats, near: Floats | None = None) -> Place:
+    def place(self, scores: Floats) -> Place:
         y = self.guess(scores)
         jump = self.jump(y)
         return Place(y, jump.below, jump.through)

@@ -197,7 +197,7 @@ class QuantileAtoms(MovingAtoms):
         return found
 
     def _select_by_curves(self, rows: Ints, picks: Ints, masses: Floats, sign: Sign) -> Floats:
-        """Read large counts off curves. NaN where that leaves the whole number in doubt."""
+        """Read large counts off curves. NaN for the rows that have none."""
         found = np.full(len(rows), np.nan)
         if not isinstance(self.law, NegativeBinomialLaw) or np.ndim(self.law.weights):
             return found
@@ -209,10 +209,17 @@ class QuantileAtoms(MovingAtoms):
         curves = self.law.curves(dispersions, self._scores(picks, sign), means[large])
         for block in blocks(len(large), 4 * len(picks), "Ranking"):
             some = large[block]
-            limits = curves.limits(self._laws(rows[some, None], picks).fit)
-            lowest = np.ceil(self._past(limits.lower, picks, masses[some]))
-            highest = np.ceil(self._past(limits.upper, picks, masses[some]))
-            found[some] = np.where(lowest == highest, lowest, np.nan)
+            laws = self._laws(rows[some, None], picks)
+            limits = curves.limits(laws.fit)
+            lowest = self._past(limits.lower, picks, masses[some])
+            highest = self._past(limits.upper, picks, masses[some])
+            found[some] = np.ceil(lowest)
+            unsure = np.flatnonzero(np.ceil(lowest) != np.ceil(highest))
+            if len(unsure):
+                is_below = limits.upper[unsure] < lowest[unsure, None]
+                is_above = limits.lower[unsure] > highest[unsure, None]
+                atoms = self._atoms_in_doubt(rows[some[unsure]], picks, sign, is_below, is_above)
+                found[some[unsure]] = self._past(atoms, picks, masses[some[unsure]])
         return found
 
     def _select_by_step(self, rows: Ints, picks: Ints, remaining: Floats, sign: Sign) -> Floats:
@@ -234,22 +241,29 @@ class QuantileAtoms(MovingAtoms):
         self, rows: Ints, picks: Ints, masses: Floats, sign: Sign, near: Place
     ) -> Floats:
         """Bound each atom by its own law's distance, and compute those still in doubt."""
-        laws = self._laws(rows[:, None], picks)
-        radius = self.law[rows, None].radius(laws)
+        radius = self.law[rows, None].radius(self._laws(rows[:, None], picks))
         angles = self.pool.signed(sign, picks)
         lower = angles - radius
         upper = angles + radius
         lowest = self._past(lower, picks, masses)
         highest = self._past(upper, picks, masses)
-        is_settled = near.holds(lowest, highest)
+        found = near.value
+        unsure = np.flatnonzero(~near.holds(lowest, highest))
+        if len(unsure):
+            is_below = upper[unsure] < lowest[unsure, None]
+            is_above = lower[unsure] > highest[unsure, None]
+            atoms = self._atoms_in_doubt(rows[unsure], picks, sign, is_below, is_above)
+            found[unsure] = self._past(atoms, picks, masses[unsure])
+        return found
 
-        is_below = upper < lowest[:, None]
-        in_doubt = ~is_below & (lower <= highest[:, None]) & ~is_settled[:, None]
+    def _atoms_in_doubt(
+        self, rows: Ints, picks: Ints, sign: Sign, is_below: Mask, is_above: Mask
+    ) -> Floats:
+        """A matrix of atoms, with infinities for those that are surely not the one sought."""
         atoms = np.where(is_below, -np.inf, np.inf)
-        lines, columns = np.nonzero(in_doubt)
-        scores = self._scores(picks, sign)[columns]
-        atoms[in_doubt] = laws.chosen(in_doubt).place(scores, near.value[lines]).value
-        return np.where(is_settled, near.value, self._past(atoms, picks, masses))
+        lines, columns = np.nonzero(~is_below & ~is_above)
+        atoms[lines, columns] = self.values(rows[lines], picks[columns], Side.MIDDLE, sign)
+        return atoms
 
     def _past(self, values: Floats, picks: Ints, masses: Floats) -> Floats:
         """In each row of a matrix, the least value at which the mass of its `picks` is passed."""
