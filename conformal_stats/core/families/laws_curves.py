@@ -49,20 +49,26 @@ class QuantileCurves:
             crudeness = 0.25 / place.value.reshape(shape).min(axis=1)
 
         spread = np.sqrt(nodes * (1 + dispersions[:, None] * nodes))
-        terms = np.stack(np.broadcast_arrays(nodes, spread, 1.0, 1 / spread), axis=-1)
+        terms = np.stack(np.broadcast_arrays(nodes, spread, 1.0, 1 / spread, spread**-2), axis=-1)
         sizes = terms.max(axis=1)
         solved = np.linalg.pinv(terms / sizes[:, None], 1e-11) @ exact[..., None]
         self.coefficients = (solved[..., 0] / sizes).T
         errors = np.abs(self._at(nodes[:, None]) - exact.T).max(axis=0)
         self.margins = _CAUTION * errors + crudeness + _ROUNDING * exact.max(axis=1)
+        if self.most > 1e6:
+            # scipy's Poisson tail is not smooth there: it changes method at 4.5 deviations.
+            self.margins[scores > 4.4] = np.inf
 
     def _at(self, means: Floats) -> Floats:
-        by_mean, by_spread, constant, by_inverse = self.coefficients
+        by_mean, by_spread, constant, first, second = self.coefficients
         spread = np.sqrt(means * (1 + self.dispersions * means))
-        return by_mean * means + by_spread * spread + constant + by_inverse / spread
+        return by_mean * means + by_spread * spread + constant + (first + second / spread) / spread
 
     def limits(self, means: Floats) -> Limits:
         """Bound the quantiles at a matrix of means, with a column for each curve."""
+        if self.least <= means.min() and means.max() <= self.most:
+            values = self._at(means)
+            return Limits(values - self.margins, values + self.margins)
         inside = np.clip(means, self.least, self.most)
         values = self._at(inside)
         lower = values - self.margins
