@@ -22,7 +22,12 @@ def tables():
         cells = cs.coverage_study(DESIGNS[family], models, seed=1).summary().coverage
         for scenario, line in cells.iterrows():
             yield row(f"{family}, {method}, {scenario}", *line)
-    yield f"\nThose 24 cells took {time.perf_counter() - start:.0f} s on one worker.\n"
+    seconds = time.perf_counter() - start
+    models = {formula: {"formula": formula, "family": "poisson"} for formula in FORMULAS}
+    cells = cs.coverage_study(poisson, models, seed=1).summary().coverage
+    for scenario, line in cells.iterrows():
+        yield row(f"poisson, our defaults, {scenario}", *line)
+    yield f"\nThe paper's 24 cells took {seconds:.0f} s on one worker.\n"
 
 
 def diagnostic():
@@ -39,22 +44,32 @@ def diagnostic():
 
     gaps = []
     for _ in range(50):
-        fit, new = cs.conformal("y ~ x", draw(500, 0, 2)), draw(5000, 1.5, 3)
+        fit = cs.conformal("y ~ x", draw(500, 0, 2))
+        new = draw(5000, 1.5, 3)
         gaps.append(fit.homeostasis(new).expected_coverage - fit.evaluate(new)["coverage"].item())
     gap = np.abs(gaps).mean()
     yield f"\nWith a spread of 0.3 + x, fitted on (0, 2) and used on (1.5, 3): {gap:.3f}.\n"
 
 
 def _diagnose(design, family, formula, shifted, rng):
-    truth = "right model" if (family, formula) == ("gaussian", FORMULAS[0]) else "unprotected"
-    gaps, right = [], 0
+    if not shifted:
+        verdict = "no shift detected"
+    elif family == "gaussian" and formula == FORMULAS[0]:
+        verdict = "right model"
+    else:
+        verdict = "unprotected"
+    gaps = []
+    right = 0
     for _ in range(50):
-        data, new = design.draw(500, rng), design.draw(600, rng, shifted)
+        data = design.draw(500, rng)
+        new = design.draw(600, rng, shifted).drop(columns="y")
         fit = cs.conformal(formula, data, family, method="split", score="residual", seed=rng)
-        result, table, law = fit.homeostasis(new, FORMULAS[0]), fit.predict(new), design.oracle(new)
+        result = fit.homeostasis(new, FORMULAS[0])
+        table = fit.predict(new)
+        law = design.oracle(new)
         real = law.cdf(table["upper"]) - law.cdf(table["lower"] - 1e-6)
         gaps.append(abs(result.expected_coverage - real.mean()))
-        right += result.verdict == (truth if shifted else "no shift detected")
+        right += result.verdict == verdict
     return f"{np.mean(gaps):.3f} ({right})"
 
 
@@ -62,29 +77,32 @@ def robust_shift():
     yield header("Ai and Ren: coverage (median width)", "CP", "WCP", "RCP", "WRCP", "D-WRCP")
     rng = np.random.default_rng(1)
     for eta in (0.1, 0.5, 0.8):
-        design, results = RobustShift(eta=eta), []
-        for _ in range(100):
-            fit = cs.conformal("y ~ .", design.draw(2000, rng), method="split", seed=rng)
-            new = design.draw(1000, rng, shifted=True)
-            target = new.drop(columns="y")
-            methods = (
-                fit,
-                fit.under_shift(target),
-                fit.under_shift(rho=0.01 + eta**2),
-                fit.under_shift(target, rho=0.01),
-                fit.under_shift(target, rho=0.01, debias=True),
-            )
-            sets = [method.predict(target, 0.9, "symmetric") for method in methods]
-            results.append(
-                [
-                    (new["y"].between(s.lower, s.upper).mean(), (s.upper - s.lower).median())
-                    for s in sets
-                ]
-            )
-        coverage, width = np.mean(results, axis=0)[:, 0], np.median(results, axis=0)[:, 1]
-        yield row(
-            f"η = {eta}", *(f"{c:.3f} ({w:.2f})" for c, w in zip(coverage, width, strict=True))
-        )
+        design = RobustShift(eta=eta)
+        runs = pd.concat([_shifted_run(design, rng) for _ in range(100)])
+        methods = runs.groupby(level=0).agg({"coverage": "mean", "width": "median"})
+        cells = [f"{each.coverage:.3f} ({each.width:.2f})" for each in methods.itertuples()]
+        yield row(f"η = {eta}", *cells)
+
+
+def _shifted_run(design, rng):
+    """The coverage and median width of each method on one data set."""
+    fit = cs.conformal("y ~ .", design.draw(2000, rng), method="split", seed=rng)
+    new = design.draw(1000, rng, shifted=True)
+    target = new.drop(columns="y")
+    methods = (
+        fit,
+        fit.under_shift(target),
+        fit.under_shift(rho=0.01 + design.eta**2),
+        fit.under_shift(target, rho=0.01),
+        fit.under_shift(target, rho=0.01, debias=True),
+    )
+    lines = []
+    for method in methods:
+        sets = method.predict(target, 0.9, "symmetric")
+        covered = new["y"].between(sets["lower"], sets["upper"])
+        widths = sets["upper"] - sets["lower"]
+        lines.append({"coverage": covered.mean(), "width": widths.median()})
+    return pd.DataFrame(lines)
 
 
 def report(only):

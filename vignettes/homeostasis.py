@@ -86,13 +86,13 @@ legend = grid[0, 0].figure.legend(
 #
 # ## Table 2: coverage over many data sets
 #
-# The paper uses the plain residual as its score. We draw 200 data sets with 100 new rows each.
+# The paper uses the plain residual as its score. We draw 100 data sets with 100 new rows each.
 
 
 # %%
 def study(design, **arguments):
     models = {formula: {"formula": formula, **arguments} for formula in FORMULAS}
-    return cs.coverage_study(design, models, reps=200, seed=1)
+    return cs.coverage_study(design, models, reps=100, seed=1)
 
 
 for method in ("split", "jackknife+"):
@@ -128,37 +128,60 @@ print(study(poisson, **paper).summary().coverage)
 
 # %% [markdown]
 # Now even the true model fails under the shift. Its scores come from rows with small means, and are
-# too small for rows with large ones. The Pearson score, our default, divides by $\sqrt{\hat\mu}$:
+# too small for rows with large ones. The Pearson score divides by $\sqrt{\hat\mu}$. Our default,
+# the quantile score, records where each count lies in the fitted distribution. Here are all three,
+# with our default method, jackknife+.
 
 # %%
-true_model = {"formula": FORMULAS[0], "family": "poisson", "method": "split"}
-scores = {score: true_model | {"score": score} for score in ("residual", "pearson")}
+true_model = {"formula": FORMULAS[0], "family": "poisson"}
+scores = {score: true_model | {"score": score} for score in ("residual", "pearson", "quantile")}
 print(cs.coverage_study(poisson, scores, reps=200, seed=1).summary().coverage)
 
 # %% [markdown]
-# That wins back most of the loss, though not all.
+# Pearson's score wins back most of the loss, and the quantile score the rest. To see why, draw the
+# scores of rows with small and with large means, under the true model.
+
+# %%
+many = pd.concat([poisson.draw(3000, seed=5), poisson.draw(3000, seed=6, shifted=True)])
+means = poisson.mean(many)
+_, grid = plt.subplots(1, 3, figsize=(10.5, 3.2), layout="constrained")
+for ax, score in zip(grid, scores, strict=True):
+    values = cs.conformal(FORMULAS[0], many, "poisson", score=score).scores
+    bins = np.linspace(*values.quantile([0.002, 0.998]), 30)
+    ax.hist(values[means < 2], bins, density=True, alpha=0.5, label="mean under 2")
+    ax.hist(values[means > 20], bins, density=True, histtype="step", lw=2, label="mean over 20")
+    ax.set(xlabel=f"{score} score", yticks=[])
+legend = grid[0].legend(fontsize="small")
+
+# %% [markdown]
+# Residuals grow with the mean. Pearson's scores have one spread, but not one shape: a small count
+# cannot fall far below its mean, so the lower tail is too short for large ones. Quantile scores
+# have the same law at every mean. The errors are free of $x$ again, and a right model is protected.
 #
 # ## Table 1: the verdict
 #
-# The paper sums up in a table of when coverage holds. The diagnostic's three checks find the cell
+# The paper sums up in a table of when coverage holds. The diagnostic's checks find the cell
 # from the data.
 
+
 # %%
-cases = {
-    "iid": (linear, data, "gaussian", False),
-    "shifted, errors free of x": (linear, data, "gaussian", True),
-    "shifted, errors depend on x": (poisson, counts, "poisson", True),
-}
-verdicts = {
-    name: {
-        model: cs.conformal(formula, old, family)
-        .homeostasis(design.draw(500, seed=4, shifted=shifted), reference=design.mean)
-        .verdict
-        for model, formula in (("true model", "y ~ z + w"), ("wrong model", "y ~ z"))
+def verdicts(design, shifted, **arguments):
+    old = design.draw(500, seed=1)
+    new = design.draw(500, seed=4, shifted=shifted)
+    fits = {
+        "true model": cs.conformal("y ~ z + w", old, **arguments),
+        "wrong model": cs.conformal("y ~ z", old, **arguments),
     }
-    for name, (design, old, family, shifted) in cases.items()
+    return {name: fit.homeostasis(new, design.mean).verdict for name, fit in fits.items()}
+
+
+table = {
+    "iid": verdicts(linear, shifted=False),
+    "shifted, errors free of x": verdicts(linear, shifted=True),
+    "shifted counts, residual score": verdicts(poisson, shifted=True, **paper),
+    "shifted counts, quantile score": verdicts(poisson, shifted=True, family="poisson"),
 }
-print(pd.DataFrame(verdicts).T)
+print(pd.DataFrame(table).T)
 
 # %% [markdown]
 # ## Real data
@@ -179,12 +202,24 @@ print(f"observed coverage: {line.evaluate(households[~poorer])['coverage'].item(
 # The incomes have moved and the spread grows with income, so the verdict is "unprotected". Both
 # the expected and the observed coverage are far below 95%.
 #
+# ## When the response itself moves
+#
+# Let food prices rise by 40%, with incomes as they were. No look at the predictors can see that,
+# but a few new responses can.
+
+# %%
+dearer = households[poorer].sample(60, random_state=1).eval("foodexp = 1.4 * foodexp")
+print(line.homeostasis(dearer[["income"]]))
+print(line.homeostasis(dearer))
+
+# %% [markdown]
 # ## Exercises
 #
 # 1. Fit `log(foodexp) ~ log(income)` on the poorer households. What do the checks say now, and why
 #    is the verdict still not "right model"?
 # 2. Run `wrong.homeostasis` on shifted rows without a reference. What can it see, and what not?
 # 3. For a split fit, show that `net` is 0 at the mean of the calibration rows.
+# 4. How few of the `dearer` households still give the verdict "response shifted"?
 
 # %% tags=["remove-cell"]
 plt.show()

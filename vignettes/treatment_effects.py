@@ -21,6 +21,8 @@
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
+from statsmodels.datasets import randhie
 
 import conformal_stats as cs
 
@@ -31,7 +33,8 @@ ax = effects.plot(level=0.8)
 
 # %% [markdown]
 # The treated gain more than the controls would, and over half of all units have an interval above
-# 0. The arms' effective sizes are well under their counts, which is the cost of the weights.
+# 0. The arms' effective sizes are well under their counts, which is the cost of the weights. In
+# return, the arms' gap in $x$ falls from over a standard deviation to almost nothing.
 
 
 # %%
@@ -41,6 +44,27 @@ def coverage(effects, study):
 
 
 print(f"the 80% intervals hold {coverage(effects, study):.1%} of the true effects")
+
+# %% [markdown]
+# ## The mean effect
+#
+# The true mean effect is 2. The plain difference between the arms is far off, since the treated
+# have a larger $x$. `average` corrects for that twice, by the outcome's model and by the
+# propensity, and one right model is enough.
+
+# %%
+print(f"plain difference: {study.groupby('t')['y'].mean().diff().iloc[-1]:.2f}")
+models = {
+    "both right": ("y ~ x", "~ x"),
+    "outcome wrong": ("y ~ 1", "~ x"),
+    "propensity wrong": ("y ~ x", "~ 1"),
+    "both wrong": ("y ~ 1", "~ 1"),
+}
+averages = {}
+for name, (formula, propensity) in models.items():
+    fitted = cs.treatment_effects(formula, study, "t", propensity=propensity, seed=1)
+    averages[name] = fitted.average().loc["all"]
+print(pd.DataFrame(averages).T.round(2))
 
 # %% [markdown]
 # ## New units
@@ -97,12 +121,31 @@ print(f"{picked.mean():.0%} of the intervals exclude 0")
 # That is the promised share of misses, and every one of those "findings" is false.
 
 # %% [markdown]
+# ## Real data
+#
+# The RAND Health Insurance Experiment counted visits to a doctor. We compare free care with plans
+# under which patients paid a share. The rows are person-years and carry no person's identity, so
+# the standard errors, which take them as independent, are too small.
+
+# %%
+people = randhie.load_pandas().data.eval("free = lncoins == 0 and idp == 0")
+health = "mdvis ~ physlm + disea + hlthg + hlthf + hlthp"
+insurance = cs.treatment_effects(health, people, "free", family="poisson", seed=1)
+report = insurance.summary(level=0.8)
+print(report.average.round(2))
+print(report.effects.round(2))
+
+# %% [markdown]
+# Free care clearly adds visits on average. But people differ so much that an interval for one
+# person's effect is many times as wide as that mean, and few exclude 0.
+#
 # ## Exercises
 #
 # 1. The true propensity is $1/(1 + e^{-x})$. Pass it as a function. What changes in the summary?
 # 2. Fit the wrong outcome model `y ~ 1`, first as it is and then with `propensity="~ x"`. Which
 #    one covers, and why?
 # 3. Find the $\Gamma$ at which fewer than a tenth of the units still exclude 0.
+# 4. Look at `report.balance`. Why is there so little for the weights to do?
 
 # %% tags=["remove-cell"]
 plt.show()

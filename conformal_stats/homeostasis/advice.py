@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
@@ -14,10 +15,15 @@ from conformal_stats.model.source import source_of
 from conformal_stats.shift.result import under_shift
 
 _SEED = 1
+# With more rows than this, fitted and new, the call takes too long to try for a summary.
+_MOST_ROWS = 250_000
 
 
 class Remedy(NamedTuple):
-    """A call to `under_shift`, and the share of the new rows that it leaves `unbounded`."""
+    """A call to `under_shift`, and the share of the new rows that it leaves `unbounded`.
+
+    That is NaN if the call was not tried.
+    """
 
     call: str
     unbounded: float
@@ -52,6 +58,11 @@ def _reweight(fitted: Fitted, new: pd.DataFrame, ratio: str | None, level: float
     if seed is None:
         seed = _SEED
         arguments.append(f"seed={seed}")
+    call = f"fit.under_shift({', '.join(arguments)})"
+    if len(fitted.y) + len(new) > _MOST_ROWS:
+        # Without a target it costs little, and still refuses a fit that it cannot serve.
+        under_shift(fitted, None, ratio=None, rho=0.0, divergence="kl", debias=False, seed=seed)
+        return Remedy(call, np.nan)
     with held_warnings():
         shifted = under_shift(
             fitted, new, ratio=ratio, rho=0.0, divergence="kl", debias=False, seed=seed
@@ -59,7 +70,7 @@ def _reweight(fitted: Fitted, new: pd.DataFrame, ratio: str | None, level: float
         source = source_of(shifted)
         forecast = source.forecast(source.read(source.default_frame))
         bounds = forecast.interval(miscoverage(level), None)
-    return Remedy(f"fit.under_shift({', '.join(arguments)})", float(bounds.unbounded.mean()))
+    return Remedy(call, float(bounds.unbounded.mean()))
 
 
 def next_steps(fitted: Fitted, findings: Findings, remedy: Remedy | None) -> str:
@@ -103,6 +114,8 @@ def _better_fits(fitted: Fitted, findings: Findings) -> list[str]:
 def _reweighting(remedy: Remedy | None) -> str:
     if remedy is None:
         return "Responses from rows like these would settle it."
+    if np.isnan(remedy.unbounded):
+        return f"Try {remedy.call}, which reweights the scores, and warns if the overlap is poor."
     share = percent(remedy.unbounded, 2)
     if remedy.unbounded > 0.5:
         return (

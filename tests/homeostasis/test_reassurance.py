@@ -9,6 +9,7 @@ import pytest
 
 import conformal_stats as cs
 from conformal_stats.designs import linear, poisson
+from conformal_stats.homeostasis import advice
 
 DATA = linear.draw(500, 1)
 FIT = cs.conformal("y ~ z + w", DATA)
@@ -83,6 +84,14 @@ def test_the_unbounded_share_is_that_of_the_advised_call(change, method):
     assert float(share) == pytest.approx(100 * np.isinf(table["upper"]).mean(), rel=0.05)
     assert ("ratio='~ z + w'" in call) == ("w" in change)
     assert text(pickle.loads(pickle.dumps(result))) == text(result)
+
+
+def test_a_call_that_is_too_large_to_try_gets_no_figure(monkeypatch):
+    monkeypatch.setattr(advice, "_MOST_ROWS", 600)
+    new = linear.draw(300, 4, shifted=True)[["z", "w"]]
+    words = text(cs.conformal("y ~ z", DATA).homeostasis(new, "y ~ z + w"))
+    assert "Try fit.under_shift(new, ratio='~ z + w', seed=1)" in words
+    assert "unbounded" not in words
 
 
 def test_no_call_is_advised_that_would_be_refused():
