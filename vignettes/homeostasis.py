@@ -135,7 +135,7 @@ print(study(poisson, **paper).summary().coverage)
 # %%
 true_model = {"formula": FORMULAS[0], "family": "poisson"}
 scores = {score: true_model | {"score": score} for score in ("residual", "pearson", "quantile")}
-print(cs.coverage_study(poisson, scores, reps=100, seed=1).summary().coverage)
+print(cs.coverage_study(poisson, scores, reps=60, seed=1).summary().coverage)
 
 # %% [markdown]
 # Pearson's score wins back most of the loss, and the quantile score the rest. To see why, draw the
