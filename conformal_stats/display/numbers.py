@@ -10,6 +10,8 @@ import pandas as pd
 _SHARES = ("coverage", "above_0", "below_0", "unbounded")
 # In these, the smallest value gets four digits. In the others, the largest does.
 _COEFFICIENTS = ("estimate", "std_error")
+# These get two decimals at least, which is all that matters of a small one.
+_STATISTICS = ("t", "z")
 _MOST_DIGITS = 8
 
 
@@ -38,7 +40,23 @@ def column(values: pd.Series) -> list[str]:
     decimals = _common_decimals(values)
     if decimals is None:
         return [number(value) for value in values]
-    return ["" if math.isnan(value) else f"{value:z,.{decimals}f}" for value in values]
+    least = _least_rounded(values, decimals)
+    rounding_error = 1e-9 * 10.0**-decimals
+    texts = []
+    for value in values:
+        if math.isnan(value) or rounding_error < abs(value) < least:
+            texts.append(number(value, digits=3))
+        else:
+            texts.append(f"{value:z,.{decimals}f}")
+    return texts
+
+
+def _least_rounded(values: pd.Series, decimals: int) -> float:
+    """The size under which an entry would lose its digits, and so is shown with its own."""
+    if values.name in _STATISTICS or str(values.name).startswith(_SHARES):
+        return 0.0
+    digits = 3 if decimals < 2 else 2
+    return 10.0 ** (digits - 1 - decimals)
 
 
 def _pvalue(value: float) -> str:
@@ -60,5 +78,5 @@ def _common_decimals(values: pd.Series) -> int | None:
     elif values.name in _COEFFICIENTS:
         decimals = max(3 - math.floor(math.log10(min(sizes))), 0)
     else:
-        decimals = max(3 - largest_exponent, 0)
+        decimals = max(3 - largest_exponent, 2 if values.name in _STATISTICS else 0)
     return decimals if decimals + max(largest_exponent, 0) <= _MOST_DIGITS else None

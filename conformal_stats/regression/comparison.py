@@ -23,7 +23,7 @@ from conformal_stats.prediction.evaluation import (
 )
 from conformal_stats.prediction.predictor import Predictor
 from conformal_stats.prediction.tables import PlottedTable
-from conformal_stats.prediction.units import Units
+from conformal_stats.prediction.units import LabelUnits, Units
 
 _LONGEST_FORMULA = 30
 
@@ -90,6 +90,12 @@ def compare(
 
     if newdata is not None and len({line["n"] for line in lines}) > 1:
         warn("The fits were judged on different rows, since some lack a predictor. See `n`.")
+    measures = {_measure(each.fitted) for each in sources.values()}
+    if len(measures) > 1:
+        warn(
+            f"The fits measure a miss in different ways: {' and '.join(sorted(measures))}. So "
+            "their `interval_score` and `crps` cannot be compared. Read `coverage` and `width`."
+        )
     if newdata is None and not _share_rows(list(sources.values()), all_units):
         warn(
             "The fits were made on different rows, so their held-out figures differ for that "
@@ -191,11 +197,24 @@ def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]
         return mean_with_error(ours - theirs, clusters)
 
 
+def _measure(fitted: Fitted) -> str:
+    """How far apart a fit takes two responses to lie."""
+    if not fitted.family.is_ordered:
+        return "as a wrong label"
+    units = Units.of(fitted)
+    if not isinstance(units, LabelUnits):
+        return "in the response's units"
+    is_counting = units.are_numbers and np.all(np.diff(units.labels) == 1)
+    return "in the response's units" if is_counting else "in steps between labels"
+
+
 def _share_rows(sources: list[Source], all_units: list[Units]) -> bool:
-    first, *others = (
-        np.sort(units.measured(source.fitted.y))
-        for source, units in zip(sources, all_units, strict=True)
-    )
+    """Whether the fits have the same responses, in any order."""
+    responses = [units.shown(each.fitted.y) for each, units in zip(sources, all_units, strict=True)]
+    if any(values.dtype == object for values in responses):
+        # Labels are coded in an order that depends on the family, so compare their counts.
+        responses = [pd.Series(values).value_counts().to_numpy() for values in responses]
+    first, *others = map(np.sort, responses)
     rounding = 1e-9 * np.abs(first).max()
     return all(
         len(other) == len(first) and np.allclose(other, first, rtol=0, atol=rounding)

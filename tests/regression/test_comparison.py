@@ -56,3 +56,13 @@ def test_a_split_fit_is_paired_on_its_own_calibration_rows():
 def test_different_columns_are_refused():
     with pytest.raises(cs.ConformalError, match="cannot be compared"):
         cs.compare([LOGGED, RAW.update("log(w) ~ .")])
+
+
+def test_labels_are_compared_with_counts_only_where_a_step_is_a_unit():
+    data = DATA.assign(y=2007 + np.digitize(DATA["y"], [1.5, 3]))
+    counts = cs.conformal("y ~ x0", data, "poisson")
+    ordinal = counts.update(family="ordinal", seed=1)
+    assert cs.compare([counts, ordinal])["n"].tolist() == [400, 400]
+    with pytest.warns(cs.ConformalWarning, match="different ways") as caught:
+        cs.compare([ordinal, ordinal.update(family="multinomial")])
+    assert len(caught) == 1
