@@ -9,12 +9,44 @@
 # %% [markdown]
 # # Choosing a method
 #
-# Every choice on this page covers on average. So which should you make? The method decides how the
-# rows are used. The model and the score decide how wide the intervals are, and for whom.
+# Start from the kind of data that you have. Each line gives what to write in
+# `cs.conformal(formula, data, ...)`, and most lines combine.
+#
+# | The response is | Write | Read |
+# |---|---|---|
+# | Continuous | `"y ~ x + z"`, and nothing more | [Getting started](getting_started.py) |
+# | Skewed, or uneven in spread | `scale="auto"` | [Sharper](sharper_intervals.py) |
+# | Positive, with errors in proportion | `family="gamma"`, or `"log(y) ~ x"` | Below |
+# | A count | `family="poisson"`, with any `exposure="years"` | [Counts](counts.py) |
+# | Successes out of `n` | `family="binomial", trials="n"` | [Labels](proportions_and_labels.py) |
+# | A share with no `n` | `bounds=(0, 1)`, or `"qlogis(y) ~ x"` | [Manual](../responses.md) |
+# | One of two labels | `family="binomial"` | Below |
+# | One of several | `family="multinomial"` or `"ordinal"` | [Labels](proportions_and_labels.py) |
+# | An amount with exact zeros | `family="tweedie"` | [Manual](../responses.md) |
+#
+# | The predictors | Write | Read |
+# |---|---|---|
+# | Are many for the rows | `"y ~ .", penalty="ridge"` | [Sharper](sharper_intervals.py) |
+# | Have effects that bend | `"y ~ s(x) + z"` | Below |
+# | Interact in unknown ways | `learner=GradientBoostingRegressor()` | Below |
+# | Mark groups that must each be covered | `by="g"`, or `by="~ age + sex"` | Below |
+# | Fed a model trained elsewhere | `"y ~ 0 + offset(predicted)"` | [Manual](../analysis.md) |
+#
+# | The new rows are | Write | Read |
+# |---|---|---|
+# | Repeated measures of new subjects | `cluster="subject"` | [Clusters](clustered_data.py) |
+# | More measures of the same subjects | `(1 \| subject)` | [Clusters](clustered_data.py) |
+# | Later in a time series | `time="date"` | [Forecasting](forecasting.py) |
+# | From a shifted population | `fit.under_shift(target)` | [Shift](distribution_shift.py) |
+#
+# The last table matters most, since it decides whether the intervals cover at all. If new rows are
+# drawn like the fitted ones, every choice in the first two covers on average. Those decide how wide
+# the intervals are, and for whom, and `cs.compare` judges between them.
 #
 # ## The method
 #
-# On small data it matters. We draw 300 data sets of 60 rows, and ask for 90%.
+# The method decides how the rows are used, and the call picks one that suits it. On small data it
+# matters. We draw 300 data sets of 60 rows, and ask for 90%.
 
 # %%
 import matplotlib.pyplot as plt
@@ -34,13 +66,19 @@ print(iid[["coverage", "width"]].agg(["mean", "std"]).round(3))
 # %% [markdown]
 # All four cover. Split has half the rows for each job, and must round its ranks outward, so its
 # intervals are the widest and vary most from one data set to the next.
-# It is the one to use under a shift. Full conformal has the
-# same exact guarantee without the waste, but only for least squares. Jackknife+ works for every
-# family at about the price of one fit, and so is the default. cv+ is for learners that must refit.
+#
+# | Method | Proven coverage at 90% | It is the default |
+# |---|---|---|
+# | `"jackknife+"` | 80% | For a plain regression, where it costs about one fit |
+# | `"cv+"` | A little under 80% | With `learner`, `scale`, a penalty, several labels or `"cqr"` |
+# | `"split"` | 90% | With a formula as `by` |
+# | `"full"` | 90% | Never. It wastes no rows, but is only for least squares |
+#
+# Keep the default, unless you must be able to quote the level as a theorem.
 #
 # ## Width that follows x
 #
-# Engel's richer households vary more. Here are four ways to let the intervals know.
+# Engel's richer households vary more. Here are five ways to let the intervals know.
 
 # %%
 households = engel.load_pandas().data
@@ -48,6 +86,7 @@ households["third"] = pd.qcut(households["income"], 3, labels=["poor", "middle",
 plain = cs.conformal("foodexp ~ income", households, seed=1)
 fits = {
     "plain": plain,
+    "auto": plain.update(scale="auto"),
     "scale": plain.update(scale="~ log(income)"),
     "cqr": plain.update(score="cqr"),
     "by": plain.update(by="third"),
@@ -63,17 +102,18 @@ def coverage_by_third(fit):
 
 print(pd.DataFrame({name: coverage_by_third(fit) for name, fit in fits.items()}).round(2))
 comparison = cs.compare(fits, level=0.9)
+print(comparison[["width", "interval_score"]].round())
 axes = comparison.plot()
 
 # %% [markdown]
 # The plain fit over-covers the poor and under-covers the rich. Each remedy evens that out, and
-# lowers the interval score, which charges for both width and misses. `by` alone *guarantees* each
-# group. `scale` and a family with the right variance also give whole distributions, which `cqr`
-# does not.
+# lowers the interval score, which charges for both width and misses. `scale="auto"` needs no
+# guess at how the spread varies, so try it first. `by` alone *guarantees* each group. All but `cqr`
+# also give whole distributions.
 
 # %%
 _, pair = plt.subplots(1, 2, figsize=(10.5, 3.6), sharey=True, layout="constrained")
-for ax, name in zip(pair, ("scale", "cqr"), strict=True):
+for ax, name in zip(pair, ("auto", "cqr"), strict=True):
     fits[name].plot(levels=(0.5, 0.9), ax=ax).set_title(name)
 
 # %% [markdown]
@@ -88,11 +128,12 @@ print(cs.compare(both, level=0.9)[["coverage", "width", "interval_score"]].round
 
 # %% [markdown]
 # The weighted fit has the better score. Mind that these rows are 11 firms over 20 years: the
-# guarantee is for a row drawn like them, not for a new firm or a later year.
+# guarantee is for a row drawn like them, not for a new firm, which needs `cluster`, or a later
+# year, which needs `time`.
 #
-# ## Any learner
+# ## Effects that bend
 #
-# When the shape of the mean is unknown, a flexible learner can find it.
+# When the shape of the mean is unknown, a smooth `s(x)` or a flexible learner can find it.
 
 # %%
 rng = np.random.default_rng(1)
@@ -103,8 +144,8 @@ rows["y"] = 3 * np.sin(2 * rows["a"]) + 2 * (rows["b"] > 0) + rng.normal(size=15
 line = cs.conformal("y ~ a + b", rows[:750], seed=1)
 learners = {
     "line": line,
-    "splines": line.update("y ~ ns(a, 7) + ns(b, 7)"),
-    "boosting": line.update(learner=GradientBoostingRegressor()),
+    "smooths": line.update("y ~ s(a) + s(b)"),
+    "boosting": line.update(learner=GradientBoostingRegressor(n_estimators=60)),
 }
 print(cs.compare(learners, rows[750:], level=0.9)[["coverage", "width", "crps"]].round(2))
 
@@ -128,7 +169,7 @@ print(votes.predict({"selfLR": [2, 5, 7], "age": 45, "income": 18}, level=0.9).r
 # ## Exercises
 #
 # 1. Repeat the first study with `n=500`. How much of the difference between methods is left?
-# 2. Combine `scale` with `by` on Engel's data. Does the interval score improve further?
+# 2. Combine `scale="auto"` with `by` on Engel's data. Does the interval score improve further?
 # 3. Add `PID`, party identification, to the voters' model. How does the share of two-label sets
 #    change?
 

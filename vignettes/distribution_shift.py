@@ -19,7 +19,9 @@
 #
 # ## A shift in the predictors
 #
-# Here the noise grows with $x$, and the target has larger $x$.
+# Fair's survey asked 6,366 married women about their families. We divide them by chance, so that
+# the *target* has been married longer than the *source* that we fit. The number of children varies
+# more in a long marriage.
 
 # %%
 import warnings
@@ -27,49 +29,65 @@ import warnings
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from statsmodels.datasets import fair
 
 import conformal_stats as cs
 
 rng = np.random.default_rng(1)
+women = fair.load_pandas().data
+is_target = women["yrs_married"] > rng.logistic(11, 5, len(women))
+target = women[is_target]
+unlabelled = target.drop(columns="children")
 
-
-def draw(n, centre, noise=1.0):
-    x = rng.normal(centre, 1, n)
-    return pd.DataFrame({"x": x, "y": x + noise * np.exp(x / 2) * rng.normal(size=n)})
-
-
-fit = cs.conformal("y ~ x", draw(6000, 0), method="split", seed=1)
-target = draw(3000, 0.7)
-weighted = fit.under_shift(target[["x"]])
+fit = cs.conformal("children ~ yrs_married + religious + educ", women[~is_target])
+weighted = fit.under_shift(unlabelled, seed=1)
 print(weighted.summary(level=0.9))
 axes = weighted.plot()
 
 # %% [markdown]
-# The balance table is the check: once weighted, the source has the target's mean and spread. The
-# price is in the effective size. Does it work?
+# That is the default fit, reweighted as it is, and it never saw the target's responses. The balance
+# table is the check: once weighted, the source has about the target's means and spreads. The price
+# is in the effective size, since the few long marriages in the source now hold much of the weight.
+# Does it work?
+
 
 # %%
-table = cs.compare({"plain": fit, "weighted": weighted}, target, level=0.9)
-print(table[["coverage", "width"]].round(3))
+def judge(fits, rows):
+    lines = {}
+    for name, each in fits.items():
+        sets = each.predict(rows, level=0.9)
+        lines[name] = {
+            "coverage": rows["children"].between(sets["lower"], sets["upper"]).mean(),
+            "width": (sets["upper"] - sets["lower"]).mean(),
+        }
+    return pd.DataFrame(lines).T.round(3)
+
+
+print(judge({"plain": fit, "weighted": weighted}, target))
 
 # %% [markdown]
-# The plain intervals fall short, and the weighted ones do not.
+# The plain intervals fall far short, and the weighted ones are near the level. The fit is a
+# jackknife+, whose proven bound is 80%, with weights or without. For a bound of 90%, reweight a fit
+# with `method="split"` or `"full"`.
 #
 # ## A shift in the response
 #
-# Now let the target be noisier as well, at every $x$. Weights cannot see that. `sensitivity` shows
-# what each radius would cost, and a few labelled rows can say which is needed.
+# Now let the target's families be larger as well, whatever the predictors: we give one woman in
+# three another child. Weights cannot see that. `sensitivity` shows what each radius would cost, and
+# some labelled rows can say which is needed.
 
 # %%
-noisier = draw(3000, 0.7, noise=1.25)
-rho = weighted.required_rho(noisier[:500], level=0.9)
-robust = fit.under_shift(target[["x"]], rho=rho)
+has_another = rng.random(len(target)) < 1 / 3
+larger = target.assign(children=target["children"] + has_another).sample(frac=1, random_state=1)
+rho = weighted.required_rho(larger[:500], level=0.9)
+robust = fit.under_shift(unlabelled, rho=rho, seed=1)
 print(f"rho = {rho:.4f} raises the level to {robust.inflated_level(0.9):.3f}")
-table = cs.compare({"weighted": weighted, "robust": robust}, noisier[500:], level=0.9)
-print(table[["coverage", "width"]].round(3))
+print(judge({"weighted": weighted, "robust": robust}, larger[500:]))
 axes = weighted.sensitivity(level=0.9).plot()
 
 # %% [markdown]
+# The radius that 500 labelled rows call for brings the others back to about the level.
+#
 # ## The five methods
 #
 # | | weights | radius |
@@ -82,13 +100,14 @@ axes = weighted.sensitivity(level=0.9).plot()
 #
 # In the authors' simulation, two of 50 predictors move by $\eta$, and the noise moves by a KL
 # divergence of 0.01. The predictors' own divergence is $\eta^2$, which RCP must add to its radius.
-# We try each method over a range of $\rho$.
+# We try each method over a range of $\rho$, on split fits, which D-WRCP needs.
 
 # %%
-radii, lines = (0.0025, 0.005, 0.01, 0.02, 0.04), []
+radii = (0.0025, 0.01, 0.02, 0.04)
+lines = []
 for eta in (0.1, 0.5, 0.8):
     design = cs.designs.RobustShift(eta=eta)
-    for _ in range(8):
+    for _ in range(5):
         source = cs.conformal("y ~ .", design.draw(2000, rng), method="split", seed=rng)
         new = design.draw(1000, rng, shifted=True)
         predictors = new.drop(columns="y")
@@ -140,11 +159,13 @@ legend = figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside low
 #
 # ## Exercises
 #
-# 1. Give the first fit a target whose spread in $x$ is halved. Read the warning, and try the
-#    `ratio` that it names.
-# 2. The true ratio in the first section is $\exp(0.7x)$, up to a constant. Pass it as a function.
-#    How does the guarantee in the summary change?
-# 3. Move the target's centre to 4. What happens to the effective size, and to the intervals?
+# 1. Make the target the women married for 5 to 10 years, and fit to all the women. Read the
+#    warning, and try the `ratio` that it names.
+# 2. The true ratio in the first section is `np.exp(rows["yrs_married"] / 5)`, up to a constant.
+#    Pass it as a function of the rows. How does the guarantee in the summary change?
+# 3. Divide the women with `rng.logistic(11, 1, len(women))`, so that the two parts hardly overlap.
+#    What happens to the effective size, and to the intervals?
+# 4. Add `scale="auto"` to the first fit. How much of the shortfall is left before any weighting?
 
 # %% tags=["remove-cell"]
 plt.show()
