@@ -106,8 +106,8 @@ print(mixed.evaluate(both, level=0.9, by="kind")[["n", *shown]].round(2))
 # countries. Here is one country, under its own name and under a name that the fit has not seen.
 
 # %%
-country = known[known["country"] == "Thailand"]
-versions = {"Thailand, known": country, "Thailand, as if new": country.assign(country="new")}
+country = known[known["country"] == "Brazil"]
+versions = {"Brazil, known": country, "Brazil, as if new": country.assign(country="new")}
 _, pair = plt.subplots(1, 2, figsize=(10.5, 3.6), sharey=True, layout="constrained")
 for ax, (title, rows) in zip(pair, versions.items(), strict=True):
     band = mixed.predict(rows, level=0.9, back_transform=True)

@@ -154,8 +154,8 @@ legend = figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside low
 # %% [markdown]
 # The grey lines mark the level and the true radius. CP and WCP ignore the shift in the noise, and
 # fall short. RCP covers, but pays for the predictors' shift with ever wider sets, and at
-# $\eta = 0.8$ they are unbounded and off the plot. WRCP and D-WRCP cross the level near the true
-# radius, at nearly the same width for every $\eta$.
+# $\eta = 0.8$ they are unbounded and off the plot. At the true radius, WRCP and D-WRCP cover
+# 90% to 92%, at nearly the same width for every $\eta$.
 #
 # ## Exercises
 #
