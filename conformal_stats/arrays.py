@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[Any]
@@ -16,3 +17,8 @@ EVERY_ROW = slice(None)
 def thinned(rows: int, most: int) -> slice:
     """Pick evenly spaced rows, and no more than `most` of them."""
     return slice(None, None, rows // most + 1)
+
+
+def row_lengths(matrix: Floats) -> Floats:
+    """The Euclidean length of each row."""
+    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))

@@ -29,7 +29,7 @@ def check_model(fitted: Fitted, reference: Reference, rows: Rows) -> Check:
     return _score_test(
         z,
         reference.added_columns(rows),
-        gradient=likelihood.pull(eta),
+        gradient=likelihood.gradients(eta),
         information=likelihood.expected_curvature(eta),
         clusters=rows.clusters,
     )

@@ -54,10 +54,11 @@ class Reader:
     def check_response(self, y: Floats, cases: Cases) -> None:
         wrong, needed = self.family.impossible(y, cases.rows)
         if wrong.any():
+            other = "the family" if self.call.bounds is None else "the family or `bounds`"
             raise ConformalError(
                 f"The {self.family.name} family needs {needed}, but "
                 f"{self.design.response_name!r} has others in {name_rows(cases.labels, wrong)}. "
-                "Correct them, or change the family."
+                f"Correct them, or change {other}."
             )
 
     @property

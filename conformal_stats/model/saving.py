@@ -63,7 +63,7 @@ def _family_state(family: Family) -> dict[str, Any]:
         "name": family.name,
         "link": (family.link, family.link_parameter),
         "power": family.power,
-        "excess": None if family.learns_excess else family.excess,
+        "excess": None if family.learns_dispersion else family.dispersion,
     }
 
 

@@ -55,7 +55,7 @@ class GlmCoefficients(ByStatsmodels):
             weights,
             self.options,
             exposure=None if role is None else role.read(frame).values,
-            learns_dispersion=self.fitted.family.learns_excess,
+            learns_dispersion=self.fitted.family.learns_dispersion,
         )
 
     def estimates(self) -> Estimates:
@@ -77,7 +77,7 @@ class GlmCoefficients(ByStatsmodels):
         inference = inference_of(self.fitted)
         if inference.is_perfect:
             return ["The fit is exact but for rounding, so there are no tests."]
-        is_assumed = family.discrete and not (family.has_labels or family.learns_excess)
+        is_assumed = family.discrete and not (family.has_labels or family.learns_dispersion)
         if not is_assumed or np.isnan(inference.dispersion):
             return []
         text = f"The dispersion is {number(inference.dispersion, 3)}"

@@ -206,8 +206,3 @@ def products(of_rows: Floats, rows: Ints, of_atoms: Floats, picks: Ints) -> Floa
     left = of_rows.take(rows.ravel(), axis=0)
     right = of_atoms.take(picks, axis=0)
     return left @ right.T if rows.ndim == 2 else np.einsum("ij,ij->i", left, right)
-
-
-def row_lengths(matrix: Floats) -> Floats:
-    """The Euclidean length of each row."""
-    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))

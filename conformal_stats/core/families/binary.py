@@ -89,5 +89,7 @@ class Binary(Binomial):
         return BernoulliLaw(mean)
 
 
-_BINOMIAL = FAMILIES.register(Binary(name="binomial", link="Logit", power=1, excess=-1, highest=1))
+_BINOMIAL = FAMILIES.register(
+    Binary(name="binomial", link="Logit", power=1, dispersion=-1, highest=1)
+)
 FAMILIES.register(replace(_BINOMIAL, name="quasibinomial", is_quasi=True))

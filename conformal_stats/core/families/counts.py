@@ -32,9 +32,9 @@ class Counts(Family):
         from scipy import stats
 
         mean = np.maximum(mean, EDGE)
-        if self.excess <= _LEAST_DISPERSION:
+        if self.dispersion <= _LEAST_DISPERSION:
             return stats.poisson(mean)
-        return stats.nbinom(1 / self.excess, 1 / (1 + self.excess * mean))
+        return stats.nbinom(1 / self.dispersion, 1 / (1 + self.dispersion * mean))
 
 
 class Poisson(Counts):
@@ -48,14 +48,14 @@ class NegativeBinomial(Counts):
     fits_dispersion = True
 
     def statsmodels_options(self) -> dict[str, float]:
-        return {"alpha": max(self.excess, _LEAST_DISPERSION)}
+        return {"alpha": max(self.dispersion, _LEAST_DISPERSION)}
 
     def describe(self, fitted: Family) -> str:
-        source = "estimated" if self.learns_excess else "fixed"
-        variance = f"variance mean + {fitted.excess:.4g} mean^2"
+        source = "estimated" if self.learns_dispersion else "fixed"
+        variance = f"variance mean + {fitted.dispersion:.4g} mean^2"
         return f"{super().describe(fitted)}, {variance} ({source})"
 
 
 FAMILIES.register(Poisson(name="poisson", power=1))
 FAMILIES.register(Poisson(name="quasipoisson", power=1, is_quasi=True))
-FAMILIES.register(NegativeBinomial(name="negative_binomial", power=1, learns_excess=True))
+FAMILIES.register(NegativeBinomial(name="negative_binomial", power=1, learns_dispersion=True))

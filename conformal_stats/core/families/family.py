@@ -29,7 +29,7 @@ FAMILIES: Registry["Family"] = Registry("family", ("gaussian", "poisson", "binom
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """A family with its link. Its variance function is μ^power (1 + excess μ).
+    """A family with its link. Its variance function is μ^power (1 + dispersion · μ).
 
     `link` names a statsmodels link class. The response lies from `lowest` to `highest`.
     """
@@ -38,8 +38,8 @@ class Family:
     link: str = "Log"
     link_parameter: float | None = None
     power: float = 0.0
-    excess: float = 0.0
-    learns_excess: bool = False
+    dispersion: float = 0.0
+    learns_dispersion: bool = False
     lowest: float = 0.0
     highest: float = np.inf
     # Whether its tests are scaled by Pearson's dispersion, as in R's quasi families.
@@ -67,7 +67,7 @@ class Family:
     scores: ClassVar[tuple[str, ...] | None] = None
     # The kind of law in which the quantile score places a response.
     law_type: ClassVar[type[Law] | None] = None
-    # Whether that law's dispersion is the family's own `excess`, and not learned beside it.
+    # Whether that law's dispersion is the family's own `dispersion`, and not learned beside it.
     fits_dispersion: ClassVar[bool] = False
     # The arguments of a call that it uses.
     arguments: ClassVar[tuple[str, ...]] = ("bounds",)
@@ -83,6 +83,10 @@ class Family:
             raise ConformalError(
                 f"score={score!r} does not suit this {self.name} response. "
                 f"Use score={listing(self.scores, 'or')}."
+            )
+        if "trials" in arguments:
+            raise ConformalError(
+                f'`trials` does not combine with the {self.name} family. Use family="binomial".'
             )
         if "bounds" not in arguments:
             return self
@@ -170,9 +174,9 @@ class Family:
             normal = np.round(normal)
         return np.maximum(np.where(np.isnan(exact), normal, exact), self.lowest)
 
-    def held_at(self, excess: float) -> Self:
+    def held_at(self, dispersion: float) -> Self:
         """The same family with its dispersion fixed."""
-        return replace(self, excess=float(excess), learns_excess=False)
+        return replace(self, dispersion=float(dispersion), learns_dispersion=False)
 
     @property
     def is_least_squares(self) -> bool:
@@ -226,15 +230,15 @@ class Family:
     def _in_domain(self, eta: Floats) -> Floats:
         return np.maximum(eta, 1e-30) if self.has_power_link else eta
 
-    def variance(self, mean: Floats, excess: Floats | float | None = None) -> Floats:
+    def variance(self, mean: Floats, dispersion: Floats | float | None = None) -> Floats:
         if self.power == 0:
             return np.ones_like(mean)
-        if excess is None:
-            excess = self.excess
+        if dispersion is None:
+            dispersion = self.dispersion
         mean = np.clip(mean, EDGE, self.highest * (1 - 1e-16))
         base = mean if self.power == 1 else mean**self.power
-        return base * (1 + excess * mean) if np.any(excess) else base
+        return base * (1 + dispersion * mean) if np.any(dispersion) else base
 
     def variance_slope(self, mean: Floats) -> Floats:
         mean = np.clip(mean, EDGE, self.highest)
-        return mean ** (self.power - 1) * (self.power + self.excess * (self.power + 1) * mean)
+        return mean ** (self.power - 1) * (self.power + self.dispersion * (self.power + 1) * mean)

@@ -45,8 +45,8 @@ def _with_settings_of(known: Family, given: Any) -> Family:
         link=link,
         link_parameter=float(getattr(given.link, parameter)) if parameter else None,
         power=float(getattr(given, "var_power", known.power)),
-        excess=float(getattr(given, "alpha", known.excess)),
-        learns_excess=False,
+        dispersion=float(getattr(given, "alpha", known.dispersion)),
+        learns_dispersion=False,
     )
 
 

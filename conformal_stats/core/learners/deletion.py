@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask, Picks
+from conformal_stats.arrays import Floats, Ints, Mask, Picks, row_lengths
 from conformal_stats.blocks import progress
 from conformal_stats.core.learners.dispersion import count_term
-from conformal_stats.core.learners.equations import Equations, lengths
+from conformal_stats.core.learners.equations import Equations
 from conformal_stats.core.learners.groups import Downdate, Groups, along, summed
-from conformal_stats.core.learners.likelihood import maximise
+from conformal_stats.core.learners.newton import maximise
 from conformal_stats.core.learners.series import (
     Coefficients,
     QuadraticSeries,
@@ -78,7 +78,7 @@ class Deletions:
         wanted = SMALL_DATA_TOLERANCE if is_small else TOLERANCE
         self._first_total = equations.total_at_rest()
         # Under separation, rounding leaves the full fit itself less sure than that.
-        rounding = equations.reach * lengths(self._first_total[:, : equations.rank])[0]
+        rounding = equations.reach * row_lengths(self._first_total[:, : equations.rank])[0]
         self.tolerance = max(wanted, min(10 * rounding, _LOOSEST_TOLERANCE))
         # The slowest rate at which each group's steps have shrunk.
         self._rates = np.zeros(len(groups))
@@ -122,7 +122,7 @@ class Deletions:
     def _settle(self, batch: _Batch, gradient: Series | Equations) -> Mask:
         """Improve the moves of a batch, and mark those that are now within the tolerance."""
         moves = self.moves.take(batch.groups, axis=0)
-        fresh = np.flatnonzero(lengths(moves) == 0)
+        fresh = np.flatnonzero(row_lengths(moves) == 0)
         if len(fresh) == len(moves):
             moves = self._step(batch, moves, self._first_total)
         elif len(fresh):
@@ -179,7 +179,7 @@ class Deletions:
         """Anderson's secant step: the blend of two iterates whose own step would be least."""
         rank = self.equations.rank
         change = (latest.step - previous.step)[:, :rank]
-        share = np.einsum("ij,ij->i", change, latest.step[:, :rank]) / lengths(change) ** 2
+        share = np.einsum("ij,ij->i", change, latest.step[:, :rank]) / row_lengths(change) ** 2
         return latest.moves - np.nan_to_num(share)[:, None] * (latest.moves - previous.moves)
 
     def _own_eta(self, batch: _Batch, moves: Floats) -> Floats:
@@ -208,7 +208,7 @@ class Deletions:
     def _rounding(self, batch: _Batch, moves: Floats) -> Floats:
         """The error from taking a group's own terms out of the total, as they may grow huge."""
         equations = self.equations
-        gradients = equations.problem.pull(self._own_eta(batch, moves), batch.rows)
+        gradients = equations.problem.gradients(self._own_eta(batch, moves), batch.rows)
         own = (np.abs(gradients) * equations.norms[batch.rows]).sum(axis=1)
         return np.finfo(float).eps * own * equations.reach
 
@@ -221,4 +221,4 @@ class Deletions:
         rest = replace(problem, rows=rows, y=problem.y[others], sparse=None)
         solution = maximise(rest, np.zeros(equations.rank))
         self.moves[group, : equations.rank] = solution.coordinates
-        self.moves[group, equations.rank :] = solution.dispersion - problem.family.excess
+        self.moves[group, equations.rank :] = solution.dispersion - problem.family.dispersion

@@ -5,18 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Picks
+from conformal_stats.arrays import Floats, Picks, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.basis import SparseDesign
 from conformal_stats.core.learners.dispersion import mean_term
 from conformal_stats.core.learners.likelihood import Likelihood
 
 _TILE_ROWS = 1024
-
-
-def lengths(matrix: Floats) -> Floats:
-    """The length of each row."""
-    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
 
 
 class Equations:
@@ -34,7 +29,7 @@ class Equations:
         self.eta = eta
         self.z = problem.rows.x
         self.rank = self.z.shape[1]
-        self.size = self.rank + problem.family.learns_excess
+        self.size = self.rank + problem.family.learns_dispersion
         factor, self.curvature = problem.factor(eta)
         # A move times the transpose of this matrix is in the coordinates of the basis.
         self.to_basis = np.linalg.inv(factor).T
@@ -51,10 +46,10 @@ class Equations:
         tiles = [slice(start, start + height) for start in range(0, len(eta), height)]
         self._tiles = [(tile, self.columns[tile]) for tile in tiles]
 
-        self.norms = lengths(self.z)
+        self.norms = row_lengths(self.z)
         self.at_edge = problem.at_edge(eta)
         # A move of length 1 changes no linear predictor that matters by more than the reach.
-        scaled = self.norms / np.mean(problem.grain(eta))
+        scaled = self.norms / np.mean(problem.eta_scale(eta))
         self.reach = float(scaled.min() if self.at_edge.all() else scaled[~self.at_edge].max())
         self.dispersion = DispersionEquation(self.problem, eta) if self.size > self.rank else None
 
@@ -75,12 +70,12 @@ class Equations:
         `eta` holds their linear predictors, with one line for each move.
         """
         if self.dispersion is None:
-            return self.problem.pull(eta, picks), None
+            return self.problem.gradients(eta, picks), None
         return self.dispersion.terms(eta, self.dispersion.after(moves), picks)
 
     def total_at_rest(self) -> Floats:
         """The gradient of all rows before any move, as one row. It is 0 but for rounding."""
-        total = self.problem.pull(self.eta) @ self.z
+        total = self.problem.gradients(self.eta) @ self.z
         if self.dispersion is not None:
             total = np.append(total, self.dispersion.score_series[0])
         return total[None]
@@ -109,7 +104,7 @@ class Equations:
 
     def length(self, moves: Floats) -> Floats:
         """A bound on how far each move changes any linear predictor or log variance."""
-        length = self.reach * lengths(moves[:, : self.rank])
+        length = self.reach * row_lengths(moves[:, : self.rank])
         if self.dispersion is not None:
             length += self.dispersion.sensitivity * np.abs(moves[:, -1])
         return length
@@ -125,7 +120,7 @@ class DispersionEquation:
     def __init__(self, problem: Likelihood, eta: Floats) -> None:
         self.problem = problem
         self.score = problem.dispersion_score
-        self.alpha = problem.family.excess
+        self.alpha = problem.family.dispersion
         mean = problem.family.mean(eta)
         # No log variance changes faster with α than this.
         self.sensitivity = 1 / (self.alpha + 1 / max(mean.max(), problem.y.max(), 1))
@@ -136,7 +131,7 @@ class DispersionEquation:
         self.score_series = series[:4]
 
         slope = self.log_variance_slope(eta)
-        self.cross = (problem.pull(eta) * slope) @ problem.rows.x
+        self.cross = (problem.gradients(eta) * slope) @ problem.rows.x
         observed = -series[1] - self.cross @ self.cross
         expected = problem.rows.weighted(slope**2).sum() / 2
         self.information = observed if observed > 1e-3 * expected else expected

@@ -174,7 +174,7 @@ def fit_estimator(
         shift = y - examples.y if family.link == "Identity" else 0.0
         floor = max(floor, _least_mean(predicted + shift, examples.y + shift))
     fit = EstimatorFit(trained, family, floor, magnitude=float(np.abs(y).mean()))
-    if not family.learns_excess:
+    if not family.learns_dispersion:
         return fit
     dispersion = DispersionScore(y, rows.weights).maximise(fit.mean(rows))
     return replace(fit, family=family.held_at(dispersion))

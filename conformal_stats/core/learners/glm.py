@@ -25,7 +25,7 @@ class Glm(Learner):
     def refit(self, fit: LinearFit, rows: Rows, y: Floats, key: int) -> LinearFit:
         if self.family.is_least_squares:
             return self.fit(rows, y)
-        start = replace(self.family, excess=fit.family.excess)
+        start = replace(self.family, dispersion=fit.family.dispersion)
         return fit_linear(rows, y, start, near=fit.eta(rows))
 
     def leave_out(self, fit: LinearFit, rows: Rows, y: Floats, groups: Ints) -> list[LinearFit]:

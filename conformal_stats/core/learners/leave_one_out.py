@@ -22,13 +22,13 @@ from conformal_stats.core.rows import Rows
 class LeaveOneOut:
     """For each row, the fit without it, or without its whole group.
 
-    Row i's fit has its coordinates moved by `moves[i]`, the learned dispersion `excess[i]`, and
+    Row i's fit has its coordinates moved by `moves[i]`, the learned dispersion `dispersion[i]`, and
     the linear predictor `eta[i]` at that row. `groups` numbers the groups from 0, if there are any.
     """
 
     moves: Floats
     eta: Floats
-    excess: Floats | None
+    dispersion: Floats | None
     groups: Ints | None = None
 
 
@@ -85,7 +85,7 @@ class _Solver:
         self.fit = fit
         self.rows = rows
         self.y = y
-        self.family = replace(family, excess=fit.family.excess)
+        self.family = replace(family, dispersion=fit.family.dispersion)
         self.groups = groups
         # To save memory, z is written over once it has served.
         self.z = fit.basis.whiten(rows.x)
@@ -208,7 +208,7 @@ class _Solver:
         inside = self.groups.rows_of(group)
         solved.eta[inside] = eta[inside]
         if solved.dispersions is not None:
-            solved.dispersions[group] = refit.family.excess
+            solved.dispersions[group] = refit.family.dispersion
 
 
 def _ranks_lost(downdate: Downdate) -> Ints:

@@ -7,7 +7,8 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.basis import Basis, find_basis, sparse_design
-from conformal_stats.core.learners.likelihood import NEGLIGIBLE, Likelihood, maximise, newton
+from conformal_stats.core.learners.likelihood import NEGLIGIBLE, Likelihood
+from conformal_stats.core.learners.newton import maximise, newton
 from conformal_stats.core.learners.quiet import quietly
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
@@ -29,7 +30,6 @@ class LinearFit:
     family: Family
     converged: bool = True
     rows_at_edge: int = 0
-    iterations: int = 0
 
     def eta(self, rows: Rows) -> Floats:
         return rows.plus_offset(self.basis.combine(rows.x, self.coordinates))
@@ -99,10 +99,10 @@ def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = N
 def _starting_point(problem: Likelihood) -> tuple[Likelihood, Floats]:
     """Coordinates from which undamped steps are safe, and the problem with a dispersion to suit."""
     start, _ = newton(problem, _first_guess(problem), tolerance=_NEAR_ENOUGH)
-    if not problem.family.learns_excess:
+    if not problem.family.learns_dispersion:
         return problem, start
     dispersion = problem.dispersion_score.maximise(problem.family.mean(problem.eta(start)))
-    return replace(problem, family=replace(problem.family, excess=dispersion)), start
+    return replace(problem, family=replace(problem.family, dispersion=dispersion)), start
 
 
 def _first_guess(problem: Likelihood) -> Floats:
@@ -113,7 +113,7 @@ def _first_guess(problem: Likelihood) -> Floats:
     with np.errstate(all="ignore"):
         eta = family.link_object((y + average) / 2)
         weights = problem.expected_curvature(eta)
-        guess = _valid_coordinates(problem, eta + problem.pull(eta) / weights, weights)
+        guess = _valid_coordinates(problem, eta + problem.gradients(eta) / weights, weights)
         if guess is None:
             eta = family.link_object(average)
             guess = _valid_coordinates(problem, eta, problem.expected_curvature(eta))

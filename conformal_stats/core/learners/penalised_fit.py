@@ -155,7 +155,9 @@ def _reweighted(design: MixedDesign, problem: Likelihood) -> _Outcome:
     log_strengths = None
     for count in range(_MOST_STEPS):
         weights = np.maximum(problem.expected_curvature(eta), 1e-100)
-        equations = NormalEquations(design, weights, eta - base_eta + problem.pull(eta) / weights)
+        equations = NormalEquations(
+            design, weights, eta - base_eta + problem.gradients(eta) / weights
+        )
         if log_strengths is None or count < _STEPS_WITH_REML:
             solution = maximise_reml(equations, log_strengths, _known_scale(family))
         else:
@@ -167,10 +169,12 @@ def _reweighted(design: MixedDesign, problem: Likelihood) -> _Outcome:
 
         before = eta
         eta = rows.plus_offset(design.combine(coordinates))
-        change = np.average(((eta - before) / problem.grain(eta)) ** 2, weights=weights)
-        if family.learns_excess:
-            excess = problem.dispersion_score.maximise(family.mean(eta), near=problem.family.excess)
-            problem = replace(problem, family=family.held_at(excess))
+        change = np.average(((eta - before) / problem.eta_scale(eta)) ** 2, weights=weights)
+        if family.learns_dispersion:
+            dispersion = problem.dispersion_score.maximise(
+                family.mean(eta), near=problem.family.dispersion
+            )
+            problem = replace(problem, family=family.held_at(dispersion))
         if count and change < _TOLERANCE**2:
             return _Outcome(coordinates, solution, problem.family)
     return _Outcome(coordinates, solution, problem.family, converged=False)

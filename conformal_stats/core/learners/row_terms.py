@@ -63,13 +63,13 @@ def row_terms(family: Family, y: Floats) -> RowTerms:
     if family.discrete and family.highest == 1 and family.link in _TAILS:
         return _Binary(family, y)
     if family.discrete and family.link == "Log" and family.power == 1:
-        if family.excess == 0:
+        if family.dispersion == 0:
             return _LogLinear(family, y)
-        if family.excess > 0:
+        if family.dispersion > 0:
             # A negative binomial count is the successes before 1/α failures, at odds of αμ.
-            failures = np.broadcast_to(1 / family.excess, len(y))
-            return _Logistic(family, y, failures, odds_factor=family.excess)
-    if family.link == "Log" and family.excess == 0:
+            failures = np.broadcast_to(1 / family.dispersion, len(y))
+            return _Logistic(family, y, failures, odds_factor=family.dispersion)
+    if family.link == "Log" and family.dispersion == 0:
         return _LogPower(family, y)
     return _AnyLink(family, y)
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, row_lengths
 from conformal_stats.blocks import blocks
-from conformal_stats.core.learners.equations import Equations, lengths
+from conformal_stats.core.learners.equations import Equations
 
 # Derivatives come from the polynomial through these points, at this spacing in η.
 _POINTS = np.arange(-3, 4)
@@ -31,14 +31,14 @@ class Coefficients:
         self.equations = equations
         problem = equations.problem
         dispersion = equations.dispersion
-        self._step = _SPACING * problem.grain(equations.eta)
+        self._step = _SPACING * problem.eta_scale(equations.eta)
         powers = 1 if dispersion is None else 4
         # By the power of a, the degree in u, and the row, with u in steps.
         self._table = np.empty((powers, _DEGREES, len(equations.eta)))
         steps = np.broadcast_to(self._step, len(equations.eta))
         for block in blocks(len(equations.eta), 4 * len(_POINTS)):
             eta = equations.eta[block] + np.outer(_POINTS, steps[block])
-            values = problem.pull(eta, block)
+            values = problem.gradients(eta, block)
             self._table[0, :, block] = _INTERPOLATION @ values
             if dispersion is not None:
                 # As a function of a, the negative binomial's gradient is a geometric series.
@@ -49,7 +49,7 @@ class Coefficients:
         # Rows at the edge have no terms past the linear one.
         self._table[:, 2:, equations.at_edge] = 0.0
 
-        self.gradient = problem.pull(equations.eta) @ equations.z
+        self.gradient = problem.gradients(equations.eta) @ equations.z
         self.hessian = -problem.gram(problem.curvature(equations.eta))
         self.constant: dict[int, Floats] = {}
         self.linear: dict[int, Floats] = {}
@@ -90,7 +90,7 @@ class Series(ABC):
         self.dtype: Any = np.float64 if self.is_sparse else np.float32
         # The columns are divided by this unit, and u by the other, to stay within its range.
         self.column_unit = 1.0 if self.is_sparse else float(np.median(equations.norms)) or 1.0
-        self.eta_unit = float(np.mean(equations.problem.grain(equations.eta)))
+        self.eta_unit = float(np.mean(equations.problem.eta_scale(equations.eta)))
         omitted = [(self.degree + 1, 0)]
         if equations.dispersion is not None:
             omitted += [(3, 1), (2, 2)]
@@ -142,7 +142,7 @@ class Series(ABC):
         """A bound on the error in a linear predictor, by Cauchy–Schwarz on the next terms."""
         equations = self.equations
         shift = moves[:, : equations.rank]
-        distance = lengths(shift)
+        distance = row_lengths(shift)
         change = np.abs(moves[:, -1])
         bound = np.zeros(len(moves))
         for (degree, power), moments in self._omitted_moments.items():

@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, row_lengths
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.drifting import DriftingAtoms
-from conformal_stats.core.atoms.moving import products, row_lengths
+from conformal_stats.core.atoms.moving import products
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.learners.linear import LinearFit

@@ -42,7 +42,7 @@ class Quantile(Score):
         if not family.has_dispersion:
             return QuantileModel(fit, floor)
         moments = family.working_law(fit.mean(rows), rows).moments(sample.y)
-        dispersion = family.excess if family.fits_dispersion else common_dispersion(moments)
+        dispersion = family.dispersion if family.fits_dispersion else common_dispersion(moments)
         if not self.request.has("scale") or rows.spread_x is None:
             return QuantileModel(fit, floor, dispersion)
         trend = fit_trend(rows.spread_x, rows.spread_offset, moments, dispersion)

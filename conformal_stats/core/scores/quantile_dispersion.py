@@ -39,11 +39,11 @@ def left_out_dispersions(
     eta: Floats,
     moves: Floats,
     groups: Ints,
-    grain: Floats | float,
+    eta_scale: Floats | float,
 ) -> Floats:
     """The common dispersion of each fit that leaves out a group of rows.
 
-    Without group g, the linear predictors `eta` move by `z @ moves[g]`. `grain` is the size of
+    Without group g, the linear predictors `eta` move by `z @ moves[g]`. `eta_scale` is the size of
     a change in them that is large. The sums over rows are expanded to second order in the move,
     and taken anew for the groups where the remainder may matter.
     """
@@ -51,7 +51,7 @@ def left_out_dispersions(
     rough = np.arange(len(moves))
     with np.errstate(all="ignore"):
         if len(moves) * len(eta) > _FEW_PAIRS:
-            dispersions, errors = _expand(moments_at, z, eta, moves, groups, grain)
+            dispersions, errors = _expand(moments_at, z, eta, moves, groups, eta_scale)
             rough = np.flatnonzero(~(errors <= TOLERANCE))
         for block in blocks(len(rough), 4 * len(eta), "Leaving out each row"):
             left_out = rough[block]
@@ -68,10 +68,10 @@ def _expand(
     eta: Floats,
     moves: Floats,
     groups: Ints,
-    grain: Floats | float,
+    eta_scale: Floats | float,
 ) -> tuple[Floats, Floats]:
     """The dispersions to second order, and a bound on their relative errors."""
-    step = 2e-3 * grain
+    step = 2e-3 * eta_scale
     # Indexed by the offset from eta, the part of the ratio, and the row.
     values = np.array([moments_at(eta + offset * step) for offset in range(-2, 3)])
     first = (8 * (values[3] - values[1]) - (values[4] - values[0])) / (12 * step)
@@ -94,7 +94,7 @@ def _expand(
     bend = np.abs(third[0] - common_dispersion(Moments(*values[2])) * third[1])
     remainder = move_lengths * _quadratic(moves, weighted_gram(z, bend * row_lengths)) / 6
     # The third derivative may grow along the move.
-    remainder *= np.exp(move_lengths * np.sqrt(np.mean((row_lengths / grain) ** 2)) * 3)
+    remainder *= np.exp(move_lengths * np.sqrt(np.mean((row_lengths / eta_scale) ** 2)) * 3)
     evidence = np.abs(values[2, 0]).sum() * per_unit / values[2, 1].sum()
     return _ratio(observed, per_unit), np.where(remainder == 0, 0.0, remainder / np.abs(evidence))
 

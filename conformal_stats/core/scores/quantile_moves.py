@@ -9,10 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask, thinned
+from conformal_stats.arrays import Floats, Ints, Mask, row_lengths, thinned
 from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.atoms.moving import MovingAtoms, products, row_lengths, weighted_select
+from conformal_stats.core.atoms.moving import MovingAtoms, products, weighted_select
 from conformal_stats.core.atoms.pool import Pool, Window
 from conformal_stats.core.families.floor import floor_of_means
 from conformal_stats.core.families.laws import ROUNDING, Law, Moments, Place, angle, score_at
@@ -46,7 +46,7 @@ class MovedQuantiles(MovedScores):
         self.moves = left_out.moves
         z, eta = self.coded(rows)
         law = self.law_at(eta, rows, model.floor)
-        self.grain = float(np.median(np.abs(eta))) if self.family.has_power_link else 1.0
+        self.eta_scale = float(np.median(np.abs(eta))) if self.family.has_power_link else 1.0
 
         groups = np.arange(len(y)) if left_out.groups is None else left_out.groups
         self.floors = floor_of_means(rows.x.shape[1], len(y) - np.bincount(groups)[groups])
@@ -56,14 +56,16 @@ class MovedQuantiles(MovedScores):
         def moments_at(moved: Floats) -> Moments:
             return law.moved_to(self.family.mean(moved)).moments(y)
 
-        if left_out.excess is not None:
-            self.dispersions = left_out.excess
+        if left_out.dispersion is not None:
+            self.dispersions = left_out.dispersion
         elif self.family.fits_dispersion or not self.family.has_dispersion:
             self.dispersions = np.full(len(y), model.dispersion)
         else:
             _, firsts = np.unique(groups, return_index=True)
             moves = self.moves[firsts]
-            self.dispersions = left_out_dispersions(moments_at, z, eta, moves, groups, self.grain)
+            self.dispersions = left_out_dispersions(
+                moments_at, z, eta, moves, groups, self.eta_scale
+            )
             self.dispersions = self.dispersions[groups]
         held = law.moved_to(self.family.mean(left_out.eta))
         self.held = replace(held, dispersion=self.dispersions, floor=self.floors)
@@ -87,7 +89,7 @@ class MovedQuantiles(MovedScores):
         self.dispersion_weight = float(np.median(pace.dispersion)) / reach + 1e-12
         change = np.abs(self.dispersions - self.model.dispersion) * self.dispersion_weight
         self.slack = np.maximum(row_lengths(self.moves), change)
-        effect = max(reach, np.sqrt(z.shape[1]) / self.grain)
+        effect = max(reach, np.sqrt(z.shape[1]) / self.eta_scale)
         is_long = ~(self.slack * effect <= _LONGEST_BOUNDED_MOVE)
         # Every atom has this much slack, which leaves room for errors that no move causes.
         self.shortest = float(np.median(self.slack)) / 4 + 1e-300

@@ -31,12 +31,12 @@ class ResidualModel(Model):
     def floored(self, mean: Floats) -> Floats:
         return mean if self.floor is None else np.maximum(mean, self.floor)
 
-    def variance(self, mean: Floats, excess: Floats | None = None) -> Floats:
-        return self.fit.family.variance(self.floored(mean), excess)
+    def variance(self, mean: Floats, dispersion: Floats | None = None) -> Floats:
+        return self.fit.family.variance(self.floored(mean), dispersion)
 
-    def unit(self, rows: Rows, mean: Floats, excess: Floats | None = None) -> Floats:
+    def unit(self, rows: Rows, mean: Floats, dispersion: Floats | None = None) -> Floats:
         if self.uses_variance:
-            unit = np.sqrt(self.variance(mean, excess))
+            unit = np.sqrt(self.variance(mean, dispersion))
         else:
             unit = np.broadcast_to(1.0, len(rows))
         if self.uses_weights and rows.weights is not None:

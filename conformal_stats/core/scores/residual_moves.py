@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, thinned
+from conformal_stats.arrays import Floats, Ints, row_lengths, thinned
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.drifting import DriftingAtoms
-from conformal_stats.core.atoms.moving import products, row_lengths
+from conformal_stats.core.atoms.moving import products
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.leave_one_out import LeaveOneOut
 from conformal_stats.core.learners.linear import LinearFit
@@ -32,18 +32,18 @@ class MovedResiduals(MovedScores):
         self.model = model
         self.fit = model.fit
         self.moves = left_out.moves
-        self.excess = left_out.excess
+        self.dispersion = left_out.dispersion
         family = self.fit.family
         mean = family.mean(left_out.eta)
-        self.held = LocationScale(mean, model.unit(rows, mean, self.excess))
+        self.held = LocationScale(mean, model.unit(rows, mean, self.dispersion))
 
         self.distances = row_lengths(self.moves)
         typical_length = np.sqrt(max(self.fit.basis.rank, 1))
-        if self.excess is not None:
+        if self.dispersion is not None:
             # Measure a change in dispersion by what it does to a typical variance.
-            effect = mean / (1 + family.excess * mean)
-            self.excess_weight = float(np.median(effect)) / typical_length + 1e-12
-            change = np.abs(self.excess - family.excess) * self.excess_weight
+            effect = mean / (1 + family.dispersion * mean)
+            self.dispersion_weight = float(np.median(effect)) / typical_length + 1e-12
+            change = np.abs(self.dispersion - family.dispersion) * self.dispersion_weight
             self.distances = np.maximum(self.distances, change)
         if not family.is_least_squares:
             large_eta = np.median(np.abs(left_out.eta)) if family.has_power_link else 1.0
@@ -103,8 +103,8 @@ class ResidualAtoms(DriftingAtoms):
             return pace / self.unit
         means = family.mean(low), family.mean(high)
         growth = pace * np.maximum(*(np.abs(family.variance_slope(mean)) for mean in means))
-        if moved.excess is not None:
-            growth += moved.model.floored(np.maximum(*means)) ** 2 / moved.excess_weight
+        if moved.dispersion is not None:
+            growth += moved.model.floored(np.maximum(*means)) ** 2 / moved.dispersion_weight
         growth /= moved.model.variance(self.centre)
         # |√(1 + x) − 1| is at most |x|/(1 + √(1 − |x|)).
         growth /= 1 + np.sqrt(np.fmax(1 - growth * moved.longest, 0))
@@ -120,8 +120,8 @@ class ResidualAtoms(DriftingAtoms):
 
     def _units(self, rows: Ints, positions: Ints, means: Floats) -> Floats | float:
         if self.unit_moves:
-            excess = None if self.moved.excess is None else self.moved.excess[positions]
-            return np.sqrt(self.moved.model.variance(means, excess)) * self.weighting[rows]
+            dispersion = None if self.moved.dispersion is None else self.moved.dispersion[positions]
+            return np.sqrt(self.moved.model.variance(means, dispersion)) * self.weighting[rows]
         # A stride of 0 marks a unit that is 1 in every row.
         return self.unit[rows] if self.unit.strides[0] else 1.0
 

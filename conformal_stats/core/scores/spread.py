@@ -7,15 +7,16 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.basis import find_basis
-from conformal_stats.core.learners.likelihood import Likelihood, newton
+from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.learners.newton import newton
 from conformal_stats.core.rows import Rows
 
 # Bounds on a spread, as a share of the typical one: some shapes run to 0 or overflow.
 _LEAST = 1e-3
 _MOST = 1e12
 # To a level of n rows, the common spread is worth this many rows over n.
-_PRIOR_ROWS = 20.0
+_PRIOR_ROWS = 30.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,8 +32,8 @@ def assert_equals_refits(name, rows, y, groups, checked, tolerance):
         inside = groups == group
         rest = rows.take(~inside)
         if name == "negative_binomial":
-            dispersion = fit_linear(rest, y[~inside], family).family.excess
-            assert_allclose(left_out.excess[inside], dispersion, 0, tolerance)
+            dispersion = fit_linear(rest, y[~inside], family).family.dispersion
+            assert_allclose(left_out.dispersion[inside], dispersion, 0, tolerance)
             peer = family.held_at(dispersion).to_statsmodels()
         else:
             peer = oracle.FAMILIES[name]
@@ -101,4 +101,4 @@ def test_the_fits_without_folds_are_models(name):
     for fold, fit in enumerate(fits):
         refit = fit_linear(rows.take(folds != fold), y[folds != fold], family)
         assert_allclose(fit.mean(rows), refit.mean(rows), 1e-9, 1e-12)
-        assert fit.family.excess == pytest.approx(refit.family.excess)
+        assert fit.family.dispersion == pytest.approx(refit.family.dispersion)

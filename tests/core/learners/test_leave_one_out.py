@@ -13,8 +13,8 @@ from scipy import optimize, special
 import conformal_stats as cs
 from conformal_stats.core.families.family import FAMILIES as TABLE
 from conformal_stats.core.learners import deletion, dispersion, leave_one_out
-from conformal_stats.core.learners.likelihood import maximise
 from conformal_stats.core.learners.linear import fit_linear
+from conformal_stats.core.learners.newton import maximise
 from conformal_stats.core.rows import Rows
 
 links = sm.families.links
@@ -192,7 +192,7 @@ def test_hard_fits_converge_with_few_refits(name, make, n, monkeypatch):
     fit = fit_linear(Rows(x), y, family)
     assert fit.converged
     mean = fit.mean(Rows(x))
-    gradient = (y - mean) / (1 + max(fit.family.excess, 0) * mean) @ x
+    gradient = (y - mean) / (1 + max(fit.family.dispersion, 0) * mean) @ x
     assert_allclose(gradient, 0, atol=1e-5)
 
     refits = []
