@@ -32,6 +32,11 @@ def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTabl
             "alarms. Fit and monitor one row from each cluster."
         )
     cases, y = fitted.reader.read_labelled(frame, fitted.read(frame))
+    if fitted.new_levels is not None and fitted.new_levels.are_new(cases.rows).any():
+        raise ConformalError(
+            "`monitor` does not combine with new levels of a random intercept, whose rows are "
+            "alike and would raise false alarms. Monitor the rows of fitted levels."
+        )
     if repeats(cases, y, fitted.cases, fitted.y):
         warn("These are rows that the fit has seen, so an alarm means nothing. Give new rows.")
 

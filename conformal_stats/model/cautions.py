@@ -8,8 +8,8 @@ from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.errors import ConformalError, listing, warn
-from conformal_stats.formula import Design
-from conformal_stats.model.reader import Learned
+from conformal_stats.formula import Design, quote
+from conformal_stats.model.reader import Learned, Reader
 from conformal_stats.model.repeats import repeats
 
 # With more independent columns than this share of the rows, leaving one row out changes the fit
@@ -35,6 +35,17 @@ def check_saturation(x: Floats, method: Method) -> None:
     if not request.has("method"):
         raise ConformalError(f"{problem}. To fit it all the same, name a `method`.")
     warn(f"{problem}.")
+
+
+def check_cluster_is_no_label(reader: Reader) -> None:
+    """Refuse a cluster column that is also an ordinary factor, or `by`."""
+    cluster = reader.call.cluster
+    if cluster is not None and cluster in reader.fixed_labels:
+        raise ConformalError(
+            f"cluster={cluster!r} does not combine with {cluster!r} as an ordinary factor or as "
+            "`by`, since new rows come from new clusters. For an effect of each cluster, write "
+            f"(1 | {quote(cluster)}) in the formula, and leave out `cluster`."
+        )
 
 
 def check_separate_rows(learned: Learned, data_rows: int) -> None:

@@ -24,7 +24,12 @@ from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Design
 from conformal_stats.model.call import Call
 from conformal_stats.model.cases import Cases
-from conformal_stats.model.cautions import check_saturation, check_separate_rows, warn_of_fit
+from conformal_stats.model.cautions import (
+    check_cluster_is_no_label,
+    check_saturation,
+    check_separate_rows,
+    warn_of_fit,
+)
 from conformal_stats.model.choosing import settle
 from conformal_stats.model.estimable import Estimability
 from conformal_stats.model.new_levels import NewLevels
@@ -206,6 +211,7 @@ def carry_out(
         check_separate_rows(learned, len(data))
     if len(learned.y) < 2:
         raise ConformalError("Only one row is complete, and a fit needs at least two.")
+    check_cluster_is_no_label(learned.reader)
     check_saturation(learned.cases.rows.x, procedure.method)
     partition = procedure.method.partition(learned.cases.rows)
     learned = learned._replace(reader=replace(learned.reader, call=settled))

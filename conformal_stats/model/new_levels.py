@@ -55,7 +55,7 @@ class NewLevels:
             return GroupedAtoms(terms[pattern_of.ravel()], make)
 
         forecast = self.by_rows.forecast(rows, rule, atoms_of)
-        forecast.units_name = "calibration levels of the random intercept, for a new level"
+        forecast.units_name = "fitted levels of the random intercept"
         return forecast
 
     def _levels(self, term: int) -> Ints:
@@ -77,8 +77,8 @@ class NewLevels:
         groups = [term.group for term, new in zip(self.terms, is_new, strict=True) if new]
         raise ConformalError(
             f"Some rows are at new levels of just {listing(groups)}, and no level that could be "
-            "left out of the fitted rows is like that, so they cannot be calibrated. Fit without "
-            "all but one of the random intercepts, or leave those rows out."
+            "left out of the fitted rows is like that, so they cannot be calibrated. Check that a "
+            "new group does not reuse a nested label, or keep only one random intercept."
         )
 
     def _calibration(self, term: int) -> Calibration:

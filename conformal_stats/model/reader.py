@@ -85,6 +85,14 @@ class Reader:
         return names
 
     @property
+    def fixed_labels(self) -> set[Any]:
+        """The predictors of which every new row must have a label that was fitted."""
+        terms = [term for design in self.designs for term in design.terms if not term.is_random]
+        names = {name for term in terms for name in term.predictors}
+        names.update(name for role in self.roles_of_new_rows for name in role.columns)
+        return names - self.numeric_predictors
+
+    @property
     def columns(self) -> list[Any]:
         """Every column that the fit reads."""
         beside = [name for role in self.roles.values() for name in role.columns]

@@ -59,7 +59,8 @@ def describe_guarantee(fitted: Fitted, alpha: Fraction) -> str:
         text += f", and about {level} in practice"
     text += f", whether or not the model is right. That is an average {_average_over(fitted)}."
     if fitted.call.cluster is not None:
-        text += " Each cluster counts alike, whatever its size."
+        text += " Each cluster counts alike, whatever its size, and every new row is taken to be"
+        text += " from a new one."
     if fitted.new_levels is not None:
         text += (
             " A row at a fitted level of a random intercept is calibrated by rows. One at a new "

@@ -13,7 +13,7 @@ from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, held_warnings, warn
-from conformal_stats.formula import quote
+from conformal_stats.formula import caller_scope, quote
 from conformal_stats.model.call import Call
 from conformal_stats.model.choosing import settle
 from conformal_stats.model.fitted import Fitted, carry_out
@@ -145,7 +145,7 @@ def _with_covariance(call: Call, result: Any, used: pd.DataFrame) -> Call:
         options |= {"cov_type": kind, "cov_kwds": settings}
     elif kind.lower() == "cluster":
         if call.cluster is None:
-            call = replace(call, cluster=_cluster_column(used, result.cov_kwds["groups"]))
+            call = _with_cluster(call, _cluster_column(used, result.cov_kwds["groups"]), used)
     elif kind != "nonrobust":
         raise ConformalError(
             f"The result's cov_type={kind!r} cannot be kept. Fit it with the default one, with "
@@ -154,6 +154,20 @@ def _with_covariance(call: Call, result: Any, used: pd.DataFrame) -> Call:
     if options or kind != "nonrobust":
         options["use_t"] = bool(result.use_t)
     return replace(call, inference=options or None)
+
+
+def _with_cluster(call: Call, column: Hashable, used: pd.DataFrame) -> Call:
+    """Take a column as `cluster`, unless each cluster has a coefficient of its own."""
+    with held_warnings():
+        reader = learn_reader(call, used, caller_scope()).reader
+    if column not in reader.fixed_labels:
+        return replace(call, cluster=column)
+    warn(
+        f"The result's errors are clustered by {column!r}, which is also a factor of its formula. "
+        "So the intervals are for more rows of the fitted clusters, and the standard errors here "
+        "are the plain ones."
+    )
+    return call
 
 
 def _cluster_column(used: pd.DataFrame, groups: Any) -> Hashable:

@@ -47,6 +47,7 @@ def awkward(family, trouble):
         *("level seen once", "level seen once as baseline"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* times as wide as the range")
 @pytest.mark.parametrize("score", ["pearson", "residual"])
 @pytest.mark.parametrize("method", PLANS)
 @pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma"])

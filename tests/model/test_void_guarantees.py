@@ -68,6 +68,7 @@ def test_an_empty_cell_cannot_be_estimated(formula):
     assert fit._fitted.read(new, "nan").complete.tolist() == [True, False, True]
 
 
+@pytest.mark.filterwarnings("ignore:.* times as wide as the range")
 def test_collinear_columns_serve_rows_that_keep_their_relation():
     data = simulate("gaussian", 100, 7).eval("days = 20000 + 3 * x0 - x1")
     fit = cs.conformal("y ~ x0 + x1 + days", data)

@@ -84,7 +84,7 @@ class Family:
                 f"score={score!r} does not suit this {self.name} response. "
                 f"Use score={listing(self.scores, 'or')}."
             )
-        if "trials" in arguments:
+        if "trials" in arguments and "trials" not in self.arguments:
             raise ConformalError(
                 f'`trials` does not combine with the {self.name} family. Use family="binomial".'
             )

@@ -121,12 +121,14 @@ def test_a_missing_cluster_drops_its_row_and_a_dot_leaves_the_column_out():
         ({"method": "cv+", "folds": 30}, "more than the 25 clusters"),
         ({"method": "full"}, "cannot use `cluster`"),
         ({"cluster": "one"}, "single cluster"),
+        ({"by": "c"}, "as an ordinary factor or as `by`"),
+        ({"formula": "y ~ x0 + c"}, r"write \(1 \| c\)"),
     ],
 )
 def test_refusals(arguments, message):
     data = clustered("gaussian", 100, 25, 7).assign(one="a")
     with pytest.raises(cs.ConformalError, match=message):
-        cs.conformal("y ~ x0", data, **{"cluster": "c"} | arguments)
+        cs.conformal(data=data, **{"formula": "y ~ x0", "cluster": "c"} | arguments)
 
 
 def panel(rng, levels, first=0):
@@ -167,3 +169,20 @@ def test_several_random_intercepts():
     assert np.isfinite(crossed.predict({"x": [0], "crossed": [0], "g": [99]}, 0.8)).all(axis=None)
     with pytest.raises(cs.ConformalError, match="new levels of just 'crossed' and 'g'"):
         crossed.predict({"x": [0], "crossed": [99], "g": [99]})
+
+
+def test_new_levels_cannot_be_monitored():
+    rng = np.random.default_rng(10)
+    fit = cs.conformal("y ~ x + (1 | g)", panel(rng, 30)[0], seed=1)
+    with pytest.raises(cs.ConformalError, match="new levels"):
+        fit.monitor(panel(rng, 30, first=100)[0])
+
+
+def test_clustered_errors_beside_fixed_effects_keep_the_rows_as_they_are():
+    import statsmodels.formula.api as smf
+
+    data = panel(np.random.default_rng(11), 30)[0]
+    result = smf.ols("y ~ x + C(g)", data).fit(cov_type="cluster", cov_kwds={"groups": data["g"]})
+    with pytest.warns(cs.ConformalWarning, match="also a factor"):
+        fit = cs.conformal(result)
+    assert_allclose(fit.predict(data), cs.conformal("y ~ x + C(g)", data).predict(data))
