@@ -55,7 +55,11 @@ class MovingAtoms(PooledAtoms):
         """Yield sets of rows, each with the atoms that can be its first past `mass`."""
         pool = self.pool
         if pool.masses is None:
-            for reach, rows in by_magnitude(self.reach):
+            reaches = self.reach
+            if 0 < len(reaches) * self.count <= CELLS // 8:
+                # For so few atoms, one wide window is cheaper than several narrow ones.
+                reaches = np.full(len(reaches), reaches.max())
+            for reach, rows in by_magnitude(reaches):
                 yield rows, pool.window(int(mass), sign, reach)
             return
         masses = np.broadcast_to(mass, len(self.centre))
@@ -148,7 +152,8 @@ class MovingAtoms(PooledAtoms):
                 pairs = np.repeat(asked, length[asked])
                 places = np.arange(len(pairs)) + np.repeat(start[asked] - firsts, length[asked])
                 picks = each.picks[places]
-                is_below = self.lie_below(rows[pairs], picks, y[:, pairs], limits[:, pairs], side)
+                lines = y.take(pairs, axis=1), limits.take(pairs, axis=1)
+                is_below = self.lie_below(rows[pairs], picks, *lines, side)
                 weighed = is_below
                 if self.pool.masses is not None:
                     weighed = is_below * self.pool.masses[picks]

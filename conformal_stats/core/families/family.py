@@ -216,6 +216,12 @@ class Family:
             mean = np.clip(eta, -_LARGEST_LOG, _LARGEST_LOG)
             return np.exp(mean, out=mean)
         with np.errstate(over="ignore", divide="ignore"):
+            if self.link == "Logit" and np.ndim(eta):
+                # The same as statsmodels' own, without its three copies.
+                mean = np.negative(eta, dtype=float)
+                np.exp(mean, out=mean)
+                mean += 1
+                return np.reciprocal(mean, out=mean)
             return self.link_object.inverse(self._in_domain(eta))
 
     def slope(self, eta: Floats) -> Floats:
