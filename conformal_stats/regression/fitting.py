@@ -55,9 +55,10 @@ def conformal(
         "gaussian", "gamma" or "tweedie" for amounts; "poisson", "quasipoisson" or
         "negative_binomial" for counts; "binomial" or "quasibinomial" for two labels or for
         trials; "multinomial" or "ordinal" for more labels. Or a family object with its link.
-    method : {"jackknife+", "split", "cv+", "full"}, optional
+    method : {"jackknife+", "split", "cv+", "full", "rolling", "aci"}, optional
         By default jackknife+, which needs no seed and wastes no rows; but cv+ with `learner`,
         `scale`, a penalty, several labels or ``score="cqr"``. Full conformal is for least squares.
+        "rolling", the default with `time`, and "aci" are for forecasts.
     score : {"pearson", "quantile", "residual", "cqr"}, optional
         "quantile" is the response's place in the family's law, and the default for counts, labels,
         trials and Tweedie. Otherwise the default is the Pearson residual. "cqr" is conformalised

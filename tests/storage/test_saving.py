@@ -1,4 +1,4 @@
-"""Results survive pickling: now, in a fresh process, and from the stored format 1."""
+"""Results survive pickling: now, in a fresh process, and from each stored format."""
 
 import copy
 import pickle
@@ -18,9 +18,9 @@ from sklearn.linear_model import LogisticRegression
 import conformal_stats as cs
 from conformal_stats import storage
 
-STORED = Path(__file__).with_name("format_1.pickle")
 DATA = simulate("poisson", 120, 1).assign(secret=np.arange(120) + 0.123456789)
-NEW = simulate("poisson", 25, 2)
+DATA = DATA.assign(c=np.arange(120) % 30, day=np.arange(120), n=30)
+NEW = simulate("poisson", 25, 2).assign(c=np.arange(15, 40), day=120, n=30)
 
 
 def results():
@@ -30,7 +30,21 @@ def results():
     split = cs.conformal("y ~ x0", DATA[:60], method="split", calibration=DATA[60:], weights="w")
     shifted = split.under_shift(NEW, ratio="~ x0 + x1", rho=0.01, seed=1)
     study = DATA.assign(arm=np.arange(120) % 2)
+    series = cs.conformal("y ~ x0", DATA, "poisson", time="day")
+    labels = DATA.assign(y=DATA["y"].clip(0, 2))
     return {
+        "auto": cs.conformal("y ~ s(x0, k=4)", DATA, scale="auto", bounds=(0, None), seed=1),
+        "ridge": cs.conformal("y ~ x0 + x1", DATA, penalty="ridge", by="~ x0", seed=1),
+        "clusters": cs.conformal("y ~ x0", DATA, "tweedie", cluster="c"),
+        "random": cs.conformal("y ~ x0 + (1 | c)", DATA, seed=1),
+        "trials": cs.conformal("cbind(y, n - y) ~ x0", DATA, "quasibinomial"),
+        "ordinal": cs.conformal("y ~ x0", labels, "ordinal", seed=1),
+        "by class": cs.conformal("y ~ x0", labels, "multinomial", by="y", seed=1),
+        "rolling": series,
+        "aci": series.update(method="aci"),
+        "backtest": series.backtest(level=0.5),
+        "weighted jackknife+": cs.conformal("y ~ x0", DATA).under_shift(NEW, seed=1),
+        "unlogged": cs.conformal("log(y + 1) ~ x0", DATA).distribution(NEW, back_transform=True),
         "fit": fit,
         "cv+": cs.conformal("y ~ x0", DATA, "negative_binomial", scale="~ x0", by="g", seed=1),
         "cqr": split.update(score="cqr"),
@@ -56,7 +70,8 @@ def numbers(result, new):
         return result.coefficients.to_numpy()
     if isinstance(result, cs.PredictiveDistribution):
         return result.pv(2.0).to_numpy()
-    return np.asarray(result if isinstance(result, pd.DataFrame) else result.predict(new, 0.5))
+    table = result if isinstance(result, pd.DataFrame) else result.predict(new, 0.5)
+    return table.drop(columns="labels", errors="ignore").to_numpy(float)
 
 
 @pytest.fixture(scope="module")
@@ -64,14 +79,23 @@ def made():
     return results()
 
 
-@pytest.mark.filterwarnings("ignore:.* are unbounded")
-def test_format_1_opens():
-    stored = pickle.loads(STORED.read_bytes())
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+@pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
+def test_each_format_opens(version):
+    stored = pickle.loads(Path(__file__).with_name(f"format_{version}.pickle").read_bytes())
     assert stored["results"].keys() == stored["numbers"].keys() != set()
     for name, result in stored["results"].items():
         assert_allclose(numbers(result, stored["new"]), stored["numbers"][name], 1e-6, 1e-8)
         assert repr(result.summary() if hasattr(result, "summary") else result)
+        again = pickle.loads(pickle.dumps(result))
+        assert_allclose(numbers(again, stored["new"]), stored["numbers"][name], 1e-6, 1e-8)
     assert len(stored["results"]["homeostasis"].plot()) == 2
+
+
+def test_a_fit_in_format_1_keeps_its_score_until_it_is_updated():
+    fit = pickle.loads(Path(__file__).with_name("format_1.pickle").read_bytes())["results"]["fit"]
+    assert "pearson score" in repr(fit.summary())
+    assert "quantile score" in repr(fit.update(score=None).summary())
 
 
 def test_round_trips(made):

@@ -73,7 +73,7 @@ class Score(Part, ABC):
     @property
     def needs_folds(self) -> str | None:
         """The argument, if any, that makes it too costly to learn without each single row."""
-        return None
+        return "`scale`" if self.request.has("scale") else None
 
     @property
     def follows_moves(self) -> bool:

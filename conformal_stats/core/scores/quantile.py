@@ -28,10 +28,6 @@ class Quantile(Score):
         return ("scale",) if self.request.family.has_dispersion else ()
 
     @property
-    def needs_folds(self) -> str | None:
-        return "`scale`" if self.request.has("scale") else None
-
-    @property
     def follows_moves(self) -> bool:
         return self.needs_folds is None
 

@@ -31,10 +31,6 @@ class Residual(Score):
     uses_weights: ClassVar[bool] = False
 
     @property
-    def needs_folds(self) -> str | None:
-        return "`scale`" if self.request.has("scale") else None
-
-    @property
     def follows_moves(self) -> bool:
         return self.needs_folds is None
 
