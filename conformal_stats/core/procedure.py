@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from conformal_stats.core.learners.base import LEARNERS
+from conformal_stats.core.learners.base import learner_for
 from conformal_stats.core.methods.base import METHODS, Method
 from conformal_stats.core.request import Request
 from conformal_stats.core.rules.base import RULES, FitRule
@@ -64,8 +64,7 @@ class Procedure:
 
 def choose(request: Request) -> Procedure:
     """The procedure that a call names, with defaults for the rest. It is not yet checked."""
-    learner = next(kind for kind in reversed(LEARNERS.values()) if kind.claims(request))
-    plan = Plan(learner(request), _score(request))
+    plan = Plan(learner_for(request)(request), _score(request))
     named = METHODS.named(request.get("method"))(request, plan) if request.has("method") else None
     rule = next(kind for kind in reversed(RULES.values()) if kind.claims(request, plan, named))
     return Procedure(named or _default_method(request, plan, rule)(request, plan), rule)

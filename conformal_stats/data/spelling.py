@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from conformal_stats.arrays import thinned
 from conformal_stats.data.levels import MOST_LEVELS, Levels
 from conformal_stats.errors import ConformalError, warn
 
@@ -37,7 +38,7 @@ def odd_label(levels: Levels) -> Any:
 
 def check_not_numbers(levels: Levels, name: str, text: str) -> None:
     """Refuse many numbers or dates held as text, which would get one dummy each."""
-    sample = levels.labels[:: len(levels.labels) // 200 + 1]
+    sample = levels.labels[thinned(len(levels.labels), 200)]
     mostly_distinct = 2 * len(levels.labels) > len(levels)
     many = 5 if mostly_distinct else 11
     if levels.declared or len(sample) < many:

@@ -1,6 +1,5 @@
 """Rows in order of time: forecasts, their backtests, and a monitor of arriving rows."""
 
-from conformal_stats.core.rules import adaptive
 from conformal_stats.forecasting import drift, fan, role, summary
 
-__all__ = ["adaptive", "drift", "fan", "role", "summary"]
+__all__ = ["drift", "fan", "role", "summary"]

@@ -106,12 +106,16 @@ class Fitted:
         return isinstance(self.fit, LinearFit)
 
     def linear(self, asked: str) -> LinearFit:
-        if not isinstance(self.fit, LinearFit):
+        if isinstance(self.fit, LinearFit):
+            return self.fit
+        if self.call.learner is None:
             raise ConformalError(
-                f"{asked} needs a GLM, and this fit has a `learner`. "
-                "Use fit.update(learner=None), or look at the estimator in fit.model."
+                f"{asked} needs a plain GLM, without a penalty and with at most two labels."
             )
-        return self.fit
+        raise ConformalError(
+            f"{asked} needs a GLM, and this fit has a `learner`. "
+            "Use fit.update(learner=None), or look at the estimator in fit.model."
+        )
 
     @cached_property
     def fitting(self) -> Sample:

@@ -15,10 +15,6 @@ from conformal_stats.core.label_forecast import LabelForecast
 
 Convert = Callable[[Floats], Floats]
 
-# Where atoms are too many to list, this many quantiles stand for them in a CRPS.
-_QUANTILES = 100
-_FARTHEST_NORMAL_SCORE = 4.0
-
 
 class Masses(NamedTuple):
     """For some `rows`, a line of values each. Their `shares` add up to 1, or are None if equal."""
@@ -159,23 +155,5 @@ def crps(forecast: Forecast, y: Floats, convert: Convert) -> Floats:
         is_infinite = np.isinf(values).any(axis=1) | np.isinf(y[masses.rows])
         scores[masses.rows] = np.where(is_infinite, np.inf, found)
 
-    counts = np.broadcast_to(forecast.atoms.count, len(y))
-    if counts.sum() <= crps_routes.EXACT_CELLS or counts.max() <= 10 * _QUANTILES:
-        visit_atoms(forecast, "CRPS", score)
-    else:
-        for masses in _quantiles(forecast):
-            score(masses)
+    visit_atoms(forecast, "CRPS", score)
     return scores
-
-
-def _quantiles(forecast: Forecast) -> Iterator[Masses]:
-    """Yield quantiles that stand for all atoms. They lie closer together in the tails."""
-    from scipy.special import ndtr
-
-    edges = ndtr(np.linspace(-_FARTHEST_NORMAL_SCORE, _FARTHEST_NORMAL_SCORE, _QUANTILES + 1))
-    edges[[0, -1]] = 0, 1
-    middles = (edges[:-1] + edges[1:]) / 2
-    values = np.column_stack([forecast.quantile(Fraction(middle)) for middle in middles])
-    rows = np.arange(len(values))
-    for block in blocks(*values.shape):
-        yield Masses(rows[block], values[block], np.diff(edges))

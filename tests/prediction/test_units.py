@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 from oracle import ends, simulate
 
 import conformal_stats as cs
-from conformal_stats.core.atoms import crps
 
 DATA = simulate("gamma", 160, 1).eval("y = y + 3")
 NEW = simulate("gamma", 6, 2).eval("y = y + 3")
@@ -65,15 +64,6 @@ def test_the_mean_of_log_normal_data():
     fit = cs.conformal("log(y) ~ x", {"x": x, "y": np.exp(1 + x + rng.normal(size=5000))})
     means = fit.distribution({"x": [-1, 0, 1]}, back_transform=True).mean()
     assert_allclose(means, np.exp([0.5, 1.5, 2.5]), rtol=0.05)
-
-
-def test_quantiles_stand_in_for_very_many_atoms(monkeypatch):
-    data = simulate("gamma", 3000, 4)
-    dist = cs.conformal("log(y) ~ x0", data).distribution(data[:50], back_transform=True)
-    exact = dist.crps(data["y"][:50])
-    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
-    assert_allclose(dist.crps(data["y"][:50]), exact, rtol=0.01)
-    assert_allclose(dist.crps(data["y"][:50]).mean(), exact.mean(), rtol=0.001)
 
 
 def test_a_shifted_fit_answers_in_the_same_units():

@@ -48,11 +48,13 @@ class Learner(Part, ABC):
 
     # Whether `moves` gives every leave-one-out fit without refitting.
     has_moves: ClassVar[bool] = False
+    # Of those that claim a call, the highest is chosen, and then the last to have registered.
+    precedence: ClassVar[int] = 0
 
     @classmethod
     @abstractmethod
     def claims(cls, request: Request) -> bool:
-        """Whether it serves this call. Of those that do, the last to register is chosen."""
+        """Whether it serves this call."""
 
     @abstractmethod
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> Fit:
@@ -102,3 +104,9 @@ class Learner(Part, ABC):
     def describe(self) -> str | None:
         """A line for summaries, unless the family says it all."""
         return None
+
+
+def learner_for(request: Request) -> type[Learner]:
+    """The kind of learner that serves a call."""
+    kinds = sorted(LEARNERS.values(), key=lambda kind: kind.precedence)
+    return next(kind for kind in reversed(kinds) if kind.claims(request))

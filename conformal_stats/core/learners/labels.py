@@ -160,6 +160,7 @@ class OrdinalFit(LabelFit):
 @LEARNERS.register
 class LabelLearner(Learner):
     name = "labels"
+    precedence = 1
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -219,6 +220,7 @@ def _features(rows: Rows) -> Floats:
 @LEARNERS.register
 class ClassifierLearner(EstimatorLearner):
     name = "classifier"
+    precedence = 1
 
     @classmethod
     def claims(cls, request: Request) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.blocks import blocks
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.likelihood import Likelihood
@@ -90,7 +90,7 @@ def fit_penalised(data: PenalisedRows, y: Floats, family: Family, has_ridge: boo
     slopes[data.dense] = design.transform @ outcome.coordinates[:width]
     if design.dummies is not None:
         slopes[design.dummies.columns] = outcome.coordinates[width:]
-    sample = data.rows.x[:: len(y) // 20 + 1] - design.centre
+    sample = data.rows.x[thinned(len(y), 20)] - design.centre
     freedom = np.maximum(solution.freedom, 0.0)
     scale = _known_scale(family) or solution.error_variance
     return PenalisedFit(

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.learners.base import LEARNERS, MAIN, Fit, Learner
+from conformal_stats.core.learners.base import LEARNERS, MAIN, Fit, Learner, learner_for
 from conformal_stats.core.learners.leave_one_out import LeaveOneOut
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
@@ -17,6 +17,7 @@ class TrialsLearner(Learner):
     """Hands proportions to the learner that the call would have without `trials`."""
 
     name = "trials"
+    precedence = 1
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -27,8 +28,7 @@ class TrialsLearner(Learner):
         arguments = dict(self.request.arguments)
         del arguments["trials"]
         request = replace(self.request, arguments=arguments)
-        kind = next(kind for kind in reversed(LEARNERS.values()) if kind.claims(request))
-        return kind(request, self.trained)
+        return learner_for(request)(request, self.trained)
 
     @property
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]

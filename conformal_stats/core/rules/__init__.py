@@ -1,5 +1,5 @@
 """From atoms and a level to cutoffs. A module whose rule belongs to a fit registers it."""
 
-from conformal_stats.core.rules import band, conditional
+from conformal_stats.core.rules import adaptive, band, conditional
 
-__all__ = ["band", "conditional"]
+__all__ = ["adaptive", "band", "conditional"]
