@@ -28,6 +28,8 @@ class Bounds:
     unbounded: Mask
     # Rows that took the symmetric interval for want of calibration rows.
     fell_back: Mask
+    # The number of rows whose ends crossed, and were made to meet.
+    crossed: int = field(default=0, kw_only=True)
 
     def covers(self, y: Floats) -> Mask:
         return (self.lower <= y) & (y <= self.upper)
@@ -88,6 +90,7 @@ class Forecast:
             holds_anchor = holds_anchor and np.array_equal(ends[side], end)
         lower = ends[Side.LOWER]
         upper = ends[Side.UPPER]
+        crossed = 0 if self.support.discrete else int(np.count_nonzero(lower > upper))
         if not holds_anchor:
             lower, upper = self._never_empty(lower, upper)
         return Bounds(
@@ -96,6 +99,7 @@ class Forecast:
             discrete=self.support.discrete,
             unbounded=unbounded,
             fell_back=fell_back,
+            crossed=crossed,
         )
 
     def _end(self, tail: Tail, side: Side, sign: Sign) -> Floats:

@@ -22,6 +22,8 @@ class Rule:
     cause_of_unbounded: str = (
         "they share a level with a single fitted row, or the model has too many terms"
     )
+    # Where the ends of its intervals can cross, if users should be warned when they do.
+    cause_of_crossing: str | None = None
 
     @property
     def has_distribution(self) -> bool:

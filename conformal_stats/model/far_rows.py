@@ -1,35 +1,38 @@
 """The warning for intervals that dwarf the fitted responses, with its cause."""
 
 import numpy as np
+import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask, thinned
+from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.core.forecast import Bounds
 from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import warn
-from conformal_stats.model.cases import Cases
 from conformal_stats.model.fitted import Fitted
 
 _MOST_RANGES = 20
-_ROWS = 5000
+# The cause is judged from no more rows than this.
+ROWS_JUDGED = 5000
 
 
-def warn_of_vast_intervals(fitted: Fitted, cases: Cases, bounds: Bounds) -> None:
-    """Warn where a bounded interval is many times as wide as the range of the fitted responses."""
-    limit = _MOST_RANGES * fitted.response_range
+def vast_rows(fitted: Fitted, bounds: Bounds) -> Ints:
+    """Find the bounded intervals that are many times as wide as the fitted responses' range."""
+    limit = _MOST_RANGES * fitted.response_range or np.inf
     widths = bounds.widths
-    if limit == 0 or not (widths > limit).any():
-        return
-    is_vast = (widths > limit) & np.isfinite(widths)
-    if is_vast.any():
-        warn(
-            f"The intervals of {name_rows(cases.labels, is_vast)} are over {_MOST_RANGES} times as "
-            f"wide as the range of the fitted {fitted.response!r}. {_cause(fitted, cases, is_vast)}"
-        )
+    wide = np.flatnonzero(widths > limit)
+    return wide[np.isfinite(widths[wide])]
 
 
-def _cause(fitted: Fitted, cases: Cases, is_vast: Mask) -> str:
-    x = cases.rows.x[is_vast][:_ROWS]
+def warn_of_vast_intervals(fitted: Fitted, labels: pd.Index, x: Floats) -> None:
+    """Warn of the rows with these `labels`. `x` is the design of the first of them."""
+    rows = name_rows(labels, np.ones(len(labels), dtype=bool))
+    warn(
+        f"The intervals of {rows} are over {_MOST_RANGES} times as wide as the range of the "
+        f"fitted {fitted.response!r}. {_cause(fitted, x)}"
+    )
+
+
+def _cause(fitted: Fitted, x: Floats) -> str:
     term = _farthest_term(fitted, x)
     if term is None:
         return (
@@ -45,7 +48,7 @@ def _cause(fitted: Fitted, cases: Cases, is_vast: Mask) -> str:
 def _farthest_term(fitted: Fitted, x: Floats) -> str | None:
     """The term in which some rows lie the most standard deviations out, if that is over 3."""
     old = fitted.cases.rows.x
-    old = old[thinned(len(old), _ROWS)]
+    old = old[thinned(len(old), ROWS_JUDGED)]
     spread = old.std(axis=0)
     distances = np.abs(x - old.mean(axis=0)).mean(axis=0) / np.where(spread > 0, spread, np.inf)
     weights = np.where(distances > 3, 1.0, 0.0)

@@ -13,7 +13,7 @@ from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, check_choice, warn
 from conformal_stats.model.cases import Cases
-from conformal_stats.model.far_rows import warn_of_vast_intervals
+from conformal_stats.model.far_rows import ROWS_JUDGED, vast_rows, warn_of_vast_intervals
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.reader import Reader
 from conformal_stats.prediction.shortfall import explain
@@ -45,7 +45,9 @@ def reported_bounds(
 ) -> Bounds:
     """Intervals that users will read row by row, with a warning also of vast ones."""
     bounds = warned_bounds(fitted.reader, forecast, cases, alpha, interval)
-    warn_of_vast_intervals(fitted, cases, bounds)
+    vast = vast_rows(fitted, bounds)
+    if len(vast):
+        warn_of_vast_intervals(fitted, cases.labels[vast], cases.rows.x[vast[:ROWS_JUDGED]])
     return bounds
 
 
