@@ -71,7 +71,7 @@ class Diagnosis:
         self.variables = self._encode_variables()
         forecast = fitted.forecast(self.cases.rows)
         self.support = forecast.support
-        self.bounds = warned_bounds(fitted.reader, forecast, self.cases, alpha, None)
+        self.bounds = warned_bounds(fitted, forecast, self.cases, alpha)
         # For several labels, these are the probabilities of each.
         self.old_means = self._means(self.reference.rows)
         self.new_means = self._means(self.theirs)

@@ -15,8 +15,7 @@ from conformal_stats.errors import ConformalError, check_choice, warn
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.far_rows import ROWS_JUDGED, vast_rows, warn_of_vast_intervals
 from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import Reader
-from conformal_stats.prediction.shortfall import explain
+from conformal_stats.prediction.shortfall import Shortfall
 from conformal_stats.prediction.units import Units
 
 
@@ -30,13 +29,62 @@ def check_interval(forecast: Forecast, interval: str | None) -> str | None:
     return interval
 
 
+class IntervalBuilder:
+    """Builds the intervals of one level for some batches of rows, and then warns of them all."""
+
+    def __init__(self, fitted: Fitted, alpha: Fraction, interval: str | None) -> None:
+        self.fitted = fitted
+        self.alpha = alpha
+        self.interval = interval
+        self._total = 0
+        self._shortfall: Shortfall | None = None
+        self._crossed = 0
+        self._vast_labels: list[pd.Index] = []
+        self._vast_x: list[Floats] = []
+
+    def build(self, forecast: Forecast, cases: Cases) -> Bounds:
+        """The intervals of one batch."""
+        bounds = forecast.interval(self.alpha, check_interval(forecast, self.interval))
+        self._total += len(cases.rows)
+        self._crossed += bounds.crossed
+        if bounds.fell_back.any() or bounds.unbounded.any():
+            kind = self.interval or forecast.usual_kind
+            found = Shortfall.of(forecast, cases, bounds, self.alpha, kind)
+            self._shortfall = found if self._shortfall is None else self._shortfall.joined(found)
+        return bounds
+
+    def report(self, forecast: Forecast, cases: Cases) -> Bounds:
+        """The same for intervals that users will read row by row, of which vast ones are noted."""
+        bounds = self.build(forecast, cases)
+        vast = vast_rows(self.fitted, bounds)
+        if len(vast):
+            room = ROWS_JUDGED - sum(map(len, self._vast_x))
+            self._vast_labels.append(cases.labels[vast])
+            self._vast_x.append(cases.rows.x[vast[:room]])
+        return bounds
+
+    def warn(self) -> None:
+        """Give one warning for each kind of trouble, which counts the rows of every batch."""
+        cause = self.fitted.rule.cause_of_crossing
+        if self._crossed and cause is not None:
+            warn(
+                f"The ends of {self._crossed:,} of {self._total:,} intervals crossed, as they can "
+                f"where {cause}, and now meet in the middle. Do not rely on those rows."
+            )
+        if self._shortfall is not None:
+            warn(self._shortfall.explain(self.fitted.reader, self._total))
+        if self._vast_labels:
+            first, *later = self._vast_labels
+            warn_of_vast_intervals(self.fitted, first.append(later), np.vstack(self._vast_x))
+
+
 def warned_bounds(
-    reader: Reader, forecast: Forecast, cases: Cases, alpha: Fraction, interval: str | None
+    fitted: Fitted, forecast: Forecast, cases: Cases, alpha: Fraction, interval: str | None = None
 ) -> Bounds:
     """Build intervals, and warn where the calibration rows were too few for them."""
-    bounds = forecast.interval(alpha, check_interval(forecast, interval))
-    if bounds.fell_back.any() or bounds.unbounded.any():
-        warn(explain(reader, forecast, cases, bounds, alpha, interval or forecast.usual_kind))
+    builder = IntervalBuilder(fitted, alpha, interval)
+    bounds = builder.build(forecast, cases)
+    builder.warn()
     return bounds
 
 
@@ -44,10 +92,9 @@ def reported_bounds(
     fitted: Fitted, forecast: Forecast, cases: Cases, alpha: Fraction, interval: str | None
 ) -> Bounds:
     """Intervals that users will read row by row, with a warning also of vast ones."""
-    bounds = warned_bounds(fitted.reader, forecast, cases, alpha, interval)
-    vast = vast_rows(fitted, bounds)
-    if len(vast):
-        warn_of_vast_intervals(fitted, cases.labels[vast], cases.rows.x[vast[:ROWS_JUDGED]])
+    builder = IntervalBuilder(fitted, alpha, interval)
+    bounds = builder.report(forecast, cases)
+    builder.warn()
     return bounds
 
 

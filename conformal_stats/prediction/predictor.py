@@ -12,10 +12,14 @@ from conformal_stats.model.cases import Cases
 from conformal_stats.model.roles import check_column_name
 from conformal_stats.model.source import HasSource
 from conformal_stats.prediction.batches import check_unseen, forecasts, frame_of, is_held_out
-from conformal_stats.prediction.classical import classical_ends, inference_of
+from conformal_stats.prediction.classical import classical_ends
 from conformal_stats.prediction.distribution import PredictiveDistribution
 from conformal_stats.prediction.evaluation import Question, evaluate
-from conformal_stats.prediction.intervals import named_levels, reported_bounds, set_columns
+from conformal_stats.prediction.intervals import (
+    IntervalBuilder,
+    named_levels,
+    set_columns,
+)
 from conformal_stats.prediction.units import Units
 
 
@@ -83,18 +87,25 @@ class Predictor(HasSource):
         units = Units.of(fitted, back_transform)
         kind = units.kind(interval)
         if classical:
-            inference_of(fitted)
+            # This refuses a fit that has no textbook interval, before any work is done.
+            fitted.linear("classical=True")
+        builders = {
+            ending: IntervalBuilder(fitted, alpha, kind) for ending, alpha in levels.items()
+        }
+
         tables = []
         for cases, forecast in forecasts(self._source, newdata, check_unseen(unseen)):
             columns = {"fit": units.shown(forecast.atoms.centre)}
             for ending, alpha in levels.items():
-                bounds = reported_bounds(fitted, forecast, cases, alpha, kind)
+                bounds = builders[ending].report(forecast, cases)
                 columns |= set_columns(bounds, units, ending)
                 if classical:
                     lower, upper = units.ends(*classical_ends(fitted, cases.rows, alpha, kind))
                     columns[f"classical_lower{ending}"] = lower
                     columns[f"classical_upper{ending}"] = upper
             tables.append(cases.table(columns | fitted.calibration.extra_columns(forecast.rows)))
+        for builder in builders.values():
+            builder.warn()
         return tables[0] if len(tables) == 1 else pd.concat(tables)
 
     @public

@@ -1,10 +1,11 @@
 """Words for intervals that the calibration rows were too few for."""
 
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 
-from conformal_stats.arrays import Mask
+from conformal_stats.arrays import Ints
 from conformal_stats.core.forecast import Bounds, Forecast
 from conformal_stats.core.ranks import INTERVALS, rows_needed
 from conformal_stats.display.numbers import percent
@@ -14,38 +15,94 @@ from conformal_stats.model.reader import Reader
 from conformal_stats.model.roles import Groups
 
 
-def explain(
-    reader: Reader, forecast: Forecast, cases: Cases, bounds: Bounds, alpha: Fraction, kind: str
-) -> str:
-    """Say why some intervals are unbounded or of another kind, and what would mend that."""
-    working_alpha = forecast.rule.working_alpha(alpha)
-    needed = rows_needed(working_alpha / INTERVALS[kind].tails)
-    level = percent(float(1 - alpha))
-    if working_alpha != alpha:
-        level += f" (inflated by rho to {percent(float(1 - working_alpha))})"
-    if needed == np.inf:
-        return f"No number of rows bounds an interval at level {level}. Lower `rho` or the level."
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shortfall:
+    """Some intervals that are unbounded or, if none is, that fell back to the symmetric kind."""
 
-    affected = bounds.unbounded if bounds.unbounded.any() else bounds.fell_back
-    fewest = int(np.broadcast_to(forecast.atoms.independent, len(affected))[affected].min())
-    if fewest >= needed:
-        return (
-            f"{int(affected.sum()):,} of {len(affected):,} intervals at level {level} are "
-            f"unbounded: {_other_cause(forecast)}. Lower the level, or get data like those rows."
+    count: int
+    is_unbounded: bool
+    kind: str
+    alpha: Fraction
+    working_alpha: Fraction | float
+    # The fewest calibration rows, or other units, that one of them had.
+    fewest: int
+    units_name: str
+    # What was held out to give each its interval, if they are the calibration rows' own.
+    held_out: str | None
+    # The codes of their groups, if the fit has a `by` column.
+    groups: Ints | None
+    # Why they are unbounded, if the calibration rows were enough.
+    other_cause: str
+
+    @classmethod
+    def of(
+        cls, forecast: Forecast, cases: Cases, bounds: Bounds, alpha: Fraction, kind: str
+    ) -> "Shortfall":
+        is_unbounded = bool(bounds.unbounded.any())
+        affected = bounds.unbounded if is_unbounded else bounds.fell_back
+        available = np.broadcast_to(forecast.atoms.independent, len(affected))
+        rows = cases.rows
+        unit = "row" if rows.clusters is None else "cluster"
+        return cls(
+            count=int(affected.sum()),
+            is_unbounded=is_unbounded,
+            kind=kind,
+            alpha=alpha,
+            working_alpha=forecast.rule.working_alpha(alpha),
+            fewest=int(available[affected].min()),
+            units_name=forecast.units_name,
+            held_out=unit if forecast.is_held_out else None,
+            groups=None if rows.groups is None else np.unique(rows.groups[affected]),
+            other_cause=_other_cause(forecast),
         )
 
-    unit = "row" if cases.rows.clusters is None else "cluster"
-    besides = f" besides the {unit} held out" if forecast.is_held_out else ""
-    shortfall = (
-        f"At level {level}, {kind} intervals need {needed:,} {forecast.units_name}, "
-        f"and {_who_has(reader, cases, affected)} {fewest:,}{besides}."
-    )
-    if not bounds.unbounded.any():
-        outcome = 'Symmetric intervals are given instead; interval="symmetric" asks for them'
-        return f"{shortfall} {outcome}."
-    has_labels = reader.family.has_labels
-    outcome = "The sets rule out no label" if has_labels else "The bounds are infinite"
-    return f"{shortfall} {outcome}. {_remedies(kind, fewest, alpha, working_alpha)}."
+    def joined(self, other: "Shortfall") -> "Shortfall":
+        """The shortfall of two batches of rows together."""
+        if self.is_unbounded != other.is_unbounded:
+            return self if self.is_unbounded else other
+        groups = None
+        if self.groups is not None and other.groups is not None:
+            groups = np.union1d(self.groups, other.groups)
+        worse = self if self.fewest <= other.fewest else other
+        return replace(worse, count=self.count + other.count, groups=groups)
+
+    def explain(self, reader: Reader, total: int) -> str:
+        """Say what befell these among `total` intervals, why, and what would mend that."""
+        needed = rows_needed(self.working_alpha / INTERVALS[self.kind].tails)
+        level = percent(float(1 - self.alpha))
+        if self.working_alpha != self.alpha:
+            level += f" (inflated by rho to {percent(float(1 - self.working_alpha))})"
+        if needed == np.inf:
+            return (
+                f"No number of rows bounds an interval at level {level}. Lower `rho` or the level."
+            )
+        if self.fewest >= needed:
+            return (
+                f"{self.count:,} of {total:,} intervals at level {level} are unbounded: "
+                f"{self.other_cause}. Lower the level, or get data like those rows."
+            )
+
+        besides = f" besides the {self.held_out} held out" if self.held_out else ""
+        need = (
+            f"At level {level}, {self.kind} intervals need {needed:,} {self.units_name}, "
+            f"and {_who_has(reader, self.groups)} {self.fewest:,}{besides}."
+        )
+        if not self.is_unbounded:
+            outcome = 'Symmetric intervals are given instead; interval="symmetric" asks for them'
+            return f"{need} {outcome}."
+        has_labels = reader.family.has_labels
+        outcome = "The sets rule out no label" if has_labels else "The bounds are infinite"
+        return f"{need} {outcome}. {self._remedies()}."
+
+    def _remedies(self) -> str:
+        tails = INTERVALS[self.kind].tails
+        highest_level = np.floor(1e4 * (1 - tails / (self.fewest + 1)) + 1e-9) / 1e4
+        remedies = ["Add rows"]
+        if highest_level > 0 and self.working_alpha == self.alpha:
+            remedies.append(f"lower the level to {highest_level:g} or less")
+        if tails == 2 and self.fewest >= rows_needed(self.working_alpha):
+            remedies.append('use interval="symmetric"')
+        return ", or ".join(remedies)
 
 
 def _other_cause(forecast: Forecast) -> str:
@@ -54,22 +111,10 @@ def _other_cause(forecast: Forecast) -> str:
     return forecast.rule.cause_of_unbounded
 
 
-def _remedies(kind: str, fewest: int, alpha: Fraction, working_alpha: Fraction | float) -> str:
-    tails = INTERVALS[kind].tails
-    highest_level = np.floor(1e4 * (1 - tails / (fewest + 1)) + 1e-9) / 1e4
-    remedies = ["Add rows"]
-    if highest_level > 0 and working_alpha == alpha:
-        remedies.append(f"lower the level to {highest_level:g} or less")
-    if tails == 2 and fewest >= rows_needed(working_alpha):
-        remedies.append('use interval="symmetric"')
-    return ", or ".join(remedies)
-
-
-def _who_has(reader: Reader, cases: Cases, affected: Mask) -> str:
+def _who_has(reader: Reader, codes: Ints | None) -> str:
     role = reader.roles.get("by")
-    if not isinstance(role, Groups) or cases.rows.groups is None:
+    if not isinstance(role, Groups) or codes is None:
         return "there are"
-    codes = np.unique(cases.rows.groups[affected])
     groups = []
     if codes[-1] >= 0:
         groups.append(listing(list(role.levels[codes[codes >= 0]])))

@@ -59,7 +59,7 @@ def plot_along(
 
     forecast = fitted.forecast(grid.rows)
     sets = {
-        float(1 - alpha): units.bounds(warned_bounds(fitted.reader, forecast, grid, alpha, None))
+        float(1 - alpha): units.bounds(warned_bounds(fitted, forecast, grid, alpha))
         for alpha in alphas
     }
     if units.labels is None:

@@ -70,5 +70,5 @@ def _losses(
     errors = np.abs(units.measured(fitted.scored_y) - units.measured(forecast.atoms.centre))
     if not fitted.family.is_ordered:
         errors = np.minimum(errors, 1.0)
-    bounds = warned_bounds(fitted.reader, forecast, fitted.scored, alpha, None)
+    bounds = warned_bounds(fitted, forecast, fitted.scored, alpha)
     return errors, units.bounds(bounds).widths

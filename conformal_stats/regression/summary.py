@@ -55,7 +55,7 @@ def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
     for replacement in HELD_OUT_INSTEAD:
         if (blocks := replacement(fitted, alpha)) is not None:
             return blocks
-    bounds = warned_bounds(fitted.reader, fitted.forecast(None), fitted.scored, alpha, None)
+    bounds = warned_bounds(fitted, fitted.forecast(None), fitted.scored, alpha)
     return [
         _scores(fitted, alpha),
         _widths(fitted, bounds, alpha),

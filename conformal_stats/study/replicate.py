@@ -83,8 +83,8 @@ class Replicate:
         return measurements
 
     def _coverage_and_width(self, source: Source, new: pd.DataFrame) -> tuple[float, float]:
-        reader = source.fitted.reader
-        cases, y = reader.read_labelled(new, source.read(new))
+        fitted = source.fitted
+        cases, y = fitted.reader.read_labelled(new, source.read(new))
         alpha = miscoverage(self.level)
-        bounds = warned_bounds(reader, source.forecast(cases), cases, alpha, self.interval)
+        bounds = warned_bounds(fitted, source.forecast(cases), cases, alpha, self.interval)
         return float(bounds.covers(y).mean()), float(bounds.widths.mean())

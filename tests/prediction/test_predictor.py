@@ -1,5 +1,6 @@
 """Several levels, unseen levels, large tables, labels, and evaluation."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -14,6 +15,7 @@ from conformal_stats.prediction import batches
 
 DATA = simulate("gaussian", 200, 1)
 NEW = simulate("gaussian", 50, 2)
+FUNNEL = DATA.assign(x0=DATA["x0"].abs(), y=DATA["x0"] * DATA["x1"])
 FIT = cs.conformal("y ~ x0 + g", DATA)
 
 
@@ -47,6 +49,30 @@ def test_batches_change_no_answer(monkeypatch):
     monkeypatch.setattr(batches, "MOST_CELLS", 33)
     assert_frame_equal(FIT.predict(new, classical=True), whole[0])
     assert_frame_equal(FIT.evaluate(new, by="g"), whole[1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stretch", "level", "words"),
+    [
+        ({"by": "~ x0"}, 20, 0.8, r"\d+ of 50 intervals at level 80% are unbounded"),
+        ({"by": "~ x0", "data": FUNNEL}, 2, 0.5, r"\d+ of 50 intervals crossed"),
+        ({"by": "g"}, 1, 0.999, "'a' and 'b' have as few as"),
+        ({"data": simulate("gamma", 200, 4), "family": "gamma"}, 20, 0.9, "times as wide"),
+    ],
+)
+def test_batches_change_no_warning(monkeypatch, arguments, stretch, level, words):
+    fit = cs.conformal("y ~ x0", **{"data": DATA, "seed": 1} | arguments)
+    new = NEW.assign(x0=stretch * NEW["x0"]).sort_values("g")
+
+    def messages():
+        with pytest.warns(cs.ConformalWarning) as caught:
+            fit.predict(new, level)
+        return [str(each.message) for each in caught]
+
+    whole = messages()
+    assert re.search(words, " ".join(whole))
+    monkeypatch.setattr(batches, "MOST_CELLS", 33)
+    assert messages() == whole
 
 
 def test_a_wide_design_is_never_held_whole(monkeypatch):

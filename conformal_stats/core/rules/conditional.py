@@ -17,7 +17,7 @@ from conformal_stats.core.rules.base import RULES, FitRule
 from conformal_stats.core.rules.conditional_cutoffs import ConditionalCutoffs
 from conformal_stats.core.scores.base import Plan
 from conformal_stats.core.scores.cqr import QuantileRegression
-from conformal_stats.errors import ConformalError, warn
+from conformal_stats.errors import ConformalError
 
 _ARGUMENT = "by=<formula>"
 _ALTERNATIVE = 'For groups, give `by` a column. For even coverage along x, use scale="auto".'
@@ -32,6 +32,7 @@ class ConditionalRule(FitRule):
         "A formula as `by` gives intervals only, and does not combine with {asked}. " + _ALTERNATIVE
     )
     cause_of_unbounded = "too few calibration rows are like them in the terms of `by`"
+    cause_of_crossing = "the terms of `by` lie outside the calibration rows'"
 
     def __init__(self, calibration: Calibration) -> None:
         super().__init__(calibration)
@@ -83,15 +84,6 @@ class ConditionalRule(FitRule):
             self._regressions[key] = ConditionalCutoffs(terms, scores, float(1 - tail))
         regression = self._regressions[key]
         return regression.held_out() if rows is None else regression.at(_terms(rows))
-
-    def uncrossed(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-        if crossed := np.count_nonzero(lower > upper):
-            warn(
-                f"The ends of {crossed:,} of {len(lower):,} intervals crossed, as they can where "
-                "the terms of `by` lie outside the calibration rows', and now meet in the middle. "
-                "Do not rely on those rows."
-            )
-        return super().uncrossed(lower, upper)
 
 
 def _terms(rows: Rows) -> Floats:
