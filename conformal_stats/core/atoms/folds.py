@@ -1,20 +1,20 @@
 """Atoms from several models: each fold's sorted scores, placed by the model fitted without it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import combinations
 
 import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
-from conformal_stats.blocks import blocks, progress
+from conformal_stats.blocks import CELLS, blocks
 from conformal_stats.core.atoms import crps
+from conformal_stats.core.atoms.aiming import aimed_searches
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.mixture import mixture_crps
 from conformal_stats.core.atoms.moving import MovingAtoms
-from conformal_stats.core.atoms.pairs import cross_distance
+from conformal_stats.core.atoms.pairs import paired_crps
 from conformal_stats.core.atoms.pool import Pool, Window
 from conformal_stats.core.atoms.selection import SortedLists
 from conformal_stats.core.families.support import Support
@@ -29,6 +29,8 @@ Locate = Callable[[int, Rows], ScoreMap]
 _HELD_CELLS = 12 * 10**6
 _MOST_PAIRED_FOLDS = 30
 _SWAMPING = 1e3
+# With fewer atoms than this in each fold, listing a window is quicker than searching it.
+_SHORT_LIST = 15
 
 
 def fold_atoms(
@@ -119,63 +121,62 @@ class FoldAtoms(MovingAtoms):
         return np.sum([part.average() * part.total for part in parts], axis=0) / self.total
 
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
-        if not self.map.is_discrete:
-            if len(window.picks) < 15 * len(self.parts):
-                return super().select(rows, window, masses, side, sign)
-            return self._select_in_lists(rows, window, masses, sign)
-        # The atom lies between the least and the greatest response that the folds give its score.
-        scores = self.pool.score_past(masses, sign)
-        found = np.empty(len(rows))
-        for block in blocks(len(rows), len(self.parts)):
-            maps = self.maps.rows(rows[block])
-            found[block] = self.map[rows[block]].agreed_response(maps, scores[block])
-        # A discrete map finds a response far more slowly than it counts the scores under one.
+        """Try the quickest search first, and pass on the rows that it leaves open."""
+        if self._is_quicker_to_list(len(rows), window):
+            return super().select(rows, window, masses, side, sign)
+        found = self._agreed_atoms(rows, masses, sign)
         rest = np.flatnonzero(np.isnan(found))
-        found[rest] = self._select_in_lists(rows[rest], window, masses[rest], sign)
-        return found
-
-    def _select_in_lists(self, rows: Ints, window: Window, masses: Floats, sign: Sign) -> Floats:
+        if len(rest) == 0:
+            return found
         pools = self.pool.take(window.picks).parts(self._folds)
         lists = SortedLists(list(pools.values()), sign)
-        columns = self._keys.searchsorted(list(pools))
-        found = np.empty(len(rows))
-        for block in blocks(len(rows), len(pools), "Ranking"):
-            maps = self.maps.rows(rows[block])
-            if len(pools) < len(self.parts):
-                maps = maps.columns(columns)
-            found[block] = lists.first_past(maps, masses[block] - window.mass_below)
+        remaining = masses - window.mass_below
+        if self.pool.masses is None and not self.map.is_discrete:
+            for search in aimed_searches(lists, int(remaining[0]), len(rest)):
+                for block, maps in self._maps_in_blocks(rows[rest], list(pools)):
+                    found[rest[block]] = search.atoms(maps)
+                rest = np.flatnonzero(np.isnan(found))
+                if self._is_quicker_to_list(len(rest), window):
+                    found[rest] = super().select(rows[rest], window, masses[rest], side, sign)
+                    return found
+        for block, maps in self._maps_in_blocks(rows[rest], list(pools)):
+            found[rest[block]] = lists.first_past(maps, remaining[rest[block]])
         return found
 
+    def _is_quicker_to_list(self, rows: int, window: Window) -> bool:
+        if self.map.is_discrete:
+            # Such a map finds a response far more slowly than it counts the scores under one.
+            return False
+        if self.map.pieces and self.pool.masses is None and rows * len(window.picks) <= CELLS:
+            return True
+        return len(window.picks) < _SHORT_LIST * len(self.parts)
+
+    def _agreed_atoms(self, rows: Ints, masses: Floats, sign: Sign) -> Floats:
+        """An atom lies between the least and the greatest response that the folds give its score.
+
+        Those can agree only where a map is flat, as for counts or exact zeros. Elsewhere it is NaN.
+        """
+        found = np.full(len(rows), np.nan)
+        if self.map.pieces:
+            return found
+        scores = self.pool.score_past(masses, sign)
+        for block, maps in self._maps_in_blocks(rows, list(self.parts)):
+            found[block] = self.map[rows[block]].agreed_response(maps, scores[block])
+        return found
+
+    def _maps_in_blocks(self, rows: Ints, folds: list[int]) -> Iterator[tuple[slice, ScoreMap]]:
+        """Yield slices of `rows`, each with its maps under the models of some folds."""
+        for block in blocks(len(rows), len(folds), "Ranking"):
+            maps = self.maps.rows(rows[block])
+            if len(folds) < len(self.parts):
+                maps = maps.columns(self._keys.searchsorted(folds))
+            yield block, maps
+
     def quick_crps(self, y: Floats, support: Support) -> Floats:
-        """A pair of folds enters only by the gap of its means and the ratio of its units."""
         values = super().quick_crps(y, support)
         is_small = len(y) * self.count <= crps.EXACT_CELLS
         if is_small or len(self.parts) > _MOST_PAIRED_FOLDS:
             return values
         if not isinstance(self.maps, LocationScale):
             return mixture_crps(self._by_fold(), self.map, self.pool, y, support)
-        # Atoms outside the support would have to be moved first.
-        extremes = np.array([pool.ordered()[[0, -1]] for pool in self.parts.values()])
-        is_inside = self.maps.response(extremes[:, 0]).min(axis=1) >= support.lowest
-        is_inside &= self.maps.response(extremes[:, 1]).max(axis=1) <= support.highest
-        # In the order of their scores, the rows' searches stay in the cache.
-        rows = np.argsort(self.map.threshold(y))
-        rows = rows[is_inside[rows]]
-
-        integrals = [crps.Integrals(pool) for pool in self.parts.values()]
-        maps = [self.maps[:, column].rows(rows) for column in range(len(self.parts))]
-        total = np.zeros(len(rows))
-        for own_map, sums in zip(maps, integrals, strict=True):
-            distance = sums.distance(own_map.threshold(y[rows]))
-            total += own_map.unit * (distance * self.total - sums.spread())
-        allowed = crps.shortcut_allowance(self.pool.scores)
-        pairs = list(combinations(range(len(maps)), 2))
-        for first, second in progress(pairs, len(pairs), "CRPS"):
-            shifts = maps[second].threshold(maps[first].fit)
-            stretches = maps[first].unit / maps[second].unit
-            distance = cross_distance(
-                integrals[first], integrals[second], shifts, stretches, allowed
-            )
-            total -= maps[second].unit * distance
-        values[rows] = total / self.total**2
-        return values
+        return paired_crps(self.maps, list(self.parts.values()), self.pool, y, support)

@@ -1,0 +1,124 @@
+"""The searches and the CRPS of cv+, on made-up folds, against the listed atoms."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from conformal_stats.core.atoms import crps
+from conformal_stats.core.atoms.aiming import aimed_searches
+from conformal_stats.core.atoms.folds import fold_atoms
+from conformal_stats.core.atoms.pairs import merged
+from conformal_stats.core.atoms.pool import Pool
+from conformal_stats.core.atoms.selection import SortedLists
+from conformal_stats.core.families.laws_amounts import TweedieLaw
+from conformal_stats.core.families.support import Support
+from conformal_stats.core.maps import LocationScale, side_by_side
+from conformal_stats.core.ranks import Side, Sign
+from conformal_stats.core.rows import Rows
+
+SCORES = {
+    "normal": lambda rng, count: rng.normal(size=count),
+    "heavy tails": lambda rng, count: rng.standard_cauchy(count),
+    "some ties": lambda rng, count: rng.normal(size=count).round(2),
+    "heavy ties": lambda rng, count: rng.poisson(1, count).astype(float),
+    "clumps": lambda rng, count: rng.poisson(3, count) + rng.normal(0, 1e-6, count),
+    "infinite": lambda rng, count: rng.normal(size=count) * rng.choice([1, 1, 1, np.inf], count),
+}
+REAL_LINE = Support(-np.inf, np.inf, False, 1e-15, 1e-300)
+
+
+def unequal_folds(rng, count):
+    """Five folds, of which the last has one row."""
+    return np.append(rng.choice(4, count - 1, p=[0.5, 0.3, 0.15, 0.05]), 4)
+
+
+def draw_maps(rng, rows, jitter, stretch):
+    """A map for each of five folds. The first rows are far out, where the folds differ more."""
+    jitters = jitter * np.where(np.arange(rows) < rows // 10, 30, 1)
+    centre = rng.normal(size=rows)
+    return [
+        LocationScale(rng.normal(centre, jitters), np.exp(rng.normal(0, stretch * jitters)))
+        for _ in range(5)
+    ]
+
+
+def atoms_of(rng, scores, maps, masses=None):
+    slack = 1 + np.abs(np.nan_to_num(scores, posinf=0, neginf=0))
+    pool = Pool(np.arange(len(scores)), scores, slack, masses)
+    new = Rows(np.ones((len(maps[0].fit), 1)))
+    return fold_atoms(maps[0], pool, unequal_folds(rng, len(scores)), lambda k, _: maps[k], new)
+
+
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize("stretch", [0, 1])
+def test_each_search_among_lists_is_exact_where_it_answers(kind, stretch):
+    rng = np.random.default_rng(1)
+    pool = Pool(np.arange(400), SCORES[kind](rng, 400))
+    folds = unequal_folds(rng, 400)
+    maps = side_by_side(draw_maps(rng, 500, 0.03, stretch))
+    lists = SortedLists(list(pool.parts(folds).values()), Sign.KEPT)
+    listed = np.sort(maps.columns(folds).response(pool.scores))
+    for rank in (0, 1, 20, 200, 398, 399):
+        assert_array_equal(lists.first_past(maps, np.full(500, rank)), listed[:, rank])
+        for search in aimed_searches(lists, rank, rows=500):
+            found = search.atoms(maps)
+            is_answered = ~np.isnan(found)
+            assert_array_equal(found[is_answered], listed[is_answered, rank])
+            if kind == "normal" and rank == 200:
+                assert is_answered.mean() > 0.9
+
+
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_searches_together_answer_every_row(kind, is_weighted):
+    rng = np.random.default_rng(2)
+    masses = rng.integers(0, 4, 1000).astype(float) if is_weighted else None
+    atoms = atoms_of(rng, SCORES[kind](rng, 1000), draw_maps(rng, 1500, 0.05, 1), masses)
+    rows = np.arange(0, 1500, 5)
+    listed = atoms.matrix(rows)
+    listed = np.sort(listed if masses is None else listed.repeat(masses.astype(int), axis=1))
+    for mass in (0, 150, 600, listed.shape[1] - 1):
+        assert_array_equal(atoms.first_past(mass, Side.MIDDLE, Sign.KEPT)[rows], listed[:, mass])
+
+
+def test_amounts_with_exact_zeros():
+    rng = np.random.default_rng(3)
+    means = np.exp(rng.normal(size=60))
+    maps = [TweedieLaw(means * np.exp(rng.normal(0, 0.05, 60)), 2.0) for _ in range(5)]
+    atoms = atoms_of(rng, rng.normal(size=300), maps)
+    listed = np.sort(atoms.matrix(np.arange(60)))
+    for rank in (0, 15, 100, 285):
+        assert_allclose(atoms.first_past(rank, Side.MIDDLE, Sign.KEPT), listed[:, rank], 1e-12)
+
+
+@pytest.mark.parametrize("kind", ["normal", "heavy tails", "heavy ties", "clumps"])
+def test_merging_scores_lowers_no_distance_by_more_than_is_allowed(kind):
+    rng = np.random.default_rng(4)
+    pool = Pool(np.arange(5000), SCORES[kind](rng, 5000), masses=rng.integers(0, 4, 5000) / 2)
+    fewer = merged(pool, allowed=1e-4)
+    points = np.append(pool.scores, fewer.scores)
+    losses = crps.Integrals(pool).distance(points) - crps.Integrals(fewer).distance(points)
+    assert len(fewer) < 1000
+    assert losses.min() / pool.total > -1e-10
+    assert losses.max() / pool.total <= 1e-4
+
+
+@pytest.mark.parametrize("kind", ["normal", "heavy tails", "heavy ties", "clumps"])
+@pytest.mark.parametrize(("stretch", "is_weighted"), [(0, False), (0.3, True)])
+def test_the_crps_keeps_its_tolerance(kind, stretch, is_weighted, monkeypatch):
+    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
+    rng = np.random.default_rng(5)
+    # The mass of the last fold is 0.
+    masses = np.append(rng.uniform(size=11_999), 0) if is_weighted else None
+    atoms = atoms_of(rng, SCORES[kind](rng, 12_000), draw_maps(rng, 40, 0.002, stretch), masses)
+    y = atoms.centre + rng.normal(size=40)
+    listed = crps.of_matrix(atoms.matrix(np.arange(40)), masses, y)
+    errors = np.abs(atoms.quick_crps(y, REAL_LINE) - listed)
+    assert (errors <= crps.shortcut_allowance(atoms.pool.scores) * atoms.map.unit).all()
+
+
+def test_infinite_scores_take_no_shortcut(monkeypatch):
+    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
+    rng = np.random.default_rng(6)
+    atoms = atoms_of(rng, SCORES["infinite"](rng, 100), draw_maps(rng, 10, 0.01, 0))
+    assert np.isnan(atoms.quick_crps(atoms.centre, REAL_LINE)).all()
