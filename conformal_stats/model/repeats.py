@@ -44,8 +44,6 @@ def _match_beyond_chance(x: Floats, y: Floats, old_x: Floats, old_y: Floats) -> 
     Of fresh rows that equal at most one old row, the share that equal one is about the same as
     among the old rows themselves, each set against the others (Good and Turing's estimate).
     """
-    from scipy.stats import hypergeom
-
     if not pd.Series(old_y).isin(y).any():
         return False
     predictors = hash_rows(x, np.zeros(len(x), dtype=np.uint64))
@@ -59,6 +57,9 @@ def _match_beyond_chance(x: Floats, y: Floats, old_x: Floats, old_y: Floats) -> 
     old_compared = pairs + int((tally == 1).sum()) // 2
     if matched == 0 or matched / compared < pairs / max(old_compared, 1) + _EXCESS:
         return False
+    # This import is slow, and fresh rows seldom get so far.
+    from scipy.stats import hypergeom
+
     pvalue = hypergeom.sf(matched - 1, compared + old_compared, matched + pairs, compared)
     if pvalue >= _CHANCE:
         return False
