@@ -183,7 +183,7 @@ class PooledAtoms(Atoms):
             edge -= support.tolerance(edge, self.centre[rows])
             return self.below(rows, edge) / self.total
 
-        batches = np.array_split(chosen, 1 + len(chosen) // 20_000)
+        batches = np.array_split(chosen, 1 + len(chosen) // 100_000)
         for rows in progress(batches, len(batches), "CRPS"):
             values[rows] = crps.on_integers(cdf, rows, top[rows], y[rows])
         return values

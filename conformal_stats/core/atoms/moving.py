@@ -96,7 +96,8 @@ class MovingAtoms(PooledAtoms):
         """The mass below each line of `y`. Its lines are close, and in increasing order."""
         if len(rows) * self.count <= CELLS // 8:
             return self.count_all(rows, y, side)
-        thresholds = self.map[rows].threshold(y[0])
+        limits = self.map.rows(rows).threshold(y)
+        thresholds = limits[0]
         order = np.argsort(thresholds)
         # Equal questions are neighbours now, and need one answer.
         is_tied = thresholds[order[1:]] == thresholds[order[:-1]]
@@ -107,7 +108,8 @@ class MovingAtoms(PooledAtoms):
         fresh = order[is_fresh]
         answers = np.empty((len(y), len(fresh)))
         for block in blocks(len(fresh), 32, "Counting"):
-            answers[:, block] = self._count_near(rows[fresh[block]], y[:, fresh[block]], side)
+            asked = fresh[block]
+            answers[:, block] = self._count_near(rows[asked], y[:, asked], limits[:, asked], side)
         masses = np.empty(y.shape)
         masses[:, order] = answers[:, np.cumsum(is_fresh) - 1]
         return masses
@@ -122,42 +124,31 @@ class MovingAtoms(PooledAtoms):
                 masses[:, block] = is_below @ self.pool.masses
         return masses
 
-    def _count_near(self, rows: Ints, y: Floats, side: Side) -> Floats:
+    def _count_near(self, rows: Ints, y: Floats, limits: Floats, side: Side) -> Floats:
         """In each class of atoms, only a run of scores around y is in doubt."""
-        classes = self.pool.classes
-        reach = np.fmin(self.reach[rows], 1e300) + 1e-300
-        limits = self.map[rows].threshold(y)
-        low = limits[0]
-        high = limits[-1]
-        starts = np.empty((len(classes), len(rows)), dtype=np.intp)
-        lengths = np.empty_like(starts)
-        masses = np.zeros(y.shape)
-        for start, length, each in zip(starts, lengths, classes, strict=True):
-            with np.errstate(over="ignore", invalid="ignore"):
-                radius = reach * each.slack
-                start[:] = each.scores.searchsorted(np.fmax(low - radius, -np.inf))
-                length[:] = each.scores.searchsorted(high + radius, "right") - start
-            masses += start if each.cumulative is None else each.cumulative[start]
+        runs = self.pool.runs_in_doubt(limits[0], limits[-1], self.reach[rows])
+        masses = np.tile(runs.mass_below, (len(y), 1))
+        in_doubt = runs.lengths.sum(axis=1)
 
-        most = self.count / 10 if len(y) == 1 else 8 * _CROWDED
-        crowded = lengths.sum(axis=0) > most
-        if crowded.any():
+        crowded = in_doubt > (self.count / 10 if len(y) == 1 else 8 * _CROWDED)
+        if len(y) == 1 and crowded.any():
+            masses[:, crowded] = self.count_all(rows[crowded], y[:, crowded], side)
+        elif crowded.any():
             # Scores that tie between two values are in no doubt for either alone.
-            count = self.count_all if len(y) == 1 else self._count_near
-            masses[:, crowded] = [count(rows[crowded], line[None, crowded], side)[0] for line in y]
-            lengths[:, crowded] = 0
-        for start, length, each in zip(starts, lengths, classes, strict=True):
-            for asked in self._batches_in_doubt(length):
-                firsts = length[asked].cumsum() - length[asked]
-                pairs = np.repeat(asked, length[asked])
-                places = np.arange(len(pairs)) + np.repeat(start[asked] - firsts, length[asked])
-                picks = each.picks[places]
-                lines = y.take(pairs, axis=1), limits.take(pairs, axis=1)
-                is_below = self.lie_below(rows[pairs], picks, *lines, side)
-                weighed = is_below
-                if self.pool.masses is not None:
-                    weighed = is_below * self.pool.masses[picks]
-                masses[:, asked] += np.add.reduceat(weighed, firsts, axis=1, dtype=float)
+            for line in range(len(y)):
+                question = y[line, None, crowded], limits[line, None, crowded]
+                masses[line, crowded] = self._count_near(rows[crowded], *question, side)[0]
+        in_doubt[crowded] = 0
+
+        for asked in self._batches_in_doubt(in_doubt):
+            picks = self.pool.picks_in(runs.starts[asked], runs.lengths[asked])
+            counts = in_doubt[asked]
+            lines = y[:, asked].repeat(counts, axis=1), limits[:, asked].repeat(counts, axis=1)
+            weighed = self.lie_below(rows[asked].repeat(counts), picks, *lines, side)
+            if self.pool.masses is not None:
+                weighed = weighed * self.pool.masses[picks]
+            firsts = counts.cumsum() - counts
+            masses[:, asked] += np.add.reduceat(weighed, firsts, axis=1, dtype=float)
         return masses
 
     def _batches_in_doubt(self, lengths: Ints) -> list[Ints]:

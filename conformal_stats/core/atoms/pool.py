@@ -51,13 +51,24 @@ class Window(NamedTuple):
     mass_below: float
 
 
-class SlackClass(NamedTuple):
+class _SlackClass(NamedTuple):
     """The atoms whose slack is just under `slack`, in the order of their scores."""
 
     slack: float
     scores: Floats
     picks: Ints
     cumulative: Floats | None
+
+
+class Runs(NamedTuple):
+    """The atoms that may lie on either side of some scores, and the mass that is surely below.
+
+    There is a row for each score, and a run of atoms for each class of slack.
+    """
+
+    starts: Ints
+    lengths: Ints
+    mass_below: Floats
 
 
 class Pool:
@@ -177,15 +188,43 @@ class Pool:
         return values.mean(axis=-1) if self.masses is None else values @ self.masses / self.total
 
     @cached_property
-    def classes(self) -> list[SlackClass]:
+    def _classes(self) -> list[_SlackClass]:
         order = self.order()
         slack = np.maximum(self.slack[order], np.median(self.slack) / 2)
         classes = []
         for bound, places in by_magnitude(slack):
             picks = order[places]
             cumulative = None if self.masses is None else running_total(self.masses[picks])
-            classes.append(SlackClass(bound, self.scores[picks], picks, cumulative))
+            classes.append(_SlackClass(bound, self.scores[picks], picks, cumulative))
         return classes
+
+    @cached_property
+    def _picks_by_class(self) -> Ints:
+        return np.concatenate([each.picks for each in self._classes])
+
+    def runs_in_doubt(self, low: Floats, high: Floats, reach: Floats) -> Runs:
+        """Find the atoms that can score from `low` to `high`, for rows of some reach."""
+        reach = np.fmin(reach, 1e300) + 1e-300
+        starts = np.empty((len(self._classes), len(reach)), dtype=np.intp)
+        lengths = np.empty_like(starts)
+        mass_below = np.zeros(len(reach))
+        passed = 0
+        for number, each in enumerate(self._classes):
+            with np.errstate(over="ignore", invalid="ignore"):
+                radius = reach * each.slack
+                start = each.scores.searchsorted(np.fmax(low - radius, -np.inf))
+                lengths[number] = each.scores.searchsorted(high + radius, "right") - start
+            mass_below += start if each.cumulative is None else each.cumulative[start]
+            starts[number] = passed + start
+            passed += len(each.picks)
+        return Runs(starts.T, lengths.T, mass_below)
+
+    def picks_in(self, starts: Ints, lengths: Ints) -> Ints:
+        """List the atoms of some runs, row by row."""
+        lengths = lengths.ravel()
+        places = np.repeat(starts.ravel() - (lengths.cumsum() - lengths), lengths)
+        places += np.arange(len(places))
+        return self._picks_by_class.take(places)
 
     def limits(self, reach: float, picks: Ints, sign: Sign = Sign.KEPT) -> tuple[Floats, Floats]:
         """The least and the most that some atoms can score at this reach."""

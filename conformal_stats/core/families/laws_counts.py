@@ -24,6 +24,11 @@ from conformal_stats.core.families.laws_curves import LEAST_MEAN, ROWS_WORTH_CUR
 _NEGLIGIBLE = 1e-7
 # Past this mean, single counts have too little probability to compute, and the law is a gamma.
 _HUGE = 1e9
+# Up to this count, adding up the masses is cheaper than a tail function, given enough rows.
+_MOST_SUMMED = 24
+_ROWS_WORTH_SUMS = 500
+# Past this normal score, a sum has too few digits of the tail.
+_FARTHEST_SUMMED = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +89,17 @@ class NegativeBinomialLaw(CountLaw):
         return found
 
     def jump(self, y: Floats) -> Jump:
+        is_small = y <= _MOST_SUMMED
+        if np.count_nonzero(is_small) < _ROWS_WORTH_SUMS:
+            return self._jump_by_tails(y)
+        found = _summed_jump(np.where(is_small, y, 0.0), self.mean, self.extra)
+        is_precise = is_small & (np.abs(found.through) < _FARTHEST_SUMMED)
+        rest = np.flatnonzero(~is_precise)
+        if len(rest):
+            found.below[rest], found.through[rest] = self[rest]._jump_by_tails(y[rest])
+        return found
+
+    def _jump_by_tails(self, y: Floats) -> Jump:
         found = Jump(*np.empty((2, len(y))))
         huge = self.mean > _HUGE
         poisson = ~huge & (self.extra < _NEGLIGIBLE)
@@ -111,6 +127,29 @@ class NegativeBinomialLaw(CountLaw):
         # Under a weight, the law's own φ changes with its mean.
         by_mean += np.abs(self.weights - 1) / np.maximum(self.weights, 1) / least
         return Pace(by_mean, most / (1 + dispersion * most))
+
+
+def _summed_jump(y: Floats, mean: Floats, extra: Floats) -> Jump:
+    """The step at each small count, from the masses of all counts up to it."""
+    from scipy.special import ndtri
+
+    # From the greatest count down, so that those still to be summed come first.
+    order = np.argsort(-y.astype(np.int8), kind="stable")
+    still_to_sum = len(y) - np.bincount(y.astype(np.intp)).cumsum()[:-1]
+    mean = mean[order]
+    extra = np.maximum(extra[order], 1e-100)
+    mass = np.exp(-mean * (np.log1p(extra) / extra))
+    below = np.zeros(len(y))
+    # The mass of k + 1 is that of k times (first + k · failure)/(k + 1).
+    first = mean / (1 + extra)
+    failure = extra / (1 + extra)
+    for count, rows in enumerate(still_to_sum):
+        below[:rows] += mass[:rows]
+        mass[:rows] *= (first[:rows] + count * failure[:rows]) / (count + 1)
+    found = Jump(*np.empty((2, len(y))))
+    found.below[order] = ndtri(below)
+    found.through[order] = ndtri(below + mass)
+    return found
 
 
 def _poisson_jump(y: Floats, mean: Floats, extra: Floats) -> Jump:

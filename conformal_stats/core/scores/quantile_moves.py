@@ -6,6 +6,7 @@ no probability by more than the distance between its law and the full fit's.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,18 @@ from conformal_stats.core.scores.quantile_model import QuantileModel
 # bound, as it would loosen the bound for all the others.
 _LONGEST_BOUNDED_MOVE = 0.25
 _WIDEST_ANGLE = 0.5
+
+
+class Sensitivity(NamedTuple):
+    """Bounds on the distance that the laws of some rows move under any one leave-out fit.
+
+    That is `to_eta` times the change in the linear predictor, plus `to_dispersion` times the
+    change in the dispersion, plus `fixed`.
+    """
+
+    to_eta: Floats
+    to_dispersion: Floats
+    fixed: Floats
 
 
 class MovedQuantiles(MovedScores):
@@ -87,15 +100,17 @@ class MovedQuantiles(MovedScores):
         slope = np.abs(law.moved_to(self.family.slope(eta)).fit)
         reach = float(np.median(pace.mean * slope * row_lengths(z))) + 1e-12
         self.dispersion_weight = float(np.median(pace.dispersion)) / reach + 1e-12
-        change = np.abs(self.dispersions - self.model.dispersion) * self.dispersion_weight
-        self.slack = np.maximum(row_lengths(self.moves), change)
+        self.dispersion_changes = np.abs(self.dispersions - self.model.dispersion)
+        self.slack = row_lengths(self.moves) + self.dispersion_changes * self.dispersion_weight
         effect = max(reach, np.sqrt(z.shape[1]) / self.eta_scale)
         is_long = ~(self.slack * effect <= _LONGEST_BOUNDED_MOVE)
         # Every atom has this much slack, which leaves room for errors that no move causes.
         self.shortest = float(np.median(self.slack)) / 4 + 1e-300
         self.slack = np.maximum(self.slack, self.shortest)
         self.longest = self.slack[~is_long].max(initial=0)
+        self.greatest_change = self.dispersion_changes[~is_long].max(initial=0)
         self.slack[is_long] = np.inf
+        self.dispersion_changes[is_long] = np.inf
 
     def search_pool(self, pool: Pool) -> Pool:
         self.pool = pool
@@ -111,28 +126,30 @@ class MovedQuantiles(MovedScores):
     def atoms(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
         return QuantileAtoms(self, new, pool, own)
 
-    def reach(self, law: Law, eta: Floats, length: Floats) -> Floats:
-        """Bound the distance that some rows' laws move, per unit of slack."""
+    def sensitivity(self, law: Law, eta: Floats, length: Floats) -> Sensitivity:
         low = eta - length * self.longest
         high = eta + length * self.longest
         # The slope of every link is monotone, or peaks at 0.
         points = [low, high, np.clip(0, low, high)]
         slope = np.max([np.abs(self.family.slope(point)) for point in points], axis=0)
-        by_move = law.moved_to(slope).fit * length
 
-        change = self.longest / self.dispersion_weight if self.family.has_dispersion else 0.0
-        least = replace(law, dispersion=max(self.model.dispersion - change, 0.0))
-        most = replace(law, dispersion=self.model.dispersion + change, floor=self.greatest_floor)
-        by_floor = np.abs(most.mean - least.mean) / self.shortest
-
-        reach = np.zeros(len(eta))
+        dispersion = self.model.dispersion
+        least = replace(law, dispersion=max(dispersion - self.greatest_change, 0.0))
+        most = replace(law, dispersion=dispersion + self.greatest_change, floor=self.greatest_floor)
+        to_mean = np.zeros(len(eta))
+        to_dispersion = np.zeros(len(eta))
         for floor in {self.least_floor, self.greatest_floor}:
             first = replace(least.moved_to(self.family.mean(low)), floor=floor)
             last = replace(most.moved_to(self.family.mean(high)), floor=floor)
             pace = first.pace(last)
-            by_dispersion = pace.dispersion / self.dispersion_weight
-            reach = np.maximum(reach, pace.mean * (by_move + by_floor) + by_dispersion)
-        return reach + ROUNDING / self.shortest
+            to_mean = np.maximum(to_mean, pace.mean)
+            if self.greatest_change > 0:
+                to_dispersion = np.maximum(to_dispersion, pace.dispersion)
+        return Sensitivity(
+            to_eta=to_mean * law.moved_to(slope).fit,
+            to_dispersion=to_dispersion,
+            fixed=to_mean * np.abs(most.mean - least.mean) + ROUNDING,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,19 +176,35 @@ class QuantileAtoms(MovingAtoms):
         self.determinants = (self.eta, self.z, *self.law.arrays())
 
     @cached_property
-    def reach(self) -> Floats:  # type: ignore[override]
+    def _lengths(self) -> Floats:
+        return row_lengths(self.z)
+
+    @cached_property
+    def _sensitivity(self) -> Sensitivity:
         with np.errstate(over="ignore", invalid="ignore"):
-            reach = self.moved.reach(self.law, self.eta, row_lengths(self.z))
-        # Rows that reach most atoms may as well share one window.
-        return np.where(reach * self.moved.shortest < _WIDEST_ANGLE, reach, np.inf)
+            return self.moved.sensitivity(self.law, self.eta, self._lengths)
+
+    @cached_property
+    def reach(self) -> Floats:  # type: ignore[override]
+        moved = self.moved
+        with np.errstate(over="ignore", invalid="ignore"):
+            by_move = self._sensitivity.to_eta * self._lengths
+            by_dispersion = self._sensitivity.to_dispersion / moved.dispersion_weight
+            reach = np.maximum(by_move, by_dispersion) + self._sensitivity.fixed / moved.shortest
+            # Rows that reach most atoms may as well share one window.
+            return np.where(reach * moved.shortest < _WIDEST_ANGLE, reach, np.inf)
 
     def _laws(self, rows: Ints, picks: Ints) -> Law:
         """The laws of some rows under some leave-out fits, shaped as for `values`."""
-        moved = self.moved
         positions = self.pool.positions[picks]
-        eta = products(self.z, rows, moved.moves, positions)
-        eta += self.eta[rows]
-        laws = self.law[rows].moved_to(moved.family.mean(eta))
+        return self._moved_laws(rows, positions, self._eta_changes(rows, positions))
+
+    def _eta_changes(self, rows: Ints, positions: Ints) -> Floats:
+        return products(self.z, rows, self.moved.moves, positions)
+
+    def _moved_laws(self, rows: Ints, positions: Ints, eta_changes: Floats) -> Law:
+        moved = self.moved
+        laws = self.law[rows].moved_to(moved.family.mean(eta_changes + self.eta[rows]))
         return replace(laws, dispersion=moved.dispersions[positions], floor=moved.floors[positions])
 
     def _scores(self, picks: Ints, sign: Sign) -> Floats:
@@ -182,12 +215,20 @@ class QuantileAtoms(MovingAtoms):
 
     def lie_below(self, rows: Ints, picks: Ints, y: Floats, limits: Floats, side: Side) -> Mask:
         """Most pairs are decided by the distance between the laws, and the rest by one cdf."""
-        laws = self._laws(rows, picks)
-        gaps = self.pool.scores[picks] - limits
+        positions = self.pool.positions.take(picks)
+        eta_changes = self._eta_changes(rows, positions)
+        to_eta, to_dispersion, fixed = (each.take(rows) for each in self._sensitivity)
+        with np.errstate(over="ignore", invalid="ignore"):
+            radius = fixed + to_eta * np.abs(eta_changes)
+            radius += to_dispersion * self.moved.dispersion_changes.take(positions)
+        gaps = self.pool.scores.take(picks) - limits
         is_below = gaps < 0
-        lines, pairs = np.nonzero(np.abs(gaps) <= self.law[rows].radius(laws))
+        # An unknown radius, which is NaN, leaves the pair in doubt.
+        doubtful = np.flatnonzero(~(np.abs(gaps) > radius))
+        pairs = doubtful % len(rows)
+        laws = self._moved_laws(rows[pairs], positions[pairs], eta_changes[pairs])
         scores = self._scores(picks[pairs], Sign.KEPT)
-        is_below[lines, pairs] = scores < laws[pairs].threshold(y[lines, pairs])
+        is_below.put(doubtful, scores < laws.threshold(y.take(doubtful)))
         return is_below
 
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
