@@ -77,22 +77,24 @@ class Forecast:
             fell_back |= (count < rows_needed(alpha / 2)) & (count >= rows_needed(alpha))
         shape = INTERVALS[kind or self.usual_kind]
         unbounded = np.zeros(len(centre), dtype=bool)
-        ends = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
-        # Whole numbers on either side of the median hold it already, which spares finding it.
-        holds_anchor = shape.tails == 2 and self.rule.has_distribution and not self.about_fit
-        holds_anchor &= self.support.discrete and not fell_back.any()
+        atoms = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
+        ends = dict(atoms)
         for side in shape.sides:
             end = self._end(alpha / shape.tails, side, shape.sign(side))
             if fell_back.any():
                 end = np.where(fell_back, self._end(alpha, side, Sign(side)), end)
             unbounded |= np.isinf(end)
+            atoms[side] = end
             ends[side] = self.support.outward(end, side, centre)
-            holds_anchor = holds_anchor and np.array_equal(ends[side], end)
         lower = ends[Side.LOWER]
         upper = ends[Side.UPPER]
         crossed = 0 if self.support.discrete else int(np.count_nonzero(lower > upper))
-        if not holds_anchor:
-            lower, upper = self._never_empty(lower, upper)
+        if self.support.discrete:
+            flanks_median = shape.tails == 2 and self.rule.has_distribution and not fell_back.any()
+            flanks = atoms if flanks_median and not self.about_fit else None
+            lower, upper = self._holding_anchor(lower, upper, flanks)
+        else:
+            lower, upper = self.rule.uncrossed(lower, upper)
         return Bounds(
             lower=self.support.clip(lower),
             upper=self.support.clip(upper),
@@ -105,10 +107,21 @@ class Forecast:
     def _end(self, tail: Tail, side: Side, sign: Sign) -> Floats:
         return self.rule.end(self.atoms, self.rows, tail, side, sign)
 
-    def _never_empty(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-        if not self.support.discrete:
-            return self.rule.uncrossed(lower, upper)
-        return np.minimum(lower, self.anchor), np.maximum(upper, self.anchor)
+    def _holding_anchor(
+        self, lower: Floats, upper: Floats, flanks: dict[Side, Floats] | None
+    ) -> Floats:
+        """Stretch sets of whole numbers to the `anchor`, which lies between any `flanks`."""
+
+        def stretched_to(value: Floats) -> Floats:
+            return self.support.clip(np.array([np.minimum(lower, value), np.maximum(upper, value)]))
+
+        if flanks is not None:
+            least, most = (self.support.nearest(end, self.atoms.centre) for end in flanks.values())
+            ends = stretched_to(least)
+            # If both extremes give the same sets, the median need not be found.
+            if np.array_equal(ends, stretched_to(most)):
+                return ends
+        return stretched_to(self.anchor)
 
     @cached_property
     def anchor(self) -> Floats:

@@ -1,5 +1,7 @@
 """Data at the edges of what floating point and Newton's method can do."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -65,3 +67,17 @@ def test_classical_bounds_where_scipy_has_no_quantile(family, y):
     ends = fit.predict({"id": 1}, classical=True)[["classical_lower", "classical_upper"]]
     spread = np.sqrt(y) * (family == "poisson")
     assert_allclose(ends.iloc[0], y + spread * stats.norm.ppf([0.025, 0.975]), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("gaussian", "jackknife+"), ("gaussian", "full"), ("gamma", None)]
+)
+def test_a_perfect_fit_gives_intervals_that_hold_just_the_response(family, method):
+    data = pd.DataFrame({"year": np.tile(np.arange(1994.0, 2001.0), 100)})
+    data["wave"] = data["year"].astype(str) + "s"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cs.ConformalWarning)
+        table = cs.conformal("year ~ wave", data, family, method=method).predict(data)
+    assert (table["lower"] <= data["year"]).all()
+    assert (data["year"] <= table["upper"]).all()
+    assert (table["upper"] - table["lower"]).max() < 1e-7

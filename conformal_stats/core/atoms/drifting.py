@@ -7,10 +7,14 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.fixed import FixedAtoms
-from conformal_stats.core.atoms.moving import MovingAtoms
-from conformal_stats.core.atoms.pool import by_magnitude, rank_among, running_total
+from conformal_stats.core.atoms.moving import CROWDED, MovingAtoms
+from conformal_stats.core.atoms.pool import Window, by_magnitude, rank_among, running_total
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.maps import LocationScale
+from conformal_stats.core.ranks import Side, Sign
+
+# Atoms that differ by less than this share of their size differ by rounding alone.
+_ROUNDING = 1e-13
 
 
 class DriftingAtoms(MovingAtoms):
@@ -22,6 +26,16 @@ class DriftingAtoms(MovingAtoms):
     @abstractmethod
     def drift(self) -> tuple[Floats, Floats]:
         """U and V such that, to first order, atom i of row j is at score i + U[i] · V[j]."""
+
+    def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
+        """Under a perfect fit every atom is in the window, and any one of them will do."""
+        if len(window.picks) > CROWDED:
+            lower, upper = self.pool.limits(self.reach[rows].max(), window.picks, sign)
+            with np.errstate(over="ignore"):
+                spans = self.map.unit[rows] * (upper.max() - lower.min())
+            if (spans <= _ROUNDING * np.abs(self.centre[rows])).all():
+                return self.values(rows[:, None], window.picks[:1], side, sign)[:, 0]
+        return super().select(rows, window, masses, side, sign)
 
     def average(self) -> Floats:
         if not self.is_linear and len(self.centre) * self.count <= crps.EXACT_CELLS // 10:

@@ -17,7 +17,7 @@ from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Side, Sign
 
 # With more candidates than this the scores are probably tied, and so may the new rows be.
-_CROWDED = 128
+CROWDED = 128
 # Rows share a window if the masses that they seek are within this many atoms of each other.
 _ATOMS_PER_WINDOW = 16
 
@@ -44,7 +44,7 @@ class MovingAtoms(PooledAtoms):
         found = np.empty(len(self.centre))
         masses = np.full(len(found), mass)
         for rows, window in self.windows(mass, sign):
-            if len(window.picks) > _CROWDED and self._has_ties(rows):
+            if len(window.picks) > CROWDED and self._has_ties(rows):
                 distinct, repeat = self._distinct(rows, masses)
                 found[rows] = self.select(distinct, window, masses[distinct], side, sign)[repeat]
             else:
@@ -130,7 +130,7 @@ class MovingAtoms(PooledAtoms):
         masses = np.tile(runs.mass_below, (len(y), 1))
         in_doubt = runs.lengths.sum(axis=1)
 
-        crowded = in_doubt > (self.count / 10 if len(y) == 1 else 8 * _CROWDED)
+        crowded = in_doubt > (self.count / 10 if len(y) == 1 else 8 * CROWDED)
         if len(y) == 1 and crowded.any():
             masses[:, crowded] = self.count_all(rows[crowded], y[:, crowded], side)
         elif crowded.any():

@@ -18,7 +18,15 @@ from conformal_stats.core.families.laws import (
     skewed_quantile,
 )
 from conformal_stats.core.families.laws_amounts import gamma_quantile, gamma_score
-from conformal_stats.core.families.laws_curves import LEAST_MEAN, ROWS_WORTH_CURVES, QuantileCurves
+from conformal_stats.core.families.laws_curves import (
+    GREATEST_FITTED_MEAN,
+    LEAST_MEAN,
+    ROWS_WORTH_CURVES,
+    SLIGHT_DISPERSION,
+    ExpandedCurves,
+    FittedCurves,
+    QuantileCurves,
+)
 
 # With less extra variance than this share, the Poisson law has more correct digits.
 _NEGLIGIBLE = 1e-7
@@ -29,6 +37,7 @@ _MOST_SUMMED = 24
 _ROWS_WORTH_SUMS = 500
 # Past this normal score, a sum has too few digits of the tail.
 _FARTHEST_SUMMED = 5.0
+_QUANTILES_WORTH_A_FIT = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +60,15 @@ class NegativeBinomialLaw(CountLaw):
         return skewed_quantile(scores, self.mean, spread, (1 + 2 * self.extra) / spread)
 
     @classmethod
-    def curves(cls, dispersions: Floats, scores: Floats, means: Floats) -> QuantileCurves:
-        return QuantileCurves(cls, dispersions, scores, means)
+    def curves(cls, dispersions: Floats, scores: Floats, means: Floats) -> QuantileCurves | None:
+        """Curves from which to read a quantile at each of `means`. None if they would not pay."""
+        # The expansion costs nothing to set up, but with any dispersion it leaves more in doubt.
+        is_worth_fitting = dispersions.any() and means.size > _QUANTILES_WORTH_A_FIT * len(scores)
+        if dispersions.max() <= SLIGHT_DISPERSION and not is_worth_fitting:
+            return ExpandedCurves(dispersions, scores)
+        if len(means) < ROWS_WORTH_CURVES or means.min() > GREATEST_FITTED_MEAN:
+            return None
+        return FittedCurves(cls, dispersions, scores, means)
 
     def response(self, scores: Floats | float) -> Floats:
         """Where each column of a matrix differs only in its means, read most of it off curves."""
@@ -65,7 +81,10 @@ class NegativeBinomialLaw(CountLaw):
         is_by_column = (dispersions == dispersions[0]).all() and (scores == scores[0]).all()
         if not is_by_column or np.count_nonzero(means > LEAST_MEAN) <= means.size / 2:
             return super().response(scores)
-        limits = self.curves(dispersions[0], scores[0], means).limits(means)
+        curves = self.curves(dispersions[0], scores[0], means)
+        if curves is None:
+            return super().response(scores)
+        limits = curves.limits(means)
         found = np.ceil(limits.upper)
         unsure = found != np.ceil(limits.lower)
         found[unsure] = self.chosen(unsure).place(scores[unsure]).value

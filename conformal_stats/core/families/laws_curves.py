@@ -1,5 +1,10 @@
-"""Quantiles of large counts as smooth curves in the mean, which spare most exact searches."""
+"""Quantiles of large counts as smooth curves in the mean, which spare most exact searches.
 
+Before it is rounded up, a quantile follows Cornish and Fisher's expansion in the mean and the
+standard deviation. There is one curve for each pair of a dispersion and a score.
+"""
+
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
@@ -7,14 +12,15 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.laws import CountLaw
 
-# The means between which quantiles are smooth, and can be told apart in floating point.
+# The least mean at which quantiles are smooth.
 LEAST_MEAN = 20.0
-GREATEST_MEAN = 1e8
+# Past this mean, a step is too small to read a curve's height from.
+GREATEST_FITTED_MEAN = 1e8
 ROWS_WORTH_CURVES = 48
-_ROUNDING = 1e-7
-_NODES = 12
-# A curve is trusted to within this many times its greatest error at the nodes.
-_CAUTION = 4.0
+# Up to this dispersion, the expansion's own coefficients are close enough.
+SLIGHT_DISPERSION = 0.003
+# scipy's tails are not smooth past this score in nearly normal laws: they change method at 4.5.
+_LAST_SMOOTH_SCORE = 4.4
 
 
 class Limits(NamedTuple):
@@ -24,23 +30,109 @@ class Limits(NamedTuple):
     upper: Floats
 
 
-class QuantileCurves:
-    """One curve for each pair of a dispersion and a score, around the range of some `means`.
+class Coefficients(NamedTuple):
+    """What each curve multiplies the mean by, and each power of the standard deviation."""
 
-    Before it is rounded up, a quantile follows Cornish and Fisher's expansion in the mean and the
-    standard deviation. Its coefficients are fitted here to exact quantiles.
-    """
+    by_mean: Floats
+    by_spread: Floats
+    constant: Floats
+    over_spread: Floats
+    over_variance: Floats | None = None
+
+
+class QuantileCurves(ABC):
+    """Curves that hold for the means from `least` to `most`."""
+
+    least: float
+    most: float
+    dispersions: Floats
+    coefficients: Coefficients
+
+    @abstractmethod
+    def margins(self, means: Floats) -> Floats:
+        """How far the curves may be off at a matrix of means."""
+
+    def at(self, means: Floats) -> Floats:
+        terms = self.coefficients
+        spread = np.sqrt(means * (1 + self.dispersions * means) if self.is_dispersed else means)
+        inverse_terms = terms.over_spread
+        if terms.over_variance is not None:
+            inverse_terms = inverse_terms + terms.over_variance / spread
+        values = inverse_terms / spread
+        values += terms.constant
+        values += np.multiply(terms.by_spread, spread, out=spread)
+        values += np.multiply(terms.by_mean, means, out=spread)
+        return values
+
+    @property
+    def is_dispersed(self) -> bool:
+        return bool(self.dispersions.any())
+
+    def limits(self, means: Floats) -> Limits:
+        """Bound the quantiles at a matrix of means, with a column for each curve."""
+        is_inside = self.least <= means.min() and means.max() <= self.most
+        inside = means if is_inside else np.clip(means, self.least, self.most)
+        values = self.at(inside)
+        margins = self.margins(inside)
+        lower = values - margins
+        upper = np.add(values, margins, out=values)
+        if not is_inside:
+            # Quantiles rise with the mean, so one limit still holds beyond each end.
+            lower[means < inside] = -np.inf
+            upper[means > inside] = np.inf
+        return Limits(lower, upper)
+
+
+class ExpandedCurves(QuantileCurves):
+    """The expansion to second order in the skewness, for laws that are nearly Poisson."""
+
+    least = LEAST_MEAN
+    most = 1e150
+    _ROUNDING = 1e-8
+
+    def __init__(self, dispersions: Floats, scores: Floats) -> None:
+        self.dispersions = dispersions
+        is_smooth = np.abs(scores) <= _LAST_SMOOTH_SCORE
+        scores = np.where(is_smooth, scores, 0.0)
+        squares = scores**2
+        self.coefficients = Coefficients(
+            by_mean=1 + dispersions * (squares - 1) / 3,
+            by_spread=scores * (1 + dispersions * (squares - 7) / 36),
+            constant=(squares - 4) / 6,
+            over_spread=-scores * (squares + 2) / 72,
+        )
+        # Twice the greatest remainder, in standard deviations, over the cube of the skewness.
+        self.remainders = np.where(is_smooth, (4 + 2 * squares + squares**2) / 80, np.inf)
+
+    def margins(self, means: Floats) -> Floats:
+        ends = np.array([means.min(axis=1), means.max(axis=1)])
+        dispersion = self.dispersions.max()
+        variance = ends * (1 + dispersion * ends)
+        skewness = np.sqrt(4 * dispersion + 1 / variance)
+        sizes = np.max(np.sqrt(variance) * skewness**3, axis=0)
+        # No remainder is under 1/20, so this leaves the room for rounding.
+        sizes += 20 * self._ROUNDING * ends[1]
+        return np.outer(sizes, self.remainders)
+
+
+class FittedCurves(QuantileCurves):
+    """Coefficients that are fitted to exact quantiles, around the range of some `means`."""
+
+    _ROUNDING = 1e-7
+    _NODES = 12
+    # A curve is trusted to within this many times its greatest error at the nodes.
+    _CAUTION = 4.0
 
     def __init__(
         self, kind: type[CountLaw], dispersions: Floats, scores: Floats, means: Floats
     ) -> None:
         self.least = max(means.min() / 2, LEAST_MEAN)
-        self.most = max(min(means.max() * 2, GREATEST_MEAN), 2 * self.least)
+        self.most = max(min(means.max() * 2, GREATEST_FITTED_MEAN), 2 * self.least)
         self.dispersions = dispersions
-        nodes = np.geomspace(self.least, self.most, _NODES)
-        shape = (len(scores), _NODES)
+        nodes = np.geomspace(self.least, self.most, self._NODES)
+        shape = (len(scores), self._NODES)
         law = kind(nodes, dispersions[:, None]).flat(shape)
-        sought = np.repeat(scores, _NODES)
+        sought = np.repeat(scores, self._NODES)
         place = law.place(sought)
         with np.errstate(invalid="ignore", divide="ignore"):
             short = (place.through - sought) / (place.through - place.below)
@@ -52,28 +144,11 @@ class QuantileCurves:
         terms = np.stack(np.broadcast_arrays(nodes, spread, 1.0, 1 / spread, spread**-2), axis=-1)
         sizes = terms.max(axis=1)
         solved = np.linalg.pinv(terms / sizes[:, None], 1e-11) @ exact[..., None]
-        self.coefficients = (solved[..., 0] / sizes).T
-        errors = np.abs(self._at(nodes[:, None]) - exact.T).max(axis=0)
-        self.margins = _CAUTION * errors + crudeness + _ROUNDING * exact.max(axis=1)
+        self.coefficients = Coefficients(*np.ascontiguousarray((solved[..., 0] / sizes).T))
+        errors = np.abs(self.at(np.broadcast_to(nodes, shape).T) - exact.T).max(axis=0)
+        self._margins = self._CAUTION * errors + crudeness + self._ROUNDING * exact.max(axis=1)
         if self.most > 1e6:
-            # scipy's Poisson tail is not smooth there: it changes method at 4.5 deviations.
-            self.margins[scores > 4.4] = np.inf
+            self._margins[scores > _LAST_SMOOTH_SCORE] = np.inf
 
-    def _at(self, means: Floats) -> Floats:
-        by_mean, by_spread, constant, first, second = self.coefficients
-        spread = np.sqrt(means * (1 + self.dispersions * means))
-        return by_mean * means + by_spread * spread + constant + (first + second / spread) / spread
-
-    def limits(self, means: Floats) -> Limits:
-        """Bound the quantiles at a matrix of means, with a column for each curve."""
-        if self.least <= means.min() and means.max() <= self.most:
-            values = self._at(means)
-            return Limits(values - self.margins, values + self.margins)
-        inside = np.clip(means, self.least, self.most)
-        values = self._at(inside)
-        lower = values - self.margins
-        upper = values + self.margins
-        # Quantiles rise with the mean, so one limit still holds beyond each end.
-        lower[means < inside] = -np.inf
-        upper[means > inside] = np.inf
-        return Limits(lower, upper)
+    def margins(self, means: Floats) -> Floats:
+        return self._margins

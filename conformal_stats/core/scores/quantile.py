@@ -10,10 +10,11 @@ from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import SCORES, MovedScores, Score
 from conformal_stats.core.scores.labels import label_score, scores_labels
+from conformal_stats.core.scores.quantile_atoms import MovedQuantiles
 from conformal_stats.core.scores.quantile_dispersion import common_dispersion, fit_trend
 from conformal_stats.core.scores.quantile_draws import draws_for
 from conformal_stats.core.scores.quantile_model import QuantileModel
-from conformal_stats.core.scores.quantile_moves import MovedQuantiles
+from conformal_stats.core.scores.quantile_moves import LeftOutLaws
 from conformal_stats.core.scores.residual import Pearson, Residual
 
 
@@ -47,7 +48,7 @@ class Quantile(Score):
     def follow(
         self, model: QuantileModel, moves: LeaveOneOut, rows: Rows, y: Floats
     ) -> MovedScores:
-        return MovedQuantiles(model, moves, rows, y)
+        return MovedQuantiles(LeftOutLaws(model, moves, rows, y))
 
     def draws(self, rows: Rows, y: Floats) -> Floats:
         return draws_for(rows, y, self.request.seed)

@@ -10,6 +10,11 @@ from scipy.special import logsumexp, ndtr, ndtri_exp
 from conformal_stats.core.families.laws import ROUNDING, angle, score_at
 from conformal_stats.core.families.laws_amounts import TweedieLaw
 from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
+from conformal_stats.core.families.laws_curves import (
+    SLIGHT_DISPERSION,
+    ExpandedCurves,
+    FittedCurves,
+)
 from conformal_stats.core.families.laws_trials import BernoulliLaw, BetaBinomialLaw
 
 SIZE = 3000
@@ -147,7 +152,8 @@ def test_curves_enclose_the_quantiles_of_large_counts():
         scores = random.normal(size=20) * random.choice([1, 5])
         least = random.uniform(2, 10)
         most = least + random.uniform(0.5, 9)
-        curves = NegativeBinomialLaw.curves(dispersions, scores, np.exp([least + 0.5, most - 0.5]))
+        ends = np.exp([least + 0.5, most - 0.5])
+        curves = FittedCurves(NegativeBinomialLaw, dispersions, scores, ends)
         means = np.exp(random.uniform(least - 0.2, most + 0.2, (50, 20)))
         limits = curves.limits(means)
         law = NegativeBinomialLaw(means, dispersions)
@@ -155,5 +161,28 @@ def test_curves_enclose_the_quantiles_of_large_counts():
         np.testing.assert_array_equal(law.response(scores), exact)
         assert (np.ceil(limits.lower) <= exact).all()
         assert (exact <= np.ceil(limits.upper)).all()
-        margins += list(curves.margins)
+        margins += list(curves.margins(means))
     assert np.median(margins) < 0.05
+
+
+@pytest.mark.parametrize("dispersion", [0.0, 1e-12, 1e-8, 1e-5, SLIGHT_DISPERSION])
+def test_the_expansion_encloses_the_quantiles_of_nearly_poisson_counts(dispersion):
+    random = np.random.default_rng(4)
+    scores = np.linspace(-4.6, 4.6, 47)
+    dispersions = dispersion * random.random(47)
+    means = np.geomspace(15, 1e16, 150)[:, None] * random.uniform(1, 1.1, (150, 47))
+    limits = ExpandedCurves(dispersions, scores).limits(means)
+    law = NegativeBinomialLaw(means, dispersions).flat(means.shape)
+    exact = law.response(np.tile(scores, 150)).reshape(means.shape)
+    assert (np.ceil(limits.lower) <= exact).all()
+    assert (exact <= np.ceil(limits.upper)).all()
+    assert np.median((limits.upper - limits.lower)[2:10]) < 0.05
+
+
+@pytest.mark.parametrize("dispersion", [0.0, 1e-9, 0.3, 40.0])
+def test_summed_masses_give_the_steps_that_the_tails_do(dispersion):
+    random = np.random.default_rng(5)
+    law = NegativeBinomialLaw(log_uniform(random, 1e-4, 3e3), dispersion)
+    y = random.integers(0, 30, SIZE).astype(float)
+    in_small_batches = [law[rows].jump(y[rows]) for rows in np.arange(SIZE).reshape(-1, 100)]
+    np.testing.assert_allclose(law.jump(y), np.hstack(in_small_batches), rtol=1e-6, atol=1e-6)

@@ -142,6 +142,8 @@ def awkward(case, rows, seed):
         "small": (random.poisson(mean * noise), {"family": "poisson"}),
         "rare": (random.poisson(mean / 40), {"family": "poisson", "cluster": "c"}),
         "large": (random.poisson(2000 * mean), {"family": "poisson"}),
+        "huge": (random.poisson(1e9 * mean), {"family": "poisson"}),
+        "barely spread": (random.poisson(1e5 * mean * noise**0.03), {"family": "poisson"}),
         "large and spread": (random.poisson(2000 * mean * noise), {"family": "poisson"}),
         "weighted": (random.poisson(9 * mean * noise), {"family": "poisson", "weights": "w"}),
         "clustered": (random.poisson(90 * mean * noise), {"family": "poisson", "cluster": "c"}),
@@ -161,6 +163,8 @@ def awkward(case, rows, seed):
         "small",
         "rare",
         "large",
+        "huge",
+        "barely spread",
         "large and spread",
         "weighted",
         "clustered",
@@ -171,7 +175,8 @@ def awkward(case, rows, seed):
         "amounts",
     ],
 )
-def test_the_search_finds_what_listing_every_atom_does(case):
+def test_the_search_finds_what_listing_every_atom_does(case, monkeypatch):
+    monkeypatch.setattr("conformal_stats.core.scores.quantile_atoms._CELLS_WORTH_NARROWING", 2000)
     data, arguments = awkward(case, 500, 5)
     new, _ = awkward(case, 90, 6)
     new.loc[:20, "x0"] *= 4
