@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Sign
@@ -65,23 +65,25 @@ class SortedLists:
         while len(rows):
             attempt += 1
             sought = masses[rows]
-            each = np.arange(len(rows))
-            widths = stop - start
-            widest = widths.argmax(axis=1)
-            width = widths[each, widest]
-            passed = self._mass(start)
-            share = (sought - passed) / (self._mass(stop) - passed)
-            if attempt > 6 and attempt % 2:
-                # Interpolation crawls when the lists lie far apart, so take turns with halving.
-                share = 0.5
-            place = start[each, widest] + np.clip(share * width, 0, width - 1).astype(np.intp)
-            score = self._padded[self._origins[widest] + place]
-            pivot = maps[each, widest].response(score)
-            under, through = self._counts_at(maps, pivot, widest, score)
-            under = under.clip(start, stop)
-            through = through.clip(start, stop)
+            # Interpolation crawls when the lists lie far apart, so later take turns with halving.
+            is_halving = attempt > 6 and attempt % 2 == 1
+            source, score = self._pivot_entries(start, stop, sought, is_halving)
+            own = np.arange(len(rows)), source
+            pivot = maps[own].response(score)
+
+            is_open = start < stop
+            lower = _thresholds(maps, pivot, is_open)
+            # Rounding must not part the pivot from its own score.
+            lower[own] = np.minimum(lower[own], score) if maps.is_discrete else score
+            under = self.count(lower).clip(start, stop)
             is_too_high = self._mass(under) > sought
-            is_too_low = self._mass(through) <= sought
+            upper = lower
+            if maps.is_discrete:
+                upper = _thresholds(maps, pivot + 0.5, is_open & ~is_too_high[:, None])
+                upper[own] = np.maximum(upper[own], score)
+            through = self.count(upper, inclusive=True).clip(start, stop)
+            is_too_low = ~is_too_high & (self._mass(through) <= sought)
+
             found[rows] = pivot
             misses = np.flatnonzero(is_too_high | is_too_low)
             start = np.where(is_too_low[:, None], through, start)[misses]
@@ -90,18 +92,25 @@ class SortedLists:
             rows = rows[misses]
         return found
 
-    def _counts_at(
-        self, maps: ScoreMap, pivot: Floats, source: Ints, score: Floats
-    ) -> tuple[Ints, Ints]:
-        """Count the entries under a pivot, and those up to it. It is `score` of list `source`."""
-        own = np.arange(len(pivot)), source
-        lower = maps.threshold(pivot[:, None])
-        # Rounding must not part the pivot from its own score.
-        if maps.is_discrete:
-            upper = maps.threshold(pivot[:, None] + 0.5)
-            lower[own] = np.minimum(lower[own], score)
-            upper[own] = np.maximum(upper[own], score)
-        else:
-            lower[own] = score
-            upper = lower
-        return self.count(lower), self.count(upper, inclusive=True)
+    def _pivot_entries(
+        self, start: Ints, stop: Ints, sought: Floats, is_halving: bool
+    ) -> tuple[Ints, Floats]:
+        """Each row's list with the most entries left, and the likeliest of them or the middle."""
+        each = np.arange(len(sought))
+        widths = stop - start
+        widest = widths.argmax(axis=1)
+        width = widths[each, widest]
+        passed = self._mass(start)
+        share = 0.5 if is_halving else (sought - passed) / (self._mass(stop) - passed)
+        place = start[each, widest] + np.clip(share * width, 0, width - 1).astype(np.intp)
+        return widest, self._padded[self._origins[widest] + place]
+
+
+def _thresholds(maps: ScoreMap, y: Floats, is_needed: Mask) -> Floats:
+    """The thresholds of each row's y. Those of a curved map are costly, and 0 unless needed."""
+    if maps.pieces:
+        return maps.threshold(y[:, None])
+    rows, columns = np.nonzero(is_needed)
+    thresholds = np.zeros(is_needed.shape)
+    thresholds[rows, columns] = maps[rows, columns].threshold(y[rows])
+    return thresholds

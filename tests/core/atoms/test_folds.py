@@ -11,6 +11,7 @@ from conformal_stats.core.atoms.pairs import merged
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.atoms.selection import SortedLists
 from conformal_stats.core.families.laws_amounts import TweedieLaw
+from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.maps import LocationScale, side_by_side
 from conformal_stats.core.ranks import Side, Sign
@@ -81,10 +82,14 @@ def test_the_searches_together_answer_every_row(kind, is_weighted):
         assert_array_equal(atoms.first_past(mass, Side.MIDDLE, Sign.KEPT)[rows], listed[:, mass])
 
 
-def test_amounts_with_exact_zeros():
+@pytest.mark.parametrize(
+    ("law", "size", "dispersion"),
+    [(TweedieLaw, 1, 2.0), (NegativeBinomialLaw, 3, 0.0), (NegativeBinomialLaw, 300, 0.2)],
+)
+def test_amounts_with_exact_zeros_and_counts(law, size, dispersion):
     rng = np.random.default_rng(3)
-    means = np.exp(rng.normal(size=60))
-    maps = [TweedieLaw(means * np.exp(rng.normal(0, 0.05, 60)), 2.0) for _ in range(5)]
+    means = size * np.exp(rng.normal(size=60))
+    maps = [law(means * np.exp(rng.normal(0, 0.05, 60)), dispersion) for _ in range(5)]
     atoms = atoms_of(rng, rng.normal(size=300), maps)
     listed = np.sort(atoms.matrix(np.arange(60)))
     for rank in (0, 15, 100, 285):
