@@ -1,6 +1,9 @@
 """What the summary of a fit says of its held-out rows."""
 
+import pickle
+
 import numpy as np
+import pandas as pd
 import pytest
 from oracle import simulate, words
 
@@ -24,3 +27,22 @@ def test_the_summary_names_an_unused_column_of_clusters(as_text):
     assert "cluster=" not in words(cs.conformal("y ~ x0", clustered, cluster="site").summary(0.9))
     assert "cluster=" not in words(cs.conformal("y ~ x0", data).summary())
     assert "cluster=" not in words(cs.conformal("y ~ x0", data.eval("y = y + age / 9")).summary())
+
+
+def test_a_loaded_fit_has_the_notices_of_the_columns_that_it_holds():
+    rng = np.random.default_rng(9)
+    data = simulate("gaussian", 300, 7).assign(site=np.arange(300) % 30)
+    data["day"] = pd.date_range("2020", periods=300)
+    data["y"] += 2 * rng.normal(size=30)[data["site"]] + rng.normal(size=300).cumsum() / 2
+
+    def loaded(fit):
+        return pickle.loads(pickle.dumps(fit))
+
+    for arguments in ({"cluster": "site"}, {"time": "day"}):
+        fit = cs.conformal("y ~ x0 + day", data, **arguments)
+        assert words(loaded(fit).summary(0.8)) == words(fit.summary(0.8))
+
+    plain = loaded(cs.conformal("y ~ x0", data))
+    for notice in ("cluster='site'", "time='day'"):
+        assert notice not in words(plain.summary())
+        assert notice in words(plain.update(data=data).summary())
