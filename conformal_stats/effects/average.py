@@ -32,11 +32,13 @@ _NO_INFORMATION = 1e-8
 
 
 class Estimate(NamedTuple):
+    """An estimate, and each unit's influence on it."""
+
     value: float
     influence: Floats
 
 
-class Regression:
+class FitInfluence:
     """How the noise in a GLM's fit reaches an estimate that is computed from it.
 
     Each row has a `score`, the derivative of its log likelihood in its linear predictor, and an
@@ -57,7 +59,7 @@ class Regression:
 class MeanOutcome:
     """The mean of the potential outcome under one arm, in any population."""
 
-    def __init__(self, arms: Arms, arm: int, propensity: Regression | None) -> None:
+    def __init__(self, arms: Arms, arm: int, propensity: FitInfluence | None) -> None:
         self.arm = arm
         self.treated = arms.treated
         self.odds = arms.odds
@@ -65,7 +67,7 @@ class MeanOutcome:
         self.in_arm = arms.treated == arm
         self.means = arms.means(arms.cases, arm)
         self.residuals = np.where(self.in_arm, arms.y - self.means, 0.0)
-        self.regression: Regression | None = None
+        self.outcome_fit: FitInfluence | None = None
         if isinstance(arms.fit(0, arm), LinearFit):
             self._describe_fit(arms)
 
@@ -78,7 +80,7 @@ class MeanOutcome:
         slopes = family.slope(eta)
         self.slopes = family.expected(slopes, rows)
         gain = self.in_arm * slopes / family.variance(family.mean(eta))
-        self.regression = Regression(rows.x, gain * self.residuals, gain * self.slopes)
+        self.outcome_fit = FitInfluence(rows.x, gain * self.residuals, gain * self.slopes)
 
     def among(self, population: str) -> Estimate:
         """The mean prediction, corrected by the weighted mean of the arm's residuals."""
@@ -91,29 +93,29 @@ class MeanOutcome:
         deviations = np.where(self.in_arm, self.residuals - correction, 0.0)
 
         influence = shares * (self.means - predicted) + weights * deviations
-        if self.regression is not None:
-            influence += self.regression.influence((shares - weights) * self.slopes)
+        if self.outcome_fit is not None:
+            influence += self.outcome_fit.influence((shares - weights) * self.slopes)
         if self.propensity is not None:
             slopes = ratio_slopes(self.odds, self.arm, population)
             influence += self.propensity.influence(slopes * deviations / ratios.sum())
         return Estimate(float(predicted + correction), influence)
 
 
-def _propensity_regression(arms: Arms) -> Regression | None:
+def _propensity_influence(arms: Arms) -> FitInfluence | None:
     if not arms.propensity.is_logistic:
         return None
     features = arms.propensity.features
     x = np.column_stack([np.ones(len(arms.y)), features.values])
     chances = arms.odds / (1 + arms.odds)
     # Each half's fit has the whole penalty.
-    return Regression(x, arms.treated - chances, chances * (1 - chances), ridge=2 * PENALTY)
+    return FitInfluence(x, arms.treated - chances, chances * (1 - chances), ridge=2 * PENALTY)
 
 
 def average_effects(arms: Arms, alpha: Fraction) -> pd.DataFrame:
     """The mean effect in each population, with its standard error and normal limits."""
     from scipy.special import ndtri
 
-    propensity = _propensity_regression(arms)
+    propensity = _propensity_influence(arms)
     with_treatment = MeanOutcome(arms, TREATED, propensity)
     without = MeanOutcome(arms, CONTROL, propensity)
     lines = {}

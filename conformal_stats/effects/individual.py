@@ -125,7 +125,7 @@ class Contrast:
 
 
 @dataclass(frozen=True, eq=False)
-class Units:
+class Individuals:
     """Some units, each with the arm under which its outcome `y` was `seen`, if any."""
 
     arms: Arms

@@ -14,7 +14,7 @@ from conformal_stats.display.effects import draw_effects
 from conformal_stats.display.summary import Summary
 from conformal_stats.effects.arms import Arms
 from conformal_stats.effects.average import average_effects
-from conformal_stats.effects.individual import Outcome, Units
+from conformal_stats.effects.individual import Individuals, Outcome
 from conformal_stats.effects.populations import ARMS, POPULATIONS
 from conformal_stats.effects.summary import summarise
 from conformal_stats.errors import ConformalError, check_choice, public
@@ -94,7 +94,7 @@ def treatment_effects(
         propensity=own_choice(propensity, "propensity"),
         drawn={},
     )
-    return TreatmentEffects(arms, ball, divergence, formula)
+    return TreatmentEffects(arms, ball, formula)
 
 
 class TreatmentEffects(Stored, kind="treatment effects"):
@@ -109,10 +109,9 @@ class TreatmentEffects(Stored, kind="treatment effects"):
     <TreatmentEffects of t in y ~ x: 485 treated, 515 controls, rho 0>
     """
 
-    def __init__(self, arms: Arms, ball: Ball, divergence: Any, formula: str) -> None:
+    def __init__(self, arms: Arms, ball: Ball, formula: str) -> None:
         self._arms = arms
         self._ball = ball
-        self._divergence = divergence
         self._formula = formula
 
     def __repr__(self) -> str:
@@ -120,14 +119,14 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         facts = f"{treated:,} treated, {control:,} controls, rho {self._ball.rho:g}"
         return f"<TreatmentEffects of {self._arms.treatment} in {self._formula}: {facts}>"
 
-    def _units(self, newdata: Any = None) -> Units:
+    def _units(self, newdata: Any = None) -> Individuals:
         arms = self._arms
         if newdata is None:
-            return Units(arms, arms.cases, arms.treated, arms.y, self._ball)
+            return Individuals(arms, arms.cases, arms.treated, arms.y, self._ball)
         frame = as_frame(newdata, "newdata")
         cases = arms.read(frame)
         seen, y = arms.read_outcomes(frame, cases)
-        return Units(arms, cases, seen, y, self._ball)
+        return Individuals(arms, cases, seen, y, self._ball)
 
     @public
     def average(self, level: float = 0.95) -> pd.DataFrame:
@@ -192,7 +191,7 @@ class TreatmentEffects(Stored, kind="treatment effects"):
            fit  lower  upper
         0  1.9    0.5    3.2
         """
-        if outcome not in ARMS:
+        if np.ndim(outcome) > 0 or outcome not in ARMS:
             raise ConformalError(f"outcome={outcome!r} is not valid. Use 1 for treated, or 0.")
         check_choice("population", population, POPULATIONS)
         if interval is not None:
@@ -288,14 +287,7 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         alpha = miscoverage(level)
         effects = self._units().effects(alpha, "symmetric")
         effects.warn_if_unbounded(alpha)
-        return summarise(
-            self._arms,
-            effects,
-            formula=self._formula,
-            rho=self._ball.rho,
-            divergence=self._divergence,
-            alpha=alpha,
-        )
+        return summarise(self._arms, effects, self._formula, self._ball, alpha)
 
     @public
     def plot(self, level: float = 0.95, ax: Any = None) -> Any:
@@ -328,7 +320,7 @@ class TreatmentEffects(Stored, kind="treatment effects"):
             "propensity": features.stored(arms.propensity.choice),
             "constants": pack_constants(features.constants),
             "rho": self._ball.rho,
-            "divergence": self._divergence,
+            "divergence": self._ball.divergence,
             "drawn": arms.drawn,
         }
 
@@ -345,4 +337,4 @@ class TreatmentEffects(Stored, kind="treatment effects"):
             drawn=state["drawn"],
         )
         ball = Ball.of(state["divergence"], state["rho"])
-        return cls(arms, ball, state["divergence"], state["shown"])
+        return cls(arms, ball, state["shown"])

@@ -1,11 +1,11 @@
 """The summary of a study's treatment effects."""
 
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from conformal_stats.core.rules.robust import Ball
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.effects.arms import Arms
@@ -17,20 +17,17 @@ from conformal_stats.effects.propensity import HALVES
 from conformal_stats.errors import listing
 
 
-def summarise(
-    arms: Arms, effects: Intervals, *, formula: str, rho: float, divergence: Any, alpha: Fraction
-) -> Summary:
-    """`effects` are those of the study's own units."""
+def summarise(arms: Arms, effects: Intervals, formula: str, ball: Ball, alpha: Fraction) -> Summary:
+    """Report the mean effects, the individual `effects` of the study's units, and the overlap."""
     level = percent(float(1 - alpha))
-    measure = divergence if isinstance(divergence, str) else "the given f"
     facts = {
         "Formula": formula,
         "Family": _family(arms),
         "Treatment": str(arms.treatment),
         "Propensity": arms.propensity.describe(),
         "Rows": _rows(arms),
-        "Radius": f"rho {rho:g} in {measure}",
-        "Guarantee": _guarantee(arms, rho, level),
+        "Radius": ball.describe(),
+        "Guarantee": _guarantee(arms, ball.rho, level),
     }
     average = f"Mean effects, with {level} confidence limits, if no confounder is hidden"
     individual = f"Individual effects at {level} (the last three are shares of units)"

@@ -61,14 +61,12 @@ def _reweight(fitted: Fitted, new: pd.DataFrame, ratio: str | None, level: float
     call = f"fit.under_shift({', '.join(arguments)})"
     if len(fitted.y) + len(new) > _MOST_ROWS:
         # Without a target it costs little, and still refuses a fit that it cannot serve.
-        under_shift(fitted, None, ratio=None, rho=0.0, divergence="kl", debias=False, seed=seed)
+        under_shift(fitted, seed=seed)
         return Remedy(call, np.nan)
     with held_warnings():
-        shifted = under_shift(
-            fitted, new, ratio=ratio, rho=0.0, divergence="kl", debias=False, seed=seed
-        )
-        source = source_of(shifted)
-        forecast = source.forecast(source.read(source.default_frame))
+        shifted = under_shift(fitted, new, ratio=ratio, seed=seed)
+        reweighting = source_of(shifted)
+        forecast = reweighting.forecast(reweighting.read(reweighting.default_frame))
         bounds = forecast.interval(miscoverage(level), None)
     return Remedy(call, float(bounds.unbounded.mean()))
 

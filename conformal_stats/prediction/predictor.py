@@ -5,10 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.errors import public
-from conformal_stats.model.cases import Cases
 from conformal_stats.model.roles import check_column_name
 from conformal_stats.model.source import HasSource
 from conformal_stats.prediction.batches import check_unseen, forecasts, frame_of, is_held_out
@@ -25,14 +23,6 @@ from conformal_stats.prediction.units import Units
 
 class Predictor(HasSource):
     """A result that gives new rows intervals and distributions."""
-
-    def _frame(self, newdata: Any) -> pd.DataFrame:
-        return frame_of(self._source, newdata)
-
-    def _subjects(self, newdata: Any) -> tuple[Cases, Forecast]:
-        """Some new rows, with their distributions."""
-        cases = self._source.read(self._frame(newdata))
-        return cases, self._source.forecast(cases)
 
     @public
     def predict(
@@ -55,7 +45,7 @@ class Predictor(HasSource):
         level : float or sequence of float, default 0.95
             The chance of covering. Several levels give columns such as `lower_80` and `upper_80`.
         interval : {"equal-tailed", "symmetric", "lower-bound", "upper-bound"}, optional
-            Equal-tailed by default. Symmetric for binomial and cqr, and, with a warning, where
+            Equal-tailed by default. Symmetric for two labels and cqr, and, with a warning, where
             the calibration rows suffice only for that.
         classical : bool, default False
             Add the textbook interval: Student's for least squares, and otherwise quantiles of
@@ -134,7 +124,7 @@ class Predictor(HasSource):
         [-0.99, 2.99]
         """
         self._source.require_distribution("`distribution`")
-        cases = self._source.read(self._frame(newdata), check_unseen(unseen))
+        cases = self._source.read(frame_of(self._source, newdata), check_unseen(unseen))
         return PredictiveDistribution(self, cases, back_transform)
 
     @public

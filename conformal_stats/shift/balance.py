@@ -29,6 +29,7 @@ class Moments(NamedTuple):
 
 
 def moments(values: Floats, weights: Floats | None = None) -> Moments:
+    """The moments of each column, with the rows weighted if `weights` are given."""
     shares = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
     mean = shares @ values
     squares = (values - mean) ** 2
@@ -64,20 +65,21 @@ class Balance:
     caution: str | None
 
 
-def check_balance(source: Reweighting) -> Balance:
-    caution = _poor_overlap(source)
-    cases = source.target_cases
-    if cases is None or len(cases.rows) == 0:
+def check_balance(reweighting: Reweighting) -> Balance:
+    """Compare the target with the calibration rows, before and after they are weighted."""
+    caution = _poor_overlap(reweighting)
+    cases = reweighting.complete_target
+    if cases is None:
         return Balance(None, caution)
-    fitted = source.fitted
-    target = source.shift.target
+    fitted = reweighting.fitted
+    target = reweighting.shift.target
     old = fitted.scored_positions
     new = np.flatnonzero(cases.complete)
     kept_old = thinned(len(old), _ROWS)
-    names = telling_columns(fitted, target, source.ratio_features.columns)
+    names = telling_columns(fitted, target, reweighting.ratio_features.columns)
     samples = (fitted.frame, old[kept_old]), (target, new[thinned(len(new), _ROWS)])
     variables = encode(fitted.reader, names, *samples)
-    ratios = source.relative_ratios()[kept_old] + 1e-300
+    ratios = reweighting.relative_ratios()[kept_old] + 1e-300
     old_values, new_values = np.split(variables.values, [len(ratios)])
     found = {
         "target": moments(new_values),
@@ -88,34 +90,34 @@ def check_balance(source: Reweighting) -> Balance:
     spreads = {f"{sample}_sd": each.sd for sample, each in found.items()}
     table = pd.DataFrame(means | spreads, variables.labels)
     mean_gaps, sd_gaps = clear_gaps(found["weighted"], found["target"])
-    return Balance(table, caution or _remaining_gaps(source, variables, mean_gaps, sd_gaps))
+    return Balance(table, caution or _remaining_gaps(reweighting, variables, mean_gaps, sd_gaps))
 
 
-def _poor_overlap(source: Reweighting) -> str | None:
-    rows = len(source.fitted.calibration.scored)
-    is_poor = source.effective_size < min(rows / 10, 100)
-    cases = source.target_cases
-    if cases is not None and len(cases.rows) > 0:
-        is_poor = is_poor or np.median(source.relative_ratios(cases)) > max(rows / 20, 10)
+def _poor_overlap(reweighting: Reweighting) -> str | None:
+    rows = reweighting.calibration_rows
+    is_poor = reweighting.effective_size < min(rows / 10, 100)
+    cases = reweighting.complete_target
+    if cases is not None:
+        is_poor = is_poor or np.median(reweighting.relative_ratios(cases)) > max(rows / 20, 10)
     if not is_poor:
         return None
     return (
         f"The source overlaps the target poorly: its {rows:,} calibration rows are worth "
-        f"{source.effective_size:.1f} once weighted. Expect wide or unbounded intervals. Only "
+        f"{reweighting.effective_size:.1f} once weighted. Expect wide or unbounded intervals. Only "
         "responses from rows like the target's can mend that."
     )
 
 
 def _remaining_gaps(
-    source: Reweighting, variables: Variables, mean_gaps: Mask, sd_gaps: Mask
+    reweighting: Reweighting, variables: Variables, mean_gaps: Mask, sd_gaps: Mask
 ) -> str | None:
     """Name what the weights leave unbalanced, with a formula for the ratio that may mend it."""
-    design = source.fitted.design
+    design = reweighting.fitted.design
     sd_gaps = sd_gaps & variables.numeric
     moved = [variables.names[owner] for owner in np.unique(variables.owners[mean_gaps | sd_gaps])]
     if not moved:
         return None
-    used = [*design.predictors, *source.ratio_features.columns]
+    used = [*design.predictors, *reweighting.ratio_features.columns]
     terms = [quote(name) for name in dict.fromkeys([*used, *moved])]
     for owner, mean_is_off, sd_is_off in zip(variables.owners, mean_gaps, sd_gaps, strict=True):
         name = variables.names[owner]

@@ -12,7 +12,7 @@ from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.core.rules.robust import Ball, bisect
-from conformal_stats.display.summary import percent
+from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, warn
 
 RADII = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1)

@@ -14,6 +14,7 @@ from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.model.call import resolve_seed
 from conformal_stats.model.fitted import Fitted, restore_fitted
 from conformal_stats.model.odds import own_choice
+from conformal_stats.prediction.batches import frame_of
 from conformal_stats.prediction.intervals import check_interval
 from conformal_stats.prediction.predictor import Predictor
 from conformal_stats.prediction.tables import PlottedTable
@@ -30,7 +31,14 @@ from conformal_stats.storage.packing import (
 
 
 def under_shift(
-    fitted: Fitted, target: Any, *, ratio: Any, rho: float, divergence: Any, debias: Any, seed: Any
+    fitted: Fitted,
+    target: Any = None,
+    *,
+    ratio: Any = None,
+    rho: float = 0.0,
+    divergence: Any = "kl",
+    debias: Any = False,
+    seed: Any = None,
 ) -> "ShiftedFit":
     """Check the arguments of `ConformalFit.under_shift`, and reweight the fit."""
     fitted.check_question("`under_shift`")
@@ -54,8 +62,8 @@ def under_shift(
         debias=debias,
         seed=resolve_seed(fitted.call.seed if seed is None else seed),
     )
-    source = Reweighting(fitted, shift, fitted.scope.for_formulas(ratio, debias), drawn={})
-    return ShiftedFit(source, _warned(check_balance(source)))
+    reweighting = Reweighting(fitted, shift, fitted.scope.for_formulas(ratio, debias), drawn={})
+    return ShiftedFit(reweighting, _warned(check_balance(reweighting)))
 
 
 def _warned(balance: Balance) -> Balance:
@@ -78,13 +86,13 @@ class ShiftedFit(Predictor, kind="shifted fit"):
 
     _source: Reweighting
 
-    def __init__(self, source: Reweighting, balance: Balance | None = None) -> None:
-        self._source = source
+    def __init__(self, reweighting: Reweighting, balance: Balance | None = None) -> None:
+        self._source = reweighting
         self._balance = balance
 
     def __repr__(self) -> str:
-        source = self._source
-        facts = f"{source.name}, rho {source.ball.rho:g}, effective size {self.effective_size:,.0f}"
+        rho = self._source.ball.rho
+        facts = f"{self._source.name}, rho {rho:g}, effective size {self.effective_size:,.0f}"
         return f"<ShiftedFit {self._fitted.formula}: {facts}>"
 
     @property
@@ -166,11 +174,10 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         >>> fit.under_shift(ratio=lambda rows: np.exp(rows["z"])).plot()[0].get_title()
         'Overlap'
         """
-        source = self._source
-        target = source.target_cases
-        has_target = target is not None and len(target.rows) > 0
-        in_target = source.relative_ratios(target) if has_target else None
-        return draw_weights(source.relative_ratios(), in_target, self.effective_size, ax)
+        reweighting = self._source
+        target = reweighting.complete_target
+        in_target = None if target is None else reweighting.relative_ratios(target)
+        return draw_weights(reweighting.relative_ratios(), in_target, self.effective_size, ax)
 
     @public
     def sensitivity(
@@ -209,12 +216,16 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         0.20            0.99    inf        1.0
         """
         alpha = miscoverage(level)
-        cases, forecast = self._subjects(newdata)
+        reweighting = self._source
+        cases = reweighting.read(frame_of(reweighting, newdata))
         if len(cases.rows) == 0:
             raise ConformalError("`newdata` has no complete rows. Give at least one.")
+        forecast = reweighting.forecast(cases)
         kind = check_interval(forecast, interval) or forecast.usual_kind
         radii = RADII if rho is None else np.atleast_1d(rho).tolist()
-        balls = [Ball.of(self._source.shift.divergence, radius) for radius in radii]
+        if not radii:
+            raise ConformalError("`rho` is empty. Give one or more radii, such as [0, 0.01].")
+        balls = [Ball.of(reweighting.ball.divergence, radius) for radius in radii]
         return PlottedTable.at_level(costs(forecast, balls, alpha, kind), level)
 
     @public
@@ -255,25 +266,25 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         return least_radius(forecast, y, self._source.ball, alpha, kind)
 
     def _state(self) -> dict[str, Any]:
-        source = self._source
-        shift = source.shift
-        also = (*source.ratio_features.columns, *source.score_features.columns)
+        reweighting = self._source
+        shift = reweighting.shift
+        also = (*reweighting.ratio_features.columns, *reweighting.score_features.columns)
         target = shift.target
         # A function may read any column.
-        if target is not None and not source.is_known:
+        if target is not None and not reweighting.is_known:
             used = {*self._fitted.reader.columns, *also}
             target = target[[name for name in target if name in used]]
-        constants = source.ratio_features.constants | source.score_features.constants
+        constants = reweighting.ratio_features.constants | reweighting.score_features.constants
         return {
             "fit": self._fitted.state(also),
             "target": None if target is None else pack_frame(target),
-            "ratio": source.ratio_features.stored(shift.ratio),
-            "debias": source.score_features.stored(shift.debias),
+            "ratio": reweighting.ratio_features.stored(shift.ratio),
+            "debias": reweighting.score_features.stored(shift.debias),
             "constants": pack_constants(constants),
-            "rho": source.ball.rho,
+            "rho": reweighting.ball.rho,
             "divergence": shift.divergence,
             "seed": shift.seed,
-            "drawn": source.drawn,
+            "drawn": reweighting.drawn,
         }
 
     @classmethod

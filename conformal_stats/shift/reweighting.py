@@ -45,7 +45,7 @@ class Shift:
 
 
 class Reweighting(Source):
-    """The source of a shifted fit's predictions.
+    """A fit's calibration rows, with the weights and the radius that carry them to a target.
 
     `drawn` holds what came of chance, or of the user's function or classifier. Entries that it
     starts with are used as they are, which is how a stored fit is loaded.
@@ -72,7 +72,7 @@ class Reweighting(Source):
         if self.is_estimated:
             self.odds = LearnedOdds(self.ratio_features, shift.ratio)
         if self.is_estimated or shift.debias:
-            self._know_target()
+            self._divide_target()
         if shift.debias:
             self._model_scores()
         if isinstance(self.odds, LearnedOdds):
@@ -119,7 +119,8 @@ class Reweighting(Source):
     def _target_inputs(self) -> Cases:
         return self._read_inputs(self.shift.target)
 
-    def _know_target(self) -> None:
+    def _divide_target(self) -> None:
+        """Remember the target's rows, so as to know them again, and give each a fold."""
         self.own_rows = KnownRows(self._target_inputs)
         if len(self.own_rows) < FEWEST_TARGET_ROWS:
             raise ConformalError(
@@ -139,21 +140,22 @@ class Reweighting(Source):
         """
         calibration = self.fitted.calibration
         source = self.ratio_features.values
-        is_apart = self.fitted.method.has_one_model
+        calibrates_apart = self.fitted.method.has_one_model
         source_folds = np.full(len(calibration.fitting), FOLDS)
-        if not is_apart:
+        if not calibrates_apart:
             source_folds = self.drawn.setdefault("source folds", self._draw_folds(len(source)))
         x = np.vstack([source[calibration.fitting], self._target_inputs.extras["odds_inputs"]])
         is_target = np.arange(len(x)) >= len(source_folds)
         folds = np.append(source_folds, self.target_folds[self.own_rows.codes])
         subsets = {key: folds != key for key in range(MAIN, FOLDS)}
         odds.learn(x, is_target, subsets, self.shift.seed, self.drawn.setdefault("classifiers", {}))
-        if not is_apart:
+        if not calibrates_apart:
             return {MAIN: Weights(odds.by_key(source_folds, source))}
         scored = source[calibration.scored]
         return {key: Weights(odds.at(key, scored)) for key in subsets}
 
     def _model_scores(self) -> None:
+        """Learn the law of the score given x, with which `debias` corrects each cutoff."""
         calibration = self.fitted.calibration
         if "scores" not in self.drawn:
             self.drawn["scores"] = self._cross_validated_scores()
@@ -173,6 +175,7 @@ class Reweighting(Source):
         return FoldCalibration(plan, fitting.rows, fitting.y, folds).scores
 
     def _known_ratios(self, frame: pd.DataFrame) -> Floats:
+        """The user's ratios of a table's rows, or 1 if the predictors are taken not to shift."""
         if not self.is_known:
             return np.ones(len(frame))
         ratios = self.fitted.scope.evaluate(self.shift.ratio, frame, "ratio")
@@ -185,12 +188,13 @@ class Reweighting(Source):
         return ratios
 
     def _source_ratios(self) -> Floats:
+        """The known ratios of the calibration rows."""
         if not self.is_known:
-            return np.ones(len(self.fitted.calibration.scored))
+            return np.ones(self.calibration_rows)
         if "source" in self.drawn:
             return self.drawn["source"]
         frame = self.fitted.frame.take(self.fitted.scored_positions)
-        ratios = self.drawn["source"] = self._known_ratios(frame)
+        ratios = self._known_ratios(frame)
         if np.isnan(ratios).any():
             raise ConformalError(
                 f"`ratio` is missing for the calibration {name_rows(frame.index, np.isnan(ratios))}"
@@ -198,11 +202,22 @@ class Reweighting(Source):
             )
         if not ratios.any():
             raise ConformalError("`ratio` is 0 for every calibration row: nothing overlaps.")
+        self.drawn["source"] = ratios
         return ratios
 
     @cached_property
     def target_cases(self) -> Cases | None:
         return None if self.shift.target is None else self._with_ratios(self._target_inputs)
+
+    @property
+    def complete_target(self) -> Cases | None:
+        """The target's cases, unless none of them is complete."""
+        cases = self.target_cases
+        return None if cases is None or len(cases.rows) == 0 else cases
+
+    @property
+    def calibration_rows(self) -> int:
+        return len(self.fitted.calibration.scored)
 
     def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
         if frame is self.shift.target and self.target_cases is not None:
@@ -216,6 +231,7 @@ class Reweighting(Source):
         if self.is_estimated or self.shift.debias:
             own_codes = self.own_rows.find(cases)
         if self.is_estimated:
+            # The last entry serves the code −1, of a row that is not the target's own.
             folds = np.append(self.target_folds, MAIN)[own_codes]
             extras["ratio"] = self.odds.by_key(folds, inputs)
             if len(self.weights) > 1:
@@ -269,6 +285,7 @@ class Reweighting(Source):
         if cases is None:
             values = self.weights[MAIN].values
             return values / (values.mean() or 1.0)
+        # One for each fold, and last that of the key MAIN, which is −1.
         means = np.ones(FOLDS + 1)
         for key, weights in self.weights.items():
             means[key] = weights.scale * weights.values.mean() or 1.0
@@ -276,7 +293,8 @@ class Reweighting(Source):
 
     @property
     def covariate_divergence(self) -> float:
-        ratios = self.relative_ratios(self.target_cases)
+        target = self.complete_target
+        ratios = self.relative_ratios(target)
         logs = np.log(np.maximum(ratios, 1e-300))
-        terms = logs * ratios if self.target_cases is None else logs
+        terms = logs * ratios if target is None else logs
         return max(float(terms.mean()), 0.0)

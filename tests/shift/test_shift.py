@@ -281,3 +281,16 @@ def test_sensitivity_agrees_with_refitting():
 def test_bad_arguments(arguments, message):
     with pytest.raises(cs.ConformalError, match=message):
         FIT.under_shift(**arguments)
+
+
+def test_a_target_without_complete_rows_counts_as_none():
+    data = cs.designs.linear.draw(200, seed=1)
+    fit = cs.conformal("y ~ z", data)
+
+    def ratio(rows):
+        return np.exp(rows["z"] / 2)
+
+    shifted = fit.under_shift(data.assign(z=np.nan), ratio=ratio)
+    assert shifted.covariate_divergence == fit.under_shift(ratio=ratio).covariate_divergence > 0
+    with pytest.raises(cs.ConformalError, match="`rho` is empty"):
+        shifted.sensitivity(data, rho=[])

@@ -37,10 +37,14 @@ def bisect(
 
 @dataclass(frozen=True)
 class Ball:
-    """The laws of the response within `rho` of the source's, in the divergence given by `f`."""
+    """The laws of the response within `rho` of the source's, in the divergence given by `f`.
+
+    `divergence` is the name or the function that the user gave for it.
+    """
 
     f: Callable[[Floats], Floats]
     rho: float
+    divergence: Any
 
     @classmethod
     def of(cls, divergence: Any, rho: Any) -> "Ball":
@@ -49,8 +53,14 @@ class Ball:
                 f"rho={rho!r} is not valid. Give a number from 0 up, such as 0.01."
             )
         if callable(divergence):
-            return cls(_checked(divergence), float(rho))
-        return cls(DIVERGENCES[check_choice("divergence", divergence, DIVERGENCES)], float(rho))
+            f = _checked(divergence)
+        else:
+            f = DIVERGENCES[check_choice("divergence", divergence, DIVERGENCES)]
+        return cls(f, float(rho), divergence)
+
+    def describe(self) -> str:
+        measure = self.divergence if isinstance(self.divergence, str) else "the given f"
+        return f"rho {self.rho:g} in {measure}"
 
     def distance(self, target: Floats | float, source: Floats | float) -> Floats:
         """The divergence between two coins, given their chances."""
