@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, thinned
 from conformal_stats.display import canvas
 from conformal_stats.display.canvas import BLUE, GREY, ORANGE
 from conformal_stats.display.numbers import percent
@@ -45,7 +45,7 @@ def draw_backtest(table: pd.DataFrame, level: float, ax: Any) -> Any:
     series_ax, coverage_ax = canvas.panels(ax, 2, sharex=True)
     window = max(round(_RECENT_SHARE * len(table)), _FEWEST_RECENT)
     recent = table["covered"].rolling(window, min_periods=min(window, len(table))).mean()
-    shown = slice(None, None, len(table) // _MOST_POINTS + 1)
+    shown = thinned(len(table), _MOST_POINTS)
     table = table.iloc[shown]
     limits = canvas.finite_range(table[["observed", "lower", "upper"]])
     _band(series_ax, table, limits, canvas.tint(series_ax, 0.35), f"{percent(level)} interval")
@@ -69,7 +69,7 @@ def draw_monitor(table: pd.DataFrame, level: float, ax: Any) -> Any:
     """Draw the p-values of arriving rows, and the martingale with its alarm."""
     pvalue_ax, martingale_ax = canvas.panels(ax, 2, sharex=True)
     arrival = np.arange(1, len(table) + 1)
-    shown = slice(None, None, len(table) // _MOST_POINTS + 1)
+    shown = thinned(len(table), _MOST_POINTS)
     canvas.scatter(pvalue_ax, arrival[shown], table["pvalue"].to_numpy()[shown])
     pvalue_ax.set_ylim(-0.02, 1.02)
     canvas.label(pvalue_ax, "rows, in order of arrival", "p-value")
@@ -100,12 +100,8 @@ def _axis_values(times: pd.Index) -> Floats:
 
 
 def _time_axis(ax: Any, times: pd.Index) -> None:
-    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-
     if isinstance(times, pd.DatetimeIndex):
-        locator = AutoDateLocator(minticks=3, maxticks=8)
-        ax.xaxis.set_major_locator(locator)
-        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        canvas.date_ticks(ax.xaxis)
     unit = ", in days" if isinstance(times, pd.TimedeltaIndex) else ""
     canvas.label(ax, x=f"{times.name}{unit}")
 

@@ -9,11 +9,11 @@ import pandas as pd
 
 from conformal_stats.arrays import Mask
 from conformal_stats.core.ranks import rows_needed
-from conformal_stats.core.rules.backtest import PastForecasts
+from conformal_stats.core.rules.rolling import PastForecasts
 from conformal_stats.display.forecasts import draw_backtest
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.forecasting.role import Timeline
+from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.intervals import set_columns
 from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
 from conformal_stats.prediction.units import Units
@@ -36,12 +36,13 @@ def has_enough_scores(past: PastForecasts, alpha: Fraction) -> Mask:
 
 
 def backtest(timeline: Timeline, horizon: int, alpha: Fraction, units: Units) -> PlottedTable:
+    """Tabulate the forecasts of past rows at one horizon, with whether each covered."""
     fitted = timeline.fitted
     past = timeline.rule.backtest(horizon, alpha)
     if len(past.positions) == 0:
         raise ConformalError(
             f"No row lies {horizon:,} or more steps after the first origin, which needs "
-            f"{timeline.rule.calibration.origins.sizes[0]:,} rows up to it. Add rows, drop terms, "
+            f"{timeline.origins.sizes[0]:,} rows up to it. Add rows, drop terms, "
             "or shorten the horizon."
         )
     shown = has_enough_scores(past, alpha)

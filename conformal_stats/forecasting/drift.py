@@ -123,14 +123,19 @@ def _clear_correlation(dates: pd.DatetimeIndex, scores: Floats) -> float:
 
 
 def note_drift(fitted: Fitted, alpha: Fraction) -> list[Block]:
+    """What a summary says of the strongest drift, at any level."""
+    drifts = drifts_of(fitted)
+    if not drifts:
+        return []
+    drift = drifts[0]
     return [
         f"{drift.finding}. Rows at later dates are then not drawn like these, and neither the "
         f"guarantee nor the held-out coverage holds for them. {drift.remedy}"
-        for drift in drifts_of(fitted)[:1]
     ]
 
 
 def warn_of_forecast(fitted: Fitted, frame: pd.DataFrame) -> None:
+    """Warn if a fit that drifts is asked about dates after its last."""
     for drift in drifts_of(fitted):
         if drift.runs_past(frame):
             warn(

@@ -7,11 +7,9 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Mask
-from conformal_stats.core.rules.backtest import RollingRule
 from conformal_stats.data.frames import name_rows
 from conformal_stats.data.times import Clock, read_times
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.roles import ROLES, Reading, Role
 
 
@@ -49,36 +47,3 @@ class Time(Role):
                 "forecasts of past ones."
             )
         return reading
-
-
-@dataclass(frozen=True, eq=False)
-class Timeline:
-    """A fit with `time`, with its clock and its rule."""
-
-    fitted: Fitted
-    clock: Clock
-    rule: RollingRule
-
-    @classmethod
-    def find(cls, fitted: Fitted) -> "Timeline | None":
-        role = fitted.reader.roles.get(Time.name)
-        if not isinstance(role, Time) or not isinstance(fitted.rule, RollingRule):
-            return None
-        assert role.clock is not None
-        return cls(fitted, role.clock, fitted.rule)
-
-    @classmethod
-    def of(cls, fitted: Fitted, asked: str) -> "Timeline":
-        timeline = cls.find(fitted)
-        if timeline is None:
-            raise ConformalError(
-                f"{asked} needs a fit with `time`. Name the column that puts the rows in order, "
-                'as in fit.update(time="date").'
-            )
-        return timeline
-
-    @property
-    def times(self) -> pd.Index:
-        """The time of each complete row."""
-        times = read_times(self.fitted.frame, self.clock.name)
-        return times[self.fitted.cases.complete].rename(self.clock.name)

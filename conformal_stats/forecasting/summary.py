@@ -9,7 +9,7 @@ from conformal_stats.core.ranks import rows_needed
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Table
 from conformal_stats.forecasting.backtest import has_enough_scores
-from conformal_stats.forecasting.role import Timeline
+from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.prediction.hooks import HELD_OUT_INSTEAD
 
@@ -41,6 +41,7 @@ def coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
 
 
 def backtest_blocks(fitted: Fitted, alpha: Fraction) -> list[Block] | None:
+    """The step of time and the backtest by horizon, or None for a fit without `time`."""
     timeline = Timeline.find(fitted)
     if timeline is None:
         return None

@@ -8,7 +8,7 @@ from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.display.summary import Summary
 from conformal_stats.errors import public
-from conformal_stats.forecasting.methods import OverTime
+from conformal_stats.forecasting.over_time import OverTime
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
 from conformal_stats.model.fitted import Fitted, restore_fitted
 from conformal_stats.model.source import Source

@@ -13,6 +13,7 @@ from conformal_stats.core.atoms.clustered import HeldOutClusterAtoms, cluster_ma
 from conformal_stats.core.atoms.fixed import HeldOutAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.pool import Pool, Weights
+from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.learners.base import MAIN, Fit
@@ -57,6 +58,11 @@ class Calibration(ABC):
         return type(self)(plan, self.rows, self.y, self.partition, like=self)
 
     @property
+    def family(self) -> Family:
+        """The family that was asked for. That of `fit` also holds what was learned of it."""
+        return self.plan.learner.family
+
+    @property
     def model(self) -> Model:
         """The model that saw all fitting rows."""
         return self.models[MAIN]
@@ -92,10 +98,9 @@ class Calibration(ABC):
 
     def support(self, rows: Rows | None) -> Support:
         """Where the responses of new rows can lie, or else those of the calibration rows."""
-        family = self.plan.learner.family
         if rows is None:
-            return family.support(self.magnitude, self.rows)[self.scored]
-        return family.support(self.magnitude, rows)
+            return self.family.support(self.magnitude, self.rows)[self.scored]
+        return self.family.support(self.magnitude, rows)
 
     def pool_of(self, scores: Floats, sizes: Floats | None = None) -> Pool:
         positions = np.arange(len(scores))
@@ -173,7 +178,7 @@ class Calibration(ABC):
                 support=calibration.support(new),
                 rows=new,
                 rule=rule,
-                about_fit=rule.about_fit or self.plan.learner.family.sets_about_fit,
+                about_fit=rule.about_fit or self.family.sets_about_fit,
                 units_name=calibration.units_name,
             )
 

@@ -16,7 +16,7 @@ from conformal_stats.core.learners.glm import Glm
 from conformal_stats.core.maps import LocationScale, ScoreMap
 from conformal_stats.core.methods.base import METHODS, Method
 from conformal_stats.core.methods.calibration import Calibration
-from conformal_stats.core.methods.rolling_errors import Origins, Record, carry_over
+from conformal_stats.core.methods.rolling_errors import Origins, TrackRecord, carry_over
 from conformal_stats.core.methods.rolling_models import (
     LeastSquaresModels,
     OriginModels,
@@ -116,7 +116,7 @@ class RollingCalibration(Calibration):
         scores = self.past.locate(0, made_at, positions).score(self.ordered.y[positions])
         return np.bincount(made_at, scores) / np.bincount(made_at)
 
-    def _record(self, horizon: int) -> Record:
+    def _record(self, horizon: int) -> TrackRecord:
         made_at, positions = self.origins.pairs(horizon)
         draws = None if self._draws is None else self._draws[positions]
         errors = self.past.locate(horizon, made_at, positions).score(
@@ -147,6 +147,7 @@ class RollingCalibration(Calibration):
             moved = with_carried(plain[picks], np.full(len(picks), record.carried_now))
             return FixedAtoms(moved, Pool(np.arange(len(record)), record.scores))
 
+        # Many horizons of a long series are worked out again when asked, to save memory.
         keep = len(np.unique(horizons)) * len(self.y) <= 5 * _MOST_KEPT
         return GroupedAtoms(horizons, make, keep=keep)
 
@@ -202,14 +203,12 @@ class Rolling(Method):
         if request.has("cluster"):
             raise _refusal("`cluster`", "Rows may share a time, so a panel needs only `time`.")
         for penalty in request.penalties:
+            # Only a random intercept is penalised by its plain sum of squares.
             if np.array_equal(penalty.matrix, np.eye(len(penalty.matrix))):
                 raise _refusal(f"the random intercept {penalty.name}", "Use an ordinary factor.")
 
     def check_question(self, asked: str) -> None:
         raise _refusal(asked, "To see how the forecasts have fared, use fit.backtest().")
-
-    def refuse(self, what: str) -> ConformalError:
-        return _refusal(what)
 
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
         return RollingCalibration(self.plan, rows, y, partition)

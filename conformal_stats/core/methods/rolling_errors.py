@@ -57,7 +57,7 @@ class Origins:
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class TrackRecord:
     """The past forecasts at one horizon, in order of time.
 
     Forecast i was made at origin `origins[i]` for row `rows[i]`, when the first `known[i]` scores
@@ -77,7 +77,7 @@ class Record:
         return len(self.scores)
 
 
-def carry_over(origins: Origins, horizon: int, own_errors: Floats, errors: Floats) -> Record:
+def carry_over(origins: Origins, horizon: int, own_errors: Floats, errors: Floats) -> TrackRecord:
     """Take from each error the part that the error at its origin foretold.
 
     `own_errors` has one value for each origin, and `errors` one for each pair at this horizon.
@@ -90,7 +90,7 @@ def carry_over(origins: Origins, horizon: int, own_errors: Floats, errors: Float
     slopes = np.zeros(len(origins))
     np.divide(products, squares, out=slopes, where=(known >= FEWEST_PAIRS) & (squares > 0))
     carried = np.clip(slopes, 0, 1) * own_errors
-    return Record(
+    return TrackRecord(
         horizon=horizon,
         origins=made_at,
         rows=rows,

@@ -9,13 +9,13 @@ from conformal_stats.arrays import Floats, Ints, Picks
 from conformal_stats.core.atoms.base import Atoms, PooledAtoms
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.rolling import Adaptive
-from conformal_stats.core.methods.rolling_errors import Record
+from conformal_stats.core.methods.rolling_errors import TrackRecord
 from conformal_stats.core.prefixes import count_below
 from conformal_stats.core.ranks import Side, Sign, Tail, rows_needed
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.rules.backtest import RollingRule, outward_scores
 from conformal_stats.core.rules.base import RULES
+from conformal_stats.core.rules.rolling import RollingRule, outward_scores
 from conformal_stats.core.scores.base import Plan
 
 # The step γ at horizon 1, as a share of the tail. For an equal-tailed interval, that makes it α/10.
@@ -37,7 +37,7 @@ class AdaptiveRule(RollingRule):
     def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
         return isinstance(named, Adaptive)
 
-    def past_ranks(self, record: Record, tail: Fraction, side: Side) -> Ints:
+    def past_ranks(self, record: TrackRecord, tail: Fraction, side: Side) -> Ints:
         return _ranks(record, tail, side, Sign.KEPT)[:-1]
 
     def end(self, atoms: Atoms, rows: Rows | None, tail: Tail, side: Side, sign: Sign) -> Floats:
@@ -53,7 +53,7 @@ class AdaptiveRule(RollingRule):
         return atoms.by_pool(bound)
 
 
-def _ranks(record: Record, tail: Fraction, side: Side, sign: Sign) -> Ints:
+def _ranks(record: TrackRecord, tail: Fraction, side: Side, sign: Sign) -> Ints:
     scores = outward_scores(record, side, sign)
     # Forecasts that overlap miss together, so that one surprise counts `horizon` times.
     step = _STEP_SHARE * tail / record.horizon

@@ -10,7 +10,7 @@ from conformal_stats.blocks import members
 from conformal_stats.core.forecast import Bounds
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.rolling import RollingCalibration
-from conformal_stats.core.methods.rolling_errors import Record
+from conformal_stats.core.methods.rolling_errors import TrackRecord
 from conformal_stats.core.prefixes import kth_smallest
 from conformal_stats.core.ranks import BOTH_SIDES, Side, Sign
 from conformal_stats.core.request import Request
@@ -32,7 +32,7 @@ class PastForecasts:
     bounds: Bounds
 
 
-def outward_scores(record: Record, side: Side, sign: Sign) -> Floats:
+def outward_scores(record: TrackRecord, side: Side, sign: Sign) -> Floats:
     """The scores, turned so that the least lie furthest out on one side."""
     scores = record.scores if sign is Sign.KEPT else sign * np.abs(record.scores)
     return -side * scores
@@ -40,6 +40,8 @@ def outward_scores(record: Record, side: Side, sign: Sign) -> Floats:
 
 @RULES.register
 class RollingRule(FitRule):
+    """The rank rule among the past forecasts at each horizon."""
+
     name = "rolling rank"
     calibration: RollingCalibration
 
@@ -47,7 +49,7 @@ class RollingRule(FitRule):
     def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
         return request.has("time")
 
-    def past_ranks(self, record: Record, tail: Fraction, side: Side) -> Ints:
+    def past_ranks(self, record: TrackRecord, tail: Fraction, side: Side) -> Ints:
         """The rank, from the outside, of each past forecast's bound. At 0 it is infinite."""
         # Python's integers cannot overflow, whatever the level's denominator.
         counts = (record.known + 1).astype(object if tail.numerator > 2**20 else np.int64)
@@ -78,7 +80,7 @@ class RollingRule(FitRule):
                 ranks = self.past_ranks(record, alpha / 2, side)[picks]
                 scores = -side * _kth(outward_scores(record, side, Sign.KEPT), known[some], ranks)
                 ends[side][some] = np.where(ranks > 0, maps.response(scores), side * np.inf)
-            if calibration.plan.learner.family.discrete:
+            if calibration.family.discrete:
                 medians = _kth(record.scores, known[some], (known[some] + 1) // 2)
                 ends[Side.MIDDLE][some] = maps.response(medians)
         bounds = self._bounds(rows, fit, ends)
@@ -88,8 +90,9 @@ class RollingRule(FitRule):
         """Move ends into the support. A discrete set also holds the median."""
         ordered = self.calibration.ordered
         # The first rows set the rounding, so that no later response changes a digit.
-        magnitude = float(np.abs(ordered.y[: self.calibration.origins.sizes[0]]).mean())
-        support = self.calibration.plan.learner.family.support(magnitude, ordered.rows)[rows]
+        first_rows = self.calibration.origins.sizes[0]
+        magnitude = float(np.abs(ordered.y[:first_rows]).mean())
+        support = self.calibration.family.support(magnitude, ordered.rows)[rows]
         lower = support.outward(ends[Side.LOWER], Side.LOWER, fit)
         upper = support.outward(ends[Side.UPPER], Side.UPPER, fit)
         if support.discrete:

@@ -9,7 +9,7 @@ from conformal_stats.errors import public
 from conformal_stats.forecasting.backtest import backtest, check_horizon
 from conformal_stats.forecasting.fan import plot_fan
 from conformal_stats.forecasting.monitor import monitor
-from conformal_stats.forecasting.role import Timeline
+from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.predictor import Predictor
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
@@ -37,7 +37,7 @@ class OverTime(Predictor):
 
         Returns
         -------
-        DataFrame
+        PlottedTable
             In order of `time`: the `observed` response, `fit`, `lower`, `upper`, `covered`, and
             `horizon`, which is longer than was asked after a gap. Its `plot()` draws the
             intervals, the misses and the recent coverage.
@@ -106,7 +106,7 @@ class OverTime(Predictor):
 
         Returns
         -------
-        DataFrame
+        PlottedTable
             Each row's `pvalue`, which is small for a large error; the `martingale`, which is the
             evidence so far; and `alarm`, which is true from the row at which that first reaches
             1/(1 − `level`). It has a `plot()`.
