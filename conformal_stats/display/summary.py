@@ -7,11 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from conformal_stats.display.numbers import column, number, percent
+from conformal_stats.display.numbers import column
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
-
-__all__ = ["Block", "Summary", "Table", "number", "percent"]
 
 _WIDTH = 88
 _MOST_ROWS = 60

@@ -6,7 +6,8 @@ from fractions import Fraction
 import numpy as np
 
 from conformal_stats.core.methods.base import Guarantee
-from conformal_stats.display.summary import Block, percent
+from conformal_stats.display.numbers import percent
+from conformal_stats.display.summary import Block
 from conformal_stats.model.fitted import Fitted
 
 # Each gives the blocks, if any, that its feature adds to the summary of a fit at some α.
