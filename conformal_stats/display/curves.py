@@ -99,14 +99,14 @@ def _draw_envelope(ax: Any, curve: Curve, level: float) -> None:
     canvas.label(ax, y="predictive distribution")
 
 
-KINDS = {"pv": _draw_pv, "envelope": _draw_envelope}
+PLOTS = {"pv": _draw_pv, "envelope": _draw_envelope}
 
 
 def draw_rows(curves: list[Curve], titles: list[Any], kind: str, level: float, ax: Any) -> Any:
     """Draw one panel for each row's distribution."""
     axes = canvas.panels(ax, len(curves), sharey=True)
     for panel, curve, title in zip(axes, curves, titles, strict=True):
-        KINDS[kind](panel, curve, level)
+        PLOTS[kind](panel, curve, level)
         _label_response_axis(panel, [curve])
         if len(curves) > 1:
             canvas.label(panel, title=title if isinstance(title, str) else f"row {title}")

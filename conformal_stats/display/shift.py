@@ -36,8 +36,8 @@ def _log_ratio(ratios: Floats) -> Floats:
     return np.log10(np.maximum(ratios, 1e-8))
 
 
-def draw_sensitivity(table: pd.DataFrame, ax: Any) -> Any:
-    """Draw `width` and `unbounded` against the radius, which is the index."""
+def draw_sensitivity(table: pd.DataFrame, level: float, ax: Any) -> Any:
+    """Draw `width` and `unbounded` against the radius, which is the index, at any level."""
     axes = canvas.panels(ax, 2, height=3.4, sharex=True)
     left, right = axes
     left.plot(table.index, table["width"].replace(np.inf, np.nan), "o-", color=BLUE)

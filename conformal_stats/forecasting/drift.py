@@ -6,7 +6,6 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -18,6 +17,7 @@ from conformal_stats.errors import warn
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.reports import SUMMARY_SECTIONS
 from conformal_stats.model.source import NEW_ROW_CHECKS
+from conformal_stats.prediction.remembering import once_per_fit
 
 # A correlation counts once it is this large, and this many standard errors from 0.
 _LEAST_CORRELATION = 0.2
@@ -55,18 +55,11 @@ class Drift:
         return f"To forecast, use time={self.name!r}."
 
 
-_drifts: WeakKeyDictionary[Fitted, list[Drift]] = WeakKeyDictionary()
-
-
+@once_per_fit
 def drifts_of(fitted: Fitted) -> list[Drift]:
-    """The orders in which a fit's scores are correlated, from the strongest. It searches once."""
-    if fitted not in _drifts:
-        found = _search(fitted) if fitted.cases.rows.times is None else []
-        _drifts[fitted] = sorted(found, key=lambda drift: -drift.correlation)
-    return _drifts[fitted]
-
-
-def _search(fitted: Fitted) -> list[Drift]:
+    """The orders in which the scores of a fit without `time` are correlated, strongest first."""
+    if fitted.call.time is not None:
+        return []
     frame = fitted.frame
     columns = [frame[name] for name, dtype in frame.dtypes.items() if dtype.kind in "MOU"]
     found = []
@@ -79,7 +72,7 @@ def _search(fitted: Fitted) -> list[Drift]:
             last = _dates(values)[fitted.cases.complete].max()
             is_index = isinstance(values, pd.Index)
             found.append(Drift(values.name, is_index, correlation, last))
-    return found
+    return sorted(found, key=lambda drift: -drift.correlation)
 
 
 def _looks_like_dates(values: pd.Series | pd.Index) -> bool:

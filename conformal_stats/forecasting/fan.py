@@ -15,7 +15,7 @@ from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.model.source import source_of
 from conformal_stats.prediction.hooks import PLOTS_INSTEAD
 from conformal_stats.prediction.intervals import named_levels, set_columns
-from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
 
 # A fan that nobody gave rows for spans at most this many steps.
@@ -26,7 +26,7 @@ _FEWEST_PAST_STEPS = 48
 
 
 def plot_fan(
-    fit: Predictor,
+    fit: CanPredict,
     newdata: pd.DataFrame | None,
     levels: Sequence[float],
     back_transform: bool,
@@ -109,7 +109,7 @@ def _recent_past(timeline: Timeline, length: float, units: Units) -> pd.Series:
 
 
 def _plot_instead(
-    fit: Predictor, x: Hashable | None, levels: Sequence[float], back_transform: bool, ax: Any
+    fit: CanPredict, x: Hashable | None, levels: Sequence[float], back_transform: bool, ax: Any
 ) -> Any:
     timeline = Timeline.find(source_of(fit).fitted)
     if timeline is None:

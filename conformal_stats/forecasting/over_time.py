@@ -10,12 +10,12 @@ from conformal_stats.forecasting.backtest import backtest, check_horizon
 from conformal_stats.forecasting.fan import plot_fan
 from conformal_stats.forecasting.monitor import monitor
 from conformal_stats.forecasting.timeline import Timeline
-from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
 
 
-class OverTime(Predictor):
+class OverTime(CanPredict):
     """Backtests and fans for a fit with `time`, and a monitor for a fit without."""
 
     @public

@@ -1,23 +1,20 @@
 """The textbook prediction interval, to set beside the conformal one."""
 
 from fractions import Fraction
-from weakref import WeakKeyDictionary
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.inference import Inference, infer
 from conformal_stats.core.ranks import INTERVALS, Side
 from conformal_stats.core.rows import Rows
 from conformal_stats.model.fitted import Fitted
+from conformal_stats.prediction.remembering import once_per_fit
 
-_INFERENCES: WeakKeyDictionary[Fitted, Inference] = WeakKeyDictionary()
 
-
-def inference_of(fitted: Fitted, asked: str = "classical=True") -> Inference:
-    """The scale and the residual degrees of freedom of a fit's GLM, computed once."""
-    if fitted not in _INFERENCES:
-        sample = fitted.fitting
-        _INFERENCES[fitted] = infer(fitted.linear(asked), sample.rows, sample.y)
-    return _INFERENCES[fitted]
+@once_per_fit
+def inference_of(fitted: Fitted) -> Inference:
+    """The scale and the residual degrees of freedom of a fit's GLM. Any other fit is an error."""
+    sample = fitted.fitting
+    return infer(fitted.linear("classical=True"), sample.rows, sample.y)
 
 
 def classical_ends(

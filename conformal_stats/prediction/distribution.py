@@ -21,7 +21,7 @@ from conformal_stats.model.source import HasSource, source_of
 from conformal_stats.prediction import grids, masses
 from conformal_stats.prediction.envelope import Envelope
 from conformal_stats.prediction.intervals import named_levels, set_columns
-from conformal_stats.prediction.subjects import Subjects
+from conformal_stats.prediction.predicted_rows import PredictedRows
 from conformal_stats.prediction.units import Units
 from conformal_stats.storage import Stored
 
@@ -42,35 +42,38 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
     (0.2, 0.4, 0.8)
     """
 
-    def __init__(self, predictor: HasSource, cases: Cases, back_transform: bool = False) -> None:
-        source = source_of(predictor)
-        self._predictor = predictor
+    def __init__(self, fit: HasSource, cases: Cases, back_transform: bool = False) -> None:
+        source = source_of(fit)
+        self._fit = fit
         self._back_transform = back_transform
-        self._subjects = Subjects(source, cases, Units.of(source.fitted, back_transform))
+        self._predicted = PredictedRows(source, cases, Units.of(source.fitted, back_transform))
 
     @property
     def _forecast(self) -> Forecast:
-        return self._subjects.forecast
+        return self._predicted.forecast
 
     def __len__(self) -> int:
-        return len(self._subjects.cases.index)
+        return len(self._predicted.cases.index)
 
     def __getitem__(self, rows: Any) -> "PredictiveDistribution":
         if isinstance(rows, int | np.integer | slice):
+            # A range picks these without listing every row.
             positions = np.array(range(len(self))[rows], dtype=np.intp, ndmin=1)
+        elif np.size(rows) == 0:
+            positions = np.arange(0)
         else:
             positions = np.arange(len(self))[np.asarray(rows)]
-        cases = self._subjects.cases.take(positions)
-        return PredictiveDistribution(self._predictor, cases, self._back_transform)
+        cases = self._predicted.cases.take(positions)
+        return PredictiveDistribution(self._fit, cases, self._back_transform)
 
     def __iter__(self) -> Iterator["PredictiveDistribution"]:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
-        fitted = self._subjects.source.fitted
+        fitted = self._predicted.source.fitted
         rows = "1 row" if len(self) == 1 else f"{len(self):,} rows"
         basis = f"{fitted.method.name} on {len(fitted.calibration.scores):,} scores"
-        return f"<PredictiveDistribution of {self._subjects.units.name}: {rows}, {basis}>"
+        return f"<PredictiveDistribution of {self._predicted.units.name}: {rows}, {basis}>"
 
     def quantile(self, p: Any) -> pd.Series | pd.DataFrame:
         """The ⌈pm⌉-th of the m atoms, moved to the nearest possible response.
@@ -91,19 +94,19 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
            0.25  0.75
         0   1.0   3.0
         """
-        subjects = self._subjects
+        predicted = self._predicted
         if isinstance(p, pd.Series):
-            probabilities = _probabilities(subjects.of_complete_rows(p, "p"))
-            return subjects.cases.series(_quantile_by_row(subjects, probabilities), "quantile")
+            probabilities = _probabilities(predicted.of_complete_rows(p, "p"))
+            return predicted.cases.series(_quantile_by_row(predicted, probabilities), "quantile")
         columns = {
-            each: subjects.units.quantile(self._forecast, as_fraction(each))
+            each: predicted.units.quantile(self._forecast, as_fraction(each))
             for each in np.ravel(_probabilities(p)).tolist()
         }
         if np.ndim(p) == 0:
-            return subjects.cases.series(columns.popitem()[1], "quantile")
+            return predicted.cases.series(columns.popitem()[1], "quantile")
         if not columns:
             raise ConformalError("`p` is empty. Give one or more probabilities, such as 0.5.")
-        return subjects.cases.table(columns)
+        return predicted.cases.table(columns)
 
     def median(self) -> pd.Series:
         """The quantile at 0.5.
@@ -118,8 +121,8 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         >>> fit.distribution({"id": [1]}).median().round().item()
         2.0
         """
-        medians = self._subjects.units.quantile(self._forecast, Fraction(1, 2))
-        return self._subjects.cases.series(medians, "median")
+        medians = self._predicted.units.quantile(self._forecast, Fraction(1, 2))
+        return self._predicted.cases.series(medians, "median")
 
     def mean(self) -> pd.Series:
         """The mean of the distribution, also in a back-transformed one's units.
@@ -134,8 +137,8 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         >>> fit.distribution({"id": [1]}, back_transform=True).mean().round(2).item()
         4.0
         """
-        subjects = self._subjects
-        return subjects.cases.series(subjects.units.mean(self._forecast), "mean")
+        predicted = self._predicted
+        return predicted.cases.series(predicted.units.mean(self._forecast), "mean")
 
     def sample(self, size: int, seed: Any = None) -> pd.DataFrame:
         """Draw responses at random. Rows are drawn independently of each other.
@@ -160,11 +163,11 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         """
         if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
             raise ConformalError(f"size={size!r} is not valid. Give a whole number from 1 up.")
-        subjects = self._subjects
+        predicted = self._predicted
         self._check_columns(size, "draws")
         generator = np.random.default_rng(resolve_seed(seed))
-        uniforms = generator.random((len(subjects.cases.rows), size))
-        draws = subjects.units.shown(masses.sample(self._forecast, uniforms))
+        uniforms = generator.random((len(predicted.cases.rows), size))
+        draws = predicted.units.shown(masses.sample(self._forecast, uniforms))
         return self._frame(draws, pd.RangeIndex(size, name="draw"))
 
     def pmf(self) -> pd.DataFrame:
@@ -182,26 +185,30 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         y     0    1     2
         0  0.25  0.5  0.25
         """
-        subjects = self._subjects
+        predicted = self._predicted
         forecast = self._forecast
-        labels = subjects.units.labels
+        labels = predicted.units.labels
         if not forecast.support.discrete:
             raise ConformalError(
-                f"pmf() is for counts and labels, and {subjects.units.name!r} is continuous. "
+                f"pmf() is for counts and labels, and {predicted.units.name!r} is continuous. "
                 "Use cdf(), quantile() or sample()."
             )
-        least, largest = masses.whole_range(forecast, None if labels is None else len(labels))
-        first = least.min() if len(least) else 0.0
-        last = largest.max(initial=first)
+        rows = np.arange(len(predicted.cases.rows))
+        if labels is None:
+            least, largest = masses.whole_range(forecast)
+            first = least.min() if len(rows) else 0.0
+            last = largest.max(initial=first)
+        else:
+            first = 0.0
+            last = len(labels) - 1.0
         self._check_columns(last - first + 1, "values")
         values = np.arange(first, last + 1)
-        rows = np.arange(len(least))
         shares = np.empty((len(rows), len(values)))
         for block in blocks(*shares.shape, "Probabilities"):
             lines = np.tile(values, (len(rows[block]), 1))
             shares[block] = masses.probabilities(forecast, rows[block], lines)
-        names = values.astype(np.int64) if labels is None else list(labels[: len(values)])
-        return self._frame(shares, pd.Index(names, name=subjects.units.name))
+        names = values.astype(np.int64) if labels is None else list(labels)
+        return self._frame(shares, pd.Index(names, name=predicted.units.name))
 
     def _check_columns(self, columns: float, noun: str) -> None:
         if len(self) * columns > grids.MOST_CELLS:
@@ -212,7 +219,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
 
     def _frame(self, values: Any, columns: pd.Index) -> pd.DataFrame:
         """A matrix over the complete rows, as a table over all rows."""
-        cases = self._subjects.cases
+        cases = self._predicted.cases
         table = pd.DataFrame(values, np.flatnonzero(cases.complete), columns, copy=False)
         return table.reindex(range(len(self))).set_axis(cases.index.view())
 
@@ -233,9 +240,9 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         >>> fit.distribution({"id": [1]}).crps(2).round(3).item()
         0.375
         """
-        subjects = self._subjects
-        scores = subjects.units.crps(self._forecast, subjects.responses(y))
-        return subjects.cases.series(scores, "crps")
+        predicted = self._predicted
+        scores = predicted.units.crps(self._forecast, predicted.responses(y))
+        return predicted.cases.series(scores, "crps")
 
     @public
     def interval(
@@ -260,11 +267,11 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
            lower  upper
         0    2.0   18.0
         """
-        subjects = self._subjects
+        predicted = self._predicted
         columns: dict[str, Floats] = {}
         for ending, alpha in named_levels(level).items():
-            columns |= set_columns(subjects.bounds(alpha, interval), subjects.units, ending)
-        return subjects.cases.table(columns)
+            columns |= set_columns(predicted.bounds(alpha, interval), predicted.units, ending)
+        return predicted.cases.table(columns)
 
     @public
     def plot(self, kind: str = "pv", level: float = 0.95, ax: Any = None) -> Any:
@@ -288,18 +295,18 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         >>> cs.conformal("y ~ z + w", data).distribution(data)[0].plot("envelope").get_xlabel()
         'y'
         """
-        check_choice("kind", kind, curves.KINDS)
+        check_choice("kind", kind, curves.PLOTS)
         if not 0 < len(self) <= _MOST_PANELS:
             raise ConformalError(
                 f"plot() draws 1 to {_MOST_PANELS} rows, and this has {len(self):,}. "
                 "Pick some, as with dist[0] or dist[:6]."
             )
-        drawn = [subjects_of(row).curve(miscoverage(level)) for row in self]
-        return curves.draw_rows(drawn, list(self._subjects.cases.index), kind, level, ax)
+        drawn = [predicted_rows_of(row).curve(miscoverage(level)) for row in self]
+        return curves.draw_rows(drawn, list(self._predicted.cases.index), kind, level, ax)
 
     def _state(self) -> dict[str, Any]:
-        cases = self._subjects.cases.state()
-        return {"source": self._predictor, "cases": cases, "back_transform": self._back_transform}
+        cases = self._predicted.cases.state()
+        return {"source": self._fit, "cases": cases, "back_transform": self._back_transform}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "PredictiveDistribution":
@@ -307,8 +314,9 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         return cls(state["source"], cases, state.get("back_transform", False))
 
 
-def subjects_of(distribution: PredictiveDistribution) -> Subjects:
-    return distribution._subjects
+def predicted_rows_of(distribution: PredictiveDistribution) -> PredictedRows:
+    """What a distribution answers from, which users are not shown."""
+    return distribution._predicted
 
 
 def _probabilities(p: Any) -> Floats:
@@ -318,12 +326,12 @@ def _probabilities(p: Any) -> Floats:
     return probabilities
 
 
-def _quantile_by_row(subjects: Subjects, probabilities: Floats) -> Any:
+def _quantile_by_row(predicted: PredictedRows, probabilities: Floats) -> Any:
     """Ask each set of rows that share a probability."""
     distinct, codes = np.unique(probabilities, return_inverse=True)
-    positions = np.flatnonzero(subjects.cases.complete)
-    quantiles = subjects.units.shown(np.full(len(codes), np.nan))
+    positions = np.flatnonzero(predicted.cases.complete)
+    quantiles = predicted.units.shown(np.full(len(codes), np.nan))
     for code, rows in members(codes):
-        forecast = subjects.take(positions[rows]).forecast
-        quantiles[rows] = subjects.units.quantile(forecast, as_fraction(distinct[code]))
+        forecast = predicted.take(positions[rows]).forecast
+        quantiles[rows] = predicted.units.quantile(forecast, as_fraction(distinct[code]))
     return quantiles

@@ -8,7 +8,7 @@ import pandas as pd
 from conformal_stats.errors import check_choice
 from conformal_stats.prediction import grids
 from conformal_stats.prediction.masses import is_ordered
-from conformal_stats.prediction.subjects import Subjects
+from conformal_stats.prediction.predicted_rows import PredictedRows
 
 # The method of the ranks that answers each alternative.
 _ALTERNATIVES = {"two-sided": "pv", "greater": "q_minus", "less": "less"}
@@ -17,14 +17,14 @@ _ALTERNATIVES = {"two-sided": "pv", "greater": "q_minus", "less": "less"}
 class Envelope:
     """The questions that a predictive distribution answers by counting atoms."""
 
-    _subjects: Subjects
+    _predicted: PredictedRows
 
     def _ask(self, question: str, y: Any) -> pd.Series:
-        y = self._subjects.responses(y)
+        y = self._predicted.responses(y)
         rows = np.flatnonzero(~np.isnan(y))
         answers = np.full(len(y), np.nan)
-        answers[rows] = getattr(self._subjects.ranks(rows, y[rows]), question)()
-        return self._subjects.cases.series(answers, question)
+        answers[rows] = getattr(self._predicted.ranks(rows, y[rows]), question)()
+        return self._predicted.cases.series(answers, question)
 
     def q_minus(self, y: Any) -> pd.Series:
         """The lower predictive distribution Q⁻, which is the larger of the two numbers.
@@ -171,17 +171,20 @@ class Envelope:
         0    0  1.0      0.4  0.125     0.0  0.8
         1    0  2.5      0.6  0.500     0.4  1.0
         """
-        subjects = self._subjects
-        cases = subjects.cases
+        predicted = self._predicted
+        cases = predicted.cases
         if y is None:
-            positions, values = subjects.grids()
+            positions, values = predicted.grids()
         else:
-            positions, values = grids.shared(len(cases.index), np.ravel(subjects.units.read(y)))
+            positions, values = grids.shared(len(cases.index), np.ravel(predicted.units.read(y)))
         known = cases.complete[positions] & ~np.isnan(values)
         place_among_complete = np.cumsum(cases.complete) - 1
-        ranks = subjects.ranks(place_among_complete[positions[known]], values[known])
-        columns = {"row": cases.index.to_flat_index()[positions], "y": subjects.units.named(values)}
-        questions = ("q_minus", "q", "q_plus", "pv") if is_ordered(subjects.forecast) else ("pv",)
+        ranks = predicted.ranks(place_among_complete[positions[known]], values[known])
+        columns = {
+            "row": cases.index.to_flat_index()[positions],
+            "y": predicted.units.named(values),
+        }
+        questions = ("q_minus", "q", "q_plus", "pv") if is_ordered(predicted.forecast) else ("pv",)
         for question in questions:
             columns[question] = np.full(len(values), np.nan)
             columns[question][known] = getattr(ranks, question)()

@@ -9,7 +9,7 @@ import numpy as np
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.display.curves import Curve, MarkedSet, draw_overlay, draw_sets
 from conformal_stats.errors import ConformalError, public
-from conformal_stats.prediction.distribution import PredictiveDistribution, subjects_of
+from conformal_stats.prediction.distribution import PredictiveDistribution, predicted_rows_of
 
 
 @public
@@ -70,7 +70,7 @@ def _curves(distributions: Mapping[Any, Any], alpha: Fraction | None) -> dict[An
     curves = {}
     for name, each in distributions.items():
         if isinstance(each, PredictiveDistribution) and len(each) == 1:
-            curves[name] = subjects_of(each).curve(alpha)
+            curves[name] = predicted_rows_of(each).curve(alpha)
         elif hasattr(each, "ppf") and np.size(each.ppf(0.5)) == 1:
             curves[name] = _scipy_curve(each, alpha)
         else:

@@ -5,19 +5,13 @@ from typing import Any
 
 import pandas as pd
 
-from conformal_stats.display.comparisons import draw_comparison
-from conformal_stats.display.shift import draw_sensitivity
-from conformal_stats.display.terms import draw_importance
 from conformal_stats.errors import ConformalError
 from conformal_stats.storage import FORMAT, KINDS, restore
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 
 # How to draw a table, by a column that only such tables have. Each takes it, its level and `ax`.
-DRAWINGS: dict[str, Callable[[pd.DataFrame, float, Any], Any]] = {
-    "interval_score": draw_comparison,
-    "unbounded": lambda table, level, ax: draw_sensitivity(table, ax),
-    "widening": draw_importance,
-}
+# The module that makes a kind of table adds its drawing.
+DRAWINGS: dict[str, Callable[[pd.DataFrame, float, Any], Any]] = {}
 
 
 class PlottedTable(pd.DataFrame):
@@ -36,7 +30,7 @@ class PlottedTable(pd.DataFrame):
         Parameters
         ----------
         ax : array of Axes, optional
-            Three for a comparison, and two for a sensitivity analysis or for importance.
+            Three for a comparison, and two for any other table.
 
         Returns
         -------

@@ -18,7 +18,13 @@ from conformal_stats.model.cases import Cases
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.prediction.intervals import label_members, warned_bounds
 from conformal_stats.prediction.units import Units
-from conformal_stats.regression import axis as axes
+from conformal_stats.regression.axis import (
+    commonest_value,
+    factor_axis,
+    middle_value,
+    numeric_axis,
+    row_axis,
+)
 
 _MOST_POINTS = 5000
 
@@ -36,11 +42,11 @@ def plot_along(
     frame = fitted.frame.loc[fitted.cases.complete, fitted.reader.predictors]
     held = _held_values(fitted, frame, x, at)
     if x is None:
-        axis = axes.row_axis(len(frame))
+        axis = row_axis(len(frame))
     elif x in fitted.reader.numeric_predictors:
-        axis = axes.numeric_axis(frame, x)
+        axis = numeric_axis(frame, x)
     else:
-        axis = axes.factor_axis(frame, x)
+        axis = factor_axis(frame, x)
 
     grid = _read(fitted, held, x, axis.values)
     shown = np.arange(len(frame))[thinned(len(frame), _MOST_POINTS)]
@@ -115,7 +121,7 @@ def _held_values(
             held[name] = at[name]
         elif name != x:
             is_numeric = name in fitted.reader.numeric_predictors
-            typical = axes.middle_value if is_numeric else axes.commonest_value
+            typical = middle_value if is_numeric else commonest_value
             held[name] = typical(frame, name)
     return held
 

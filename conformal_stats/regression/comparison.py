@@ -9,6 +9,7 @@ import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.values import positions_in
+from conformal_stats.display.comparisons import draw_comparison
 from conformal_stats.errors import ConformalError, listing, public, warn
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.source import Source, source_of
@@ -21,9 +22,11 @@ from conformal_stats.prediction.evaluation import (
     evaluate,
     mean_with_error,
 )
-from conformal_stats.prediction.predictor import Predictor
-from conformal_stats.prediction.tables import PlottedTable
+from conformal_stats.prediction.predicting import CanPredict
+from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
 from conformal_stats.prediction.units import LabelUnits, Units
+
+DRAWINGS["interval_score"] = draw_comparison
 
 _LONGEST_FORMULA = 30
 
@@ -109,7 +112,7 @@ def _named_sources(fits: Any, has_rows: bool) -> dict[Any, Source]:
     is_usable = (
         isinstance(listed, Sequence)
         and len(listed) > 0
-        and all(isinstance(fit, Predictor) for fit in listed)
+        and all(isinstance(fit, CanPredict) for fit in listed)
         and (has_rows or all(source_of(fit).has_held_out for fit in listed))
     )
     if not is_usable:

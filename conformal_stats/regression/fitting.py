@@ -52,13 +52,15 @@ def conformal(
         Or a dict of columns, a list of records, or a polars or Arrow table. Rows with a missing
         value are dropped, and counted in the summary.
     family : str or statsmodels family, default "gaussian"
-        "gaussian", "gamma" or "tweedie" for amounts; "poisson", "quasipoisson" or
-        "negative_binomial" for counts; "binomial" or "quasibinomial" for two labels or for
-        trials; "multinomial" or "ordinal" for more labels. Or a family object with its link.
+        "gaussian" for any numbers; "gamma", "inverse_gaussian" or "tweedie" for amounts;
+        "poisson", "quasipoisson" or "negative_binomial" for counts; "binomial" or "quasibinomial"
+        for two labels or for trials; "multinomial" or "ordinal" for more labels. Or a family
+        object with its link.
     method : {"jackknife+", "split", "cv+", "full", "rolling", "aci"}, optional
         By default jackknife+, which needs no seed and wastes no rows; but cv+ with `learner`,
-        `scale`, a penalty, several labels or ``score="cqr"``. Full conformal is for least squares.
-        "rolling", the default with `time`, and "aci" are for forecasts.
+        `scale`, a penalty, several labels or ``score="cqr"``, and split with a formula as `by`.
+        Full conformal is for least squares. "rolling", the default with `time`, and "aci" are for
+        forecasts.
     score : {"pearson", "quantile", "residual", "cqr"}, optional
         "quantile" is the response's place in the family's law, and the default for counts, labels,
         trials and Tweedie. Otherwise the default is the Pearson residual. "cqr" is conformalised
@@ -98,7 +100,7 @@ def conformal(
     learner : estimator, optional
         A scikit-learn style estimator, cloned and fitted on the design in place of the GLM.
     n_jobs : int, default 1
-        Workers for the refits of cv+, or of jackknife+ with a learner.
+        Workers for the refits of cv+, or of jackknife+ with a learner or a penalty.
 
     Returns
     -------

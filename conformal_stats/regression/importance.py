@@ -9,6 +9,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.blocks import progress
 from conformal_stats.core.forecast import Forecast
+from conformal_stats.display.terms import draw_importance
 from conformal_stats.errors import ConformalError, held_warnings
 from conformal_stats.formula import Term, update_formula
 from conformal_stats.model.choosing import settle
@@ -16,11 +17,14 @@ from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.reader import learn_reader
 from conformal_stats.prediction.evaluation import mean_with_error
 from conformal_stats.prediction.intervals import warned_bounds
+from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
 from conformal_stats.prediction.units import Units
-from conformal_stats.regression.coefficients import containing
+from conformal_stats.regression.anova import containing
+
+DRAWINGS["widening"] = draw_importance
 
 
-def importance(fitted: Fitted, alpha: Fraction, units: Units) -> pd.DataFrame:
+def importance(fitted: Fitted, alpha: Fraction, units: Units) -> PlottedTable:
     """For each term: the rise in held-out absolute error, with limits, and that in width."""
     from scipy.special import ndtri
 
@@ -29,7 +33,7 @@ def importance(fitted: Fitted, alpha: Fraction, units: Units) -> pd.DataFrame:
     if not terms:
         raise ConformalError(f"{fitted.formula!r} has no terms to leave out.")
     clusters = fitted.scored.rows.clusters
-    reach = ndtri(1 - float(alpha) / 2)
+    z = ndtri(1 - float(alpha) / 2)
     errors, widths = _losses(fitted, fitted.forecast(None), alpha, units)
     lines = {}
     for term in progress(terms, len(terms), "Leaving out terms"):
@@ -37,16 +41,17 @@ def importance(fitted: Fitted, alpha: Fraction, units: Units) -> pd.DataFrame:
         with held_warnings():
             reduced_errors, reduced_widths = _losses(fitted, _without(fitted, term), alpha, units)
         with np.errstate(invalid="ignore"):
-            increase, error = mean_with_error(reduced_errors - errors, clusters)
+            increase, std_error = mean_with_error(reduced_errors - errors, clusters)
             widening = mean_with_error(reduced_widths - widths, clusters)[0]
         lines[term.name] = {
             "increase": increase,
-            "lower": increase - reach * error,
-            "upper": increase + reach * error,
+            "lower": increase - z * std_error,
+            "upper": increase + z * std_error,
             "widening": widening,
         }
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("term")
-    return table.sort_values("increase", ascending=False, kind="stable")
+    table = table.sort_values("increase", ascending=False, kind="stable")
+    return PlottedTable.at_level(table, float(1 - alpha))
 
 
 def _without(fitted: Fitted, term: Term) -> Forecast:

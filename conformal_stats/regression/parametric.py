@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
+from conformal_stats.core.rows import Sample
 from conformal_stats.display.summary import Block
 from conformal_stats.errors import ConformalError
 from conformal_stats.model.fitted import Fitted, restore_fitted
@@ -23,12 +24,13 @@ class Estimates:
     df: float | None = None
 
     @property
-    def errors(self) -> Floats:
+    def std_errors(self) -> Floats:
         # A fit that did not converge may have no variance.
         with np.errstate(invalid="ignore"):
             return np.sqrt(self.covariance.diagonal())
 
     def law(self, centre: Floats | float = 0.0, spread: Floats | float = 1.0) -> Any:
+        """The law that tests and limits refer to, as a frozen scipy distribution."""
         from scipy import stats
 
         return stats.norm(centre, spread) if self.df is None else stats.t(self.df, centre, spread)
@@ -37,10 +39,10 @@ class Estimates:
         """Each coefficient with its standard error, and the test that it is 0."""
         values = self.values.to_numpy()
         with np.errstate(invalid="ignore", divide="ignore"):
-            statistic = values / self.errors
+            statistic = values / self.std_errors
         columns = {
             "estimate": values,
-            "std_error": self.errors,
+            "std_error": self.std_errors,
             "z" if self.df is None else "t": statistic,
             "pvalue": 2 * self.law().sf(np.abs(statistic)),
         }
@@ -57,6 +59,11 @@ class Parametric(ABC):
         self.fit: Any = fitted.fit
 
     @property
+    def sample(self) -> Sample:
+        """The rows that the learner saw, with their responses."""
+        return self.fitted.fitting
+
+    @property
     @abstractmethod
     def params(self) -> pd.Series:
         """The coefficients by name, in the user's units."""
@@ -67,7 +74,8 @@ class Parametric(ABC):
         """The column of the design that each coefficient multiplies, or −1."""
 
     @abstractmethod
-    def estimates(self) -> Estimates: ...
+    def estimates(self) -> Estimates:
+        """The coefficients that have tests, with their covariance."""
 
     @abstractmethod
     def result(self) -> Any:
@@ -96,7 +104,7 @@ class Parametric(ABC):
     @cached_property
     def informative(self) -> Picks:
         """Which fitting rows count as observations. One without trials does not."""
-        trials = self.fitted.fitting.rows.trials
+        trials = self.sample.rows.trials
         return EVERY_ROW if trials is None else np.flatnonzero(trials)
 
     @cached_property
@@ -105,7 +113,7 @@ class Parametric(ABC):
         options = dict(self.fitted.call.inference or {})
         if self.fitted.family.is_quasi:
             options = {"scale": "X2", "use_t": True} | options
-        clusters = self.fitted.fitting.rows.clusters
+        clusters = self.sample.rows.clusters
         if clusters is not None:
             groups = np.unique(clusters[self.informative], return_inverse=True)[1]
             options.setdefault("use_t", self.has_free_scale)
@@ -120,7 +128,7 @@ class Parametric(ABC):
     @property
     def premise(self) -> str:
         """What the standard errors rest on."""
-        if self.fitted.fitting.rows.clusters is not None:
+        if self.sample.rows.clusters is not None:
             return "with cluster-robust standard errors"
         if self.robust_kind is not None:
             return f"with {self.robust_kind} standard errors"
@@ -135,13 +143,15 @@ class ByStatsmodels(Parametric):
         """The response of the fitting rows, as statsmodels' model takes it."""
 
     @abstractmethod
-    def fit_statsmodels(self, formula: Any, frame: pd.DataFrame) -> Any: ...
+    def fit_statsmodels(self, formula: Any, frame: pd.DataFrame) -> Any:
+        """Let statsmodels fit `formula` to the fitting rows in `frame`."""
 
     def covariance_of(self, result: Any) -> Floats:
         """The covariance of `params`."""
         return np.asarray(result.cov_params())
 
     def formula(self) -> Any:
+        """The fit's design without its aliased columns, as statsmodels' `from_formula` takes it."""
         from conformal_stats.formula.patsy_design import PatsyFormula
 
         def recipe() -> tuple[Any, ...]:

@@ -19,6 +19,8 @@ _HARMFUL_DISPERSION = 1.25
 
 
 class GlmCoefficients(ByStatsmodels):
+    """The coefficients of a least squares fit or a GLM, without those that are aliased."""
+
     fit_type = LinearFit
     fit: LinearFit
 
@@ -32,8 +34,8 @@ class GlmCoefficients(ByStatsmodels):
         return self.fit.basis.kept
 
     def response(self) -> pd.DataFrame:
-        rows = self.fitted.fitting.rows
-        y = self.fitted.fitting.y
+        rows = self.sample.rows
+        y = self.sample.y
         name = self.fitted.response
         if rows.trials is not None:
             return pd.DataFrame({"successes": y, "failures": rows.trials - y})
@@ -44,7 +46,7 @@ class GlmCoefficients(ByStatsmodels):
     def fit_statsmodels(self, formula: Any, frame: pd.DataFrame) -> Any:
         from conformal_stats.regression import bridge
 
-        weights = self.fitted.fitting.rows.weights
+        weights = self.sample.rows.weights
         if self.fit.family.is_least_squares:
             return bridge.least_squares(formula, frame, self.fit, weights, self.options)
         role = self.fitted.reader.roles.get("exposure")

@@ -22,7 +22,7 @@ class _LabelCoefficients(ByStatsmodels):
         return [self.fitted.design.labels[code] for code in self.fit.seen]
 
     def response(self) -> pd.DataFrame:
-        codes = self.fit.seen.searchsorted(self.fitted.fitting.y)
+        codes = self.fit.seen.searchsorted(self.sample.y)
         return pd.DataFrame({self.fitted.response: codes})
 
     def deviance(self, fit: LabelFit, rows: Rows, y: Floats) -> tuple[float, int]:
@@ -31,6 +31,8 @@ class _LabelCoefficients(ByStatsmodels):
 
 
 class MultinomialCoefficients(_LabelCoefficients):
+    """Each later label's log odds against the first, by label and term."""
+
     fit_type = MultinomialFit
     fit: MultinomialFit
 
@@ -54,6 +56,8 @@ class MultinomialCoefficients(_LabelCoefficients):
 
 
 class OrdinalCoefficients(_LabelCoefficients):
+    """The slopes of proportional odds, and then the thresholds between labels."""
+
     fit_type = OrdinalFit
     fit: OrdinalFit
 

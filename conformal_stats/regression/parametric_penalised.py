@@ -14,7 +14,7 @@ from conformal_stats.regression.parametric import Estimates, Parametric
 
 
 class PenalisedCoefficients(Parametric):
-    """`params` holds them all. Those of smooths and random intercepts get no errors or tests."""
+    """The coefficients of a penalised fit. Smooths and random intercepts get no tests."""
 
     fit_type = PenalisedFit
     fit: PenalisedFit
@@ -50,7 +50,7 @@ class PenalisedCoefficients(Parametric):
         root[:, :1] -= fit.root @ fit.centre[fit.dense, None]
         root = root[:, np.isin(fit.dense, columns)]
         values = pd.Series(fit.coefficients[columns], self.fitted.names(columns), name="estimate")
-        residual_df = len(self.fitted.fitting.y) - fit.total_freedom
+        residual_df = len(self.sample.y) - fit.total_freedom
         return Estimates(values, root.T @ root, residual_df if self.has_free_scale else None)
 
     def result(self) -> Any:

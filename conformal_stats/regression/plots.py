@@ -8,7 +8,7 @@ from conformal_stats.display.scores import draw_scores
 from conformal_stats.errors import public
 from conformal_stats.prediction.hooks import PLOTS_INSTEAD
 from conformal_stats.prediction.intervals import named_levels, warned_bounds
-from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
 from conformal_stats.regression import held_out
 from conformal_stats.regression.along import plot_along
@@ -16,7 +16,7 @@ from conformal_stats.regression.along import plot_along
 _BINS = 10
 
 
-class Plots(Predictor):
+class Plots(CanPredict):
     """Pictures of a fit against its data."""
 
     @public

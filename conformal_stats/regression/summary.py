@@ -39,10 +39,11 @@ def _coefficients(fitted: Fitted) -> list[Block]:
     parametric = find_parametric(fitted)
     if parametric is None:
         return []
-    estimates = estimates_of(fitted, "`summary`")
+    estimates = estimates_of(fitted)
     table = estimates.tests()
     # An exact fit has no errors to test against.
-    table.iloc[estimates.errors == 0, 2:] = np.nan
+    tests = table.columns.difference(["estimate", "std_error"])
+    table.loc[estimates.std_errors == 0, tests] = np.nan
     blocks: list[Block] = [Table("coefficients", f"Coefficients ({parametric.premise})", table)]
     blocks += parametric.notes()
     if parametric.aliased:
@@ -74,9 +75,8 @@ def _widths(fitted: Fitted, bounds: Bounds, alpha: Fraction) -> Table:
     widths = {"conformal": bounds.widths.mean()}
     if fitted.is_linear:
         rows = fitted.scored.rows
-        lower, upper = classical_ends(
-            fitted, rows.take(thinned(len(rows), _WIDTH_ROWS)), alpha, None
-        )
+        sample = rows.take(thinned(len(rows), _WIDTH_ROWS))
+        lower, upper = classical_ends(fitted, sample, alpha, interval=None)
         widths["classical"] = coverage.widths(lower, upper, bounds.discrete).mean()
     heading = f"Mean {'size' if bounds.discrete else 'width'} at {percent(float(1 - alpha))}"
     return Table("widths", heading, pd.DataFrame(widths, [""]))
@@ -89,9 +89,8 @@ def _coverage(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
     # Limits would make this figure read as a test that the fit has passed.
     whole[["coverage_lower", "coverage_upper"]] = np.nan
     table = pd.concat([parts, whole]) if len(parts) > 1 else whole
-    text = "The coverage of all rows is near the level by construction, and validates nothing."
-    if bounds.discrete:
-        text = text.replace("near the level", "at or above the level")
+    place = "at or above" if bounds.discrete else "near"
+    text = f"The coverage of all rows is {place} the level by construction, and validates nothing."
     if "clusters" in table:
         text += " Every cluster counts equally, whatever its size."
     if len(parts) > 1:
@@ -111,6 +110,7 @@ def _evenness(fitted: Fitted, parts: pd.DataFrame, level: float) -> str:
 
 
 def _remedy(fitted: Fitted) -> str:
+    """What may even out this fit's coverage."""
     family = fitted.family
     groups = "`by` for coverage within groups"
     if family.has_labels:
@@ -123,6 +123,7 @@ def _remedy(fitted: Fitted) -> str:
     if fitted.call.scale == "auto":
         return f"Try {groups}, or {other}."
     changes = 'scale="auto"'
+    # A method that divides no rows takes no `scale`, and `update` would keep it if it was named.
     if fitted.call.method is not None and fitted.calibration.partition is None:
         changes += ', method="cv+"'
     return f"Try update({changes}) for a spread that varies, {groups}, or {other}."

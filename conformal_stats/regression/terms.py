@@ -11,13 +11,14 @@ from conformal_stats.errors import ConformalError, did_you_mean, listing, public
 from conformal_stats.model.source import HasSource
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
+from conformal_stats.regression.anova import drop_one
 from conformal_stats.regression.coefficients import (
-    drop_one,
     estimates_of,
     find_parametric,
     parametric_of,
 )
 from conformal_stats.regression.importance import importance
+from conformal_stats.regression.parametric import Estimates
 
 
 class Terms(HasSource):
@@ -45,6 +46,11 @@ class Terms(HasSource):
             return copy.deepcopy(fitted.learner.saved(fitted.fit))
         return parametric.result()
 
+    def _estimates(self, asked: str) -> Estimates:
+        """The coefficients with their covariance, without which what was `asked` is an error."""
+        parametric_of(self._fitted, asked)
+        return estimates_of(self._fitted)
+
     @public
     def conf_int(self, level: float = 0.95) -> pd.DataFrame:
         """Confidence limits for the coefficients. They assume that the model is right.
@@ -68,9 +74,11 @@ class Terms(HasSource):
         w           1.37   1.88
         """
         tail = float(miscoverage(level)) / 2
-        estimates = estimates_of(self._fitted, "`conf_int`")
-        reach = estimates.law().isf(tail) * estimates.errors
-        return pd.DataFrame({"lower": estimates.values - reach, "upper": estimates.values + reach})
+        estimates = self._estimates("`conf_int`")
+        margin = estimates.law().isf(tail) * estimates.std_errors
+        return pd.DataFrame(
+            {"lower": estimates.values - margin, "upper": estimates.values + margin}
+        )
 
     def confidence_distribution(self, term: Any) -> Any:
         """The confidence distribution of a coefficient. It assumes that the model is right.
@@ -91,13 +99,13 @@ class Terms(HasSource):
         >>> np.round(fit.confidence_distribution("z").interval(0.95), 2)
         array([2.1, 2.6])
         """
-        estimates = estimates_of(self._fitted, "`confidence_distribution`")
+        estimates = self._estimates("`confidence_distribution`")
         names = list(estimates.values.index)
         if term not in names:
             hint = did_you_mean(term, names) or f" They are {listing(names, most=10)}."
             raise ConformalError(f"{term!r} is not among the estimated coefficients.{hint}")
         place = names.index(term)
-        return estimates.law(estimates.values.iloc[place], estimates.errors[place])
+        return estimates.law(estimates.values.iloc[place], estimates.std_errors[place])
 
     @public
     def anova(self) -> pd.DataFrame:
@@ -154,4 +162,4 @@ class Terms(HasSource):
         w         0.28   0.18   0.38      1.20
         """
         units = Units.of(self._fitted, back_transform)
-        return PlottedTable.at_level(importance(self._fitted, miscoverage(level), units), level)
+        return importance(self._fitted, miscoverage(level), units)

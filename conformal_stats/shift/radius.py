@@ -13,12 +13,16 @@ from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.core.rules.robust import Ball, bisect
 from conformal_stats.display.numbers import percent
+from conformal_stats.display.shift import draw_sensitivity
 from conformal_stats.errors import ConformalError, warn
+from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
+
+DRAWINGS["unbounded"] = draw_sensitivity
 
 RADII = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1)
 
 
-def costs(forecast: Forecast, balls: Sequence[Ball], alpha: Fraction, kind: str) -> pd.DataFrame:
+def costs(forecast: Forecast, balls: Sequence[Ball], alpha: Fraction, kind: str) -> PlottedTable:
     """The inflated level, the median width and the share of unbounded sets, by radius."""
     lines = {}
     for ball in balls:
@@ -29,7 +33,8 @@ def costs(forecast: Forecast, balls: Sequence[Ball], alpha: Fraction, kind: str)
             "width": np.median(bounds.widths),
             "unbounded": bounds.unbounded.mean(),
         }
-    return pd.DataFrame.from_dict(lines, "index").rename_axis("rho")
+    table = pd.DataFrame.from_dict(lines, "index").rename_axis("rho")
+    return PlottedTable.at_level(table, float(1 - alpha))
 
 
 def least_radius(

@@ -16,7 +16,7 @@ from conformal_stats.model.fitted import Fitted, restore_fitted
 from conformal_stats.model.odds import own_choice
 from conformal_stats.prediction.batches import frame_of
 from conformal_stats.prediction.intervals import check_interval
-from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.shift.balance import Balance, check_balance
 from conformal_stats.shift.radius import RADII, costs, least_radius
@@ -72,7 +72,7 @@ def _warned(balance: Balance) -> Balance:
     return balance
 
 
-class ShiftedFit(Predictor, kind="shifted fit"):
+class ShiftedFit(CanPredict, kind="shifted fit"):
     """A fit, recalibrated for a target population. Made by `fit.under_shift`.
 
     Weights answer for a shift in the predictors, and an inflated level for one in the response.
@@ -226,7 +226,7 @@ class ShiftedFit(Predictor, kind="shifted fit"):
         if not radii:
             raise ConformalError("`rho` is empty. Give one or more radii, such as [0, 0.01].")
         balls = [Ball.of(reweighting.ball.divergence, radius) for radius in radii]
-        return PlottedTable.at_level(costs(forecast, balls, alpha, kind), level)
+        return costs(forecast, balls, alpha, kind)
 
     @public
     def required_rho(

@@ -14,7 +14,7 @@ from conformal_stats.formula import caller_scope
 from conformal_stats.model.call import Call
 from conformal_stats.model.fitted import carry_out
 from conformal_stats.model.source import Source, source_of
-from conformal_stats.prediction.predictor import Predictor
+from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.storage.packing import pack_constants, unpack_constants
 
 
@@ -67,7 +67,7 @@ def _call_function(
     """Call a user's function, and once more if its fit's response was not the `hidden` one."""
     predictors = new.drop(columns=hidden, errors="ignore")
     fit = function(data.copy(), predictors, _stream(seed))
-    if not isinstance(fit, Predictor):
+    if not isinstance(fit, CanPredict):
         raise ConformalError(f"The model returned a {type(fit).__name__}, and not a fit.")
     source = source_of(fit)
     responses = list(source.fitted.design.response_columns)

@@ -100,3 +100,10 @@ def test_labels_stand_for_a_binary_response():
 def test_bad_arguments(call, message):
     with pytest.raises(cs.ConformalError, match=message):
         call()
+
+
+def test_no_rows_can_be_picked_and_still_have_every_label():
+    assert len(DIST[[]]) == 0
+    data = pd.DataFrame({"y": list("abc") * 10})
+    dist = cs.conformal("y ~ 1", data, "multinomial", seed=1).distribution(data)
+    assert list(dist[[]].pmf().columns) == ["a", "b", "c"]

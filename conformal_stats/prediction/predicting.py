@@ -10,7 +10,7 @@ from conformal_stats.errors import public
 from conformal_stats.model.roles import check_column_name
 from conformal_stats.model.source import HasSource
 from conformal_stats.prediction.batches import check_unseen, forecasts, frame_of, is_held_out
-from conformal_stats.prediction.classical import classical_ends
+from conformal_stats.prediction.classical import classical_ends, inference_of
 from conformal_stats.prediction.distribution import PredictiveDistribution
 from conformal_stats.prediction.evaluation import Question, evaluate
 from conformal_stats.prediction.intervals import (
@@ -21,7 +21,7 @@ from conformal_stats.prediction.intervals import (
 from conformal_stats.prediction.units import Units
 
 
-class Predictor(HasSource):
+class CanPredict(HasSource):
     """A result that gives new rows intervals and distributions."""
 
     @public
@@ -78,7 +78,7 @@ class Predictor(HasSource):
         kind = units.kind(interval)
         if classical:
             # This refuses a fit that has no textbook interval, before any work is done.
-            fitted.linear("classical=True")
+            inference_of(fitted)
         builders = {
             ending: IntervalBuilder(fitted, alpha, kind) for ending, alpha in levels.items()
         }

@@ -24,8 +24,8 @@ _PLOTTED_POINTS = 800
 
 
 @dataclass(frozen=True, eq=False)
-class Subjects:
-    """What a `PredictiveDistribution` answers from."""
+class PredictedRows:
+    """Some rows, with the `source` of their distributions and the `units` of all answers."""
 
     source: Source
     cases: Cases
@@ -35,8 +35,8 @@ class Subjects:
     def forecast(self) -> Forecast:
         return self.source.forecast(self.cases)
 
-    def take(self, positions: Ints) -> "Subjects":
-        return Subjects(self.source, self.cases.take(positions), self.units)
+    def take(self, positions: Ints) -> "PredictedRows":
+        return PredictedRows(self.source, self.cases.take(positions), self.units)
 
     def of_complete_rows(self, values: Any, argument: str) -> Any:
         """Reduce one value per row to those of the complete rows. A single value stays as it is."""
@@ -60,7 +60,7 @@ class Subjects:
     def grids(self, points: int = grids.POINTS, holding: Any = ()) -> tuple[Ints, Floats]:
         """For each row, values that span its distribution, with the row's position."""
         if self.units.labels is not None:
-            return grids.shared(len(self.cases.index), np.arange(len(self.units.labels)) * 1.0)
+            return grids.shared(len(self.cases.index), np.arange(float(len(self.units.labels))))
         positions, values = grids.spanning(self.forecast, self.cases, points, holding)
         return positions, self.units.measured(values)
 
