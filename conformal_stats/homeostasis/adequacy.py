@@ -16,7 +16,7 @@ from conformal_stats.model.fitted import Fitted
 
 
 def check_model(fitted: Fitted, reference: Reference, rows: Rows) -> Check:
-    """`rows` are the fit's own, among those that the reference kept."""
+    """Test the fit against the reference. `rows` are the fit's own that the reference kept."""
     fit = fitted.fit
     if not isinstance(fit, LinearFit):
         return _compare_losses(fitted.calibration, reference)

@@ -72,6 +72,7 @@ def _reweight(fitted: Fitted, new: pd.DataFrame, ratio: str | None, level: float
 
 
 def next_steps(fitted: Fitted, findings: Findings, remedy: Remedy | None) -> str:
+    """The summary's last paragraph, which is empty if nothing needs doing."""
     if findings.verdict == RESPONSE_SHIFTED:
         return (
             'Next: Calibrate on rows like these, as with fit.update(method="split", '

@@ -31,14 +31,14 @@ class Comparison(NamedTuple):
     moved: list[list[str]]
 
 
-class Moments(NamedTuple):
+class ProductMoments(NamedTuple):
     """The mean of each product of two columns, and the mean of its square."""
 
     first: Floats
     second: Floats
 
     @classmethod
-    def of(cls, columns: Floats) -> "Moments":
+    def of(cls, columns: Floats) -> "ProductMoments":
         second = np.zeros((columns.shape[1], columns.shape[1]))
         for block in blocks(*columns.shape):
             squares = columns[block] ** 2
@@ -57,36 +57,36 @@ class Products(NamedTuple):
     right: Ints
 
 
-def compare(
-    variables: Variables, old_rows: int, clusters: Ints | None, new_worth: float
+def compare_covariates(
+    variables: Variables, old_rows: int, clusters: Ints | None, new_effective: float
 ) -> Comparison:
     """Compare the first `old_rows` with the rest, in means, squares and products.
 
-    `clusters` are those of the old rows, and `new_worth` is the `effective_rows` of the others.
+    `clusters` are those of the old rows, and `new_effective` is the `effective_rows` of the others.
     The statistic is the largest |z|.
     """
     from scipy.special import stdtr
 
     rows, width = variables.values.shape
     new_rows = rows - old_rows
-    old_worth = effective_rows(old_rows, clusters)
-    fewest = min(old_worth, new_worth)
+    old_effective = effective_rows(old_rows, clusters)
+    fewest = min(old_effective, new_effective)
     if fewest < FEWEST_ROWS or width == 0:
         return Comparison(Check(), [])
     # A leading 1 makes the means the first row of the products.
     columns = np.empty((rows, width + 1), order="F")
     columns[:, 0] = 1.0
     winsorised(variables.values, variables.numeric, out=columns[:, 1:])
-    old = Moments.of(columns[:old_rows])
-    new = Moments.of(columns[old_rows:])
-    pooled = Moments(
+    old = ProductMoments.of(columns[:old_rows])
+    new = ProductMoments.of(columns[old_rows:])
+    pooled = ProductMoments(
         first=(old_rows * old.first + new_rows * new.first) / rows,
         second=(old_rows * old.second + new_rows * new.second) / rows,
     )
     # For each product, the number of independent rows that would measure it as well.
-    likeness = _likeness_in_clusters(columns[:old_rows], old, clusters)
-    old_size = old_rows / (1 + likeness * (old_rows / old_worth - 1))
-    new_size = new_rows / (1 + likeness * (new_rows / new_worth - 1))
+    correlations = _intraclass_correlations(columns[:old_rows], old, clusters)
+    old_size = old_rows / (1 + correlations * (old_rows / old_effective - 1))
+    new_size = new_rows / (1 + correlations * (new_rows / new_effective - 1))
     inverse_size = 1 / old_size + 1 / new_size
     # Each variance errs on one side for skewed features, so the larger is safe on both.
     variance = np.maximum(
@@ -114,19 +114,21 @@ def compare(
     return Comparison(Check(float(largest), float(min(least, 1.0))), _named(variables, suspects))
 
 
-def _likeness_in_clusters(columns: Floats, moments: Moments, clusters: Ints | None) -> Floats:
+def _intraclass_correlations(
+    columns: Floats, moments: ProductMoments, clusters: Ints | None
+) -> Floats:
     """The correlation of each product between two rows of one cluster, from 0 to 1."""
-    likeness = np.zeros_like(moments.first)
+    correlations = np.zeros_like(moments.first)
     if clusters is None:
-        return likeness
+        return correlations
     sizes = np.bincount(clusters)
     pairs = max(sizes @ (sizes - 1), 1)
     for place, column in enumerate(columns.T):
         deviations = columns * column[:, None] - moments.first[place]
         totals = independent_terms(deviations, clusters)
         covariance = ((totals**2).sum(axis=0) - (deviations**2).sum(axis=0)) / pairs
-        likeness[place] = covariance / np.maximum(moments.variance[place], 1e-20)
-    return np.clip(likeness, 0, 1)
+        correlations[place] = covariance / np.maximum(moments.variance[place], 1e-20)
+    return np.clip(correlations, 0, 1)
 
 
 def _families(variables: Variables) -> list[Products]:

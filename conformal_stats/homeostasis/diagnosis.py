@@ -18,7 +18,11 @@ from conformal_stats.errors import ConformalError, held_warnings, listing, warn
 from conformal_stats.formula import Term
 from conformal_stats.homeostasis.adequacy import check_model
 from conformal_stats.homeostasis.checks import FEWEST_ROWS, Check, effective_rows
-from conformal_stats.homeostasis.covariates import Comparison, compare, constant_until_now
+from conformal_stats.homeostasis.covariates import (
+    Comparison,
+    compare_covariates,
+    constant_until_now,
+)
 from conformal_stats.homeostasis.expected import chances_of_intervals, chances_of_sets
 from conformal_stats.homeostasis.findings import Findings, LeftOut, Observed, verdict
 from conformal_stats.homeostasis.reference import learn_reference
@@ -38,8 +42,8 @@ _SPARE_ROWS = 5
 class Diagnosis:
     """The work behind a `Homeostasis`. Without `frame`, the new rows are the fitted ones.
 
-    `old` and `cases` are the fit's view of the fitted and the new rows that the reference can read
-    too. `theirs` is the reference's view of those new rows.
+    `old` and `new` are the fitted and the new rows that the reference can read too, as the fit
+    reads them, and `cases` labels the new ones. `new_for_reference` is the reference's reading.
     """
 
     def __init__(
@@ -57,24 +61,25 @@ class Diagnosis:
             _warn_if_inestimable(fitted, cases)
         with held_warnings() as messages:
             self.reference = learn_reference(fitted, reference)
-            theirs = self.reference.cases if frame is None else self.reference.read(frame, cases)
+            its_cases = self.reference.cases if frame is None else self.reference.read(frame, cases)
         # The default reference is ours, so its troubles are not the user's.
         if self.reference.is_given:
             for message in messages:
                 warn(message)
-        _refuse_new_levels(self.reference.terms, theirs.rows)
-        self.theirs = theirs.rows
-        self.cases = cases.narrowed(theirs.complete)
+        _refuse_new_levels(self.reference.terms, its_cases.rows)
+        self.new_for_reference = its_cases.rows
+        self.cases = cases.narrowed(its_cases.complete)
+        self.new = self.cases.rows
         self.old = fitted.cases.narrowed(self.reference.cases.complete).rows
         self.old_positions = np.flatnonzero(self.reference.cases.complete)
         self.new_positions = np.flatnonzero(self.cases.complete)
         self.variables = self._encode_variables()
-        forecast = fitted.forecast(self.cases.rows)
+        forecast = fitted.forecast(self.new)
         self.support = forecast.support
         self.bounds = warned_bounds(fitted, forecast, self.cases, alpha)
         # For several labels, these are the probabilities of each.
         self.old_means = self._means(self.reference.rows)
-        self.new_means = self._means(self.theirs)
+        self.new_means = self._means(self.new_for_reference)
         self.draws = fitted.score.draws(self.old, self.reference.y)
 
     def _encode_variables(self) -> Variables:
@@ -121,13 +126,13 @@ class Diagnosis:
         """Each new row's chance of being covered, if the reference is right."""
         reference = self.reference
         if self.family.has_labels:
-            return chances_of_sets(chances_of(reference.fit, self.theirs), self.bounds)
+            return chances_of_sets(chances_of(reference.fit, self.new_for_reference), self.bounds)
         if self.draws is None:
             errors = reference.pearson(reference.rows).score(reference.y)
-            score_map: ScoreMap = reference.pearson(self.theirs)
+            score_map: ScoreMap = reference.pearson(self.new_for_reference)
         else:
             errors = self._errors
-            score_map = reference.model.locate(self.theirs)
+            score_map = reference.model.locate(self.new_for_reference)
         # Residuals are smaller than errors, by the degrees of freedom spent.
         growth = np.sqrt(len(errors) / max(len(errors) - reference.freedom, 1))
         return chances_of_intervals(
@@ -140,10 +145,10 @@ class Diagnosis:
         )
 
     @cached_property
-    def _old_worth(self) -> float:
+    def _old_effective(self) -> float:
         return effective_rows(len(self.old), self.old.clusters)
 
-    def _new_worth(self, chosen: Mask) -> float:
+    def _new_effective(self, chosen: Mask) -> float:
         """How many independent rows some of the new ones are worth."""
         count = int(chosen.sum())
         column = self.fitted.call.cluster
@@ -151,23 +156,25 @@ class Diagnosis:
             return count
         if column not in self.frame.columns:
             # Take them to be clustered as the fitted rows were.
-            return max(count * self._old_worth / len(self.old), 1.0)
+            return max(count * self._old_effective / len(self.old), 1.0)
         codes = read_labels(self.frame, column).codes[self.new_positions[chosen]]
         return effective_rows(count, codes.astype(np.intp) + 1)
 
     def _compare_covariates(self) -> Comparison:
         if not self.has_new:
             return Comparison(Check(), [])
-        new_worth = self._new_worth(np.ones(len(self.theirs), dtype=bool))
-        return compare(self.variables, len(self.old), self.old.clusters, new_worth)
+        new_effective = self._new_effective(np.ones(len(self.new), dtype=bool))
+        return compare_covariates(self.variables, len(self.old), self.old.clusters, new_effective)
 
     def _check_model(self) -> dict[str, Check]:
-        """A label's law follows from its probabilities, so its place in that law needs no check."""
+        """The checks `model` and `errors`, which stay unrun where the rows are too few."""
+        # A label's law follows from its probabilities, so its place in that law needs no check.
         has_errors = not self.family.has_labels or self.draws is None
         checks = {"model": Check()}
         if has_errors:
             checks["errors"] = Check()
-        if self._old_worth < FEWEST_ROWS or len(self.old) < self.reference.freedom + _SPARE_ROWS:
+        rows_needed = self.reference.freedom + _SPARE_ROWS
+        if self._old_effective < FEWEST_ROWS or len(self.old) < rows_needed:
             return checks
         checks["model"] = check_model(self.fitted, self.reference, self.old)
         if has_errors:
@@ -176,14 +183,14 @@ class Diagnosis:
 
     @cached_property
     def _new_responses(self) -> Floats:
-        """They are NaN where unknown, since new rows need none."""
+        """The responses of the new rows, which need have none. NaN where one is unknown."""
         design = self.fitted.design
         if self.has_new and set(design.response_columns) <= set(self.frame.columns):
             try:
                 return design.response(self.frame)[self.cases.complete]
             except ConformalError as error:
                 warn(f"The new responses are not checked, since they cannot be read. {error}")
-        return np.full(len(self.theirs), np.nan)
+        return np.full(len(self.new), np.nan)
 
     def _observe(self) -> Observed:
         known = ~np.isnan(self._new_responses)
@@ -195,7 +202,7 @@ class Diagnosis:
         owed = min(float(1 - self.alpha), float(self.chances[known].mean()))
         scored_share = len(self.fitted.calibration.scored) / len(self.fitted.y)
         return check_response(
-            observed.coverage, owed, self._new_worth(known), self._old_worth * scored_share
+            observed.coverage, owed, self._new_effective(known), self._old_effective * scored_share
         )
 
     def _constant_columns(self) -> list[str]:
@@ -213,23 +220,27 @@ class Diagnosis:
         return [str(name) for name in self.variables.names if name not in named]
 
     def _mean_widths(self) -> tuple[float, float]:
-        """Those of the fit's intervals and of the reference's, on the same new rows."""
-        if len(self.theirs) == 0:
+        """The mean width of the fit's intervals and of the reference's, on the same new rows."""
+        if len(self.new) == 0:
             return np.nan, np.nan
-        sample = thinned(len(self.theirs), _WIDTH_ROWS)
-        forecast = self.reference.calibration.forecast(self.theirs.take(sample), Rule())
-        theirs = forecast.interval(self.alpha, None)
-        return float(self.bounds.widths[sample].mean()), float(theirs.widths.mean())
+        sample = thinned(len(self.new), _WIDTH_ROWS)
+        forecast = self.reference.calibration.forecast(self.new_for_reference.take(sample), Rule())
+        of_reference = forecast.interval(self.alpha, None)
+        return float(self.bounds.widths[sample].mean()), float(of_reference.widths.mean())
 
     @property
     def _is_even(self) -> bool:
-        """A discrete response's errors depend on x, unless each is given a place in its law."""
+        """Whether a right model's errors can be free of x.
+
+        A discrete response's cannot, unless each is given a place in its law.
+        """
         if not self.family.discrete:
             return True
         ranks_by_chance = isinstance(self.fitted.calibration.held, Complement)
         return self.draws is not None and not ranks_by_chance and not self.fitted.reader.is_by_class
 
     def findings(self) -> Findings:
+        """Run the checks, and reach the verdict."""
         reference = self.reference
         comparison = self._compare_covariates()
         checks = {"covariates": comparison.check} | self._check_model()
@@ -268,7 +279,7 @@ def _refuse_new_levels(terms: tuple[Term, ...], rows: Rows) -> None:
 
 
 def _warn_if_inestimable(fitted: Fitted, cases: Cases) -> None:
-    """`predict` refuses such rows. Here they stay, since they are the ones that moved."""
+    """Warn of rows that `predict` would refuse. They stay, since they are the ones that moved."""
     count = len(cases.rows) - len(fitted.estimability.checked(cases, unseen="nan").rows)
     if count:
         warn(

@@ -9,6 +9,7 @@ from conformal_stats.core.forecast import Bounds
 from conformal_stats.core.maps import LocationScale, ScoreMap
 from conformal_stats.core.screening import SIZE
 from conformal_stats.homeostasis.spread import Regressors, model_spread
+from conformal_stats.prediction.intervals import label_members
 
 # A working law has a spread of its own. Plain residuals get one on weaker evidence.
 _SIZE_FOR_RESIDUALS = 0.05
@@ -47,6 +48,5 @@ def chances_of_intervals(
 
 def chances_of_sets(probabilities: Floats, bounds: Bounds) -> Floats:
     """The total probability of the labels in each row's set."""
-    rows, labels = probabilities.shape
-    members = [bounds.covers(np.full(rows, float(code))) for code in range(labels)]
-    return np.einsum("ij,ji->i", probabilities, members)
+    members = label_members(bounds, probabilities.shape[1])
+    return np.einsum("ij,ij->i", probabilities, members)

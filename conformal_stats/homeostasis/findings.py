@@ -74,7 +74,8 @@ class Findings:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Findings":
-        """States of format 1 lack some entries, and hold others that are now worked out again."""
+        """Rebuild stored findings."""
+        # States of format 1 lack some entries, and hold others that are worked out again.
         values = {each.name: state[each.name] for each in fields(cls) if each.name in state}
         values["checks"] = {name: Check(*check[:2]) for name, check in state["checks"].items()}
         values["observed"] = Observed(*state["observed"])
@@ -83,7 +84,10 @@ class Findings:
 
 
 def verdict(checks: dict[str, Check], *, is_even: bool, reference_given: bool) -> str:
-    """`is_even` says whether, under the fit's score, a right model's errors can be free of x."""
+    """What protects coverage, by the first rule that applies.
+
+    `is_even` says whether, under the fit's score, a right model's errors can be free of x.
+    """
     if "response" in checks and checks["response"].failed:
         return RESPONSE_SHIFTED
     if not checks["covariates"].was_run:

@@ -173,6 +173,7 @@ class FunctionReference(Reference):
 
 
 def learn_reference(fitted: Fitted, given: Any) -> Reference:
+    """Fit the reference that the user gave, or else the default one."""
     if callable(given):
         return FunctionReference(fitted, given)
     if given is None or isinstance(given, str):

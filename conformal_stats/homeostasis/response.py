@@ -8,15 +8,17 @@ from conformal_stats.homeostasis.checks import Check
 _ALLOWANCE = 1.5
 
 
-def check_response(observed: float, owed: float, new_worth: float, old_worth: float) -> Check:
+def check_response(
+    observed: float, owed: float, new_effective: float, old_effective: float
+) -> Check:
     """A one-sided binomial test that the `observed` coverage is clearly under what is `owed`.
 
-    The new and the calibration rows are worth some independent rows, and both add their noise.
+    The new and the calibration rows each have an effective number, and both add their noise.
     The statistic is the shortfall, in standard errors.
     """
     from scipy.special import betainc
 
-    rows = 1 / (1 / new_worth + 1 / old_worth)
+    rows = 1 / (1 / new_effective + 1 / old_effective)
     least = owed / (owed + _ALLOWANCE * (1 - owed))
     std_error = np.sqrt(owed * (1 - owed) / rows) + 1e-12
     covered = observed * rows

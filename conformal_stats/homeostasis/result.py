@@ -52,6 +52,7 @@ class Pending(NamedTuple):
 def diagnose(
     fitted: Fitted, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
 ) -> "Homeostasis":
+    """Work out `ConformalFit.homeostasis`, but for the parts that can wait to be asked for."""
     work = Diagnosis(fitted, frame, reference, alpha)
     findings = work.findings()
     target = work.frame.copy() if wants_reweighting(findings) else None
@@ -237,7 +238,7 @@ class Homeostasis(Stored, kind="homeostasis"):
 
         Returns
         -------
-        array of two Axes
+        array of Axes
 
         Examples
         --------

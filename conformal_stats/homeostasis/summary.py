@@ -9,7 +9,7 @@ from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.errors import listing
 from conformal_stats.homeostasis.advice import Remedy, next_steps
 from conformal_stats.homeostasis.findings import Findings
-from conformal_stats.homeostasis.reading import explain_verdict, headline
+from conformal_stats.homeostasis.wording import explain_verdict, headline
 from conformal_stats.model.fitted import Fitted
 
 _QUESTIONS = {
@@ -38,7 +38,10 @@ def summarise(
     misses: Floats | None,
     remedy: Remedy | None,
 ) -> Summary:
-    """`sample` holds some or all lines of the table. Without a mean, there are no `misses`."""
+    """Report the coverage to expect, the checks, the breakdown and the next steps.
+
+    `sample` holds some or all lines of the table. Without a mean, there are no `misses`.
+    """
     expected = float(chances.mean()) if len(chances) else np.nan
     checks = checks_table(findings).assign(asks=pd.Series(_QUESTIONS))
     blocks: list[Block] = [

@@ -57,7 +57,7 @@ def _loss(coverage: float, level: float) -> str:
 
 
 def explain_verdict(findings: Findings, rows: int) -> str:
-    """`rows` is the size of the smaller sample."""
+    """What the verdict means for coverage. `rows` is the size of the smaller sample."""
     if findings.verdict == RESPONSE_SHIFTED:
         return (
             "More responses are missed than the predictors can explain. So the response no longer "
