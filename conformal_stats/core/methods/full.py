@@ -35,7 +35,10 @@ class HatRows(NamedTuple):
 
 
 class FullCalibration(Calibration):
-    """`pinned` marks the rows that are fitted exactly, and `freedom` is √(1 − leverage)."""
+    """One least squares fit to all rows, with their studentised residuals as scores.
+
+    `pinned` marks the rows that are fitted exactly, and `residual_sd` is √(1 − leverage).
+    """
 
     def learn(self, like: Self | None) -> None:
         learner = self.plan.learner
@@ -43,9 +46,9 @@ class FullCalibration(Calibration):
         self.models = {MAIN: self.plan.model(self.fit, self.sample())}
         self.z, leverage, root_weight = self.hat_rows(self.rows)
         self.pinned = leverage > 1 - _EXACTLY_FITTED
-        self.freedom = np.sqrt(np.maximum(1 - leverage, _EXACTLY_FITTED))
+        self.residual_sd = np.sqrt(np.maximum(1 - leverage, _EXACTLY_FITTED))
         held_mean = learner.moves(self.fit, self.rows, self.y).eta
-        self.held = LocationScale(held_mean, 1 / (self.freedom * root_weight))
+        self.held = LocationScale(held_mean, 1 / (self.residual_sd * root_weight))
         self.scores[self.pinned] = 0.0
 
     def hat_rows(self, rows: Rows) -> HatRows:
@@ -57,7 +60,7 @@ class FullCalibration(Calibration):
 
     @cached_property
     def search_pool(self) -> Pool:
-        slack = 2 * np.abs(self.scores) * row_lengths(self.z) / self.freedom
+        slack = 2 * np.abs(self.scores) * row_lengths(self.z) / self.residual_sd
         return self.pool.with_slack(np.where(self.pinned, np.inf, slack))
 
     def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
@@ -65,6 +68,8 @@ class FullCalibration(Calibration):
 
 
 class FullAtoms(DriftingAtoms):
+    """The responses at which a new row's studentised residual meets each fitted row's."""
+
     def __init__(self, full: FullCalibration, new: Rows, pool: Pool, own: float | Floats) -> None:
         z, leverage, root_weight = full.hat_rows(new)
         inflation = np.sqrt(1 + leverage)
@@ -79,7 +84,7 @@ class FullAtoms(DriftingAtoms):
         influence = products(self.z, rows, self.full.z, positions)
         # Mirroring a score mirrors its line, which gives the second crossing.
         mirror = np.where(self.pool.scores[picks] * sign < 0, -1.0, 1.0)
-        tilt = np.arcsinh(influence * (mirror / self.full.freedom[positions]))
+        tilt = np.arcsinh(influence * (mirror / self.full.residual_sd[positions]))
         scores = self.pool.signed(sign, picks) * np.exp(-tilt)
         pinned = self.full.pinned[positions]
         if side is not Side.MIDDLE and pinned.any():
@@ -95,12 +100,14 @@ class FullAtoms(DriftingAtoms):
 
     def drift(self) -> tuple[Floats, Floats]:
         positions = self.pool.positions
-        rates = -self.pool.scores / self.full.freedom[positions]
+        rates = -self.pool.scores / self.full.residual_sd[positions]
         return self.full.z[positions] * rates[:, None], self.z
 
 
 @METHODS.register
 class Full(Method):
+    """Full conformal prediction, which scores the new row together with all the others."""
+
     name = "full"
 
     def check(self) -> None:

@@ -62,9 +62,10 @@ def with_carried(plain: ScoreMap, carried: Floats) -> ScoreMap:
 
 
 class RollingCalibration(Calibration):
-    """The scored rows are those that were forecast one step ahead.
+    """The forecasts that were made from each past origin, at any horizon.
 
-    `order` puts the rows in order of time. Origins and records count rows in that order.
+    The scored rows are those that were forecast one step ahead. `order` puts the rows in order of
+    time, and origins and records count rows in that order.
     """
 
     def learn(self, like: Self | None) -> None:
@@ -178,7 +179,7 @@ def _time_order(times: Floats, rows: Rows, y: Floats) -> Ints:
 
 @METHODS.register
 class Rolling(Method):
-    """`time` names the column that puts the rows in order."""
+    """Rolling forecasts. `time` names the column that puts the rows in order."""
 
     name = "rolling"
     arguments = ("time",)

@@ -22,13 +22,17 @@ from conformal_stats.errors import ConformalError
 
 
 class SplitCalibration(Calibration):
-    """`partition` is 1 for the calibration rows, and 0 for the fitting rows."""
+    """One model, and the scores of the rows that it did not see.
+
+    `partition` is 1 for the calibration rows, and 0 for the fitting rows.
+    """
 
     def learn(self, like: Self | None) -> None:
         self.fitting = np.flatnonzero(self.partition == 0)
         self.scored = np.flatnonzero(self.partition == 1)
         sample = self.sample()
-        self.fits = like.fits if like else {MAIN: self.plan.learner.fit(sample.rows, sample.y)}
+        learner = self.plan.learner
+        self.fits = like.fits if like else {MAIN: learner.fit(sample.rows, sample.y)}
         self.models = {MAIN: self.plan.model(self.fit, sample)}
         self.held = self.model.locate(self.rows.take(self.scored))
 
@@ -42,7 +46,7 @@ class SplitCalibration(Calibration):
 
 @METHODS.register
 class Split(Method):
-    """`calibration` is the share of rows to calibrate on, or a mask of them."""
+    """Split conformal prediction. `calibration` is the share to calibrate on, or a mask."""
 
     name = "split"
     arguments = ("calibration", "cluster")

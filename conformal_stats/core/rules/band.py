@@ -70,6 +70,8 @@ class QuantileBand:
 
 @RULES.register
 class BandRule(FitRule):
+    """Ranks the scores of a band of fitted quantiles, which is fitted anew for each level."""
+
     name = "quantile band"
     kinds = ("symmetric",)
     about_fit = True

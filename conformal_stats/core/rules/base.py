@@ -2,9 +2,13 @@
 
 from fractions import Fraction
 
+import numpy as np
+
 from conformal_stats.arrays import Floats
+from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.ranks import Side
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rule import Rule
 from conformal_stats.core.scores.base import Plan
@@ -34,3 +38,10 @@ class FitRule(Rule, Part):
     def scores(self, alpha: Fraction) -> Floats:
         """The calibration rows' scores, which under some rules depend on the level."""
         return self.calibration.scores
+
+
+def ends_at(score_map: ScoreMap, cutoffs: Floats, side: Side) -> Floats:
+    """The responses whose scores lie `cutoffs` out on one side. An infinite one bounds nothing."""
+    is_finite = np.isfinite(cutoffs)
+    ends = score_map.response(side * np.where(is_finite, cutoffs, 0.0))
+    return np.where(is_finite, ends, side * np.inf)

@@ -13,7 +13,7 @@ from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.ranks import Side, Sign, Tail
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.rules.base import RULES, FitRule
+from conformal_stats.core.rules.base import RULES, FitRule, ends_at
 from conformal_stats.core.rules.conditional_cutoffs import ConditionalCutoffs
 from conformal_stats.core.scores.base import Plan
 from conformal_stats.core.scores.cqr import QuantileRegression
@@ -25,6 +25,8 @@ _ALTERNATIVE = 'For groups, give `by` a column. For even coverage along x, use s
 
 @RULES.register
 class ConditionalRule(FitRule):
+    """Gives each row the cutoff of a quantile regression of the scores on the terms of `by`."""
+
     name = "conditional"
     arguments = (_ARGUMENT,)
     default_method = "split"
@@ -70,9 +72,7 @@ class ConditionalRule(FitRule):
             if tail not in known:
                 known[tail] = self._cutoffs(atoms, rows, tail, Side.UPPER, Sign.POSITIVE)
             cutoffs = np.maximum(known[tail], 0.0)
-        is_finite = np.isfinite(cutoffs)
-        ends = atoms.map.response(side * np.where(is_finite, cutoffs, 0.0))
-        return np.where(is_finite, ends, side * np.inf)
+        return ends_at(atoms.map, cutoffs, side)
 
     def _cutoffs(
         self, atoms: FixedAtoms, rows: Rows | None, tail: Fraction, side: Side, sign: Sign

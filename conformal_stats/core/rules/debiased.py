@@ -13,6 +13,7 @@ from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.linear import fit_linear
 from conformal_stats.core.ranks import Side, Sign, Tail
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.rules.base import ends_at
 from conformal_stats.core.rules.robust import Ball, RobustRule
 from conformal_stats.core.scores.spread import fit_spread
 
@@ -20,7 +21,7 @@ _BINS = 8192
 
 
 class ScoreModel:
-    """A score is location(x) + spread(x) · noise, with the noise's law taken from the data."""
+    """A model of the score as location(x) + spread(x) · noise, with the noise's empirical law."""
 
     def __init__(self, x: Floats, scores: Floats) -> None:
         rows = Rows(x)
@@ -94,9 +95,7 @@ class DebiasedRule(RobustRule):
             if part.total == 0 or tail == 0:
                 return side * np.inf
             cutoffs = self._cutoffs(part.pool, picks, level, side, sign)
-            is_finite = np.isfinite(cutoffs)
-            ends = part.map.response(side * np.where(is_finite, cutoffs, 0.0))
-            return np.where(is_finite, ends, side * np.inf)
+            return ends_at(part.map, cutoffs, side)
 
         return atoms.by_pool(end_of)
 

@@ -74,9 +74,10 @@ class ShapedQuantiles(Model):
     def locate(self, rows: Rows) -> Reshaped:
         law = self.plain.locate(rows)
         shape = self.shape.at(rows.x, _log_mean(law))
-        return Reshaped(
-            law.fit, law, TwoSided(shape.centre, shape.centre, shape.lower, shape.upper)
+        of_normal_scores = TwoSided(
+            fit=shape.centre, centre=shape.centre, lower_unit=shape.lower, upper_unit=shape.upper
         )
+        return Reshaped(fit=law.fit, law=law, shape=of_normal_scores)
 
 
 def _log_mean(law: Law) -> Floats:
@@ -132,6 +133,7 @@ class Auto(Score):
 
 
 def sharpened(score: Score) -> Auto:
+    """The score for `scale="auto"`, unless that does not suit the call."""
     if score.request.family.has_labels:
         raise ConformalError(
             'scale="auto" is for numbers: the spread of a label follows from its probabilities. '

@@ -53,7 +53,7 @@ class Standardiser:
 
 
 @dataclass(frozen=True, eq=False)
-class Features:
+class ShapeFeatures:
     """A map from rows to bounded features.
 
     `columns` are positions in the design, and `curved` positions among those. `knots` holds
@@ -100,7 +100,7 @@ class Features:
         return values
 
 
-def learn_features(x: Floats, mean: Floats, sizes: Floats) -> Features:
+def learn_features(x: Floats, mean: Floats, sizes: Floats) -> ShapeFeatures:
     """Scale the features to some rows, whose errors have the absolute values `sizes`."""
     from scipy.special import ndtr
 
@@ -115,7 +115,7 @@ def learn_features(x: Floats, mean: Floats, sizes: Floats) -> Features:
     quantiles = np.interp(ndtr(_NORMAL_SCORES), probabilities, ordered)
     # Means that are tied but for rounding must share a rank.
     knots, ties = np.unique(quantiles.round(6), return_inverse=True)
-    return Features(
+    return ShapeFeatures(
         columns=columns,
         curved=np.flatnonzero((above_least & below_most).any(axis=1)),
         column_scale=Standardiser.of(values),

@@ -12,7 +12,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.likelihood import weighted_gram
-from conformal_stats.core.scores.auto_features import Features, Kind, learn_features
+from conformal_stats.core.scores.auto_features import Kind, ShapeFeatures, learn_features
 
 # More rows than this sharpen nothing, so a sample stands in for them.
 MOST_ROWS = 20_000
@@ -70,7 +70,7 @@ class ShapeModel:
     `typical`. The log spread stays within the range that it had on the fitting rows.
     """
 
-    features: Features
+    features: ShapeFeatures
     coefficients: Floats
     typical: float
     least_log_spread: float

@@ -42,7 +42,7 @@ def _features(model: ResidualModel, rows: Rows, *, is_direct: bool) -> tuple[Flo
 
 @SCORES.register
 class QuantileRegression(Residual):
-    """Its quantiles depend on the level, so they are fitted only when a level is asked for."""
+    """The score of cqr. Its quantiles depend on the level, so they wait until one is asked for."""
 
     name = "cqr"
     uses_weights = True

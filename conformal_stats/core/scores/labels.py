@@ -67,7 +67,7 @@ def chances_of(fit: Fit, rows: Rows) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class LabelModel(Model):
-    """`map_of` makes a score's map from the probabilities of the labels."""
+    """A fit of the labels' probabilities, from which `map_of` makes a score's map."""
 
     map_of: Callable[[Floats], ScoreMap]
 
@@ -144,6 +144,7 @@ def scores_labels(request: Request) -> bool:
 
 
 def label_score(request: Request, name: str) -> LabelScore:
+    """The score for labels: their place in the law under the default name, else 1 − p(y)."""
     law_of = OrderedLaw.of if request.family.is_ordered else RankedLaw.of
     map_of = law_of if name == request.family.default_score else Complement.of
     return LabelScore(request, map_of=map_of, law_of=law_of, name=name)

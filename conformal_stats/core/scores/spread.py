@@ -15,7 +15,7 @@ from conformal_stats.core.rows import Rows
 # Bounds on a spread, as a share of the typical one: some shapes run to 0 or overflow.
 _LEAST = 1e-3
 _MOST = 1e12
-# To a level of n rows, the common spread is worth this many rows over n.
+# For a level of n rows, the common spread counts as `_PRIOR_ROWS` / n further rows.
 _PRIOR_ROWS = 30.0
 
 
