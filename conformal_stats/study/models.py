@@ -28,7 +28,7 @@ class Models:
         self.constants = pack_constants(self._callers_objects())
 
     def _callers_objects(self) -> dict[str, Any]:
-        """Those that the formulas may name, since workers cannot see the caller."""
+        """The caller's objects that the formulas may name, since workers cannot see the caller."""
         calls = [model for model in self.by_name.values() if isinstance(model, Call)]
         text = " ".join(f"{call.formula} {call.scale} {call.by}" for call in calls)
         scope = caller_scope()
@@ -53,7 +53,10 @@ class Models:
 def _as_call_or_function(name: Any, model: Any) -> Call | Callable[..., Any]:
     arguments = {"formula": model} if isinstance(model, str) else model
     if isinstance(arguments, Mapping) and "formula" in arguments:
-        return Call(formula="", family=FAMILIES["gaussian"]).updated(dict(arguments))
+        if "data" in arguments:
+            raise ConformalError(f"The model {name!r} has `data`, which only the sampler gives.")
+        defaults = Call(formula="", family=FAMILIES["gaussian"])
+        return defaults.updated(dict(arguments))
     if callable(model):
         return model
     raise ConformalError(

@@ -1,6 +1,6 @@
 """One replicate of a study: a simulated data set, under every model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,13 +9,15 @@ import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
-from conformal_stats.errors import held_warnings
+from conformal_stats.errors import ConformalError, held_warnings
 from conformal_stats.model.source import Source
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.study.models import Models
 
 
 class Measurement(NamedTuple):
+    """The coverage and mean width of one model in one scenario of a replicate."""
+
     seed: int
     scenario: Any
     model: Any
@@ -24,6 +26,8 @@ class Measurement(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """The error that a model, or the sampler, gave in a replicate."""
+
     seed: int
     model: Any
     error: str
@@ -34,14 +38,14 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Record:
+class Results:
     """All that some replicates gave."""
 
     measurements: list[Measurement] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def extend(self, other: "Record") -> None:
+    def extend(self, other: "Results") -> None:
         self.measurements += other.measurements
         self.failures += other.failures
         self.warnings += other.warnings
@@ -57,21 +61,28 @@ class Replicate:
     level: float
     interval: str | None
 
-    def __call__(self, seed: int) -> Record:
+    def __call__(self, seed: int) -> Results:
         with held_warnings() as messages:
-            record = Record(warnings=messages)
+            results = Results(warnings=messages)
             try:
-                data, scenarios = self.sampler(np.random.default_rng(seed))
-                scenarios = {name: as_frame(new) for name, new in scenarios.items()}
+                data, scenarios = self._draw(seed)
             except Exception as error:
-                record.failures.append(Failure.of(seed, "the sampler", error))
-                return record
+                results.failures.append(Failure.of(seed, "the sampler", error))
+                return results
             for model in self.models.by_name:
                 try:
-                    record.measurements += self._measure(model, as_frame(data), scenarios, seed)
+                    results.measurements += self._measure(model, data, scenarios, seed)
                 except Exception as error:
-                    record.failures.append(Failure.of(seed, model, error))
-        return record
+                    results.failures.append(Failure.of(seed, model, error))
+        return results
+
+    def _draw(self, seed: int) -> tuple[pd.DataFrame, dict[Any, pd.DataFrame]]:
+        data, scenarios = self.sampler(np.random.default_rng(seed))
+        if not isinstance(scenarios, Mapping) or not scenarios:
+            raise ConformalError(
+                "`sampler` must name each table of new rows, as in return data, {'iid': new}."
+            )
+        return as_frame(data), {name: as_frame(new) for name, new in scenarios.items()}
 
     def _measure(
         self, model: Any, data: pd.DataFrame, scenarios: dict[Any, pd.DataFrame], seed: int

@@ -17,7 +17,7 @@ from conformal_stats.model.call import check_jobs, resolve_seed
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 from conformal_stats.study.models import Models
-from conformal_stats.study.replicate import Failure, Measurement, Record, Replicate
+from conformal_stats.study.replicate import Failure, Measurement, Replicate, Results
 from conformal_stats.workers import in_parallel
 
 
@@ -76,7 +76,7 @@ def coverage_study(
     check_jobs(n_jobs)
     if interval is not None:
         check_choice("interval", interval, INTERVALS)
-    if not isinstance(reps, Integral) or reps < 1:
+    if isinstance(reps, bool) or not isinstance(reps, Integral) or reps < 1:
         raise ConformalError(f"reps={reps!r} is not valid. Give a whole number from 1 up.")
     if not callable(sampler) or not isinstance(models, Mapping) or not models:
         raise ConformalError(
@@ -87,28 +87,28 @@ def coverage_study(
     # Seeds of 63 bits fit in a table's integer column.
     seeds = np.random.SeedSequence(settings.seed).generate_state(reps, np.uint64) >> np.uint64(1)
     runs = in_parallel(replicate, [(int(each),) for each in seeds], n_jobs)
-    record = Record()
+    results = Results()
     for run in progress(runs, settings.reps, "Replicates"):
-        record.extend(run)
-    _report_trouble(record, settings.reps)
-    results = pd.DataFrame(record.measurements, columns=Measurement._fields)
-    failures = pd.DataFrame(record.failures, columns=Failure._fields)
-    return CoverageStudy(results, failures, settings)
+        results.extend(run)
+    _report_trouble(results, settings.reps)
+    measurements = pd.DataFrame(results.measurements, columns=Measurement._fields)
+    failures = pd.DataFrame(results.failures, columns=Failure._fields)
+    return CoverageStudy(measurements, failures, settings)
 
 
-def _report_trouble(record: Record, reps: int) -> None:
-    if record.failures:
-        first = record.failures[0]
-        failed_seeds = {failure.seed for failure in record.failures}
+def _report_trouble(results: Results, reps: int) -> None:
+    if results.failures:
+        first = results.failures[0]
+        failed_seeds = {failure.seed for failure in results.failures}
         report = (
             f"{len(failed_seeds):,} of {reps:,} replicates failed. The first, for {first.model} "
             f"on sampler(np.random.default_rng({first.seed})), gave {first.error}"
         )
-        if not record.measurements:
+        if not results.measurements:
             raise ConformalError(report)
         warn(f"{report} Failures are left out of the table, and listed in `failures`.")
-    if record.warnings:
-        warn(f"Some replicates gave warnings. The first: {record.warnings[0]}")
+    if results.warnings:
+        warn(f"Some replicates gave warnings. The first: {results.warnings[0]}")
 
 
 class CoverageStudy(Stored, kind="study"):
@@ -132,7 +132,8 @@ class CoverageStudy(Stored, kind="study"):
     def _description(self) -> str:
         settings = self._settings
         level = percent(settings.level)
-        return f"{settings.reps:,} replicates at level {level}, seed {settings.seed}"
+        replicates = "1 replicate" if settings.reps == 1 else f"{settings.reps:,} replicates"
+        return f"{replicates} at level {level}, seed {settings.seed}"
 
     @property
     def replicates(self) -> pd.DataFrame:

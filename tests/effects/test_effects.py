@@ -98,3 +98,10 @@ def test_a_dot_leaves_out_the_treatment_and_a_known_propensity():
 def test_bad_arguments(arguments, message):
     with pytest.raises(cs.ConformalError, match=message):
         cs.treatment_effects(**{"formula": "y ~ x", "data": STUDY, "treatment": "t"} | arguments)
+
+
+@pytest.mark.parametrize("outcome", [2, "treated", np.array([0, 1])])
+def test_a_counterfactual_is_of_one_arm(outcome):
+    effects = cs.treatment_effects("y ~ x", confounded(100, seed=1), "t", seed=1)
+    with pytest.raises(cs.ConformalError, match="Use 1 for treated"):
+        effects.counterfactual(None, outcome, "all")

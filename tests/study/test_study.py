@@ -100,3 +100,18 @@ def test_under_the_multiprocessing_backend():
         table = cs.coverage_study(SMALL, models, reps=4, seed=1, n_jobs=2).table
     assert_frame_equal(table, cs.coverage_study(SMALL, models, reps=4, seed=1).table)
     assert "with a module" in set(table["model"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sampler": lambda rng: (linear.draw(50, rng),) * 2}, "must name each table"),
+        ({"sampler": lambda rng: (linear.draw(50, rng), {})}, "must name each table"),
+        ({"models": {"a": {"formula": "y ~ z", "data": None}}}, "only the sampler gives"),
+        ({"reps": True}, "whole number"),
+    ],
+)
+def test_a_mistaken_study_names_its_cause(changes, message):
+    arguments = {"sampler": SMALL, "models": {"a": "y ~ z"}, "reps": 1} | changes
+    with pytest.raises(cs.ConformalError, match=message):
+        cs.coverage_study(**arguments)
