@@ -92,8 +92,8 @@ for method in ("rolling", "aci"):
 axes = record.plot()
 
 # %% [markdown]
-# The level was 80%. In the long run, its share of misses cannot be much above the one asked for,
-# whatever the series does. It pays with wider intervals, which after a bad run are infinite.
+# The level was 80%. In the long run, the adaptive method cannot miss much more often than that
+# allows, whatever the series does. It pays with wider intervals, infinite after a bad run.
 #
 # ## Watching a fit
 #
