@@ -1,18 +1,19 @@
 """Rows of data, as the core sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Mask, Picks
+from conformal_stats.matrices import Matrix, SparseMatrix, as_array
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The design `x` of some complete rows, with all that is read beside it."""
+    """The design `matrix` of some complete rows, with all that is read beside it."""
 
-    x: Floats
+    matrix: Matrix
     offset: Floats | None = None
     weights: Floats | None = None
     # The design of `scale`, and its offset.
@@ -27,21 +28,41 @@ class Rows:
     times: Floats | None = None
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.matrix)
+
+    @cached_property
+    def x(self) -> Floats:
+        """The design as an array, which for a sparse one takes far more memory."""
+        return as_array(self.matrix)
+
+    @property
+    def width(self) -> int:
+        """The number of columns of the design."""
+        return self.matrix.shape[1]
+
+    @property
+    def beside(self) -> dict[str, Floats | None]:
+        """All but the design, by name."""
+        return {name: getattr(self, name) for name in _BESIDE}
 
     def take(self, picks: Picks) -> "Rows":
         if picks is EVERY_ROW:
             return self
         if isinstance(picks, np.ndarray) and picks.dtype == bool:
             picks = np.flatnonzero(picks)
-        parts = vars(self).items()
-        return Rows(**{name: take(part, picks) for name, part in parts if part is not None})
+        matrix = self.matrix
+        matrix = matrix.subset(picks) if isinstance(matrix, SparseMatrix) else take(matrix, picks)
+        parts = self.beside.items()
+        return Rows(matrix, **{name: take(part, picks) for name, part in parts if part is not None})
 
     def plus_offset(self, eta: Floats) -> Floats:
         return eta if self.offset is None else eta + self.offset
 
     def weighted(self, values: Floats) -> Floats:
         return values if self.weights is None else values * self.weights
+
+
+_BESIDE = [field.name for field in fields(Rows)][1:]
 
 
 class Sample:

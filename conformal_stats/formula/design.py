@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.data.columns import Values, to_numbers
+from conformal_stats.data.columns import Values, is_clean, to_numbers
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels, UnseenLevelError, as_levels
 from conformal_stats.errors import ConformalError, check_choice
@@ -19,8 +19,10 @@ from conformal_stats.formula.complete import check_finite, evaluate_complete, on
 from conformal_stats.formula.limits import check_size
 from conformal_stats.formula.planning import Term
 from conformal_stats.formula.responses import Response
+from conformal_stats.formula.sparse_coding import fill_sparse, is_mostly_zeros
 from conformal_stats.formula.table import Table
 from conformal_stats.formula.variables import Variable
+from conformal_stats.matrices import Matrix, as_array
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +30,16 @@ class Coded:
     """The arrays of a table's complete rows, and which rows those are."""
 
     complete: Mask
-    x: Floats
+    matrix: Matrix
     offset: Floats | None
     y: Floats | None
     # By the name of each random term: each row's level, or −1 for one that was not fitted.
     level_codes: dict[str, Ints] = field(default_factory=dict)
+
+    @property
+    def x(self) -> Floats:
+        """The design matrix as an array."""
+        return as_array(self.matrix)
 
     @property
     def new_levels(self) -> dict[str, Mask]:
@@ -92,10 +99,7 @@ class Coder:
     ) -> Coded:
         """Build the arrays from the variables' values in the complete rows."""
         count = int(np.count_nonzero(complete))
-        x = fill(self.layout.blocks, values, count)
-        for block in self.layout.blocks:
-            if len(block.parts) > 1:
-                check_finite(x[:, block.start : block.stop], "An interaction", frame, complete)
+        matrix = self._matrix(values, complete, frame)
         offset = None
         if self.offsets:
             offset = np.zeros(count)
@@ -106,7 +110,21 @@ class Coder:
             codes = values[i].codes.astype(np.intp)
             codes[codes == len(self.levels[i])] = -1
             level_codes[self.variables[i].label] = codes
-        return Coded(complete, x, offset, y, level_codes)
+        return Coded(complete, matrix, offset, y, level_codes)
+
+    def _matrix(self, values: Sequence[Any], complete: Mask, frame: pd.DataFrame) -> Matrix:
+        count = int(np.count_nonzero(complete))
+        blocks = self.layout.blocks
+        if is_mostly_zeros(blocks, count):
+            matrix = fill_sparse(blocks, values, count)
+            # Only an interaction can overflow, and its rows are named below.
+            if is_clean(matrix.columns.data):
+                return matrix
+        x = fill(blocks, values, count)
+        for block in blocks:
+            if len(block.parts) > 1:
+                check_finite(x[:, block.start : block.stop], "An interaction", frame, complete)
+        return x
 
 
 @dataclass(frozen=True, eq=False)

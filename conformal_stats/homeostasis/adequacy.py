@@ -24,7 +24,7 @@ def check_model(fitted: Fitted, reference: Reference, rows: Rows) -> Check:
     if len(fitted.calibration.fitting) != len(y) or not reference.kept.all():
         fit = fit_linear(glm_rows, y, fitted.family)
     z = fit.basis.whiten(rows.x)
-    likelihood = Likelihood(replace(glm_rows, x=z), y, fit.family)
+    likelihood = Likelihood(replace(glm_rows, matrix=z), y, fit.family)
     eta = likelihood.eta(fit.coordinates)
     return _score_test(
         z,

@@ -168,7 +168,8 @@ class FunctionReference(Reference):
                 f"`reference` gave means that no {family.name} response has, in "
                 f"{name_rows(cases.labels, wrong)}. Return means, not linear predictors."
             )
-        rows = replace(cases.rows, x=np.empty((len(means), 0)), offset=family.link_object(means))
+        no_columns = np.empty((len(means), 0))
+        rows = replace(cases.rows, matrix=no_columns, offset=family.link_object(means))
         return replace(cases, rows=rows)
 
 

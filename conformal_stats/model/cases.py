@@ -89,11 +89,13 @@ class Cases:
         return {
             "index": pack_frame(pd.DataFrame(index=self.index)),
             "complete": self.complete,
-            "rows": dict(vars(self.rows)),
+            "rows": {"x": self.rows.x, **self.rows.beside},
             "extras": self.extras,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Cases":
         index = unpack_frame(state["index"]).index
-        return cls(index, state["complete"], Rows(**state["rows"]), state["extras"])
+        parts = dict(state["rows"])
+        rows = Rows(parts.pop("x"), **parts)
+        return cls(index, state["complete"], rows, state["extras"])

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.errors import ConformalError, listing, warn
 from conformal_stats.formula import Design, quote
+from conformal_stats.matrices import Matrix
 from conformal_stats.model.reader import Learned, Reader
 from conformal_stats.model.repeats import repeats
 
@@ -17,12 +17,12 @@ from conformal_stats.model.repeats import repeats
 _MOST_COLUMNS_PER_ROW = 0.9
 
 
-def is_saturated(x: Floats) -> bool:
+def is_saturated(x: Matrix) -> bool:
     most = _MOST_COLUMNS_PER_ROW * len(x)
     return x.shape[1] > most and find_basis(x).rank > most
 
 
-def check_saturation(x: Floats, method: Method) -> None:
+def check_saturation(x: Matrix, method: Method) -> None:
     """Refuse a design that nearly interpolates, or only warn if the user named the method."""
     request = method.request
     if method.plan.learner.is_regularised or request.penalties or not is_saturated(x):
@@ -74,7 +74,7 @@ def warn_of_fit(calibration: Calibration, design: Design) -> None:
         return
     if fit.basis.rank == len(design.names):
         return
-    lost = np.setdiff1d(find_basis(calibration.rows.x).kept, fit.basis.kept)
+    lost = np.setdiff1d(find_basis(calibration.rows.matrix).kept, fit.basis.kept)
     if len(lost):
         warn(
             f"The fitting rows say nothing of {listing([design.names[i] for i in lost])}, as when "

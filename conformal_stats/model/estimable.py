@@ -12,6 +12,7 @@ from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError, listing
+from conformal_stats.matrices import Matrix, columns_at
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.cautions import is_saturated
 
@@ -35,9 +36,9 @@ class Aliases:
     noise: Floats
 
     @classmethod
-    def of(cls, x: Floats, free: Mask) -> "Aliases":
+    def of(cls, x: Matrix, free: Mask) -> "Aliases":
         """Find the relations among the columns that are `free` of any penalty."""
-        part = x if free.all() else x[:, free]
+        part = x if free.all() else columns_at(x, np.flatnonzero(free))
         basis = find_basis(part)
         aliased = np.setdiff1d(np.arange(part.shape[1]), basis.kept)
         products = np.zeros((basis.rank, len(aliased)))
@@ -55,7 +56,7 @@ class Aliases:
             noise = np.maximum(noise, np.abs((x[block] - centre) @ relations).max(axis=0))
         return cls(columns, centre, relations, noise)
 
-    def broken_by(self, x: Floats) -> tuple[Mask, Ints]:
+    def broken_by(self, x: Matrix) -> tuple[Mask, Ints]:
         """Mark the rows that break a relation, and list the aliased columns at fault."""
         is_broken = np.zeros(len(x), dtype=bool)
         at_fault = np.zeros(len(self.columns), dtype=bool)
@@ -81,7 +82,7 @@ class Estimability:
     def checked(self, cases: Cases, unseen: str) -> Cases:
         """Raise for such rows or, if `unseen` is "nan", count them as incomplete."""
         if self.aliases is not None:
-            is_broken, columns = self.aliases.broken_by(cases.rows.x)
+            is_broken, columns = self.aliases.broken_by(cases.rows.matrix)
             names = listing([self.names[column] for column in columns])
             cause = (
                 f"the fitted rows never show the effect of {names} on its own, as with an empty "
@@ -95,7 +96,7 @@ class Estimability:
 
 
 def _aliases_of(calibration: Calibration) -> Aliases | None:
-    x = calibration.rows.x
+    x = calibration.rows.matrix
     fit = calibration.fit
     learner = calibration.plan.learner
     free = np.ones(x.shape[1], dtype=bool)

@@ -47,8 +47,8 @@ def _cause(fitted: Fitted, x: Floats) -> str:
 
 def _farthest_term(fitted: Fitted, x: Floats) -> str | None:
     """The term in which some rows lie the most standard deviations out, if that is over 3."""
-    old = fitted.cases.rows.x
-    old = old[thinned(len(old), ROWS_JUDGED)]
+    rows = fitted.cases.rows
+    old = rows.matrix[thinned(len(rows), ROWS_JUDGED)]
     spread = old.std(axis=0)
     distances = np.abs(x - old.mean(axis=0)).mean(axis=0) / np.where(spread > 0, spread, np.inf)
     weights = np.where(distances > 3, 1.0, 0.0)

@@ -216,7 +216,7 @@ def carry_out(
     if len(learned.y) < 2:
         raise ConformalError("Only one row is complete, and a fit needs at least two.")
     check_cluster_is_no_label(learned.reader)
-    check_saturation(learned.cases.rows.x, procedure.method)
+    check_saturation(learned.cases.rows.matrix, procedure.method)
     partition = procedure.method.partition(learned.cases.rows)
     learned = learned._replace(reader=replace(learned.reader, call=settled))
     fitted = _calibrated(learned, procedure, partition, data, frame, lost)

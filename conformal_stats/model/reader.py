@@ -212,7 +212,7 @@ def _refuse_response(main: Design, columns: tuple[Any, ...], argument: str) -> N
 
 def within(coded: Coded, complete: Mask) -> Rows:
     """The coded rows that are also `complete`."""
-    rows = Rows(coded.x, coded.offset)
+    rows = Rows(coded.matrix, coded.offset)
     kept = complete[coded.complete]
     return rows if kept.all() else rows.take(kept)
 

@@ -13,7 +13,7 @@ from conformal_stats.model.cases import Cases
 from conformal_stats.model.source import Source
 
 # The most cells of the design that are held at once.
-MOST_CELLS = 3 * 10**7
+MOST_CELLS = 5 * 10**6
 
 
 class Batch(NamedTuple):

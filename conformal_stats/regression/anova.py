@@ -48,7 +48,7 @@ def _deviance_tests(parametric: Parametric, terms: list[Term]) -> list[dict[str,
     learner = fitted.learner.afresh(fitted.fit.family)
     tests = []
     for term in terms:
-        fewer = replace(rows, x=np.delete(rows.x, term.columns, axis=1))
+        fewer = replace(rows, matrix=np.delete(rows.x, term.columns, axis=1))
         with held_warnings():
             reduced_deviance, reduced_count = parametric.deviance(learner.fit(fewer, y), fewer, y)
         rise = max(reduced_deviance - deviance, 0.0)

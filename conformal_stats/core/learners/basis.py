@@ -7,6 +7,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.blocks import blocks
+from conformal_stats.matrices import Matrix, SparseMatrix, each_column
 
 # R's tolerance, applied to a centred column so that a change of origin changes nothing.
 ALIAS_TOLERANCE = 1e-7
@@ -39,27 +40,48 @@ class Basis:
     def rank(self) -> int:
         return len(self.kept)
 
-    def whiten(self, x: Floats) -> Floats:
+    def whiten(self, x: Matrix) -> Floats:
         """Return z."""
-        z = np.empty((len(x), self.rank))
-        for block in blocks(*x.shape):
-            np.matmul(x[block] - self.centre, self.transform, out=z[block])
-        return z
+        return self._centred_times(x, self.transform)
 
-    def combine(self, x: Floats, coordinates: Floats) -> Floats:
+    def combine(self, x: Matrix, coordinates: Floats) -> Floats:
         """Return z @ coordinates, without forming z."""
-        slopes = self.transform @ coordinates
-        values = np.empty(len(x))
+        return self._centred_times(x, self.transform @ coordinates)
+
+    def _centred_times(self, x: Matrix, slopes: Floats) -> Floats:
+        if isinstance(x, SparseMatrix):
+            origin = _sparse_origin(self.centre, self.spread)
+            values = x.less(origin).columns @ slopes
+            values -= (self.centre - origin) @ slopes
+            return values
+        values = np.empty((len(x), *slopes.shape[1:]))
         for block in blocks(*x.shape):
             np.matmul(x[block] - self.centre, slopes, out=values[block])
         return values
 
-    def project(self, x: Floats, weighted_values: Floats) -> Floats:
+    def project(self, x: Matrix, weighted_values: Floats) -> Floats:
         """Return the coordinates of the least squares fit to some values."""
-        sums = np.zeros(x.shape[1])
-        for block in blocks(*x.shape):
-            sums += weighted_values[block] @ (x[block] - self.centre)
+        if isinstance(x, SparseMatrix):
+            origin = _sparse_origin(self.centre, self.spread)
+            sums = weighted_values @ x.less(origin) - weighted_values.sum() * (self.centre - origin)
+        else:
+            sums = np.zeros(x.shape[1])
+            for block in blocks(*x.shape):
+                sums += weighted_values[block] @ (x[block] - self.centre)
         return sums @ self.transform / self.total_weight
+
+    def cheapest_z(self, x: Matrix) -> Matrix:
+        """Return the fitted rows' z: in sparse form if x is mostly zeros and well conditioned."""
+        if self.rank < _FEW_COLUMNS or len(x) < _FEW_ROWS:
+            return self.whiten(x)
+        if np.linalg.norm(self.transform * self.spread[:, None]) > _SPARSE_CONDITION:
+            return self.whiten(x)
+        if not isinstance(x, SparseMatrix):
+            if np.mean(x[thinned(len(x), 1000)] != 0) > _SPARSE_SHARE:
+                return self.whiten(x)
+            x = SparseMatrix.of(x)
+        origin = _sparse_origin(self.centre, self.spread)
+        return SparseMatrix(x.less(origin).columns[:, self.kept], self.to_coefficients(origin))
 
     def to_coefficients(self, origin: Floats | float = 0.0) -> Floats:
         """The matrix that turns coordinates into coefficients of the kept columns of x − origin."""
@@ -68,53 +90,33 @@ class Basis:
         return matrix[self.kept]
 
 
-@dataclass(frozen=True, eq=False)
-class SparseDesign:
-    """A whitened design as the product of sparse `columns` and a small `transform`."""
+def _sparse_origin(centre: Floats, spread: Floats) -> Floats:
+    """The part of the centre that must be subtracted before any product, or digits are lost.
 
-    columns: Any
-    transform: Floats
-
-    def gram(self, weights: Floats) -> Floats:
-        """Σ weight · z zᵀ."""
-        gram = (self.columns.T @ self.columns.multiply(weights[:, None])).toarray()
-        return self.transform.T @ gram @ self.transform
+    The other columns, which include all that are mostly zeros, can stay sparse.
+    """
+    return np.where(np.abs(centre) > spread, centre, 0.0)
 
 
-def sparse_design(basis: Basis, x: Floats) -> SparseDesign | None:
-    """The sparse form of a whitened design, if it is large, mostly zeros and well conditioned."""
-    if basis.rank < _FEW_COLUMNS or len(x) < _FEW_ROWS:
-        return None
-    is_nonzero = x[thinned(len(x), 1000)] != 0
-    condition = np.linalg.norm(basis.transform * basis.spread[:, None])
-    if is_nonzero.mean() > _SPARSE_SHARE or condition > _SPARSE_CONDITION:
-        return None
-    from scipy import sparse
-
-    # Centring a column that is mostly zeros would fill it.
-    origin = np.where(is_nonzero.mean(axis=0) > 0.5, basis.centre, 0.0)
-    parts = [sparse.csr_array(x[block] - origin) for block in blocks(*x.shape)]
-    columns = sparse.csr_array(sparse.vstack(parts))[:, basis.kept]
-    return SparseDesign(columns, basis.to_coefficients(origin))
-
-
-def find_basis(x: Floats, weights: Floats | None = None) -> Basis:
+def find_basis(x: Matrix, weights: Floats | None = None) -> Basis:
     """Whiten a design, dropping each column that earlier ones already span."""
     total = float(len(x) if weights is None else weights.sum())
     width = x.shape[1]
     centre = np.zeros(width)
-    if width > 1 and (x[:, 0] == 1).all():
-        sums = x[:, 1:].sum(axis=0) if weights is None else weights @ x[:, 1:]
-        centre[1:] = sums / total
+    if width > 1 and (next(each_column(x)) == 1).all():
+        centre[1:] = _column_sums(x, weights)[1:] / total
 
     def centred(block: slice) -> Floats:
         part = x[block] - centre
         return part if weights is None else part * np.sqrt(weights[block, None])
 
-    gram = np.zeros((width, width))
-    for block in blocks(len(x), width, "Factorising"):
-        part = centred(block)
-        gram += part.T @ part
+    if isinstance(x, SparseMatrix):
+        gram = _sparse_gram(x, centre, np.ones(len(x)) if weights is None else weights)
+    else:
+        gram = np.zeros((width, width))
+        for block in blocks(len(x), width, "Factorising"):
+            part = centred(block)
+            gram += part.T @ part
     spread = np.sqrt(gram.diagonal() / total)
     kept = np.flatnonzero(spread > _ROUNDING * np.abs(centre))
     correlation = gram[kept][:, kept] / np.outer(spread[kept], spread[kept]) / total
@@ -134,6 +136,23 @@ def find_basis(x: Floats, weights: Floats | None = None) -> Basis:
     transform = np.zeros((width, len(kept)))
     transform[kept] = inverse / spread[kept, None]
     return Basis(centre=centre, transform=transform, kept=kept, spread=spread, total_weight=total)
+
+
+def _column_sums(x: Matrix, weights: Floats | None) -> Floats:
+    if weights is not None:
+        return weights @ x
+    return x.columns.sum(axis=0) if isinstance(x, SparseMatrix) else x.sum(axis=0)
+
+
+def _sparse_gram(x: SparseMatrix, centre: Floats, weights: Floats) -> Floats:
+    """The weighted sums of squares and products about the centre."""
+    total = weights.sum()
+    variances = weights @ x.columns.power(2) / total - centre**2
+    origin = _sparse_origin(centre, np.sqrt(np.maximum(variances, 0.0)))
+    shifted = x.less(origin)
+    rest = centre - origin
+    cross = np.outer(weights @ shifted, rest)
+    return shifted.column_gram(weights).toarray() - cross - cross.T + total * np.outer(rest, rest)
 
 
 def _cholesky_inverse(correlation: Floats) -> Floats | None:

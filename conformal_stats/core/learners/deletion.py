@@ -24,6 +24,7 @@ from conformal_stats.core.learners.series import (
     Series,
     column_pairs,
 )
+from conformal_stats.matrices import rows_at
 
 # The error allowed in a leave-out linear predictor, once for the series and once for the
 # iteration. Few rows or groups can afford far less.
@@ -110,12 +111,12 @@ class Deletions:
             if len(pairs[0]) < min(rows / 2, 5 * count):
                 yield QuadraticSeries(coefficients, pairs)
             # With a sparse design, the exact sum costs little more than this series.
-            if equations.problem.sparse is None:
+            if equations.sparse is None:
                 yield QuarticSeries(coefficients)
         yield equations
 
     def _batch(self, groups: Ints, rows: Ints) -> _Batch:
-        z = self.equations.z.take(rows, axis=0)
+        z = rows_at(self.equations.z, rows)
         curvature = np.maximum(self.equations.curvature[rows], 0.0)
         return _Batch(groups, rows, z, Downdate.of(z, curvature, self.ranks_lost[groups]))
 
@@ -218,7 +219,7 @@ class Deletions:
         problem = equations.problem
         others = np.flatnonzero(self.groups.codes != group)
         rows = replace(problem.rows, offset=equations.eta).take(others)
-        rest = replace(problem, rows=rows, y=problem.y[others], sparse=None)
+        rest = replace(problem, rows=rows, y=problem.y[others])
         solution = maximise(rest, np.zeros(equations.rank))
         self.moves[group, : equations.rank] = solution.coordinates
         self.moves[group, equations.rank :] = solution.dispersion - problem.family.dispersion

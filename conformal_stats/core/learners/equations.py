@@ -1,15 +1,15 @@
 """A GLM's likelihood equations near their solution, as functions of a move away from it."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Picks, row_lengths
 from conformal_stats.blocks import blocks
-from conformal_stats.core.learners.basis import SparseDesign
 from conformal_stats.core.learners.dispersion import mean_term
 from conformal_stats.core.learners.likelihood import Likelihood
+from conformal_stats.matrices import Matrix, SparseMatrix, compact, lengths_of_rows
 
 _TILE_ROWS = 1024
 
@@ -27,26 +27,19 @@ class Equations:
 
     def __init__(self, problem: Likelihood, eta: Floats) -> None:
         self.eta = eta
-        self.z = problem.rows.x
-        self.rank = self.z.shape[1]
+        self.rank = problem.rows.width
         self.size = self.rank + problem.family.learns_dispersion
-        factor, self.curvature = problem.factor(eta)
-        # A move times the transpose of this matrix is in the coordinates of the basis.
-        self.to_basis = np.linalg.inv(factor).T
-        sparse = problem.sparse
-        if sparse is not None:
-            sparse = SparseDesign(sparse.columns, sparse.transform @ self.to_basis)
-        self.problem = replace(problem, sparse=sparse)
-        self.columns: Any = self.z if sparse is None else sparse.columns
-        transform = self.to_basis if sparse is None else sparse.transform
-        for block in blocks(*self.z.shape):
-            self.z[block] = self.columns[block] @ transform
+        # A move times the transpose of `to_basis` is in the coordinates of the basis.
+        self.z, self.to_basis, self.curvature = _standardised(problem, eta)
+        self.problem = replace(problem, rows=replace(problem.rows, matrix=self.z))
+        self.sparse = self.z if isinstance(self.z, SparseMatrix) else None
+        self.columns: Any = self.z if self.sparse is None else self.sparse.columns
         # Sums run over this many rows at a time, which is many beside the columns of the result.
         height = max(_TILE_ROWS, 4 * self.rank)
         tiles = [slice(start, start + height) for start in range(0, len(eta), height)]
         self._tiles = [(tile, self.columns[tile]) for tile in tiles]
 
-        self.norms = row_lengths(self.z)
+        self.norms = lengths_of_rows(self.z)
         self.at_edge = problem.at_edge(eta)
         # A move of length 1 changes no linear predictor that matters by more than the reach.
         scaled = self.norms / np.mean(problem.eta_scale(eta))
@@ -56,13 +49,11 @@ class Equations:
     def to_columns(self, moves: Floats) -> Floats:
         """Turn moves into coefficients of `columns`."""
         moves = moves[:, : self.rank]
-        sparse = self.problem.sparse
-        return moves if sparse is None else moves @ sparse.transform.T
+        return moves if self.sparse is None else self.sparse.to_columns(moves)
 
     def from_columns(self, sums: Floats) -> Floats:
         """Turn weighted sums of the rows of `columns` into those of z."""
-        sparse = self.problem.sparse
-        return sums if sparse is None else sums @ sparse.transform
+        return sums if self.sparse is None else self.sparse.from_columns(sums)
 
     def terms(self, eta: Floats, moves: Floats, picks: Picks) -> tuple[Floats, Floats | None]:
         """Some rows' derivatives in η and, but for their count terms, in the dispersion.
@@ -110,6 +101,39 @@ class Equations:
         return length
 
 
+class _Standardised(NamedTuple):
+    """A design whose information matrix is I, the matrix that made it so, and its curvatures."""
+
+    z: Matrix
+    to_basis: Floats
+    curvature: Floats
+
+
+def _standardised(problem: Likelihood, eta: Floats) -> _Standardised:
+    z = problem.z
+    if isinstance(z, SparseMatrix):
+        return _standardised_sparse(problem, z, eta)
+    factor, curvature = problem.factor(eta)
+    to_basis = np.linalg.inv(factor).T
+    for block in blocks(*z.shape):
+        z[block] = z[block] @ to_basis
+    return _Standardised(z, to_basis, curvature)
+
+
+def _standardised_sparse(problem: Likelihood, z: SparseMatrix, eta: Floats) -> _Standardised:
+    """Factorise the emptiest columns first. With one wide factor, the result is mostly zeros."""
+    from scipy.linalg import solve_triangular
+
+    order = np.argsort(np.bincount(z.columns.indices), kind="stable")
+    sizes = np.sqrt(z.columns.power(2).sum(axis=0))
+    sorting = np.diag(1 / sizes)[:, order]
+    rows = replace(problem.rows, matrix=SparseMatrix(z.columns, sorting))
+    factor, curvature = replace(problem, rows=rows).factor(eta)
+    transform = solve_triangular(factor, sorting.T, lower=True).T
+    to_basis = np.linalg.solve(z.transform, transform)
+    return _Standardised(SparseMatrix(z.columns, compact(transform)), to_basis, curvature)
+
+
 class DispersionEquation:
     """The equation for the negative binomial's dispersion α, under the log link.
 
@@ -131,7 +155,7 @@ class DispersionEquation:
         self.score_series = series[:4]
 
         slope = self.log_variance_slope(eta)
-        self.cross = (problem.gradients(eta) * slope) @ problem.rows.x
+        self.cross = (problem.gradients(eta) * slope) @ problem.z
         observed = -series[1] - self.cross @ self.cross
         expected = problem.rows.weighted(slope**2).sum() / 2
         self.information = observed if observed > 1e-3 * expected else expected

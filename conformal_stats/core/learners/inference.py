@@ -32,7 +32,7 @@ class Inference:
         noise = 1.0 if rows.weights is None else 1 / rows.weights
         if not family.is_least_squares:
             return [family.quantile(each, mean, scale * noise) for each in probabilities]
-        z = self.fit.basis.whiten(rows.x)
+        z = self.fit.basis.whiten(rows.matrix)
         leverage = np.einsum("ij,ij->i", z, z) / self.fit.basis.total_weight
         # A positive spread keeps an infinite quantile defined.
         spread = np.sqrt(scale * (noise + leverage)) + 1e-300

@@ -9,13 +9,21 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks, progress
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.basis import sparse_design
 from conformal_stats.core.learners.deletion import Deletions
 from conformal_stats.core.learners.equations import Equations
 from conformal_stats.core.learners.groups import NEAR_ONE, Downdate, Groups, along, summed
 from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.learners.linear import LinearFit, fit_linear
 from conformal_stats.core.rows import Rows
+from conformal_stats.matrices import (
+    Matrix,
+    as_array,
+    columns_at,
+    each_column,
+    lengths_of_rows,
+    paired_products,
+    rows_at,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +96,8 @@ class _Solver:
         self.family = replace(family, dispersion=fit.family.dispersion)
         self.groups = groups
         # To save memory, z is written over once it has served.
-        self.z = fit.basis.whiten(rows.x)
+        whiten = fit.basis.whiten if family.is_least_squares else fit.basis.cheapest_z
+        self.z: Matrix = whiten(rows.matrix)
         self.eta = rows.plus_offset(self.z @ fit.coordinates)
         # Under these weights, Σ weight · z zᵀ is I.
         self.weights = rows.weighted(np.full(len(y), 1 / fit.basis.total_weight))
@@ -112,7 +121,7 @@ class _Solver:
         loses_rank = leverages > 1 - NEAR_ONE
         residuals = self.y - self.eta
         deleted = residuals / np.where(loses_rank, 1.0, 1 - leverages)
-        moves = self.z
+        moves = as_array(self.z)
         moves *= -(self.weights * deleted)[:, None]
         moves[loses_rank] = 0.0
         unsolved = self._find_own_columns(loses_rank)
@@ -125,7 +134,7 @@ class _Solver:
         weighted_residuals = self.weights * (self.y - self.eta)
         ranks_lost = np.zeros(len(self.groups), int)
         for groups, rows in self.groups.batches(np.arange(len(self.groups)), self.z.shape[1]):
-            z = self.z.take(rows, axis=0)
+            z = rows_at(self.z, rows)
             downdate = Downdate.of(z, self.weights[rows])
             ranks_lost[groups] = _ranks_lost(downdate)
             if ranks_lost[groups].any():
@@ -139,8 +148,7 @@ class _Solver:
         """Other families have no closed form."""
         ranks_lost = self._count_ranks_lost()
         unsolved = self._find_own_columns(ranks_lost)
-        sparse = sparse_design(self.fit.basis, self.rows.x)
-        problem = Likelihood(replace(self.rows, x=self.z), self.y, self.family, sparse=sparse)
+        problem = Likelihood(replace(self.rows, matrix=self.z), self.y, self.family)
         with np.errstate(all="ignore"):
             equations = Equations(problem, self.eta)
             deletions = Deletions(equations, self.groups, ranks_lost)
@@ -150,16 +158,13 @@ class _Solver:
         if equations.dispersion is not None:
             dispersions = np.maximum(equations.dispersion.after(deletions.moves)[:, 0], 0.0)
         moves = np.ascontiguousarray(deletions.moves[:, : equations.rank])
-        eta = self.eta.copy()
-        for block in blocks(*self.z.shape):
-            own_moves = moves.take(self.groups.codes[block], axis=0)
-            eta[block] += np.einsum("ij,ij->i", equations.z[block], own_moves)
+        eta = self.eta + paired_products(equations.z, moves, self.groups.codes)
         for block in blocks(*moves.shape):
             moves[block] = moves[block] @ equations.to_basis.T
         return _Solved(moves, dispersions, eta, unsolved=np.append(unsolved, failed))
 
     def _row_leverages(self) -> Floats:
-        return self.weights * np.einsum("ij,ij->i", self.z, self.z)
+        return self.weights * lengths_of_rows(self.z) ** 2
 
     def _count_ranks_lost(self) -> Ints:
         # Only a group whose leverages add up to 1 can have an eigenvalue of 1.
@@ -167,7 +172,7 @@ class _Solver:
         ranks_lost = np.zeros(len(self.groups), int)
         suspects = np.flatnonzero(traces > 1 - NEAR_ONE)
         for groups, rows in self.groups.batches(suspects, self.z.shape[1]):
-            ranks_lost[groups] = _ranks_lost(Downdate.of(self.z[rows], self.weights[rows]))
+            ranks_lost[groups] = _ranks_lost(Downdate.of(rows_at(self.z, rows), self.weights[rows]))
         return ranks_lost
 
     def _find_own_columns(self, ranks_lost: Ints) -> Ints:
@@ -176,8 +181,9 @@ class _Solver:
         if len(losers) == 0:
             return losers
         owned = defaultdict(list)
-        for position, column in enumerate(self.fit.basis.kept):
-            users = self.groups.codes[self.rows.x[:, column] != 0]
+        kept = columns_at(self.rows.matrix, self.fit.basis.kept)
+        for position, column in enumerate(each_column(kept)):
+            users = self.groups.codes[column != 0]
             if (users == users[0]).all():
                 owned[int(users[0])].append(position)
         self.own_columns = {
@@ -196,7 +202,7 @@ class _Solver:
             coefficients = to_coefficients[columns] @ (self.fit.coordinates + solved.moves[group])
             solved.moves[group] -= to_coordinates[:, columns] @ coefficients
             inside = self.groups.rows_of(group)
-            solved.eta[inside] -= self.rows.x[np.ix_(inside, basis.kept[columns])] @ coefficients
+            solved.eta[inside] -= self.rows.matrix[inside][:, basis.kept[columns]] @ coefficients
 
     def _refit(self, solved: _Solved, group: int) -> None:
         """Fit the other rows in a basis of their own, and express that fit in the full one."""
@@ -204,7 +210,7 @@ class _Solver:
         refit = fit_linear(self.rows.take(others), self.y[others], self.family, self.eta[others])
         eta = refit.eta(self.rows)
         change = self.rows.weighted(eta - self.eta)
-        solved.moves[group] = self.fit.basis.project(self.rows.x, change)
+        solved.moves[group] = self.fit.basis.project(self.rows.matrix, change)
         inside = self.groups.rows_of(group)
         solved.eta[inside] = eta[inside]
         if solved.dispersions is not None:

@@ -8,10 +8,10 @@ import numpy as np
 from conformal_stats.arrays import EVERY_ROW, Floats, Mask, Picks
 from conformal_stats.blocks import blocks
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.basis import SparseDesign
 from conformal_stats.core.learners.dispersion import DispersionScore
 from conformal_stats.core.learners.row_terms import NUDGE, RowTerms, eta_scale, row_terms
 from conformal_stats.core.rows import Rows
+from conformal_stats.matrices import Matrix, SparseMatrix
 
 # A mean this near to the edge has reached it.
 NEGLIGIBLE = 1e3 * NUDGE
@@ -21,15 +21,18 @@ NEGLIGIBLE = 1e3 * NUDGE
 class Likelihood:
     """A GLM's log likelihood, as a function of the coordinates of its linear predictor η.
 
-    `rows.x` is the whitened design z, and `sparse` a cheaper form of it. At the maximum,
-    Σ z · gradients(η) = ridge · coordinates. In arrays of η, the rows run along the last axis.
+    `rows.matrix` is the whitened design z. At the maximum, Σ z · gradients(η) = ridge ·
+    coordinates. In arrays of η, the rows run along the last axis.
     """
 
     rows: Rows
     y: Floats
     family: Family
     ridge: Floats | float = 0.0
-    sparse: SparseDesign | None = None
+
+    @property
+    def z(self) -> Matrix:
+        return self.rows.matrix
 
     @cached_property
     def _terms(self) -> RowTerms:
@@ -45,7 +48,7 @@ class Likelihood:
         return DispersionScore(self.y, self.rows.weights)
 
     def eta(self, coordinates: Floats) -> Floats:
-        return self.rows.plus_offset(self.rows.x @ coordinates)
+        return self.rows.plus_offset(self.z @ coordinates)
 
     def at_edge(self, eta: Floats) -> Mask:
         """Mark the rows whose fitted mean has run to the edge of a discrete support."""
@@ -75,14 +78,14 @@ class Likelihood:
 
     def gram(self, weights: Floats) -> Floats:
         """Σ weight · z zᵀ."""
-        if self.sparse is not None:
-            return self.sparse.gram(weights)
+        if isinstance(self.z, SparseMatrix):
+            return self.z.gram(weights)
         # Under separation, most rows have far less weight than the nudge gives any direction.
         sizes = np.abs(weights)
         is_negligible = sizes < NUDGE**2 * sizes.max(initial=0)
         if is_negligible.sum() < len(weights) / 4:
-            return weighted_gram(self.rows.x, weights)
-        return weighted_gram(self.rows.x[~is_negligible], weights[~is_negligible])
+            return weighted_gram(self.z, weights)
+        return weighted_gram(self.z[~is_negligible], weights[~is_negligible])
 
     def factor(self, eta: Floats) -> tuple[Floats, Floats]:
         """The Cholesky factor of an information matrix, and the curvatures that made it.
@@ -112,8 +115,10 @@ class Likelihood:
         return float(deviance) if np.isfinite(deviance) else np.inf
 
 
-def weighted_gram(z: Floats, weights: Floats) -> Floats:
+def weighted_gram(z: Matrix, weights: Floats) -> Floats:
     """Σ weight · z zᵀ."""
+    if isinstance(z, SparseMatrix):
+        return z.gram(weights)
     gram = np.zeros((z.shape[1], z.shape[1]))
     has_roots = weights.min(initial=0) >= 0
     for block in blocks(*z.shape):

@@ -6,15 +6,18 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.basis import Basis, find_basis, sparse_design
+from conformal_stats.core.learners.basis import Basis, find_basis
 from conformal_stats.core.learners.likelihood import NEGLIGIBLE, Likelihood
 from conformal_stats.core.learners.newton import maximise, newton
 from conformal_stats.core.learners.quiet import quietly
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
+from conformal_stats.matrices import as_array
 
 # The typical change in η below which Newton's steps no longer need damping.
 _NEAR_ENOUGH = 0.01
+# statsmodels makes several dense copies of a design, so Newton's steps alone fit a larger one.
+_MOST_CELLS_COPIED = 4 * 10**6
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,7 @@ class LinearFit:
     rows_at_edge: int = 0
 
     def eta(self, rows: Rows) -> Floats:
-        return rows.plus_offset(self.basis.combine(rows.x, self.coordinates))
+        return rows.plus_offset(self.basis.combine(rows.matrix, self.coordinates))
 
     def mean(self, rows: Rows) -> Floats:
         return self.family.mean(self.eta(rows))
@@ -45,12 +48,11 @@ class LinearFit:
 
 def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None) -> LinearFit:
     """Fit a GLM. `near` is the linear predictor of a similar fit, to be updated instead."""
-    basis = find_basis(rows.x, rows.weights)
+    basis = find_basis(rows.matrix, rows.weights)
     if family.is_least_squares:
         return LinearFit(basis, _least_squares(basis, rows, y), family)
 
-    whitened = replace(rows, x=basis.whiten(rows.x))
-    problem = Likelihood(whitened, y, family, sparse=sparse_design(basis, rows.x))
+    problem = Likelihood(replace(rows, matrix=basis.cheapest_z(rows.matrix)), y, family)
     if near is None:
         problem, start = _starting_point(problem)
         start = _statsmodels_solution(problem, start)
@@ -74,9 +76,9 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
 def _least_squares(basis: Basis, rows: Rows, y: Floats) -> Floats:
     """The basis has already factorised the problem. A second pass removes its rounding."""
     target = y if rows.offset is None else y - rows.offset
-    coordinates = basis.project(rows.x, rows.weighted(target))
-    residuals = target - basis.combine(rows.x, coordinates)
-    return coordinates + basis.project(rows.x, rows.weighted(residuals))
+    coordinates = basis.project(rows.matrix, rows.weighted(target))
+    residuals = target - basis.combine(rows.matrix, coordinates)
+    return coordinates + basis.project(rows.matrix, rows.weighted(residuals))
 
 
 def _has_no_information(problem: Likelihood, eta: Floats) -> bool:
@@ -92,8 +94,8 @@ def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = N
     if rows.offset is not None:
         eta = eta - rows.offset
     if weights is None:
-        return rows.weighted(eta) @ rows.x / rows.weighted(np.ones(len(eta))).sum()
-    return np.linalg.lstsq(problem.gram(weights), (weights * eta) @ rows.x, rcond=-1)[0]
+        return rows.weighted(eta) @ rows.matrix / rows.weighted(np.ones(len(eta))).sum()
+    return np.linalg.lstsq(problem.gram(weights), (weights * eta) @ rows.matrix, rcond=-1)[0]
 
 
 def _starting_point(problem: Likelihood) -> tuple[Likelihood, Floats]:
@@ -137,13 +139,13 @@ def _statsmodels_solution(problem: Likelihood, start: Floats) -> Floats:
     """Let statsmodels fit. Its Newton steps are undamped, so keep `start` if they diverge."""
     from statsmodels.genmod.generalized_linear_model import GLM
 
-    if len(start) == 0:
-        return start
     rows = problem.rows
+    if not 0 < len(rows) * rows.width <= _MOST_CELLS_COPIED:
+        return start
     with quietly():
         model = GLM(
             problem.response,
-            rows.x,
+            as_array(problem.z),
             family=problem.family.to_statsmodels(),
             offset=rows.offset,
             var_weights=rows.weights,

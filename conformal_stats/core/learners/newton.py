@@ -30,14 +30,14 @@ def newton(problem: Likelihood, start: Floats, tolerance: float = 1e-9) -> tuple
     for _ in range(_MOST_STEPS):
         eta = problem.eta(coordinates)
         scale = problem.eta_scale(eta)
-        gradient = problem.gradients(eta) @ problem.rows.x - problem.ridge * coordinates
+        gradient = problem.gradients(eta) @ problem.z - problem.ridge * coordinates
         factor, curvature = problem.factor(eta)
         step = cho_solve((factor, True), gradient, check_finite=False)
         # The root mean square change in η, with each row weighted by its information.
         size = np.sqrt(abs(gradient @ step) / np.sum(np.abs(curvature) * scale**2))
         if not np.isfinite(size):
             break
-        line = _Line(problem, coordinates, step, eta, change=problem.rows.x @ step)
+        line = _Line(problem, coordinates, step, eta, change=problem.z @ step)
         largest_change = np.abs(line.change / scale).max()
         length = 1.0
         if size > 1e-4 or largest_change > _SMALL_CHANGE:

@@ -14,6 +14,8 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.equations import Equations
+from conformal_stats.core.learners.likelihood import weighted_gram
+from conformal_stats.matrices import compact, interaction
 
 # Derivatives come from the polynomial through these points, at this spacing in η.
 _POINTS = np.arange(-3, 4)
@@ -50,12 +52,12 @@ class Coefficients:
         self._table[:, 2:, equations.at_edge] = 0.0
 
         self.gradient = problem.gradients(equations.eta) @ equations.z
-        self.hessian = -problem.gram(problem.curvature(equations.eta))
+        self.hessian = compact(-problem.gram(problem.curvature(equations.eta)))
         self.constant: dict[int, Floats] = {}
         self.linear: dict[int, Floats] = {}
         if dispersion is not None:
             self.constant = {power: self.of(0, power) @ equations.z for power in (1, 2, 3)}
-            self.linear = {power: problem.gram(self.of(1, power)) for power in (1, 2)}
+            self.linear = {power: compact(problem.gram(self.of(1, power))) for power in (1, 2)}
 
     def of(self, degree: int, power: int = 0) -> Floats:
         """c[degree, power] for each row."""
@@ -68,8 +70,8 @@ class Coefficients:
         if not equations.at_edge.any():
             return None
         margins = _EDGE_MARGIN * equations.eta[equations.at_edge]
-        scaled = equations.z[equations.at_edge] / margins[:, None]
-        return scaled.T @ scaled
+        at_edge = equations.problem.rows.take(equations.at_edge)
+        return compact(weighted_gram(at_edge.matrix, 1 / margins**2))
 
 
 def _quadratic_form(moves: Floats, matrix: Floats) -> Floats:
@@ -86,7 +88,7 @@ class Series(ABC):
         self.coefficients = coefficients
         self.equations = equations = coefficients.equations
         # Single precision is ample for the higher terms, in coordinates that are well scaled.
-        self.is_sparse = equations.problem.sparse is not None
+        self.is_sparse = equations.sparse is not None
         self.dtype: Any = np.float64 if self.is_sparse else np.float32
         # The columns are divided by this unit, and u by the other, to stay within its range.
         self.column_unit = 1.0 if self.is_sparse else float(np.median(equations.norms)) or 1.0
@@ -94,12 +96,10 @@ class Series(ABC):
         omitted = [(self.degree + 1, 0)]
         if equations.dispersion is not None:
             omitted += [(3, 1), (2, 2)]
-        self._omitted_moments = {
-            (degree, power): equations.problem.gram(
-                np.abs(coefficients.of(degree, power)) * equations.norms ** (degree - 1)
-            )
-            for degree, power in omitted
-        }
+        self._omitted_moments = {}
+        for degree, power in omitted:
+            sizes = np.abs(coefficients.of(degree, power)) * equations.norms ** (degree - 1)
+            self._omitted_moments[degree, power] = compact(equations.problem.gram(sizes))
 
     def scaled(self, degree: int, power: int = 0) -> Floats:
         """The coefficients, for the columns and the u that are divided by their units."""
@@ -181,16 +181,18 @@ class QuadraticSeries(Series):
         from scipy import sparse
 
         columns = self.equations.columns
+        places = self.first + columns.shape[1] * self.second
+        entries_per_row = np.diff(columns.indptr).max()
         parts = []
-        for block in blocks(len(weights), 8):
-            part = columns[block].tocsc()
-            products = part[:, self.first].multiply(part[:, self.second])
+        for block in blocks(len(weights), int(entries_per_row) ** 2):
+            part = columns[block]
+            products = interaction(part, part)[:, places]
             parts.append(products.T @ part.multiply(weights[block, None]))
         return sparse.csr_array(sum(parts))
 
     def _dense_tensor(self, weights: Floats) -> Floats:
         """Sum the entries whose three indices rise, and fill in the rest by symmetry."""
-        z = self.equations.z
+        z = self.equations.columns
         rank = z.shape[1]
         cube = np.zeros((rank, rank, rank), self.dtype)
         for block in blocks(len(z), min(2 * rank, 64), "Expanding the likelihood"):
@@ -247,7 +249,7 @@ class QuarticSeries(Series):
 
 def column_pairs(equations: Equations) -> tuple[Ints, Ints]:
     """The pairs of columns, first ≤ second, that are both nonzero in some row."""
-    if equations.problem.sparse is None:
+    if equations.sparse is None:
         first, second = np.triu_indices(equations.rank)
     else:
         sizes = abs(equations.columns)

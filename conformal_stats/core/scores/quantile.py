@@ -35,7 +35,7 @@ class Quantile(Score):
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> QuantileModel:
         family = fit.family
         rows = sample.rows
-        floor = float(floor_of_means(rows.x.shape[1], len(rows)))
+        floor = float(floor_of_means(rows.width, len(rows)))
         if not family.has_dispersion:
             return QuantileModel(fit, floor)
         moments = family.working_law(fit.mean(rows), rows).moments(sample.y)

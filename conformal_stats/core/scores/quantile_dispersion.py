@@ -2,14 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.families.laws import Moments
 from conformal_stats.core.learners.basis import Basis, find_basis
 from conformal_stats.core.learners.likelihood import weighted_gram
+from conformal_stats.matrices import (
+    Matrix,
+    SparseMatrix,
+    along_rows,
+    lengths_of_rows,
+    paired_products,
+)
 
 # The error allowed in a leave-out dispersion, as a share of the rows' typical evidence for it.
 TOLERANCE = 2e-7
@@ -35,7 +43,7 @@ def common_dispersion(moments: Moments) -> float:
 
 def left_out_dispersions(
     moments_at: MomentsAt,
-    z: Floats,
+    z: Matrix,
     eta: Floats,
     moves: Floats,
     groups: Ints,
@@ -55,7 +63,7 @@ def left_out_dispersions(
             rough = np.flatnonzero(~(errors <= TOLERANCE))
         for block in blocks(len(rough), 4 * len(eta), "Leaving out each row"):
             left_out = rough[block]
-            moments = moments_at(eta + moves[left_out] @ z.T)
+            moments = moments_at(eta + along_rows(z, moves[left_out]))
             kept = groups != left_out[:, None]
             observed = moments.observed.sum(axis=1, where=kept)
             dispersions[left_out] = _ratio(observed, moments.per_unit.sum(axis=1, where=kept))
@@ -64,7 +72,7 @@ def left_out_dispersions(
 
 def _expand(
     moments_at: MomentsAt,
-    z: Floats,
+    z: Matrix,
     eta: Floats,
     moves: Floats,
     groups: Ints,
@@ -78,29 +86,39 @@ def _expand(
     second = (values[3] - 2 * values[2] + values[1]) / step**2
     third = (values[4] - 2 * values[3] + 2 * values[1] - values[0]) / (2 * step**3)
 
-    own_change = np.einsum("ij,ij->i", z, moves[groups])
+    # By Cauchy–Schwarz, no linear predictor changes by more than the product of two lengths.
+    lengths = lengths_of_rows(z)
+    move_lengths = row_lengths(moves)
+    bend = np.abs(third[0] - common_dispersion(Moments(*values[2])) * third[1])
+    *squares, cubes = _sums_of_squares(z, moves, [*second, bend * lengths])
+
+    own_change = paired_products(z, moves, groups)
     own = values[2] + own_change * (first + own_change * second / 2)
     observed, per_unit = (
         values[2, part].sum()
         + moves @ (first[part] @ z)
-        + _quadratic(moves, weighted_gram(z, second[part])) / 2
+        + squares[part] / 2
         - np.bincount(groups, own[part], minlength=len(moves))
         for part in range(2)
     )
 
-    # By Cauchy–Schwarz, no linear predictor changes by more than the product of two lengths.
-    row_lengths = np.sqrt(np.einsum("ij,ij->i", z, z))
-    move_lengths = np.sqrt(np.einsum("ij,ij->i", moves, moves))
-    bend = np.abs(third[0] - common_dispersion(Moments(*values[2])) * third[1])
-    remainder = move_lengths * _quadratic(moves, weighted_gram(z, bend * row_lengths)) / 6
+    remainder = move_lengths * cubes / 6
     # The third derivative may grow along the move.
-    remainder *= np.exp(move_lengths * np.sqrt(np.mean((row_lengths / eta_scale) ** 2)) * 3)
+    remainder *= np.exp(move_lengths * np.sqrt(np.mean((lengths / eta_scale) ** 2)) * 3)
     evidence = np.abs(values[2, 0]).sum() * per_unit / values[2, 1].sum()
     return _ratio(observed, per_unit), np.where(remainder == 0, 0.0, remainder / np.abs(evidence))
 
 
-def _quadratic(moves: Floats, matrix: Floats) -> Floats:
-    return np.einsum("ij,ij->i", moves @ matrix, moves)
+def _sums_of_squares(z: Matrix, moves: Floats, weightings: list[Floats]) -> Floats:
+    """Σ weight · (z @ move)², with a line for each weighting and an entry for each move."""
+    sparse = z if isinstance(z, SparseMatrix) else None
+    gram_of = partial(weighted_gram, z) if sparse is None else sparse.column_gram
+    grams = [gram_of(weights) for weights in weightings]
+    sums = np.empty((len(grams), len(moves)))
+    for block in blocks(*moves.shape):
+        slopes = moves[block] if sparse is None else sparse.to_columns(moves[block])
+        sums[:, block] = [np.einsum("ij,ij->i", slopes @ gram, slopes) for gram in grams]
+    return sums
 
 
 @dataclass(frozen=True, eq=False)

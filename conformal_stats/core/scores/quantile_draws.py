@@ -7,6 +7,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.rows import Rows
+from conformal_stats.matrices import Matrix, each_column
 
 # Sets the draws apart from the other uses of the fit's seed, such as its folds.
 _STREAM = 0x51DE
@@ -32,8 +33,9 @@ def _order_by_value(rows: Rows, y: Floats) -> Ints:
 
     The design enters by the least squares fit to the response. Its columns only break ties.
     """
-    basis = find_basis(rows.x)
-    fitted = basis.combine(rows.x, basis.project(rows.x, y)) / (np.abs(y).max() or 1.0)
+    x = rows.matrix
+    basis = find_basis(x)
+    fitted = basis.combine(x, basis.project(x, y)) / (np.abs(y).max() or 1.0)
     # An irrational shift keeps simple fractions away from the points where rounding turns.
     coarse = np.round(fitted + np.pi, _DECIMALS)
     key = coarse + _mixture(len(y), [y, rows.offset, rows.weights, rows.trials])
@@ -41,10 +43,10 @@ def _order_by_value(rows: Rows, y: Floats) -> Ints:
     if (np.diff(key[order]) > 0).all():
         return order
     others = [rows.groups, rows.by_x, rows.spread_x, rows.spread_offset, rows.clusters]
-    return np.lexsort((_mixture(len(y), others), _mixture(len(y), [rows.x]), key))
+    return np.lexsort((_mixture(len(y), others), _mixture(len(y), [x]), key))
 
 
-def _mixture(count: int, blocks: Iterable[Floats | None]) -> Floats:
+def _mixture(count: int, blocks: Iterable[Matrix | None]) -> Floats:
     """A fixed random mixture of columns, each on its own range.
 
     Later columns weigh more, so that a factor's dummies give the order of its codes.
@@ -55,7 +57,7 @@ def _mixture(count: int, blocks: Iterable[Floats | None]) -> Floats:
     for block in blocks:
         if block is None:
             continue
-        for column in np.atleast_2d(block.T):
+        for column in each_column(block):
             share += 0.5 + shares.random()
             least = column.min()
             span = column.max() - least

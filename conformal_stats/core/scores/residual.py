@@ -37,7 +37,7 @@ class Residual(Score):
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> ResidualModel:
         plain = ResidualModel(fit, self.uses_variance and fit.family.power > 0, self.uses_weights)
         if plain.uses_variance and fit.family.is_count and self.request.guards:
-            floor = floor_of_means(sample.rows.x.shape[1], len(sample.y))
+            floor = floor_of_means(sample.rows.width, len(sample.y))
             plain = replace(plain, floor=float(floor))
         if key in self.spreads:
             return plain.with_spread(self.spreads[key])
@@ -51,7 +51,7 @@ class Residual(Score):
         self, model: ResidualModel, moves: LeaveOneOut, rows: Rows, y: Floats
     ) -> MovedScores:
         if model.floor is not None:
-            model = replace(model, floor=float(floor_of_means(rows.x.shape[1], len(y) - 1)))
+            model = replace(model, floor=float(floor_of_means(rows.width, len(y) - 1)))
         return MovedResiduals(model, moves, rows)
 
 

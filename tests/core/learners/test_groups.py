@@ -67,7 +67,7 @@ def test_groups_of_any_size(name, n, count, refits):
 def test_a_group_that_takes_its_own_columns_along_needs_no_refit(name, refits):
     rows, y, groups = problem(name, 200, 12)
     own = [groups == 0, (groups == 0) * rows.x[:, 1], groups == 3]
-    rows = replace(rows, x=np.column_stack([rows.x, *own]))
+    rows = replace(rows, matrix=np.column_stack([rows.x, *own]))
     assert_equals_refits(name, rows, y, groups, range(5), 1e-7)
     assert not refits
 
@@ -76,7 +76,7 @@ def test_a_group_that_takes_its_own_columns_along_needs_no_refit(name, refits):
 def test_a_group_that_is_the_baseline_level_drops_the_last_column(name):
     rows, y, groups = problem(name, 200, 12)
     levels = [groups % 2 == 1, (groups % 2 == 0) & (groups > 0)]
-    rows = replace(rows, x=np.column_stack([rows.x, *levels]))
+    rows = replace(rows, matrix=np.column_stack([rows.x, *levels]))
     assert_equals_refits(name, rows, y, groups, range(3), 1e-7)
 
 

@@ -31,7 +31,7 @@ def test_each_fit_equals_a_refit(name, weighted):
     rng = np.random.default_rng(1)
     x = np.column_stack(DESIGNS[name]).astype(float)
     y = 100 + np.cumsum(rng.normal(size=SIZE))
-    rows = Rows(x=x, weights=rng.uniform(0.2, 5, SIZE) if weighted else None)
+    rows = Rows(x, weights=rng.uniform(0.2, 5, SIZE) if weighted else None)
     sizes = np.unique(np.append(rng.integers(12, SIZE, 80), [90, 91, 101, 334, SIZE]))
     path = least_squares_path(x, y, rows.weights, sizes)
     for number, size in enumerate(sizes):
