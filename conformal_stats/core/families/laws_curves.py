@@ -131,14 +131,16 @@ class FittedCurves(QuantileCurves):
         self.dispersions = dispersions
         nodes = np.geomspace(self.least, self.most, self._NODES)
         shape = (len(scores), self._NODES)
+        self._nodes = nodes
         law = kind(nodes, dispersions[:, None]).flat(shape)
         sought = np.repeat(scores, self._NODES)
         place = law.place(sought)
+        self._at_nodes = place.value.reshape(shape)
         with np.errstate(invalid="ignore", divide="ignore"):
             short = (place.through - sought) / (place.through - place.below)
             exact = np.nan_to_num(place.value - short).reshape(shape)
             # Reading a step as a straight line is the more exact, the further it is from 0.
-            crudeness = 0.25 / place.value.reshape(shape).min(axis=1)
+            crudeness = 0.25 / self._at_nodes.min(axis=1)
 
         spread = np.sqrt(nodes * (1 + dispersions[:, None] * nodes))
         terms = np.stack(np.broadcast_arrays(nodes, spread, 1.0, 1 / spread, spread**-2), axis=-1)
@@ -152,3 +154,15 @@ class FittedCurves(QuantileCurves):
 
     def margins(self, means: Floats) -> Floats:
         return self._margins
+
+    def limits(self, means: Floats) -> Limits:
+        """A crude curve, as in a far tail, is also held between its nodes' exact quantiles."""
+        lower, upper = super().limits(means)
+        crude = np.flatnonzero(self._margins > 1)
+        if len(crude):
+            steps = np.pad(self._at_nodes[crude], [(0, 0), (1, 1)], constant_values=(0, np.inf))
+            node_below = self._nodes.searchsorted(means[:, crude])
+            curves = np.arange(len(crude))
+            lower[:, crude] = np.maximum(lower[:, crude], steps[curves, node_below])
+            upper[:, crude] = np.minimum(upper[:, crude], steps[curves, node_below + 1])
+        return Limits(lower, upper)
