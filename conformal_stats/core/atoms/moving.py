@@ -130,14 +130,16 @@ class MovingAtoms(PooledAtoms):
         masses = np.tile(runs.mass_below, (len(y), 1))
         in_doubt = runs.lengths.sum(axis=1)
 
-        crowded = in_doubt > (self.count / 10 if len(y) == 1 else 8 * CROWDED)
+        crowded = in_doubt > (self.count / 10 if len(y) == 1 else CROWDED)
         if len(y) == 1 and crowded.any():
             masses[:, crowded] = self.count_all(rows[crowded], y[:, crowded], side)
         elif crowded.any():
             # Scores that tie between two values are in no doubt for either alone.
-            for line in range(len(y)):
-                question = y[line, None, crowded], limits[line, None, crowded]
-                masses[line, crowded] = self._count_near(rows[crowded], *question, side)[0]
+            lines = zip(y[:, crowded], limits[:, crowded], strict=True)
+            masses[:, crowded] = [
+                self._count_near(rows[crowded], values[None], scores[None], side)[0]
+                for values, scores in lines
+            ]
         in_doubt[crowded] = 0
 
         for asked in self._batches_in_doubt(in_doubt):

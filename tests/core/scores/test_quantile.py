@@ -196,6 +196,9 @@ def test_the_search_finds_what_listing_every_atom_does(case, monkeypatch):
     listed = atoms.matrix(rows)
     y = new["y"].to_numpy() + 0.5
     assert_allclose(atoms.below(rows, y), (listed < y[:, None]) @ masses)
+    under, through = atoms.straddle(rows, y - 1, y)
+    assert_allclose(under, (listed < y[:, None] - 1) @ masses)
+    assert_allclose(through, (listed < y[:, None]) @ masses)
 
 
 @pytest.mark.parametrize("size", [1, 7])
