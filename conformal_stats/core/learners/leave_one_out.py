@@ -157,7 +157,7 @@ class _Solver:
         dispersions = None
         if equations.dispersion is not None:
             dispersions = np.maximum(equations.dispersion.after(deletions.moves)[:, 0], 0.0)
-        moves = np.ascontiguousarray(deletions.moves[:, : equations.rank])
+        moves = _first_columns(deletions.moves, equations.rank)
         eta = self.eta + paired_products(equations.z, moves, self.groups.codes)
         for block in blocks(*moves.shape):
             moves[block] = moves[block] @ equations.to_basis.T
@@ -215,6 +215,17 @@ class _Solver:
         solved.eta[inside] = eta[inside]
         if solved.dispersions is not None:
             solved.dispersions[group] = refit.family.dispersion
+
+
+def _first_columns(matrix: Floats, count: int) -> Floats:
+    """The first columns as a contiguous array, which is written over the matrix to save memory."""
+    rows, width = matrix.shape
+    if count == width:
+        return matrix
+    first = matrix.ravel()[: rows * count].reshape(rows, count)
+    for block in blocks(rows, width):
+        first[block] = matrix[block, :count]
+    return first
 
 
 def _ranks_lost(downdate: Downdate) -> Ints:
