@@ -25,8 +25,7 @@ def with_levels(family, n, levels):
 
 def hold_designs(monkeypatch, *, sparse):
     monkeypatch.setattr(design, "is_mostly_zeros", lambda blocks, rows: sparse and rows > 0)
-    if not sparse:
-        monkeypatch.setattr(basis, "_FEW_COLUMNS", np.inf)
+    monkeypatch.setattr(basis, "_FEW_CELLS", 0 if sparse else np.inf)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +83,7 @@ def test_the_basis_keeps_its_digits_and_finds_the_same_aliases():
     ],
 )
 def test_intervals_equal_those_of_the_dense_design(family, arguments, monkeypatch):
-    data = with_levels(family, 1000, 22).assign(pair=np.arange(1000) // 2)
+    data = with_levels(family, 1000, 30).assign(pair=np.arange(1000) // 2)
     data.loc[0, "level"] = "once"
     formula = "y ~ I(x0 + 1000) + I(2 * x0) + level"
     hold_designs(monkeypatch, sparse=True)

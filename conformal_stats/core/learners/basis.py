@@ -16,8 +16,8 @@ _ROUNDING = 1e-14
 # Cholesky squares the condition number, so it serves only tame designs.
 _TAME_CONDITION = 300.0
 # Sparse arithmetic pays for designs that are at least this large, and at most this full.
-_FEW_COLUMNS = 20
-_FEW_ROWS = 1000
+_FEW_COLUMNS = 28
+_FEW_CELLS = 200_000
 _SPARSE_SHARE = 0.15
 _SPARSE_CONDITION = 3000.0
 
@@ -72,7 +72,7 @@ class Basis:
 
     def cheapest_z(self, x: Matrix) -> Matrix:
         """Return the fitted rows' z: in sparse form if x is mostly zeros and well conditioned."""
-        if self.rank < _FEW_COLUMNS or len(x) < _FEW_ROWS:
+        if self.rank < _FEW_COLUMNS or len(x) * self.rank < _FEW_CELLS:
             return self.whiten(x)
         if np.linalg.norm(self.transform * self.spread[:, None]) > _SPARSE_CONDITION:
             return self.whiten(x)

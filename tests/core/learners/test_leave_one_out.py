@@ -61,10 +61,10 @@ def test_linear_predictors(case, n):
 
 @pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
 def test_a_factor_with_many_levels(family):
-    data = simulate(family, 6000, 6).assign(g=np.arange(6000) % 24).eval("x0 = x0 + 1000")
+    data = simulate(family, 6000, 6).assign(g=np.arange(6000) % 35).eval("x0 = x0 + 1000")
     fit, y = cs.conformal("y ~ x0 + factor(g)", data, family), data["y"].to_numpy(float)
     x = fit.model.model.exog
-    tame = x - 1000 * (np.arange(25) == 1)
+    tame = x - 1000 * (np.arange(36) == 1)
     for row in hardest_rows(fit)[[0, 4, 6]]:
         rest = np.delete(tame, row, 0), np.delete(y, row)
         if family == "poisson":
