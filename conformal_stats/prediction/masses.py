@@ -128,19 +128,29 @@ def _atoms_are_possible(forecast: Forecast) -> bool:
 def sample(forecast: Forecast, uniforms: Floats) -> Floats:
     """Draw from each row's distribution, once for each uniform number in its line."""
     draws = np.full(uniforms.shape, np.nan)
+    everyone = np.arange(len(draws))
 
-    def draw(masses: Masses) -> None:
-        count = masses.values.shape[1]
-        if masses.shares is None:
-            places = (uniforms[masses.rows] * count).astype(np.intp)
-            draws[masses.rows] = np.take_along_axis(masses.values, places, axis=1)
-            return
-        cumulative = masses.shares.cumsum(axis=1)
-        for row, values, through in zip(masses.rows, masses.values, cumulative, strict=True):
-            if through[-1] > 0:
-                draws[row] = values[through.searchsorted(uniforms[row] * through[-1], "right")]
+    def draw_labels(masses: Masses) -> None:
+        assert masses.shares is not None
+        through = masses.shares.cumsum(axis=1)
+        # Rows without atoms have NaN for their total.
+        sought = uniforms[masses.rows] * through[:, -1:]
+        codes = sum(column[:, None] <= sought for column in through.T)
+        draws[masses.rows] = np.where(np.isnan(sought), np.nan, codes)
 
-    visit_masses(forecast, "Drawing", draw)
+    def draw_atoms(atoms: PooledAtoms, picks: Picks) -> float:
+        rows = everyone[picks]
+        places = np.arange(len(rows) if np.any(atoms.total) else 0)
+        for block in blocks(len(places), 16 * uniforms.shape[1], "Drawing"):
+            drawn = atoms.drawn(places[block], uniforms[rows[block]])
+            support = forecast.support[rows[block], None]
+            draws[rows[block]] = support.nearest(drawn, atoms.centre[block, None])
+        return 0.0
+
+    if is_ordered(forecast):
+        forecast.atoms.by_pool(draw_atoms)
+    else:
+        visit_masses(forecast, "Drawing", draw_labels)
     return draws
 
 

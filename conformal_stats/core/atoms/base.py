@@ -11,7 +11,7 @@ import numpy as np
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import blocks, progress
 from conformal_stats.core.atoms import crps
-from conformal_stats.core.atoms.pool import Pool
+from conformal_stats.core.atoms.pool import Pool, picks_by_mass
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.ranks import Side, Sign, Tail
 
@@ -74,6 +74,8 @@ class PooledAtoms(Atoms):
 
     count: int
     total: float
+    # Listing this many atoms costs about as much as a step of the distribution function.
+    atoms_per_step = 40
 
     def __init__(self, centre: Floats, pool: Pool, own: float | Floats = 1.0) -> None:
         self.centre = centre
@@ -149,6 +151,16 @@ class PooledAtoms(Atoms):
         """The masses of the atoms in `matrix`, or None if they are equal."""
         return self.pool.masses
 
+    def drawn(self, rows: Ints, uniforms: Floats) -> Floats:
+        """Draw atoms in proportion to their masses, with a line of uniform numbers for each row."""
+        if self.pool.masses is None:
+            return self.at(rows, (uniforms * self.count).astype(np.intp))
+        return self.at(rows, picks_by_mass(self.pool.masses, uniforms))
+
+    def at(self, rows: Ints, picks: Ints) -> Floats:
+        """The entries of `matrix` at a line of `picks` for each row."""
+        return np.take_along_axis(self.matrix(rows), picks, axis=1)
+
     def crps(self, y: Floats, support: Support) -> Floats:
         if self.total == 0:
             return np.full(len(y), np.nan)
@@ -176,7 +188,7 @@ class PooledAtoms(Atoms):
         top = support.nearest(self.quantile(Fraction(1)), self.centre)
         high = np.minimum(self.quantile(Fraction(99, 100)), top)
         span = high - self.quantile(Fraction(1, 100))
-        chosen = np.flatnonzero((span * 40 < self.count) & (top < 1e15))
+        chosen = np.flatnonzero((span * self.atoms_per_step < self.count) & (top < 1e15))
 
         def cdf(rows: Ints, at: Floats) -> Floats:
             edge = at + 0.5

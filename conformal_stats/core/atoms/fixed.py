@@ -27,6 +27,9 @@ class FixedAtoms(PooledAtoms):
     def matrix(self, rows: Ints) -> Floats:
         return self.map[rows, None].response(self.pool.scores)
 
+    def at(self, rows: Ints, picks: Ints) -> Floats:
+        return self.map[rows, None].response(self.pool.scores[picks])
+
     def average(self) -> Floats:
         if not self.map.pieces:
             return self.listed_average()
@@ -77,6 +80,9 @@ class HeldOutAtoms(FixedAtoms):
     def __init__(self, score_map: ScoreMap, pool: Pool) -> None:
         super().__init__(score_map, pool)
         self.total = self.count = self.independent = len(pool) - 1
+        if score_map.is_discrete:
+            # Each row has a dispersion of its own, so that each of its atoms takes a search.
+            self.atoms_per_step = 2
 
     def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
         first = self.pool.score_past(mass, sign)
@@ -90,6 +96,9 @@ class HeldOutAtoms(FixedAtoms):
     def matrix(self, rows: Ints) -> Floats:
         is_other = np.arange(len(self.pool)) != rows[:, None]
         return super().matrix(rows)[is_other].reshape(len(rows), self.count)
+
+    def at(self, rows: Ints, picks: Ints) -> Floats:
+        return super().at(rows, picks + (picks >= rows[:, None]))
 
     def distances(
         self, t: Floats, floor: Floats | None, ceiling: Floats | None

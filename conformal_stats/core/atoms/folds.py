@@ -97,7 +97,9 @@ class FoldAtoms(MovingAtoms):
 
     def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
         columns = self._keys.searchsorted(self._folds[self.pool.positions[picks]])
-        return self.maps.rows(rows[:, 0]).columns(columns).response(self.pool.signed(sign, picks))
+        is_pairs = rows.ndim == 1
+        maps = self.maps[rows, columns] if is_pairs else self.maps.rows(rows[:, 0]).columns(columns)
+        return maps.response(self.pool.signed(sign, picks))
 
     def masses_below(self, rows: Ints, y: Floats, side: Side) -> Floats:
         if self.count < 5 * len(self.parts) and self.map.is_ordered and not self.map.is_discrete:

@@ -40,6 +40,10 @@ class MovingAtoms(PooledAtoms):
     def matrix(self, rows: Ints, side: Side = Side.MIDDLE) -> Floats:
         return self.values(rows[:, None], np.arange(self.count), side, Sign.KEPT)
 
+    def at(self, rows: Ints, picks: Ints) -> Floats:
+        pairs = rows.repeat(picks.shape[1]), picks.ravel()
+        return self.values(*pairs, Side.MIDDLE, Sign.KEPT).reshape(picks.shape)
+
     def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
         found = np.empty(len(self.centre))
         masses = np.full(len(found), mass)

@@ -44,6 +44,12 @@ def running_total(masses: Floats) -> Floats:
     return np.append(0.0, masses.cumsum())
 
 
+def picks_by_mass(masses: Floats, uniforms: Floats) -> Ints:
+    """Turn uniform numbers into draws of positions, in proportion to their masses."""
+    cumulative = masses.cumsum()
+    return cumulative.searchsorted(uniforms * cumulative[-1], "right")
+
+
 class Window(NamedTuple):
     """The atoms that may be the one sought, and the mass of those that surely lie below it."""
 
