@@ -18,7 +18,7 @@ from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.repeats import repeats
 from conformal_stats.model.source import Source
 from conformal_stats.prediction.batches import Batch, batches, frame_of, is_held_out
-from conformal_stats.prediction.intervals import reported_bounds
+from conformal_stats.prediction.intervals import IntervalBuilder
 from conformal_stats.prediction.units import Units
 
 _ALL = pd.Index(["all"])
@@ -89,11 +89,11 @@ class Evaluation:
 def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
     """Judge intervals on new rows, or else on the held-out calibration rows."""
     fitted = source.fitted
+    judge = _Judge(fitted, question)
     if is_held_out(source, newdata):
         forecast = fitted.forecast(None)
-        outcomes = _judged(
-            fitted, fitted.scored, forecast, fitted.scored_y, fitted.scored_positions, question
-        )
+        outcomes = judge.outcomes(fitted.scored, forecast, fitted.scored_y, fitted.scored_positions)
+        judge.warn()
         return Evaluation(fitted.frame, outcomes, fitted.scored.rows.clusters)
 
     frame = frame_of(source, newdata)
@@ -110,7 +110,8 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
                 "or none: evaluate() then judges each fitted row by a model that did not see it."
             )
         positions = batch.start + np.flatnonzero(cases.complete)
-        parts.append(_judged(fitted, cases, source.forecast(cases), y, positions, question))
+        parts.append(judge.outcomes(cases, source.forecast(cases), y, positions))
+    judge.warn()
     outcomes = Outcomes.joined(parts)
     return Evaluation(frame, outcomes, _clusters_in(frame, fitted.call.cluster, outcomes.positions))
 
@@ -128,35 +129,48 @@ def _clusters_in(frame: pd.DataFrame, column: Any, positions: Ints) -> Ints | No
     return np.where(codes < 0, codes.max() + 1 + np.arange(len(codes)), codes)
 
 
-def _judged(
-    fitted: Fitted, cases: Cases, forecast: Forecast, y: Floats, positions: Ints, question: Question
-) -> Outcomes:
-    units = question.units
-    kind = units.kind(question.interval)
-    bounds = reported_bounds(fitted, forecast, cases, question.alpha, kind)
-    covered = bounds.covers(y)
-    bounds = units.bounds(bounds)
-    y = units.measured(y)
+class _Judge:
+    """Finds the outcomes of some batches of rows, and then warns of them all."""
 
-    unknown = np.broadcast_to(np.nan, len(y))
-    crps = unknown
-    if forecast.rule.has_distribution:
-        crps = units.crps(forecast, y)
-        if not np.all(forecast.atoms.total):
-            lacking = np.sum(np.broadcast_to(forecast.atoms.total, len(y)) == 0)
+    def __init__(self, fitted: Fitted, question: Question) -> None:
+        self.fitted = fitted
+        self.question = question
+        kind = question.units.kind(question.interval)
+        self._intervals = IntervalBuilder(fitted, question.alpha, kind)
+        self._rows = 0
+        self._rows_without_atoms = 0
+
+    def outcomes(self, cases: Cases, forecast: Forecast, y: Floats, positions: Ints) -> Outcomes:
+        units = self.question.units
+        bounds = self._intervals.report(forecast, cases)
+        covered = bounds.covers(y)
+        bounds = units.bounds(bounds)
+        y = units.measured(y)
+        self._rows += len(y)
+
+        unknown = np.broadcast_to(np.nan, len(y))
+        crps = unknown
+        if forecast.rule.has_distribution:
+            crps = units.crps(forecast, y)
+            totals = np.broadcast_to(forecast.atoms.total, len(y))
+            self._rows_without_atoms += int(np.count_nonzero(totals == 0))
+        error = y - units.measured(forecast.atoms.centre)
+        return Outcomes(
+            positions=positions,
+            covered=covered,
+            width=bounds.widths,
+            interval_score=interval_scores(bounds, y, self.question.alpha),
+            crps=crps,
+            error=unknown if self.fitted.family.fit_is_label else error,
+        )
+
+    def warn(self) -> None:
+        self._intervals.warn()
+        if self._rows_without_atoms:
             warn(
-                f"The mean CRPS leaves out {lacking:,} of {len(y):,} rows, which have no "
-                "distribution, as their group has no other calibration row."
+                f"The mean CRPS leaves out {self._rows_without_atoms:,} of {self._rows:,} rows, "
+                "which have no distribution, as their group has no other calibration row."
             )
-    error = y - units.measured(forecast.atoms.centre)
-    return Outcomes(
-        positions=positions,
-        covered=covered,
-        width=bounds.widths,
-        interval_score=interval_scores(bounds, y, question.alpha),
-        crps=crps,
-        error=unknown if fitted.family.fit_is_label else error,
-    )
 
 
 def interval_scores(bounds: Bounds, y: Floats, alpha: Fraction) -> Floats:

@@ -13,8 +13,8 @@ from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, check_choice, warn
 from conformal_stats.model.cases import Cases
-from conformal_stats.model.far_rows import ROWS_JUDGED, vast_rows, warn_of_vast_intervals
 from conformal_stats.model.fitted import Fitted
+from conformal_stats.prediction.far_rows import ROWS_JUDGED, vast_rows, warn_of_vast_intervals
 from conformal_stats.prediction.shortfall import Shortfall
 from conformal_stats.prediction.units import Units
 

@@ -78,15 +78,14 @@ def test_bad_questions_are_refused():
         dist.sample(10**9)
 
 
-@pytest.mark.parametrize("held_out", [False, True])
 @pytest.mark.parametrize(
     "options",
     [{}, {"method": "full"}, {"method": "cv+"}, {"method": "split"}, {"cluster": "c"}, {"by": "g"}],
 )
-def test_draws_follow_the_distribution_function(options, held_out):
+def test_draws_follow_the_distribution_function(options):
     data = simulate("gaussian", 40, 5).assign(c=np.arange(40) ** 2 // 200)
     fit = cs.conformal("y ~ x0", data, seed=1, **options)
-    dist = fit.distribution() if held_out else fit.distribution(NEW)
+    dist = fit.distribution(NEW)
     draws = dist.sample(4000, seed=1)
     for column in range(3):
         shares = draws.le(draws[column], axis=0).mean(axis=1)

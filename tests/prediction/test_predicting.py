@@ -60,13 +60,14 @@ def test_batches_change_no_answer(monkeypatch):
         ({"data": simulate("gamma", 200, 4), "family": "gamma"}, 20, 0.9, "times as wide"),
     ],
 )
-def test_batches_change_no_warning(monkeypatch, arguments, stretch, level, words):
+@pytest.mark.parametrize("call", ["predict", "evaluate"])
+def test_batches_change_no_warning(monkeypatch, call, arguments, stretch, level, words):
     fit = cs.conformal("y ~ x0", **{"data": DATA, "seed": 1} | arguments)
-    new = NEW.assign(x0=stretch * NEW["x0"]).sort_values("g")
+    new = NEW.assign(x0=stretch * NEW["x0"], y=NEW["y"].abs()).sort_values("g")
 
     def messages():
         with pytest.warns(cs.ConformalWarning) as caught:
-            fit.predict(new, level)
+            getattr(fit, call)(new, level=level)
         return [str(each.message) for each in caught]
 
     whole = messages()

@@ -11,7 +11,7 @@ import numpy as np
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import blocks, progress
 from conformal_stats.core.atoms import crps
-from conformal_stats.core.atoms.pool import Pool, picks_by_mass
+from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.ranks import Side, Sign, Tail
 
@@ -152,10 +152,11 @@ class PooledAtoms(Atoms):
         return self.pool.masses
 
     def drawn(self, rows: Ints, uniforms: Floats) -> Floats:
-        """Draw atoms in proportion to their masses, with a line of uniform numbers for each row."""
+        """Draw new rows' atoms by their masses, with a line of uniform numbers for each row."""
         if self.pool.masses is None:
             return self.at(rows, (uniforms * self.count).astype(np.intp))
-        return self.at(rows, picks_by_mass(self.pool.masses, uniforms))
+        cumulative = self.pool.masses.cumsum()
+        return self.at(rows, cumulative.searchsorted(uniforms * cumulative[-1], "right"))
 
     def at(self, rows: Ints, picks: Ints) -> Floats:
         """The entries of `matrix` at a line of `picks` for each row."""

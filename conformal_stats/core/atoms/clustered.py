@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.blocks import members
 from conformal_stats.core.atoms.crps import Integrals
 from conformal_stats.core.atoms.fixed import FixedAtoms
-from conformal_stats.core.atoms.pool import Pool, picks_by_mass, rank_among, running_total
+from conformal_stats.core.atoms.pool import Pool, rank_among, running_total
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Side, Sign
@@ -77,12 +76,6 @@ class HeldOutClusterAtoms(FixedAtoms):
 
     def masses_of(self, rows: Ints) -> Floats:
         return np.where(self.codes == self.codes[rows, None], 0.0, self.masses)
-
-    def drawn(self, rows: Ints, uniforms: Floats) -> Floats:
-        picks = np.empty(uniforms.shape, dtype=np.intp)
-        for _, own in members(self.codes[rows]):
-            picks[own] = picks_by_mass(self.masses_of(rows[own[:1]])[0], uniforms[own])
-        return self.at(rows, picks)
 
     def average(self) -> Floats:
         return self.listed_average()

@@ -97,9 +97,6 @@ class HeldOutAtoms(FixedAtoms):
         is_other = np.arange(len(self.pool)) != rows[:, None]
         return super().matrix(rows)[is_other].reshape(len(rows), self.count)
 
-    def at(self, rows: Ints, picks: Ints) -> Floats:
-        return super().at(rows, picks + (picks >= rows[:, None]))
-
     def distances(
         self, t: Floats, floor: Floats | None, ceiling: Floats | None
     ) -> tuple[Floats, Floats]:

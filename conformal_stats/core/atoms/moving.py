@@ -139,10 +139,10 @@ class MovingAtoms(PooledAtoms):
             masses[:, crowded] = self.count_all(rows[crowded], y[:, crowded], side)
         elif crowded.any():
             # Scores that tie between two values are in no doubt for either alone.
-            lines = zip(y[:, crowded], limits[:, crowded], strict=True)
+            each_line = zip(y[:, crowded], limits[:, crowded], strict=True)
             masses[:, crowded] = [
                 self._count_near(rows[crowded], values[None], scores[None], side)[0]
-                for values, scores in lines
+                for values, scores in each_line
             ]
         in_doubt[crowded] = 0
 

@@ -44,12 +44,6 @@ def running_total(masses: Floats) -> Floats:
     return np.append(0.0, masses.cumsum())
 
 
-def picks_by_mass(masses: Floats, uniforms: Floats) -> Ints:
-    """Turn uniform numbers into draws of positions, in proportion to their masses."""
-    cumulative = masses.cumsum()
-    return cumulative.searchsorted(uniforms * cumulative[-1], "right")
-
-
 class Window(NamedTuple):
     """The atoms that may be the one sought, and the mass of those that surely lie below it."""
 
@@ -103,7 +97,7 @@ class Pool:
         self._orders: dict[Sign, Ints] = {}
         self._cumulative: dict[Sign, Floats] = {}
         self._windows: dict[tuple[int, Sign], dict[float, Window]] = {}
-        self._parts: dict[int, Pool] | None = None
+        self._division: tuple[Ints, dict[int, Pool]] | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -142,10 +136,12 @@ class Pool:
         return pool
 
     def parts(self, labels: Ints) -> dict[int, "Pool"]:
-        """Divide the pool by a label of each calibration row. A pool has one such division."""
-        if self._parts is None:
-            self._parts = {key: self.take(picks) for key, picks in members(labels[self.positions])}
-        return self._parts
+        """Divide the pool by a label of each calibration row. The last division is kept."""
+        division = self._division
+        if division is None or division[0] is not labels:
+            parts = {key: self.take(picks) for key, picks in members(labels[self.positions])}
+            division = self._division = labels, parts
+        return division[1]
 
     def signed(self, sign: Sign, picks: Picks = EVERY_ROW) -> Floats:
         if sign is Sign.KEPT:
