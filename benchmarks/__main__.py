@@ -1,6 +1,7 @@
 """Run the benchmarks, and print Markdown tables: python -m benchmarks [part ...] [--only TEXT]."""
 
 import argparse
+import logging
 import os
 import platform
 import warnings
@@ -31,6 +32,8 @@ parser.add_argument("--only", default="", help="run only the lines that hold thi
 parser.add_argument("--write", action="store_true", help="also put each table in the manual")
 arguments = parser.parse_args()
 warnings.simplefilter("ignore")
+# MAPIE logs each crossing of its quantiles.
+logging.disable(logging.INFO)
 
 machine = (
     f"{os.cpu_count()} cores of {platform.machine()}, {platform.system()}, "

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, row_lengths
 from conformal_stats.core.families.laws import Law
 from conformal_stats.core.learners.base import MAIN, Fit, Learner
+from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.cross_fitted import CrossFit
 from conformal_stats.core.maps import ScoreMap, TwoSided
 from conformal_stats.core.rows import Rows, Sample
-from conformal_stats.core.scores.auto_shape import ShapeModel, fit_shape, sample_rows
+from conformal_stats.core.scores.auto_shape import MOST_ROWS, ShapeModel, fit_shape, sample_rows
 from conformal_stats.core.scores.base import SCALES, Model, Score
 from conformal_stats.core.scores.cqr import QuantileRegression
 from conformal_stats.core.scores.quantile_dispersion import common_dispersion
@@ -20,6 +21,9 @@ from conformal_stats.core.scores.residual_model import ResidualModel
 from conformal_stats.errors import ConformalError
 
 _LEAST_MEAN = 1e-30
+# With more rows than this for each column, leverages are too small to matter.
+_ROWS_PER_COLUMN = 100
+_LARGEST_LEVERAGE = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +123,7 @@ class Auto(Score):
         y = sample.y[picks]
         if isinstance(plain, ResidualModel):
             errors = (y - mean) / plain.unit(rows, mean)
-            return ShapedResiduals(fit, plain, fit_shape(rows.x, mean, errors))
+            return ShapedResiduals(fit, plain, _learn_shape(learner, rows, mean, errors))
 
         assert isinstance(plain, QuantileModel)
         law = plain.locate(rows).moved_to(mean)
@@ -129,7 +133,24 @@ class Auto(Score):
             law = replace(law, dispersion=dispersion)
         # The draws that score the calibration rows must not also shape their model.
         errors = law.score(y, draws_for(rows, y, self.request.seed + 1))
-        return ShapedQuantiles(fit, plain, fit_shape(rows.x, _log_mean(law), errors))
+        return ShapedQuantiles(fit, plain, _learn_shape(learner, rows, _log_mean(law), errors))
+
+
+def _learn_shape(learner: Learner, rows: Rows, mean: Floats, errors: Floats) -> ShapeModel:
+    """An unpenalised fit to few rows makes their errors too small, so those are studentised."""
+    is_small = len(rows) < min(_ROWS_PER_COLUMN * rows.x.shape[1], MOST_ROWS)
+    if not (learner.has_moves and is_small):
+        return fit_shape(rows.x, mean, errors)
+    basis = find_basis(rows.x, rows.weights)
+    leverage = row_lengths(basis.whiten(rows.x)) ** 2 / basis.total_weight
+    if rows.weights is not None:
+        leverage *= rows.weights
+    # A row that the fit passes through says nothing of a new row's error.
+    is_telling = leverage < _LARGEST_LEVERAGE
+    if not is_telling.any():
+        return fit_shape(rows.x, mean, errors)
+    studentised = errors[is_telling] / np.sqrt(1 - leverage[is_telling])
+    return fit_shape(rows.x[is_telling], mean[is_telling], studentised)
 
 
 def sharpened(score: Score) -> Auto:

@@ -51,6 +51,10 @@ _LARGEST_LEVERAGE = 0.9
 _ROWS_PER_FEATURE = 100
 _LEAST_DISPERSION = 0.3
 _LEAST_SIZE = 1e-3
+# The spread's range leaves out this many rows at each end. A spread that is too small costs more,
+# since the scores that it inflates widen every interval.
+_NARROWEST_ROWS = 15
+_WIDEST_ROWS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +71,7 @@ class ShapeModel:
     """A fitted map from rows to their `ErrorShape`.
 
     The rows of `coefficients` give the centre, the log spread and the skew, in multiples of
-    `typical`. The log spread stays within the range that it had on the fitting rows.
+    `typical`. The log spread stays within a range that enough fitting rows support.
     """
 
     features: ShapeFeatures
@@ -156,12 +160,15 @@ def fit_shape(x: Floats, mean: Floats, errors: Floats) -> ShapeModel:
     for row, regression in zip(coefficients, (centre, spread, skew), strict=True):
         row[: len(regression.kinds)] = regression.coefficients
     coefficients[:, Kind.CONSTANT] -= coefficients @ averages
+    share_below = min(_NARROWEST_ROWS / len(errors), 0.25)
+    share_above = min(_WIDEST_ROWS / len(errors), 0.1)
+    least, most = np.quantile(log_spread, [share_below, 1 - share_above])
     return ShapeModel(
         features=features,
         coefficients=coefficients,
         typical=typical,
-        least_log_spread=float(log_spread.min()),
-        most_log_spread=float(log_spread.max()),
+        least_log_spread=float(least),
+        most_log_spread=float(most),
     )
 
 

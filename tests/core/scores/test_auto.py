@@ -30,7 +30,10 @@ def defined_atoms(fitting, scored, new):
     roots = np.sqrt(fitting["w"].to_numpy())
     slopes = np.linalg.lstsq(design(fitting) * roots[:, None], fitting["y"] * roots, rcond=None)[0]
     mean = design(fitting) @ slopes
-    model = fit_shape(design(fitting), mean, (fitting["y"].to_numpy() - mean) * roots)
+    weighted = design(fitting) * roots[:, None]
+    leverage = np.diag(weighted @ np.linalg.pinv(weighted))
+    studentised = (fitting["y"].to_numpy() - mean) * roots / np.sqrt(1 - leverage)
+    model = fit_shape(design(fitting), mean, studentised)
 
     shape = model.at(design(scored), design(scored) @ slopes)
     errors = (scored["y"] - design(scored) @ slopes) * np.sqrt(scored["w"]) - shape.centre
@@ -174,3 +177,19 @@ def test_a_stored_fit_trains_no_estimator_again(monkeypatch):
 def test_what_does_not_combine_is_refused(arguments):
     with pytest.raises(cs.ConformalError, match="scale"):
         cs.conformal("y ~ x", draw(50, seed=9), scale="auto", **arguments)
+
+
+@pytest.mark.filterwarnings("ignore:The intervals of rows")
+def test_rows_that_the_fit_passes_through_do_not_shrink_the_spread():
+    rng = np.random.default_rng(0)
+
+    def rare_events(rows):
+        events = (rng.random((rows, 70)) < rng.random((rows, 1)) ** 4 / 5).astype(int)
+        return pd.DataFrame(events).add_prefix("e").assign(y=rng.normal(size=rows))
+
+    data = rare_events(140)
+    new = rare_events(100)
+    plain = cs.conformal("y ~ .", data, method="cv+", seed=1)
+    auto = plain.update(scale="auto")
+    widths = [fit.evaluate(new, level=0.9, unseen="nan")["width"].item() for fit in (plain, auto)]
+    assert widths[1] < 1.2 * widths[0]
