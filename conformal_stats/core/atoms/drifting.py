@@ -30,8 +30,8 @@ class DriftingAtoms(MovingAtoms):
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
         """Under a perfect fit every atom is in the window, and any one of them will do."""
         if len(window.picks) > CROWDED:
-            lower, upper = self.pool.limits(self.reach[rows].max(), window.picks, sign)
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
+                lower, upper = self.pool.limits(self.reach[rows].max(), window.picks, sign)
                 spans = self.map.unit[rows] * (upper.max() - lower.min())
             if (spans <= _ROUNDING * np.abs(self.centre[rows])).all():
                 return self.values(rows[:, None], window.picks[:1], side, sign)[:, 0]

@@ -21,6 +21,7 @@ ROWS_WORTH_CURVES = 48
 SLIGHT_DISPERSION = 0.003
 # scipy's tails are not smooth past this score in nearly normal laws: they change method at 4.5.
 _LAST_SMOOTH_SCORE = 4.4
+_LARGEST_QUANTILE = 1e15
 
 
 class Limits(NamedTuple):
@@ -138,9 +139,13 @@ class FittedCurves(QuantileCurves):
         self._at_nodes = place.value.reshape(shape)
         with np.errstate(invalid="ignore", divide="ignore"):
             short = (place.through - sought) / (place.through - place.below)
-            exact = np.nan_to_num(place.value - short).reshape(shape)
+            exact = (place.value - short).reshape(shape)
             # Reading a step as a straight line is the more exact, the further it is from 0.
             crudeness = 0.25 / self._at_nodes.min(axis=1)
+        # So far out that a step has no width or no end, there is no curve to fit.
+        is_known = np.abs(exact) < _LARGEST_QUANTILE
+        exact[~is_known] = 0.0
+        crudeness[~is_known.all(axis=1)] = np.inf
 
         spread = np.sqrt(nodes * (1 + dispersions[:, None] * nodes))
         terms = np.stack(np.broadcast_arrays(nodes, spread, 1.0, 1 / spread, spread**-2), axis=-1)

@@ -186,3 +186,13 @@ def test_summed_masses_give_the_steps_that_the_tails_do(dispersion):
     y = random.integers(0, 30, SIZE).astype(float)
     in_small_batches = [law[rows].jump(y[rows]) for rows in np.arange(SIZE).reshape(-1, 100)]
     np.testing.assert_allclose(law.jump(y), np.hstack(in_small_batches), rtol=1e-6, atol=1e-6)
+
+
+def test_curves_leave_absurd_scores_to_the_exact_search():
+    scores = np.array([-1e9, -40.0, 1.0, 1e4, 1e9, 1e40, np.inf])
+    means = np.geomspace(1e3, 1e7, 60)[:, None] * np.ones(7)
+    law = NegativeBinomialLaw(means, 0.5)
+    exact = law.flat(means.shape).response(np.tile(scores, 60)).reshape(means.shape)
+    limits = FittedCurves(NegativeBinomialLaw, np.full(7, 0.5), scores, means).limits(means)
+    assert (np.ceil(limits.lower) <= exact).all()
+    assert (exact <= np.ceil(limits.upper)).all()
