@@ -108,3 +108,10 @@ def test_a_wide_factor_with_a_level_of_zeros_is_left_out_exactly():
         moved = replace(fit, coordinates=fit.coordinates + moves[row])
         residuals = rows.weighted(coded.y - moved.mean(Rows(coded.x)))
         assert_allclose(residuals[others] @ coded.x[others], 0, atol=2e-5)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_wide_factor_is_never_made_dense(family, monkeypatch):
+    data = with_levels(family, 5000, 200)
+    monkeypatch.setattr(Rows, "x", property(lambda rows: pytest.fail("The design was filled.")))
+    cs.conformal("y ~ x0 + level", data, family).predict(data)

@@ -42,12 +42,13 @@ class LeftOutLaws:
         self.fit = model.fit
         self.family = model.fit.family
         self.moves = left_out.moves
-        z, eta = self.coded(rows)
+        z = self.fit.basis.cheapest_z(rows.matrix)
+        eta = rows.plus_offset(z @ self.fit.coordinates)
         law = self.law_at(eta, rows, model.floor)
         self.eta_scale = float(np.median(np.abs(eta))) if self.family.has_power_link else 1.0
 
         groups = np.arange(len(y)) if left_out.groups is None else left_out.groups
-        self.floors = floor_of_means(rows.x.shape[1], len(y) - np.bincount(groups)[groups])
+        self.floors = floor_of_means(rows.width, len(y) - np.bincount(groups)[groups])
         self.least_floor = float(self.floors.min())
         self.greatest_floor = float(self.floors.max())
 
@@ -60,7 +61,7 @@ class LeftOutLaws:
             self.dispersions = np.full(len(y), model.dispersion)
         else:
             _, firsts = np.unique(groups, return_index=True)
-            moves = self.moves[firsts]
+            moves = self.moves if left_out.groups is None else self.moves[firsts]
             self.dispersions = left_out_dispersions(
                 moments_at, z, eta, moves, groups, self.eta_scale
             )
@@ -72,7 +73,7 @@ class LeftOutLaws:
 
     def coded(self, rows: Rows) -> tuple[Floats, Floats]:
         """The whitened design of some rows, and their linear predictors."""
-        z = self.fit.basis.whiten(rows.x)
+        z = self.fit.basis.whiten(rows.matrix)
         return z, rows.plus_offset(z @ self.fit.coordinates)
 
     def law_at(self, eta: Floats, rows: Rows, floor: Floats | float) -> Law:

@@ -76,7 +76,7 @@ class ResidualAtoms(DriftingAtoms):
         self.moved = moved
         self.family = moved.fit.family
         self.unit_moves = moved.model.uses_variance
-        self.z = moved.fit.basis.whiten(new.x)
+        self.z = moved.fit.basis.whiten(new.matrix)
         self.eta = new.plus_offset(self.z @ moved.fit.coordinates)
         mean = self.family.mean(self.eta)
         self.unit = moved.model.unit(new, mean)
