@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Mask
+from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.maps import ScoreMap
 
 # A tail under this is about to underflow, and is taken from its asymptotic form.
@@ -32,6 +32,9 @@ class Place(NamedTuple):
     value: Floats
     below: Floats
     through: Floats
+
+    def take(self, picks: Ints) -> "Place":
+        return Place(self.value[picks], self.below[picks], self.through[picks])
 
     def holds(self, lowest: Floats, highest: Floats) -> Mask:
         """Whether all the scores between two angles have this quantile."""

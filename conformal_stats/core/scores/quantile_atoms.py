@@ -12,7 +12,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.atoms.moving import MovingAtoms, products, weighted_select
+from conformal_stats.core.atoms.moving import CROWDED, MovingAtoms, products, weighted_select
 from conformal_stats.core.atoms.pool import Pool, Window, by_magnitude
 from conformal_stats.core.families.laws import Law, Place, angle, score_at
 from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
@@ -204,13 +204,29 @@ class QuantileAtoms(MovingAtoms):
         highest = self._past(upper[None], picks, remaining.max(keepdims=True))
         middle = self._past(self._scores(picks, sign)[None], picks, remaining[:1])
         place = self.law[rows].place(np.broadcast_to(middle, len(rows)))
+        angles = self.pool.signed(sign, picks)[None]
+        least = self._past(angles, picks, remaining.min(keepdims=True))
+        most = self._past(angles, picks, remaining.max(keepdims=True))
         found = place.value
         unsure = np.flatnonzero(~place.holds(lowest, highest))
         for block in blocks(len(unsure), 4 * len(picks), "Ranking"):
             some = unsure[block]
-            near = Place(place.value[some], place.below[some], place.through[some])
-            found[some] = self._select_closely(rows[some], picks, remaining[some], sign, near)
+            if len(picks) > CROWDED:
+                # Moves can be long in directions that matter to few rows, as under separation.
+                radius = self._greatest_radius(rows[some], picks)
+                some = some[~place.take(some).holds(least - radius, most + radius)]
+            if len(some):
+                near = place.take(some)
+                found[some] = self._select_closely(rows[some], picks, remaining[some], sign, near)
         return found
+
+    def _greatest_radius(self, rows: Ints, picks: Ints) -> Floats:
+        """Bound the distance that each row's law moves, by the extremes of its own changes."""
+        positions = self.pool.positions[picks]
+        changes = self._eta_changes(rows[:, None], positions)
+        low = self.eta[rows] + changes.min(axis=1, initial=0)
+        high = self.eta[rows] + changes.max(axis=1, initial=0)
+        return self.left_out.diameter(self.law[rows], low, high, positions)
 
     def _select_closely(
         self, rows: Ints, picks: Ints, masses: Floats, sign: Sign, near: Place

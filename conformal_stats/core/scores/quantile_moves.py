@@ -1,11 +1,12 @@
 """The working laws under the leave-out fits, and bounds on how far they are from the full fit's."""
 
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, row_lengths, thinned
+from conformal_stats.arrays import Floats, Ints, row_lengths, thinned
 from conformal_stats.core.families.floor import floor_of_means
 from conformal_stats.core.families.laws import ROUNDING, Law, Moments
 from conformal_stats.core.learners.leave_one_out import LeaveOneOut
@@ -123,3 +124,16 @@ class LeftOutLaws:
             to_dispersion=to_dispersion,
             fixed=to_mean * np.abs(most.mean - least.mean) + ROUNDING,
         )
+
+    def diameter(self, law: Law, low: Floats, high: Floats, positions: Ints) -> Floats:
+        """Bound the distance among some fits' laws, for linear predictors from `low` to `high`."""
+        dispersions = np.append(self.dispersions[positions], self.model.dispersion)
+        least, most = np.sort([self.family.mean(low), self.family.mean(high)], axis=0)
+        first = replace(law.moved_to(least), dispersion=dispersions.min())
+        last = replace(law.moved_to(most), dispersion=dispersions.max())
+        floors = {self.least_floor, self.greatest_floor}
+        radii = [
+            replace(first, floor=one).radius(replace(last, floor=other))
+            for one, other in product(floors, floors)
+        ]
+        return np.max(radii, axis=0)

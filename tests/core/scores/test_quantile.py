@@ -150,6 +150,7 @@ def awkward(case, rows, seed):
         "root link": (random.poisson((9 + data["x0"]) ** 2), {"family": root}),
         "own dispersion": (random.poisson(50 * mean * noise), {"family": "negative_binomial"}),
         "probit": (random.binomial(1, chance), {"family": probit}),
+        "separated": (random.binomial(1, 0.3, rows) | (data["x1"] > 0), {"family": "binomial"}),
         "trials": (random.binomial(trials, chance), {"family": "binomial", "trials": "n"}),
         "amounts": (random.gamma(random.poisson(mean), 5), {"family": "tweedie"}),
     }
@@ -171,16 +172,20 @@ def awkward(case, rows, seed):
         "root link",
         "own dispersion",
         "probit",
+        "separated",
         "trials",
         "amounts",
     ],
 )
+@pytest.mark.filterwarnings("ignore:The fitted mean of")
 def test_the_search_finds_what_listing_every_atom_does(case, monkeypatch):
     monkeypatch.setattr("conformal_stats.core.scores.quantile_atoms._CELLS_WORTH_NARROWING", 2000)
+    monkeypatch.setattr("conformal_stats.core.scores.quantile_atoms.CROWDED", 8)
     data, arguments = awkward(case, 500, 5)
     new, _ = awkward(case, 90, 6)
     new.loc[:20, "x0"] *= 4
-    fitted = source_of(cs.conformal("y ~ x0 + x1", data, method="jackknife+", **arguments)).fitted
+    formula = "y ~ x0 + I(x1 > 0)" if case == "separated" else "y ~ x0 + x1"
+    fitted = source_of(cs.conformal(formula, data, method="jackknife+", **arguments)).fitted
     atoms = fitted.calibration.atoms(fitted.reader.read(new).rows)
     rows = np.arange(len(new))
     masses = np.ones(500) if atoms.pool.masses is None else atoms.pool.masses
