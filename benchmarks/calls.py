@@ -103,6 +103,15 @@ CALLS = [
         )
         for family in ("poisson", "binomial", "gamma", "negative_binomial")
     ),
+    *(
+        Timed(
+            f"jackknife+, {family}, Pearson's score",
+            end_to_end(family=family, score="pearson"),
+            family=family,
+            peer=classical(family),
+        )
+        for family in ("poisson", "binomial", "negative_binomial")
+    ),
     Timed("split", end_to_end(method="split"), peer=whole("MAPIE or crepes", 10**6, *SPLIT)),
     Timed(
         "cv+",
@@ -151,7 +160,7 @@ CALLS = [
         for name in ("q_minus", "q", "q_plus", "pv", "cdf", "crps")
     ),
     Timed("`mean`", lambda c: c.fit.distribution(c.new).mean(), "fit"),
-    Timed("`sample`, 10 draws", query("fit", "sample", 10, 1), "fit", most_rows=10_000),
+    Timed("`sample`, 10 draws", query("fit", "sample", 10, 1), "fit"),
     Timed("`quantile`", query("fit", "quantile", 0.25), "fit"),
     Timed("`interval`", query("fit", "interval", LEVEL), "fit"),
     Timed("`curve`, 5 values", query("fit", "curve", range(-2, 3)), "fit"),
