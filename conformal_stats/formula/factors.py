@@ -113,14 +113,14 @@ def cut(
     elif include_lowest:
         codes[values == ends[-1]] = count - 1
     codes[codes == count] = -1
-    outside = np.count_nonzero((codes < 0) & ~np.isnan(values))
-    if outside:
+    any_outside = ((codes < 0) & ~np.isnan(values)).any()
+    if any_outside:
         warn(
-            f"values that are in no interval count as missing ({outside:,} here). To keep them, "
+            "values that are in no interval count as missing. To keep them, "
             "give include.lowest=TRUE, or breaks from -Inf to Inf."
         )
     if labels is False:
-        if outside:
+        if any_outside:
             raise ValueError("with labels=FALSE, every value must lie within the breaks")
         return np.where(codes < 0, np.nan, codes + 1)
     if labels is None:
