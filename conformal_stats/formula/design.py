@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask
+from conformal_stats.arrays import Floats, Mask
 from conformal_stats.data.columns import Values, is_clean, to_numbers
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels, UnseenLevelError, as_levels
@@ -33,18 +33,11 @@ class Coded:
     matrix: Matrix
     offset: Floats | None
     y: Floats | None
-    # By the name of each random term: each row's level, or −1 for one that was not fitted.
-    level_codes: dict[str, Ints] = field(default_factory=dict)
 
     @property
     def x(self) -> Floats:
         """The design matrix as an array."""
         return as_array(self.matrix)
-
-    @property
-    def new_levels(self) -> dict[str, Mask]:
-        """By the name of each random term, the rows whose level was not fitted."""
-        return {name: codes < 0 for name, codes in self.level_codes.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,12 +98,7 @@ class Coder:
             offset = np.zeros(count)
             for value in values[-self.offsets :]:
                 offset += to_numbers(one_column(value, "offset()"), "offset()")
-        level_codes = {}
-        for i in self.groups:
-            codes = values[i].codes.astype(np.intp)
-            codes[codes == len(self.levels[i])] = -1
-            level_codes[self.variables[i].label] = codes
-        return Coded(complete, matrix, offset, y, level_codes)
+        return Coded(complete, matrix, offset, y)
 
     def _matrix(self, values: Sequence[Any], complete: Mask, frame: pd.DataFrame) -> Matrix:
         count = int(np.count_nonzero(complete))

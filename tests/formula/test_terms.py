@@ -74,8 +74,6 @@ def test_a_random_intercept_has_every_dummy_and_none_for_a_new_level(data):
     new = design.code(pd.DataFrame({"g": "a", "h": [30.0, np.nan, 99.0]}))
     assert new.complete.tolist() == [True, False, True]
     assert new.x[:, term.columns].tolist() == [[0, 0, 1, 0], [0, 0, 0, 0]]
-    assert new.level_codes[term.name].tolist() == [2, -1]
-    assert new.new_levels[term.name].tolist() == [False, True]
 
 
 def test_the_dot_leaves_out_the_groups_of_a_random_intercept(data):
