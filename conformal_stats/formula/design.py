@@ -24,6 +24,12 @@ from conformal_stats.formula.table import Table
 from conformal_stats.formula.variables import Variable
 from conformal_stats.matrices import Matrix, as_array
 
+# It names the calls that take `unseen`, since many others read new rows too.
+UNSEEN_ADVICE = (
+    'To pass over such rows, give unseen="nan" to a fit\'s predict, distribution or evaluate, '
+    "or to compare."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Coded:
@@ -65,8 +71,7 @@ class Coder:
                 errors.append(error)
         faults = complete.unseen + [error.fault for error in errors]
         if faults and unseen == "error":
-            advice = 'Correct the values, or give unseen="nan" to get NaN for such rows.'
-            raise ConformalError(" ".join([*faults, advice]))
+            raise ConformalError(" ".join([*faults, "Correct the values.", UNSEEN_ADVICE]))
         if not errors:
             return self.assemble(values, complete.rows, table.frame, y=None)
         known = complete.rows.copy()

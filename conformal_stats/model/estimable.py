@@ -12,6 +12,7 @@ from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError, listing
+from conformal_stats.formula.design import UNSEEN_ADVICE
 from conformal_stats.matrices import Matrix, columns_at
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.cautions import is_saturated
@@ -121,5 +122,5 @@ def _without(cases: Cases, is_wrong: Mask, cause: str, unseen: str) -> Cases:
         return cases.keeping(~is_wrong)
     raise ConformalError(
         f"The mean cannot be estimated in {name_rows(cases.labels, is_wrong)}: {cause}. "
-        'Change the formula, or give unseen="nan" to get NaN for such rows.'
+        f"Change the formula. {UNSEEN_ADVICE}"
     )
