@@ -7,6 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
 
+# The names under which a request holds `by`, where that is not a column of groups.
+BY_FORMULA = "by=<formula>"
+BY_CLASS = "by=<response>"
+
 
 class Penalty(NamedTuple):
     """A term's quadratic penalty: `matrix` acts on the coefficients of its `columns`."""

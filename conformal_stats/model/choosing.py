@@ -9,7 +9,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Mask
 from conformal_stats.core.procedure import Procedure, choose
-from conformal_stats.core.request import Request
+from conformal_stats.core.request import BY_CLASS, BY_FORMULA, Request
 from conformal_stats.model.call import OPTIONS, Call, resolve_seed
 from conformal_stats.model.reader import Reader
 
@@ -42,9 +42,9 @@ def settle(
 def _request(reader: Reader, call: Call, complete: Mask) -> Request:
     arguments = {name: _over_rows(value, complete) for name, value in call.given.items()}
     if "by" in reader.sides:
-        arguments["by=<formula>"] = arguments.pop("by")
+        arguments[BY_FORMULA] = arguments.pop("by")
     if reader.is_by_class:
-        arguments["by=<response>"] = arguments.pop("by")
+        arguments[BY_CLASS] = arguments.pop("by")
     if reader.design.has_trials:
         arguments["trials"] = True
     return Request(reader.family, arguments, reader.penalties, call.seed or 0, call.guards)

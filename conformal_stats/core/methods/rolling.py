@@ -23,7 +23,7 @@ from conformal_stats.core.methods.rolling_models import (
     RefittedModels,
     Schedule,
 )
-from conformal_stats.core.request import Request
+from conformal_stats.core.request import BY_FORMULA, Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.cqr import QuantileRegression
 from conformal_stats.errors import ConformalError
@@ -199,7 +199,7 @@ class Rolling(Method):
             raise _refusal(f"the labels of the {request.family.name} family")
         if isinstance(self.plan.score, QuantileRegression):
             raise _refusal('score="cqr"', "For a spread that varies with x, use `scale`.")
-        if request.has("by") or request.has("by=<formula>"):
+        if request.has("by") or request.has(BY_FORMULA):
             raise _refusal("`by`", "Fit each group's series on its own.")
         if request.has("cluster"):
             raise _refusal("`cluster`", "Rows may share a time, so a panel needs only `time`.")

@@ -11,7 +11,7 @@ from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.ranks import Side, Sign, Tail
-from conformal_stats.core.request import Request
+from conformal_stats.core.request import BY_FORMULA, Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import RULES, FitRule, ends_at
 from conformal_stats.core.rules.conditional_cutoffs import ConditionalCutoffs
@@ -19,7 +19,6 @@ from conformal_stats.core.scores.base import Plan
 from conformal_stats.core.scores.cqr import QuantileRegression
 from conformal_stats.errors import ConformalError
 
-_ARGUMENT = "by=<formula>"
 _ALTERNATIVE = 'For groups, give `by` a column. For even coverage along x, use scale="auto".'
 
 
@@ -28,7 +27,7 @@ class ConditionalRule(FitRule):
     """Gives each row the cutoff of a quantile regression of the scores on the terms of `by`."""
 
     name = "conditional"
-    arguments = (_ARGUMENT,)
+    arguments = (BY_FORMULA,)
     default_method = "split"
     intervals_only = (
         "A formula as `by` gives intervals only, and does not combine with {asked}. " + _ALTERNATIVE
@@ -44,7 +43,7 @@ class ConditionalRule(FitRule):
 
     @classmethod
     def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
-        return request.has(_ARGUMENT)
+        return request.has(BY_FORMULA)
 
     @classmethod
     def check(cls, method: Method) -> None:

@@ -13,12 +13,11 @@ from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.label_forecast import BESIDE, LabelForecast
 from conformal_stats.core.learners.base import MAIN, Fit, Learner
 from conformal_stats.core.maps import ScoreMap
-from conformal_stats.core.request import Request
+from conformal_stats.core.request import BY_CLASS, Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score
 from conformal_stats.core.scores.quantile_draws import draws_for
 
-BY_CLASS = "by=<response>"
 # Probabilities that differ by less than this are tied.
 _TIE = 1e-9
 
