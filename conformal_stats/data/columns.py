@@ -22,14 +22,14 @@ Labels = tuple[Any, Any]
 _SHORT = 2_000
 
 
-class Reading(NamedTuple):
+class ColumnValues(NamedTuple):
     """A column's values, and their kind if they are times."""
 
     values: Any
     time_kind: TimeKind | None = None
 
 
-def read_array(array: Any, name: Hashable) -> Reading:
+def read_array(array: Any, name: Hashable) -> ColumnValues:
     """Read an array as float64 (numbers, and times in days) or as a factor (all else)."""
     array = bare_array(array)
     kind = array.dtype.kind
@@ -38,17 +38,17 @@ def read_array(array: Any, name: Hashable) -> Reading:
             array = array.to_numpy(float, na_value=np.nan)
         if kind == "b":
             codes = np.where(np.isnan(array), -1, array).astype(np.intp)
-            return Reading(Levels(codes, [False, True]))
-        return Reading(np.asarray(array, float))
+            return ColumnValues(Levels(codes, [False, True]))
+        return ColumnValues(np.asarray(array, float))
     if kind in "Mm":
         times = read_days(array)
-        return Reading(times.days, times.time_kind)
+        return ColumnValues(times.days, times.time_kind)
     levels = to_levels(array, name)
     if levels.declared or levels.is_boolean:
-        return Reading(levels)
+        return ColumnValues(levels)
     if any(isinstance(label, complex) for label in levels.labels[:100]):
         raise ConformalError(f"{name!r} holds complex numbers. Use their real part or size.")
-    return _read_labels_as_numbers(levels, name) or Reading(levels)
+    return _read_labels_as_numbers(levels, name) or ColumnValues(levels)
 
 
 def normalise(array: Any, name: Hashable) -> Values:
@@ -66,17 +66,17 @@ def to_levels(values: Any, name: Hashable) -> Levels:
         ) from error
 
 
-def _read_labels_as_numbers(levels: Levels, name: Hashable) -> Reading | None:
+def _read_labels_as_numbers(levels: Levels, name: Hashable) -> ColumnValues | None:
     """Return the rows as numbers, if every label is a number or a time."""
     if all(isinstance(label, Real) for label in levels.labels):
-        return Reading(levels.spread(levels.labels, missing=np.nan, dtype=float))
+        return ColumnValues(levels.spread(levels.labels, missing=np.nan, dtype=float))
     times = read_time_labels(levels.labels, name)
     if times is None:
         return None
-    return Reading(levels.spread(times.days, missing=np.nan, dtype=float), times.time_kind)
+    return ColumnValues(levels.spread(times.days, missing=np.nan, dtype=float), times.time_kind)
 
 
-def read_numbers(levels: Levels, name: Hashable) -> Reading:
+def read_numbers(levels: Levels, name: Hashable) -> ColumnValues:
     """Read a factor whose labels must be numbers or times. Booleans count as 0 and 1."""
     levels = levels.used()
     reading = _read_labels_as_numbers(levels, name)

@@ -11,14 +11,14 @@ from conformal_stats.model.variables import encode
 from conformal_stats.shift.balance import clear_gaps, moments
 
 
-class Balance(NamedTuple):
+class ArmBalance(NamedTuple):
     """A line for each number and level, and the variables that stay clearly `unbalanced`."""
 
     table: pd.DataFrame
     unbalanced: list[Any]
 
 
-def check_balance(arms: Arms) -> Balance:
+def check_balance(arms: Arms) -> ArmBalance:
     """Compare the arms' means, in units of the pooled standard deviation."""
     features = arms.propensity.features
     names = list(dict.fromkeys([*arms.design.predictors, *features.columns]))
@@ -43,4 +43,4 @@ def check_balance(arms: Arms) -> Balance:
     is_off = mean_gaps | (sd_gaps & variables.numeric)
     is_off &= pooled_sd > unit / 2
     unbalanced = [names[owner] for owner in np.unique(variables.owners[is_off])]
-    return Balance(pd.DataFrame(columns, variables.labels), unbalanced)
+    return ArmBalance(pd.DataFrame(columns, variables.labels), unbalanced)

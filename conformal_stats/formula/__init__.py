@@ -1,7 +1,7 @@
 """R's formula syntax, turned into a design."""
 
 from conformal_stats.formula.back_transform import BackTransform
-from conformal_stats.formula.design import Coded, Design
+from conformal_stats.formula.design import Coded, FormulaDesign
 from conformal_stats.formula.learning import learn_design
 from conformal_stats.formula.planning import Term
 from conformal_stats.formula.scope import caller_scope, inherited_scope
@@ -11,7 +11,7 @@ from conformal_stats.formula.updating import is_update, means_all_columns, updat
 __all__ = [
     "BackTransform",
     "Coded",
-    "Design",
+    "FormulaDesign",
     "Term",
     "caller_scope",
     "inherited_scope",

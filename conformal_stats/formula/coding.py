@@ -40,7 +40,7 @@ def shape_of(values: Values) -> Shape:
     return Shape(len(levels), levels, values.contrast, spelling)
 
 
-class Part(NamedTuple):
+class BlockPart(NamedTuple):
     """The columns that one variable brings to a block."""
 
     variable: int
@@ -56,7 +56,7 @@ class Block:
     term: int
     start: int
     stop: int
-    parts: tuple[Part, ...]
+    parts: tuple[BlockPart, ...]
 
 
 class Layout(NamedTuple):
@@ -83,7 +83,7 @@ def lay_out(
     """Choose the columns. A term lists variables, of which `groups` are random intercepts."""
     blocks: list[Block] = []
     names: list[str] = []
-    known_parts: dict[tuple[int, bool], Part] = {}
+    known_parts: dict[tuple[int, bool], BlockPart] = {}
     for coding in _codings(terms, labels, shapes, groups, rows):
         parts = []
         for i, keeps_all in coding.keeps_all.items():
@@ -151,15 +151,17 @@ def _check_terms(
     return advice
 
 
-def _part(variable: int, shape: Shape, label: str, *, keeps_all: bool, is_random: bool) -> Part:
+def _part(
+    variable: int, shape: Shape, label: str, *, keeps_all: bool, is_random: bool
+) -> BlockPart:
     width = shape.width
     if shape.levels is None:
         suffixes = [f"[{j}]" for j in range(width)] if width > 1 else [""]
-        return Part(variable, None, suffixes)
+        return BlockPart(variable, None, suffixes)
     if is_random:
         # One more entry, of zeros, serves every new level.
         dummies = np.eye(width, width + 1)
-        return Part(variable, dummies, [f"[{level}]" for level in shape.levels])
+        return BlockPart(variable, dummies, [f"[{level}]" for level in shape.levels])
     try:
         coded = contrast_matrix(list(shape.levels), shape.contrast, keeps_all=keeps_all)
         contrast = np.ascontiguousarray(coded.matrix.T, float)
@@ -167,10 +169,10 @@ def _part(variable: int, shape: Shape, label: str, *, keeps_all: bool, is_random
             raise ValueError(f"they need one finite row for each of {width} levels")
     except Exception as error:
         raise ConformalError(f"The contrasts of {label!r} cannot be used: {error}.") from error
-    return Part(variable, contrast, coded.column_suffixes)
+    return BlockPart(variable, contrast, coded.column_suffixes)
 
 
-def _column_names(parts: Sequence[Part], labels: Sequence[str]) -> list[str]:
+def _column_names(parts: Sequence[BlockPart], labels: Sequence[str]) -> list[str]:
     if not parts:
         return ["Intercept"]
     choices = [[labels[part.variable] + suffix for suffix in part.suffixes] for part in parts]
@@ -202,7 +204,7 @@ def fill(blocks: Sequence[Block], values: Sequence[Values], rows: int) -> Floats
     return columns.T
 
 
-def _fill_block(parts: Sequence[Part], values: Sequence[Any], out: Floats) -> None:
+def _fill_block(parts: Sequence[BlockPart], values: Sequence[Any], out: Floats) -> None:
     """Write a block's columns into the rows of `out`."""
     if not parts:
         out[:] = 1

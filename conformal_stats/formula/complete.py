@@ -12,7 +12,7 @@ from conformal_stats.data.frames import name_rows
 from conformal_stats.data.levels import Levels
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.formula.scope import Scope
-from conformal_stats.formula.table import Table
+from conformal_stats.formula.table import InputTable
 from conformal_stats.formula.variables import Evaluated, Variable
 
 
@@ -26,7 +26,7 @@ class Complete(NamedTuple):
 
 
 def learn_complete(
-    variables: Sequence[Variable], table: Table, scope: Scope, usable: Mask | None
+    variables: Sequence[Variable], table: InputTable, scope: Scope, usable: Mask | None
 ) -> Complete:
     """Learn the variables from the fitted table, which must have a complete row."""
     if not table.count:
@@ -39,7 +39,7 @@ def learn_complete(
 
 
 def evaluate_complete(
-    variables: Sequence[Variable], table: Table, usable: Mask | None = None
+    variables: Sequence[Variable], table: InputTable, usable: Mask | None = None
 ) -> Complete:
     """Evaluate learned variables. Rows that are not `usable` count as incomplete."""
     evaluated = [variable.evaluate(table) for variable in variables]
@@ -47,7 +47,10 @@ def evaluate_complete(
 
 
 def _keep_complete(
-    variables: Sequence[Variable], evaluated: list[Evaluated], table: Table, usable: Mask | None
+    variables: Sequence[Variable],
+    evaluated: list[Evaluated],
+    table: InputTable,
+    usable: Mask | None,
 ) -> Complete:
     rows = np.ones(table.count, bool) if usable is None else np.array(usable, bool)
     unseen: list[str] = []

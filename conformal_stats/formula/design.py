@@ -20,7 +20,7 @@ from conformal_stats.formula.limits import check_size
 from conformal_stats.formula.planning import Term
 from conformal_stats.formula.responses import Response
 from conformal_stats.formula.sparse_coding import fill_sparse, is_mostly_zeros
-from conformal_stats.formula.table import Table
+from conformal_stats.formula.table import InputTable
 from conformal_stats.formula.variables import Variable
 from conformal_stats.matrices import Matrix, as_array
 
@@ -59,7 +59,7 @@ class Coder:
     groups: tuple[int, ...]
     layout: Layout
 
-    def code(self, table: Table, unseen: str, usable: Mask | None = None) -> Coded:
+    def code(self, table: InputTable, unseen: str, usable: Mask | None = None) -> Coded:
         """Code the `usable` rows of a table."""
         complete = evaluate_complete(self.variables, table, usable)
         values = []
@@ -121,7 +121,7 @@ class Coder:
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class FormulaDesign:
     """A formula with its levels, knots, centres and constants fixed."""
 
     formula: str
@@ -185,7 +185,7 @@ class Design:
         A level that was not fitted is an error, or with `unseen="nan"` makes its row incomplete.
         """
         check_choice("unseen", unseen, ("error", "nan"))
-        table = Table(frame, self.inputs)
+        table = InputTable(frame, self.inputs)
         check_size(table.count, len(self.names), "")
         with np.errstate(all="ignore"):
             return self.coder.code(table, unseen)
@@ -194,10 +194,10 @@ class Design:
         """Return the response of every row, with NaN where it is missing."""
         assert self.outcome is not None
         with np.errstate(all="ignore"):
-            return self.outcome.read(Table(frame, self.inputs))
+            return self.outcome.read(InputTable(frame, self.inputs))
 
     def trials(self, frame: pd.DataFrame) -> Floats:
         """Return the trials of a `cbind` response for every row, with NaN where unknown."""
         assert self.outcome is not None
         with np.errstate(all="ignore"):
-            return self.outcome.trials(Table(frame, self.inputs))
+            return self.outcome.trials(InputTable(frame, self.inputs))

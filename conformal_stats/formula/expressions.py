@@ -8,7 +8,7 @@ from types import CodeType
 
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.rewriting import Rewriter, Uses, compile_tree
-from conformal_stats.formula.syntax import Piece
+from conformal_stats.formula.syntax import FormulaPiece
 from conformal_stats.formula.translation import Translation
 
 
@@ -16,7 +16,7 @@ from conformal_stats.formula.translation import Translation
 class Expression:
     """What a variable's text says, given only the names of the data's columns."""
 
-    piece: Piece
+    piece: FormulaPiece
     # The columns that it uses, by their identifiers in the code.
     columns: dict[str, Hashable]
     uses: Uses
@@ -52,7 +52,7 @@ class Compiler:
     columns: Mapping[str, Hashable]
     is_format_1: bool
 
-    def compile(self, piece: Piece) -> Expression:
+    def compile(self, piece: FormulaPiece) -> Expression:
         """Return the expression that a piece stands for."""
         try:
             return self._compile(piece)
@@ -70,7 +70,7 @@ class Compiler:
                 "the documented functions, a term is written in Python."
             ) from error
 
-    def _compile(self, piece: Piece) -> Expression:
+    def _compile(self, piece: FormulaPiece) -> Expression:
         python = Translation(piece, self.columns, is_format_1=self.is_format_1)
         if python.source in python.columns:
             uses = Uses() if piece.is_random else Uses(outside_factors={python.source})

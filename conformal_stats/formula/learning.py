@@ -19,12 +19,12 @@ from conformal_stats.errors import ConformalError, listing, warn
 from conformal_stats.formula.back_transform import Extremes
 from conformal_stats.formula.coding import shape_of
 from conformal_stats.formula.complete import learn_complete
-from conformal_stats.formula.design import Coded, Coder, Design
+from conformal_stats.formula.design import Coded, Coder, FormulaDesign
 from conformal_stats.formula.parsing import Parsed, parse
 from conformal_stats.formula.planning import Term, plan
 from conformal_stats.formula.responses import Response
 from conformal_stats.formula.scope import Scope
-from conformal_stats.formula.table import Table
+from conformal_stats.formula.table import InputTable
 from conformal_stats.formula.tokens import check_text
 from conformal_stats.formula.variables import Computed, Variable, make_variable
 
@@ -39,7 +39,7 @@ def learn_design(
     usable: Mask | None = None,
     argument: str = "formula",
     penalties: bool = False,
-) -> tuple[Design, Coded]:
+) -> tuple[FormulaDesign, Coded]:
     """Learn a formula from a table, and code that table.
 
     `response` is "numeric", "binary", "labels", "ordered", or None for a one-sided formula.
@@ -57,7 +57,7 @@ def learn_design(
         is_format_1=meanings.is_format_1,
     )
     side = parsed.response
-    table = Table(frame, inputs={})
+    table = InputTable(frame, inputs={})
     with np.errstate(all="ignore"):
         outcomes = [make_variable(part, meanings) for part in side.parts] if side else []
         variables = [make_variable(expression, meanings) for expression in parsed.variables]
@@ -86,7 +86,7 @@ def learn_design(
     terms = _with_penalties(terms, parsed, variables)
     if not penalties:
         _refuse_penalties(terms, argument)
-    design = Design(
+    design = FormulaDesign(
         formula=formula,
         expanded=parsed.expanded,
         names=list(layout.names),
@@ -172,7 +172,7 @@ def _refuse_penalties(terms: Sequence[Term], argument: str) -> None:
             )
 
 
-def _extremes(outcome: Response | None, table: Table, coded: Coded) -> Extremes | None:
+def _extremes(outcome: Response | None, table: InputTable, coded: Coded) -> Extremes | None:
     """Return the extremes of a response that is computed from one column of numbers."""
     if outcome is None or outcome.labels is not None or len(outcome.variables) > 1:
         return None

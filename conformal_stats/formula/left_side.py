@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.expressions import Compiler, Expression, columns_of
-from conformal_stats.formula.syntax import Piece, has_operator
+from conformal_stats.formula.syntax import FormulaPiece, has_operator
 from conformal_stats.formula.tokens import Token
 
 
@@ -39,7 +39,7 @@ class LeftSide:
 
 def read_left_side(formula: str, tokens: Sequence[Token], compiler: Compiler) -> LeftSide:
     """Read the tokens before the '~'."""
-    piece = Piece.cut(formula, tokens)
+    piece = FormulaPiece.cut(formula, tokens)
     if piece.is_call_of("Surv"):
         raise ConformalError(
             f"{piece.text} is a censored response, and censoring is not supported: a censored time "
@@ -59,7 +59,7 @@ def read_left_side(formula: str, tokens: Sequence[Token], compiler: Compiler) ->
     return LeftSide(piece.text, piece.text, parts, cancelled)
 
 
-def _one_variable(piece: Piece, compiler: Compiler) -> Expression:
+def _one_variable(piece: FormulaPiece, compiler: Compiler) -> Expression:
     """Compile the response. Bare arithmetic is read as in R, if it is on one column."""
     if has_operator(piece.tokens):
         named = {token.name for token in piece.tokens if token.is_name}
@@ -71,7 +71,7 @@ def _one_variable(piece: Piece, compiler: Compiler) -> Expression:
     return compiler.compile(piece)
 
 
-def _arguments(formula: str, tokens: Sequence[Token]) -> list[Piece]:
+def _arguments(formula: str, tokens: Sequence[Token]) -> list[FormulaPiece]:
     """Cut `cbind(a, b)` into a and b."""
     arguments: list[list[Token]] = [[]]
     for token in tokens[2:-1]:
@@ -87,10 +87,10 @@ def _arguments(formula: str, tokens: Sequence[Token]) -> list[Piece]:
             "cbind() takes the successes and the failures, as in cbind(dead, n - dead). "
             "For several responses, make one fit for each."
         )
-    return [Piece.cut(formula, argument) for argument in arguments]
+    return [FormulaPiece.cut(formula, argument) for argument in arguments]
 
 
-def _is_subtracted(name: Piece, difference: Piece) -> bool:
+def _is_subtracted(name: FormulaPiece, difference: FormulaPiece) -> bool:
     """Tell whether `difference` is some total less one bare name."""
     if len(name.tokens) > 1 or difference.key[-2:] != ("-", name.key[0]):
         return False

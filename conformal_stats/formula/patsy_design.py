@@ -16,7 +16,7 @@ import patsy
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.data.frames import as_frame
-from conformal_stats.formula.design import Design
+from conformal_stats.formula.design import FormulaDesign
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class _Term(patsy.Term):
 class _TermReader(threading.local):
     """Codes a table once, though patsy asks for one term at a time."""
 
-    def __init__(self, design: Design, columns: Sequence[Ints]) -> None:
+    def __init__(self, design: FormulaDesign, columns: Sequence[Ints]) -> None:
         self._design = design
         self._columns = columns
         self._waiting: dict[int, Floats] = {}
@@ -91,7 +91,7 @@ def _design_info(names: Sequence[str], terms: Sequence[patsy.Term]) -> patsy.Des
     return patsy.DesignInfo(names, factors, codings)
 
 
-def _right_side(design: Design, kept: Ints) -> patsy.DesignInfo:
+def _right_side(design: FormulaDesign, kept: Ints) -> patsy.DesignInfo:
     """The `kept` columns of a design, by term. A term that has none is left out."""
     columns = {}
     for term in design.terms:
@@ -133,12 +133,12 @@ class PatsyFormula(tuple[patsy.DesignInfo, patsy.DesignInfo]):
         have its formula made again.
     """
 
-    design: Design
+    design: FormulaDesign
     _recipe: Callable[[], tuple[Any, ...]]
 
     def __new__(
         cls,
-        design: Design,
+        design: FormulaDesign,
         kept: Ints,
         response: pd.DataFrame,
         recipe: Callable[[], tuple[Any, ...]],

@@ -36,21 +36,21 @@ class Term:
         return self.group is not None
 
 
-class Plan(NamedTuple):
+class DesignPlan(NamedTuple):
     """A design's layout, and its terms before they get their penalties."""
 
     layout: Layout
     terms: tuple[Term, ...]
 
 
-def plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> Plan:
+def plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> DesignPlan:
     """Plan a design. Small fits come in long runs of the same plan, so theirs is kept."""
     if all(shape.width <= _MOST_LEVELS_KEPT and shape.contrast is None for shape in shapes):
         return _kept_plan(parsed, shapes, rows)
     return _new_plan(parsed, shapes, rows)
 
 
-def _new_plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> Plan:
+def _new_plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> DesignPlan:
     labels = [expression.label for expression in parsed.variables]
     layout = lay_out(parsed.terms, labels, shapes, parsed.groups, rows)
     widths = dict.fromkeys(range(len(parsed.terms)), 0)
@@ -62,7 +62,7 @@ def _new_plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> Plan:
         expressions = [parsed.variables[i] for i in positions]
         terms.append(_term(expressions, slice(start, start + width)))
         start += width
-    return Plan(layout, tuple(terms))
+    return DesignPlan(layout, tuple(terms))
 
 
 _kept_plan = functools.lru_cache(maxsize=16)(_new_plan)

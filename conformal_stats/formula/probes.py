@@ -10,9 +10,9 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.data.columns import Values, missing_in
 from conformal_stats.data.levels import Levels
 from conformal_stats.errors import ConformalError, held_warnings
-from conformal_stats.formula.table import Batch
+from conformal_stats.formula.table import InputBatch
 
-Compute = Callable[[Batch], Values]
+Compute = Callable[[InputBatch], Values]
 # A term's values as plain state: numbers, or each row's label as text.
 Outcome = Floats
 
@@ -58,12 +58,12 @@ def _extreme_rows(columns: Collection[Values]) -> set[int]:
     return rows
 
 
-def _spread_rows(batch: Batch) -> Ints:
+def _spread_rows(batch: InputBatch) -> Ints:
     """Choose rows from all over the batch, the same ones every time."""
     return np.unique((_SAMPLE_PLACES * len(batch)).astype(int))
 
 
-def _attempt(compute: Compute, batch: Batch) -> Values | None:
+def _attempt(compute: Compute, batch: InputBatch) -> Values | None:
     try:
         with held_warnings():
             return compute(batch)
@@ -71,7 +71,7 @@ def _attempt(compute: Compute, batch: Batch) -> Values | None:
         return None
 
 
-def is_row_wise(compute: Compute, batch: Batch, whole: Values) -> bool:
+def is_row_wise(compute: Compute, batch: InputBatch, whole: Values) -> bool:
     """Tell whether some fitted rows, each on its own, get the values that they have in `whole`."""
     size = _size(whole)
     rows = {len(batch) - 1} | _extreme_rows([whole])
@@ -84,7 +84,7 @@ def is_row_wise(compute: Compute, batch: Batch, whole: Values) -> bool:
 
 
 def is_row_wise_when_strained(
-    compute: Compute, batch: Batch, numeric: Collection[str], may_be_missing: Collection[str]
+    compute: Compute, batch: InputBatch, numeric: Collection[str], may_be_missing: Collection[str]
 ) -> bool:
     """Tell whether rows unlike the fitted ones get one value, alone or among others.
 
@@ -101,7 +101,7 @@ def is_row_wise_when_strained(
     )
 
 
-def _is_alike_alone(compute: Compute, batch: Batch, rows: list[int]) -> bool:
+def _is_alike_alone(compute: Compute, batch: InputBatch, rows: list[int]) -> bool:
     """Compare made-up rows alone and in their batch. A term is free to refuse them."""
     together = _attempt(compute, batch)
     if together is None:
@@ -114,7 +114,7 @@ def _is_alike_alone(compute: Compute, batch: Batch, rows: list[int]) -> bool:
     return True
 
 
-def _with_far_rows(sample: Batch, numeric: Collection[str], rows: list[int]) -> Batch:
+def _with_far_rows(sample: InputBatch, numeric: Collection[str], rows: list[int]) -> InputBatch:
     """Move one row far below the others, and one far above."""
     far = {}
     for identifier in numeric:
@@ -124,7 +124,7 @@ def _with_far_rows(sample: Batch, numeric: Collection[str], rows: list[int]) -> 
     return replace(sample, values=sample.values | far)
 
 
-def _with_gap(sample: Batch, identifier: str, row: int) -> Batch:
+def _with_gap(sample: InputBatch, identifier: str, row: int) -> InputBatch:
     column = sample.values[identifier]
     is_gap = np.arange(len(sample)) == row
     gappy: Values
@@ -136,17 +136,17 @@ def _with_gap(sample: Batch, identifier: str, row: int) -> Batch:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class ProbedRows:
     """A few fitted rows, and what a term that calls the user's code gave for them."""
 
-    batch: Batch
+    batch: InputBatch
     outcome: Outcome
     size: float
     # Tells these rows of this table from any others.
     fingerprint: str
 
     @classmethod
-    def take(cls, batch: Batch, whole: Values) -> "Sample":
+    def take(cls, batch: InputBatch, whole: Values) -> "ProbedRows":
         """Remember some rows of the fitted batch, whose values are `whole`."""
         numeric = [values for values in batch.values.values() if not isinstance(values, Levels)]
         rows = np.array(sorted({*_spread_rows(batch), *_extreme_rows(numeric)}))

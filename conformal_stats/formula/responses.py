@@ -15,7 +15,7 @@ from conformal_stats.data.spelling import looks_like_number, warn_of_lookalikes
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.formula.complete import evaluate_complete, one_column
 from conformal_stats.formula.left_side import LeftSide
-from conformal_stats.formula.table import Table
+from conformal_stats.formula.table import InputTable
 from conformal_stats.formula.variables import Variable
 
 # Where new rows give their trials, if they lack the columns of cbind().
@@ -61,7 +61,7 @@ class Response:
             return to_numbers(observed, self.side.label).copy()
         return as_levels(observed).matched(self.labels, self.side.label).codes.astype(float)
 
-    def read(self, table: Table) -> Floats:
+    def read(self, table: InputTable) -> Floats:
         """Return the response of every row, with NaN where it is missing."""
         complete = evaluate_complete(self.variables, table)
         if complete.unseen:
@@ -77,7 +77,7 @@ class Response:
             return ()
         return tuple(name for name in self.side.columns if name != self.side.cancelled)
 
-    def trials(self, table: Table) -> Floats:
+    def trials(self, table: InputTable) -> Floats:
         """Return successes + failures for every row, with NaN where it is not known."""
         frame = table.frame
         has_parts = all(name in frame.columns for name in self.trial_columns)

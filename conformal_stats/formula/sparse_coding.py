@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.formula.coding import Block, Part
+from conformal_stats.formula.coding import Block, BlockPart
 from conformal_stats.matrices import SparseMatrix, interaction
 
 # The sparse form pays for designs that are at least this large, and at most this full.
@@ -23,7 +23,7 @@ def is_mostly_zeros(blocks: Sequence[Block], rows: int) -> bool:
     return entries <= _SPARSE_SHARE * columns
 
 
-def _most_entries(part: Part) -> int:
+def _most_entries(part: BlockPart) -> int:
     """The most columns of a part that are not 0 in one row."""
     if part.contrast is None:
         return len(part.suffixes)

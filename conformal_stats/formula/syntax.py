@@ -15,7 +15,7 @@ _MOST_TREE_DEPTH = 6 * MOST_DEPTH
 
 
 @dataclass(frozen=True)
-class Piece:
+class FormulaPiece:
     """The text of one variable, such as `x` or `log(x)`. Spacing and quoting do not count."""
 
     key: tuple[str, ...]
@@ -23,7 +23,7 @@ class Piece:
     tokens: tuple[Token, ...] = field(compare=False)
 
     @classmethod
-    def cut(cls, formula: str, tokens: Sequence[Token]) -> "Piece":
+    def cut(cls, formula: str, tokens: Sequence[Token]) -> "FormulaPiece":
         """Make a piece of neighbouring tokens."""
         key = tuple(quote(token.name) if token.is_name else token.text for token in tokens)
         if len(key) == 4 and key[:2] == ("Q", "(") and tokens[2].kind == "string":
@@ -55,8 +55,8 @@ class Operation:
     """An operator with its operands. A sign has nothing on its left."""
 
     operator: Token
-    left: "Piece | Operation | None"
-    right: "Piece | Operation"
+    left: "FormulaPiece | Operation | None"
+    right: "FormulaPiece | Operation"
 
 
 def has_operator(tokens: Sequence[Token]) -> bool:
@@ -78,7 +78,7 @@ class Parser:
         self._tokens = tokens
         self._next = 0
 
-    def tree(self) -> Piece | Operation:
+    def tree(self) -> FormulaPiece | Operation:
         """Read all the tokens."""
         if not self._tokens:
             problem = "Put predictors, or 1 for none, after '~'"
@@ -103,7 +103,7 @@ class Parser:
         problem = "A term or an operator is missing here. Put arithmetic inside I()"
         return self._error(self._next, problem)
 
-    def _operation(self, tighter_than: int, depth: int) -> Piece | Operation:
+    def _operation(self, tighter_than: int, depth: int) -> FormulaPiece | Operation:
         """Read operands for as long as the operators between them bind tightly enough."""
         if depth > _MOST_TREE_DEPTH:
             problem = f"The formula is nested over {MOST_DEPTH} deep. Simplify it"
@@ -114,7 +114,7 @@ class Parser:
             tree = Operation(operator, tree, self._operation(PRECEDENCE[operator.text], depth + 1))
         return tree
 
-    def _operand(self, depth: int) -> Piece | Operation:
+    def _operand(self, depth: int) -> FormulaPiece | Operation:
         text = self._peek()
         if text in ("+", "-"):
             sign = self._take()
@@ -140,9 +140,9 @@ class Parser:
             last += 1
         return self._tokens[self._next : last + 1]
 
-    def _random_intercept(self, bracket: Sequence[Token]) -> Piece:
+    def _random_intercept(self, bracket: Sequence[Token]) -> FormulaPiece:
         """Read `(1 | g)`, the one random effect that can be fitted."""
-        piece = Piece.cut(self._formula, bracket)
+        piece = FormulaPiece.cut(self._formula, bracket)
         if not piece.is_random:
             problem = (
                 "Random slopes are not supported, only a random intercept such as (1 | g). "
@@ -159,7 +159,7 @@ class Parser:
         self._next += len(bracket)
         return piece
 
-    def _piece(self) -> Piece:
+    def _piece(self) -> FormulaPiece:
         tokens = self._tokens
         first = self._next
         depth = self._take().depth
@@ -170,8 +170,8 @@ class Parser:
             problem = "Put a random intercept in brackets, as (1 | g). For a logical 'or', use I()"
             raise self._error(outer[bar], problem)
         if not outer.keys() & _LOGIC or self._next - first == 1:
-            return Piece.cut(self._formula, tokens[first : self._next])
+            return FormulaPiece.cut(self._formula, tokens[first : self._next])
         # R would take the whole sum around a comparison for its operands, so it needs brackets.
         if first == 0 or tokens[first - 1].text != "(" or self._peek() != ")":
             raise self._error(first, "Put this comparison inside I(), as in I(x > 0)")
-        return Piece.cut(self._formula, tokens[first - 1 : self._next + 1])
+        return FormulaPiece.cut(self._formula, tokens[first - 1 : self._next + 1])

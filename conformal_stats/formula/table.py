@@ -12,7 +12,7 @@ from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels
 
 
-class Table:
+class InputTable:
     """Reads each column once. One that is not among the `inputs` is learned, and added."""
 
     def __init__(self, frame: pd.DataFrame, inputs: dict[Hashable, Input]) -> None:
@@ -40,7 +40,7 @@ class Table:
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class InputBatch:
     """Some rows of the columns that one expression uses, by their identifiers in its code."""
 
     values: dict[str, Values]
@@ -54,7 +54,7 @@ class Batch:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def __getitem__(self, rows: Picks) -> "Batch":
+    def __getitem__(self, rows: Picks) -> "InputBatch":
         values = {identifier: column[rows] for identifier, column in self.values.items()}
         labels = {identifier: column[rows] for identifier, column in self.labels.items()}
-        return Batch(values, labels)
+        return InputBatch(values, labels)

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.limits import MOST_COLUMNS
-from conformal_stats.formula.syntax import Operation, Parser, Piece
+from conformal_stats.formula.syntax import FormulaPiece, Operation, Parser
 from conformal_stats.formula.tokens import Token, quote, syntax_error, tokenize
 
 # Products of products can take long to find few terms, so the work has a bound of its own.
 _MOST_WORK = 100 * MOST_COLUMNS
 
 # The variables that one term multiplies.
-Product = tuple[Piece, ...]
+Product = tuple[FormulaPiece, ...]
 
 
 @dataclass
 class _Sum:
     """Distinct terms, and whether the intercept was added, removed, or not mentioned."""
 
-    terms: dict[frozenset[Piece], Product] = field(default_factory=dict)
+    terms: dict[frozenset[FormulaPiece], Product] = field(default_factory=dict)
     intercept: bool | None = None
 
     def add(self, terms: Iterable[Product]) -> None:
@@ -55,7 +55,7 @@ class RightSide:
 
     def __init__(self, formula: str, tokens: Sequence[Token], dot: Sequence[str]) -> None:
         # Every variable as it was first written, even if it is removed again.
-        self.mentioned: dict[Piece, Piece] = {}
+        self.mentioned: dict[FormulaPiece, FormulaPiece] = {}
         self.warnings: list[str] = []
         self._formula = formula
         self._work = 0
@@ -79,13 +79,13 @@ class RightSide:
         return " + ".join(parts) or "1"
 
     @functools.cached_property
-    def _dot_pieces(self) -> list[Piece]:
-        return [Piece.cut(text, tokenize(text)) for text in map(quote, self._dot)]
+    def _dot_pieces(self) -> list[FormulaPiece]:
+        return [FormulaPiece.cut(text, tokenize(text)) for text in map(quote, self._dot)]
 
-    def _expand(self, tree: Piece | Operation) -> _Sum:
+    def _expand(self, tree: FormulaPiece | Operation) -> _Sum:
         # A loop down the left operands, since a long sum would be too deep for recursion.
         chain = []
-        leftmost: Piece | Operation | None = tree
+        leftmost: FormulaPiece | Operation | None = tree
         while isinstance(leftmost, Operation):
             chain.append(leftmost)
             leftmost = leftmost.left
@@ -97,7 +97,7 @@ class RightSide:
                 self._combine(total, operation.operator, self._expand(operation.right))
         return total
 
-    def _leaf(self, piece: Piece) -> _Sum:
+    def _leaf(self, piece: FormulaPiece) -> _Sum:
         if piece.text in ("0", "1"):
             return _Sum(intercept=piece.text == "1")
         if piece.tokens[0].kind == "number" and len(piece.tokens) == 1:
@@ -135,7 +135,7 @@ class RightSide:
 
     def _power(self, total: _Sum, operation: Operation) -> None:
         operator = operation.operator
-        exponent = operation.right.text if isinstance(operation.right, Piece) else ""
+        exponent = operation.right.text if isinstance(operation.right, FormulaPiece) else ""
         if not (exponent.isdecimal() and len(exponent) < 10 and int(exponent)):
             problem = "'^' crosses terms and needs a whole number. For a power write I(x^0.5)"
             raise self._error(operator, problem)

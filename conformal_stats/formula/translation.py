@@ -10,7 +10,7 @@ from conformal_stats.data.frames import unknown_column
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.functions import KNOWN
 from conformal_stats.formula.precedence import r_brackets
-from conformal_stats.formula.syntax import Piece
+from conformal_stats.formula.syntax import FormulaPiece
 
 # Python's words bind as loosely as R's signs do, so x > 0 & z > 0 needs no brackets.
 _SYMBOLS = {
@@ -32,7 +32,9 @@ _UNDOTTED = {name: identifier for identifier, name in DOTTED.items()}
 class Translation:
     """The Python `source` of a piece, given the data's columns by the text of their names."""
 
-    def __init__(self, piece: Piece, known: Mapping[str, Hashable], *, is_format_1: bool) -> None:
+    def __init__(
+        self, piece: FormulaPiece, known: Mapping[str, Hashable], *, is_format_1: bool
+    ) -> None:
         # The columns that it uses, by their identifiers in the source.
         self.columns: dict[str, Hashable] = {}
         # A dotted name in full, by its first part, for messages.

@@ -25,7 +25,7 @@ from conformal_stats.formula.scope import (
     not_computable,
 )
 from conformal_stats.formula.splines import Smooth
-from conformal_stats.formula.table import Batch, Table
+from conformal_stats.formula.table import InputBatch, InputTable
 
 
 class Evaluated(NamedTuple):
@@ -56,11 +56,11 @@ class Variable:
         """The penalty on its columns, if it is a smooth."""
         return None
 
-    def learn(self, table: Table, scope: Scope) -> Evaluated:
+    def learn(self, table: InputTable, scope: Scope) -> Evaluated:
         """Evaluate the fitted table."""
         return self.evaluate(table)
 
-    def evaluate(self, table: Table) -> Evaluated:
+    def evaluate(self, table: InputTable) -> Evaluated:
         """Evaluate any table."""
         values: Values
         if self.expression.is_random:
@@ -83,7 +83,7 @@ class Computed(Variable):
         self._memory = Memory()
         self._bound = scope.bind(expression)
         self._inputs: dict[str, Input] = {}
-        self._sample: probes.Sample | None = None
+        self._sample: probes.ProbedRows | None = None
 
     @property
     def _is_plain(self) -> bool:
@@ -107,7 +107,7 @@ class Computed(Variable):
             raise ConformalError(f"In {self.label!r}, s() must be outermost, as in s(log(x)).")
         return smooths[0].penalty
 
-    def learn(self, table: Table, scope: Scope) -> Evaluated:
+    def learn(self, table: InputTable, scope: Scope) -> Evaluated:
         """Evaluate the fitted table, and check that other rows can be treated alike."""
         batch = self._read(table)
         for identifier in batch.values:
@@ -129,7 +129,7 @@ class Computed(Variable):
             self._remember_sample(batch, result, scope)
         return self._spread(result, batch, missing, present)
 
-    def evaluate(self, table: Table) -> Evaluated:
+    def evaluate(self, table: InputTable) -> Evaluated:
         """Evaluate any table. The expression never sees a row that lacks one of its columns."""
         self._check_sample()
         whole = self._read(table)
@@ -152,7 +152,7 @@ class Computed(Variable):
         assert self.expression.code is not None
         return eval(self.expression.code, self._memory.namespace() | self._bound | columns)
 
-    def _read(self, table: Table) -> Batch:
+    def _read(self, table: InputTable) -> InputBatch:
         uses = self.expression.uses
         values = {}
         labels = {}
@@ -161,9 +161,9 @@ class Computed(Variable):
                 labels[identifier] = table.levels(name)
             if identifier in uses.as_values:
                 values[identifier] = table.values(name)
-        return Batch(values, labels)
+        return InputBatch(values, labels)
 
-    def _learn_input(self, table: Table, name: Hashable, scope: Scope) -> Input:
+    def _learn_input(self, table: InputTable, name: Hashable, scope: Scope) -> Input:
         """Return how the expression sees a column."""
         fitted = table.inputs[name]
         values = table.values(name)
@@ -181,7 +181,7 @@ class Computed(Variable):
             return replace(fitted, order=_whole_order(fitted.name, values, scope))
         return fitted
 
-    def _missing_inputs(self, batch: Batch) -> Mask:
+    def _missing_inputs(self, batch: InputBatch) -> Mask:
         """Mark the rows with a gap that the expression does not deal with itself."""
         missing = np.zeros(len(batch), bool)
         for identifier, values in batch.columns.items():
@@ -189,7 +189,7 @@ class Computed(Variable):
                 missing |= missing_in(values)
         return missing
 
-    def _compute(self, batch: Batch) -> Values:
+    def _compute(self, batch: InputBatch) -> Values:
         columns: dict[str, Any] = {"_labels_": batch.labels}
         for identifier, values in batch.values.items():
             columns[identifier] = self._inputs[identifier].series(values)
@@ -202,7 +202,7 @@ class Computed(Variable):
         except Exception as error:
             raise not_computable(self.label, error) from error
 
-    def _compute_aloud(self, batch: Batch) -> Values:
+    def _compute_aloud(self, batch: InputBatch) -> Values:
         """Compute, and put the term's name in front of its warnings."""
         with held_warnings() as messages:
             result = self._compute(batch)
@@ -210,7 +210,9 @@ class Computed(Variable):
             warn(f"In {self.label}, {message}")
         return result
 
-    def _spread(self, result: Values, batch: Batch, missing: Mask, present: Picks) -> Evaluated:
+    def _spread(
+        self, result: Values, batch: InputBatch, missing: Mask, present: Picks
+    ) -> Evaluated:
         """Give every row of the table a value, from the `result` of the `present` ones."""
         count = len(missing)
         if isinstance(result, Levels):
@@ -223,7 +225,7 @@ class Computed(Variable):
             missing[present] |= is_nan & missing_in(batch.values[identifier])
         return Evaluated(scatter(result, present, count), missing)
 
-    def _check_row_wise(self, batch: Batch, result: Values, scope: Scope) -> None:
+    def _check_row_wise(self, batch: InputBatch, result: Values, scope: Scope) -> None:
         """Refuse an expression that gives a row another value in another batch."""
         # A vector from outside could line up with the fitted rows, and with no others.
         has_vector = any(map(pd.api.types.is_list_like, self._bound.values()))
@@ -242,9 +244,9 @@ class Computed(Variable):
                 "remember the fitted rows, or compute it as a column."
             )
 
-    def _remember_sample(self, batch: Batch, result: Values, scope: Scope) -> None:
+    def _remember_sample(self, batch: InputBatch, result: Values, scope: Scope) -> None:
         """Keep what some rows gave. A fit that is being loaded must agree with what it stored."""
-        self._sample = probes.Sample.take(batch, result)
+        self._sample = probes.ProbedRows.take(batch, result)
         key = f"{SAMPLE_KEY}{self._sample.fingerprint} {self.expression.text}"
         if key in scope.caller:
             self._sample = replace(self._sample, outcome=scope.caller[key])

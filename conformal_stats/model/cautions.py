@@ -7,7 +7,7 @@ from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.errors import ConformalError, listing, warn
-from conformal_stats.formula import Design, quote
+from conformal_stats.formula import FormulaDesign, quote
 from conformal_stats.matrices import Matrix
 from conformal_stats.model.reader import Learned, Reader
 from conformal_stats.model.repeats import repeats
@@ -64,7 +64,7 @@ def check_separate_rows(learned: Learned, data_rows: int) -> None:
         )
 
 
-def warn_of_fit(calibration: Calibration, design: Design) -> None:
+def warn_of_fit(calibration: Calibration, design: FormulaDesign) -> None:
     fit = calibration.fit
     learner = calibration.plan.learner
     for caution in learner.cautions(fit, str(design.response_name)):

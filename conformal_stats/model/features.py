@@ -9,7 +9,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula import Design
+from conformal_stats.formula import FormulaDesign
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.reader import learn_side, within
 
@@ -20,14 +20,14 @@ class Features:
     `values` are those of the fitted `cases`, which were read from `frame` by the `main` design.
     """
 
-    design: Design | None = None
+    design: FormulaDesign | None = None
 
     def __init__(
         self,
         formula: str | None,
         argument: str,
         *,
-        main: Design,
+        main: FormulaDesign,
         frame: pd.DataFrame,
         cases: Cases,
         scope: Mapping[str, Any],

@@ -21,7 +21,7 @@ from conformal_stats.core.rules.base import FitRule
 from conformal_stats.core.scores.base import Plan, Score
 from conformal_stats.data.frames import stack_frames
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula import Design
+from conformal_stats.formula import FormulaDesign
 from conformal_stats.model.call import Call
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.cautions import (
@@ -36,7 +36,7 @@ from conformal_stats.model.new_levels import NewLevels
 from conformal_stats.model.partition import own_calibration, own_folds
 from conformal_stats.model.reader import Learned, Reader, learn_reader
 from conformal_stats.model.saving import call_from_state, call_state
-from conformal_stats.model.scope import Scope
+from conformal_stats.model.scope import FitScope
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Fitted:
     frame: pd.DataFrame
     reader: Reader
     cases: Cases
-    scope: Scope
+    scope: FitScope
     procedure: Procedure
     calibration: Calibration
     rule: FitRule
@@ -60,7 +60,7 @@ class Fitted:
         return self.reader.call
 
     @property
-    def design(self) -> Design:
+    def design(self) -> FormulaDesign:
         return self.reader.design
 
     @property
@@ -256,7 +256,7 @@ def _calibrated(
         frame=frame,
         reader=learned.reader,
         cases=learned.cases,
-        scope=Scope(learned.reader.constants, lost),
+        scope=FitScope(learned.reader.constants, lost),
         procedure=procedure,
         calibration=calibration,
         rule=procedure.rule(calibration),

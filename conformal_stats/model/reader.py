@@ -13,7 +13,7 @@ from conformal_stats.core.request import Penalty
 from conformal_stats.core.rows import Rows
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula import Coded, Design, learn_design
+from conformal_stats.formula import Coded, FormulaDesign, learn_design
 from conformal_stats.model.call import Call
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.roles import ROLES, SIDE_FORMULAS, Reading, Role
@@ -29,8 +29,8 @@ class Reader:
 
     call: Call
     family: Family
-    design: Design
-    sides: dict[str, Design]
+    design: FormulaDesign
+    sides: dict[str, FormulaDesign]
     roles: dict[str, Role]
 
     def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
@@ -66,7 +66,7 @@ class Reader:
         return [role for role in self.roles.values() if role.is_in_new_rows]
 
     @property
-    def designs(self) -> list[Design]:
+    def designs(self) -> list[FormulaDesign]:
         return [self.design, *self.sides.values()]
 
     @property
@@ -187,11 +187,11 @@ def learn_side(
     formula: str,
     frame: pd.DataFrame,
     scope: Mapping[str, Any],
-    main: Design,
+    main: FormulaDesign,
     reserved: tuple[Hashable, ...],
     usable: Mask,
     argument: str,
-) -> tuple[Design, Coded]:
+) -> tuple[FormulaDesign, Coded]:
     """Learn a one-sided formula, which may not see the response of the `main` one."""
     reserved += main.response_columns
     design, coded = learn_design(
@@ -201,7 +201,7 @@ def learn_side(
     return design, coded
 
 
-def _refuse_response(main: Design, columns: tuple[Any, ...], argument: str) -> None:
+def _refuse_response(main: FormulaDesign, columns: tuple[Any, ...], argument: str) -> None:
     """A part of the response may be known, as a rate's denominator is, but never all of it."""
     if main.response_columns and set(main.response_columns) <= {*main.predictors, *columns}:
         raise ConformalError(

@@ -130,7 +130,7 @@ class LabelRole(Role):
 
 
 @ROLES.register
-class Groups(LabelRole):
+class ByGroups(LabelRole):
     name = "by"
     field = "groups"
     is_reserved = False

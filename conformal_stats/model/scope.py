@@ -14,7 +14,7 @@ from conformal_stats.formula import inherited_scope, means_all_columns
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class FitScope:
     """The `constants` that a fit's formulas froze, and the columns that its pickle `lost`."""
 
     constants: dict[str, Any]

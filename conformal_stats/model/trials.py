@@ -9,12 +9,12 @@ import pandas as pd
 from conformal_stats.data.columns import read_column, to_numbers
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.formula import Design
+from conformal_stats.formula import FormulaDesign
 from conformal_stats.model.roles import ROLES, Reading, Role
 
 
 @ROLES.register
-class Trials(Role):
+class TrialCounts(Role):
     name = "trials"
     field = "trials"
 
@@ -31,10 +31,10 @@ class Trials(Role):
 
 
 @dataclass(frozen=True, eq=False)
-class BoundTrials(Trials):
+class BoundTrials(TrialCounts):
     """The trials of a response `cbind(successes, failures)`."""
 
-    design: Design
+    design: FormulaDesign
 
     def read(self, frame: pd.DataFrame) -> Reading:
         return Reading.of_numbers(self.design.trials(frame))

@@ -12,7 +12,7 @@ from conformal_stats.display.numbers import percent
 from conformal_stats.errors import listing
 from conformal_stats.model.cases import Cases
 from conformal_stats.model.reader import Reader
-from conformal_stats.model.roles import Groups
+from conformal_stats.model.roles import ByGroups
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,7 +113,7 @@ def _other_cause(forecast: Forecast) -> str:
 
 def _who_has(reader: Reader, codes: Ints | None) -> str:
     role = reader.roles.get("by")
-    if not isinstance(role, Groups) or codes is None:
+    if not isinstance(role, ByGroups) or codes is None:
         return "there are"
     groups = []
     if codes[-1] >= 0:

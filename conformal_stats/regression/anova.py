@@ -7,13 +7,13 @@ import pandas as pd
 
 from conformal_stats.arrays import Ints, Mask
 from conformal_stats.errors import held_warnings
-from conformal_stats.formula import Design, Term
+from conformal_stats.formula import FormulaDesign, Term
 from conformal_stats.model.fitted import Fitted
 from conformal_stats.regression.coefficients import estimates_of, parametric_of
 from conformal_stats.regression.parametric import Estimates, Parametric
 
 
-def containing(design: Design, term: Term) -> list[Term]:
+def containing(design: FormulaDesign, term: Term) -> list[Term]:
     """The interactions that hold a term."""
     return [other for other in design.terms if set(term.variables) < set(other.variables)]
 

@@ -19,7 +19,7 @@ _CLEAR_Z = 4.0
 _ROWS = 20_000
 
 
-class Moments(NamedTuple):
+class ColumnMoments(NamedTuple):
     """Each column's mean and standard deviation, with the standard errors of the two."""
 
     mean: Floats
@@ -28,7 +28,7 @@ class Moments(NamedTuple):
     sd_se: Floats
 
 
-def moments(values: Floats, weights: Floats | None = None) -> Moments:
+def moments(values: Floats, weights: Floats | None = None) -> ColumnMoments:
     """The moments of each column, with the rows weighted if `weights` are given."""
     shares = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
     mean = shares @ values
@@ -38,7 +38,7 @@ def moments(values: Floats, weights: Floats | None = None) -> Moments:
     variance_se = np.sqrt(shares**2 @ (squares - variance) ** 2)
     # A few large weights hide their own noise, so take no less than an equal sample would show.
     least_se = sd * np.sqrt(shares @ shares)
-    return Moments(
+    return ColumnMoments(
         mean=mean,
         sd=sd,
         mean_se=np.maximum(np.sqrt(shares**2 @ squares), least_se),
@@ -46,7 +46,7 @@ def moments(values: Floats, weights: Floats | None = None) -> Moments:
     )
 
 
-def clear_gaps(ours: Moments, theirs: Moments) -> tuple[Mask, Mask]:
+def clear_gaps(ours: ColumnMoments, theirs: ColumnMoments) -> tuple[Mask, Mask]:
     """Mark the columns whose means differ by much and surely, and those whose spreads do."""
     large = _LARGE_GAP * np.maximum(ours.sd, theirs.sd)
     mean_noise = _CLEAR_Z * np.hypot(ours.mean_se, theirs.mean_se)

@@ -37,7 +37,7 @@ class Counts(Family):
         return stats.nbinom(1 / self.dispersion, 1 / (1 + self.dispersion * mean))
 
 
-class Poisson(Counts):
+class PoissonCounts(Counts):
     statsmodels_class = "Poisson"
     canonical_link = "Log"
     wider_family = "negative_binomial"
@@ -56,6 +56,6 @@ class NegativeBinomial(Counts):
         return f"{super().describe(fitted)}, {variance} ({source})"
 
 
-FAMILIES.register(Poisson(name="poisson", power=1))
-FAMILIES.register(Poisson(name="quasipoisson", power=1, is_quasi=True))
+FAMILIES.register(PoissonCounts(name="poisson", power=1))
+FAMILIES.register(PoissonCounts(name="quasipoisson", power=1, is_quasi=True))
 FAMILIES.register(NegativeBinomial(name="negative_binomial", power=1, learns_dispersion=True))

@@ -18,10 +18,10 @@ from conformal_stats.core.learners.equations import Equations
 from conformal_stats.core.learners.groups import Downdate, Groups, along, summed
 from conformal_stats.core.learners.newton import maximise
 from conformal_stats.core.learners.series import (
-    Coefficients,
     QuadraticSeries,
     QuarticSeries,
     Series,
+    TaylorCoefficients,
     column_pairs,
 )
 from conformal_stats.matrices import rows_at
@@ -105,7 +105,7 @@ class Deletions:
         equations = self.equations
         rows = len(equations.eta)
         if count > _FEW_GROUPS and count * rows > _MANY_TERMS and equations.rank > 0:
-            coefficients = Coefficients(equations)
+            coefficients = TaylorCoefficients(equations)
             pairs = column_pairs(equations)
             # The tensor must cost less to make, and to use, than passes over the rows.
             if len(pairs[0]) < min(rows / 2, 5 * count):

@@ -67,7 +67,7 @@ class LabelLikelihood(ABC):
         )
 
 
-class Multinomial(LabelLikelihood):
+class MultinomialLikelihood(LabelLikelihood):
     """The parameters are the coordinates of each label's log odds against the first."""
 
     @cached_property
@@ -109,7 +109,7 @@ class Multinomial(LabelLikelihood):
         return found.params.T.ravel()
 
 
-class ProportionalOdds(LabelLikelihood):
+class ProportionalOddsLikelihood(LabelLikelihood):
     """Pr(label ≤ k) is logistic in cut k − η. The parameters are the cuts, then η's coordinates."""
 
     def _ends(self, parameters: Floats) -> tuple[Floats, Floats, Floats]:

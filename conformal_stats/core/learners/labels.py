@@ -84,7 +84,7 @@ class LabelFit(ABC):
 
 
 class MultinomialFit(LabelFit):
-    likelihood = label_likelihoods.Multinomial
+    likelihood = label_likelihoods.MultinomialLikelihood
 
     @property
     def _coordinates(self) -> Floats:
@@ -109,7 +109,7 @@ class MultinomialFit(LabelFit):
 class OrdinalFit(LabelFit):
     """The cuts take the place of an intercept, so the design is centred and has none."""
 
-    likelihood = label_likelihoods.ProportionalOdds
+    likelihood = label_likelihoods.ProportionalOddsLikelihood
 
     @staticmethod
     def design(rows: Rows) -> Floats:

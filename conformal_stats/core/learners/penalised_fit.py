@@ -14,7 +14,11 @@ from conformal_stats.core.learners.penalised_design import (
     PenalisedRows,
     mixed_design,
 )
-from conformal_stats.core.learners.penalised_reml import NormalEquations, Solution, maximise_reml
+from conformal_stats.core.learners.penalised_reml import (
+    NormalEquations,
+    PenalisedSolution,
+    maximise_reml,
+)
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 
@@ -69,7 +73,7 @@ class _Outcome:
     """Where the iteration ended. `solution` is that of its last working model."""
 
     coordinates: Floats
-    solution: Solution
+    solution: PenalisedSolution
     family: Family
     converged: bool = True
 

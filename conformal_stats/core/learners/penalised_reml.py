@@ -26,7 +26,7 @@ _TINY = 1e-300
 
 
 @dataclass(frozen=True, eq=False)
-class Solution:
+class PenalisedSolution:
     """A penalised least squares fit.
 
     `log_strengths` and `freedom`, the effective degrees of freedom, have an entry per penalty.
@@ -83,7 +83,7 @@ class NormalEquations:
         logs = np.log(np.where(is_informed, self.information, 1.0))
         return self.by_penalty(logs) / np.maximum(self.by_penalty(is_informed), 1)
 
-    def solve(self, log_strengths: Floats) -> Solution:
+    def solve(self, log_strengths: Floats) -> PenalisedSolution:
         """Solve at given strengths."""
         width = len(self.gram)
         penalties = (
@@ -99,7 +99,9 @@ class NormalEquations:
         squares = self.total - part.explained - penalties @ part.coordinates**2
         squares = max(squares, _LEAST_PENALTY * self.total, _TINY)
         error_variance = squares / max(self.residual_rows - freedom.sum(), _TOLERANCE)
-        return Solution(part.coordinates, log_strengths, freedom, error_variance, part.root)
+        return PenalisedSolution(
+            part.coordinates, log_strengths, freedom, error_variance, part.root
+        )
 
     def _solve_with_dummies(self, matrix: Floats, dummy_penalties: Floats) -> _Posterior:
         """The dummies are orthogonal to each other, so they are cheap to eliminate."""
@@ -132,7 +134,7 @@ def _solve_dense(matrix: Floats, sums: Floats) -> _Posterior:
 
 def maximise_reml(
     equations: NormalEquations, start: Floats | None, dispersion: float | None
-) -> Solution:
+) -> PenalisedSolution:
     """Choose the strengths by the Fellner–Schall update (Wood and Fasiolo 2017).
 
     REML is highest where each penalty, over the dispersion, equals its effective degrees of

@@ -26,7 +26,7 @@ _INTERPOLATION = np.linalg.inv(np.vander(_POINTS, increasing=True))[:_DEGREES]
 _EDGE_MARGIN = 0.1
 
 
-class Coefficients:
+class TaylorCoefficients:
     """Each row's coefficients c[k, m], and the sums of those with k ≤ 1."""
 
     def __init__(self, equations: Equations) -> None:
@@ -84,7 +84,7 @@ class Series(ABC):
     degree: int
     width: int
 
-    def __init__(self, coefficients: Coefficients) -> None:
+    def __init__(self, coefficients: TaylorCoefficients) -> None:
         self.coefficients = coefficients
         self.equations = equations = coefficients.equations
         # Single precision is ample for the higher terms, in coordinates that are well scaled.
@@ -167,7 +167,7 @@ class QuadraticSeries(Series):
 
     degree = 2
 
-    def __init__(self, coefficients: Coefficients, pairs: tuple[Ints, Ints]) -> None:
+    def __init__(self, coefficients: TaylorCoefficients, pairs: tuple[Ints, Ints]) -> None:
         super().__init__(coefficients)
         self.first, self.second = pairs
         self.width = len(self.first)
@@ -219,7 +219,7 @@ class QuarticSeries(Series):
     degree = 4
     width = 512
 
-    def __init__(self, coefficients: Coefficients) -> None:
+    def __init__(self, coefficients: TaylorCoefficients) -> None:
         super().__init__(coefficients)
         self.columns = self.equations.columns
         if not self.is_sparse:
