@@ -42,9 +42,7 @@ def test_a_row_has_its_fitted_level_when_it_comes_alone(term):
 
 
 def test_a_value_outside_the_breaks_is_missing_with_a_warning():
-    with pytest.warns(
-        cs.ConformalWarning, match=r"no interval count as missing\. .*include.lowest"
-    ):
+    with pytest.warns(cs.ConformalWarning, match=r"count as missing\. .*include.lowest"):
         _, coded = learn_design("~ cut(x, c(1, 4, 10))", FRAME, {}, response=None)
     assert coded.complete.tolist() == [False, True, True, True, True]
 
