@@ -1,6 +1,7 @@
 """The learner behind `s(x)`, `(1 | g)` and `penalty="ridge"`: a GLM with quadratic penalties."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,16 +16,19 @@ from conformal_stats.workers import in_parallel
 
 
 @LEARNERS.register
+@dataclass(frozen=True, eq=False)
 class Penalised(Learner):
     """Each fit chooses its own strengths by REML, and takes nothing from a fit to more rows."""
 
     name = "penalised"
     arguments = ("penalty",)
 
+    def __post_init__(self) -> None:
+        if self.request.has("penalty"):
+            check_choice("penalty", self.request.get("penalty"), [RIDGE])
+
     @classmethod
     def claims(cls, request: Request) -> bool:
-        if request.has("penalty"):
-            check_choice("penalty", request.get("penalty"), [RIDGE])
         return not request.has("learner") and (request.has("penalty") or bool(request.penalties))
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> PenalisedFit:
