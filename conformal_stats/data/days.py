@@ -77,8 +77,12 @@ def read_days(values: Any) -> Times:
 
 
 def as_datetimes(values: Any) -> pd.DatetimeIndex:
-    """Return an array of any date dtype as pandas' own, in the same time zone."""
-    dates = pd.DatetimeIndex(values)
+    """Return any array of dates as pandas' own, in the same time zone."""
+    try:
+        dates = pd.DatetimeIndex(values)
+    except (TypeError, ValueError):
+        # Several zones in one column have only UTC in common.
+        return pd.DatetimeIndex(pd.to_datetime(values, utc=True))
     if isinstance(values.dtype, pd.ArrowDtype) and dates.tz is None:
         # pandas can lose the zone of Arrow's times on the way.
         zone = getattr(values.dtype.pyarrow_dtype, "tz", None)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.data.columns import normalise, to_numbers
+from conformal_stats.data.days import as_datetimes
 from conformal_stats.data.frames import column_values, name_rows
 from conformal_stats.errors import ConformalError
 
@@ -28,25 +29,15 @@ def as_dates(values: Any) -> pd.DatetimeIndex | None:
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = pd.Index(np.asarray(values))
     if values.dtype.kind == "M":
-        return _datetimes(values)
+        return as_datetimes(values)
     if values.dtype.kind != "O":
         return None
     held = pd.api.types.infer_dtype(values, skipna=True)
     if held == "period":
         return pd.PeriodIndex(values).to_timestamp()
     if held in ("date", "datetime", "datetime64"):
-        return _datetimes(values)
+        return as_datetimes(values)
     return None
-
-
-def _datetimes(values: Any) -> pd.DatetimeIndex:
-    if isinstance(values.dtype, pd.ArrowDtype):
-        values = np.asarray(values.astype(object))
-    try:
-        return pd.DatetimeIndex(values)
-    except (TypeError, ValueError):
-        # Several zones in one column have only UTC in common.
-        return pd.DatetimeIndex(pd.to_datetime(values, utc=True))
 
 
 def read_times(frame: pd.DataFrame, name: Hashable) -> pd.Index:
