@@ -19,6 +19,16 @@ def thinned(rows: int, most: int) -> slice:
     return slice(None, None, rows // most + 1)
 
 
+def row_products(left: Floats, right: Floats) -> Floats:
+    """The inner product of each row of one matrix with the same row of another."""
+    return np.einsum("ij,ij->i", left, right)
+
+
 def row_lengths(matrix: Floats) -> Floats:
     """The Euclidean length of each row."""
-    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
+    return np.sqrt(row_products(matrix, matrix))
+
+
+def quadratic_forms(vectors: Floats, matrix: Floats) -> Floats:
+    """vᵀ · matrix · v, for each row v of `vectors`."""
+    return row_products(vectors @ matrix, vectors)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks, row_lengths
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks, row_lengths, row_products
 from conformal_stats.blocks import blocks
 
 # A sparse product beats a dense one for a matrix at least this wide, and at most this full.
@@ -166,5 +166,5 @@ def paired_products(matrix: Matrix, vectors: Floats, picks: Ints) -> Floats:
     """The product of each row i with the vector `picks[i]`."""
     products = np.empty(len(matrix))
     for block in blocks(*matrix.shape):
-        products[block] = np.einsum("ij,ij->i", matrix[block], vectors.take(picks[block], axis=0))
+        products[block] = row_products(matrix[block], vectors.take(picks[block], axis=0))
     return products

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, row_products
 from conformal_stats.core.atoms.pool import rank_among
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.forecast import Bounds
@@ -49,4 +49,4 @@ def chances_of_intervals(
 def chances_of_sets(probabilities: Floats, bounds: Bounds) -> Floats:
     """The total probability of the labels in each row's set."""
     members = label_members(bounds, probabilities.shape[1])
-    return np.einsum("ij,ij->i", probabilities, members)
+    return row_products(probabilities, members)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask
+from conformal_stats.arrays import Floats, Ints, Mask, row_products
 from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.moving import CROWDED, MovingAtoms
@@ -79,7 +79,7 @@ class DriftingAtoms(MovingAtoms):
             np.cumsum(terms, axis=0, out=sums[1:])
             upper = sums[-1] if high is None else sums.take(rank_among(ordered, high), axis=0)
             lower = sums[0] if low is None else sums.take(rank_among(ordered, low), axis=0)
-            return np.einsum("ij,ij->i", upper - lower, of_rows)
+            return row_products(upper - lower, of_rows)
 
         if floor is None and ceiling is None:
             ranked = of_rows @ (mid_ranks @ weighted)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask, Picks, row_lengths
+from conformal_stats.arrays import Floats, Ints, Mask, Picks, row_lengths, row_products
 from conformal_stats.blocks import progress
 from conformal_stats.core.learners.dispersion import count_term
 from conformal_stats.core.learners.equations import Equations
@@ -180,7 +180,7 @@ class Deletions:
         """Anderson's secant step: the blend of two iterates whose own step would be least."""
         rank = self.equations.rank
         change = (latest.step - previous.step)[:, :rank]
-        share = np.einsum("ij,ij->i", change, latest.step[:, :rank]) / row_lengths(change) ** 2
+        share = row_products(change, latest.step[:, :rank]) / row_lengths(change) ** 2
         return latest.moves - np.nan_to_num(share)[:, None] * (latest.moves - previous.moves)
 
     def _own_eta(self, batch: _Batch, moves: Floats) -> Floats:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, row_products
 from conformal_stats.core.learners.linear import LinearFit
 from conformal_stats.core.rows import Rows
 
@@ -33,7 +33,7 @@ class Inference:
         if not family.is_least_squares:
             return [family.quantile(each, mean, scale * noise) for each in probabilities]
         z = self.fit.basis.whiten(rows.matrix)
-        leverage = np.einsum("ij,ij->i", z, z) / self.fit.basis.total_weight
+        leverage = row_products(z, z) / self.fit.basis.total_weight
         # A positive spread keeps an infinite quantile defined.
         spread = np.sqrt(scale * (noise + leverage)) + 1e-300
         return [mean + spread * each for each in stats.t.ppf(probabilities, self.residual_df)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, row_lengths
+from conformal_stats.arrays import Floats, Ints, quadratic_forms, row_lengths, row_products
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.equations import Equations
 from conformal_stats.core.learners.likelihood import weighted_gram
@@ -74,10 +74,6 @@ class TaylorCoefficients:
         return compact(weighted_gram(at_edge.matrix, 1 / margins**2))
 
 
-def _quadratic_form(moves: Floats, matrix: Floats) -> Floats:
-    return np.einsum("ij,ij->i", moves @ matrix, moves)
-
-
 class Series(ABC):
     """The gradient of all rows up to some `degree` in the move, with a bound on the rest."""
 
@@ -135,7 +131,7 @@ class Series(ABC):
             lower = change ** (power - 1)
             total += term * (lower * change)[:, None]
             # Both equations are derivatives of one term of the log likelihood.
-            score += np.einsum("ij,ij->i", shift, term) * lower * (power / (degree + 1))
+            score += row_products(shift, term) * lower * (power / (degree + 1))
         return np.column_stack([total, score])
 
     def error(self, moves: Floats) -> Floats:
@@ -146,7 +142,7 @@ class Series(ABC):
         change = np.abs(moves[:, -1])
         bound = np.zeros(len(moves))
         for (degree, power), moments in self._omitted_moments.items():
-            bound += _quadratic_form(shift, moments) * distance ** (degree - 2) * change**power
+            bound += quadratic_forms(shift, moments) * distance ** (degree - 2) * change**power
         bound *= equations.reach
         length = equations.length(moves)
         if equations.dispersion is not None:
@@ -155,7 +151,7 @@ class Series(ABC):
         bound *= np.exp(length)
         edge_moments = self.coefficients.edge_moments
         if edge_moments is not None:
-            bound[~(_quadratic_form(shift, edge_moments) < 1)] = np.inf
+            bound[~(quadratic_forms(shift, edge_moments) < 1)] = np.inf
         return bound
 
 

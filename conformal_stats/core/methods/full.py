@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, row_lengths
+from conformal_stats.arrays import Floats, Ints, row_lengths, row_products
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.drifting import DriftingAtoms
 from conformal_stats.core.atoms.moving import products
@@ -56,7 +56,7 @@ class FullCalibration(Calibration):
         root_weight = np.sqrt(rows.weighted(np.ones(len(rows))))
         z = self.fit.basis.whiten(rows.x)
         z *= (root_weight / np.sqrt(self.fit.basis.total_weight))[:, None]
-        return HatRows(z, np.einsum("ij,ij->i", z, z), root_weight)
+        return HatRows(z, row_products(z, z), root_weight)
 
     @cached_property
     def search_pool(self) -> Pool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, row_products
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.basis import ALIAS_TOLERANCE, Basis, find_basis
 
@@ -26,7 +26,7 @@ class CoefficientPath:
         values = np.empty(len(fits))
         for block in blocks(len(fits), x.shape[1]):
             centred = x[positions[block]] - self.centre
-            values[block] = np.einsum("ij,ij->i", centred, self.coefficients[fits[block]])
+            values[block] = row_products(centred, self.coefficients[fits[block]])
         return values
 
 
@@ -62,7 +62,7 @@ def least_squares_path(
 def _rows_served(basis: Basis, x: Floats, z: Floats, weights: Floats, size: int) -> int:
     """Count the rows after the first `size` that the basis of those can take in."""
     later = slice(size, None)
-    information = np.cumsum(weights[later] * np.einsum("ij,ij->i", z[later], z[later]))
+    information = np.cumsum(weights[later] * row_products(z[later], z[later]))
     served = information <= _MOST_GROWTH * basis.total_weight
     aliased = np.setdiff1d(np.arange(x.shape[1]), basis.kept)
     columns = x[:, aliased] - basis.centre[aliased]

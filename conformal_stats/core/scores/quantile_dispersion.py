@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, row_lengths
+from conformal_stats.arrays import Floats, Ints, quadratic_forms, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.families.laws import Moments
 from conformal_stats.core.learners.basis import Basis, find_basis
@@ -117,7 +117,7 @@ def _sums_of_squares(z: Matrix, moves: Floats, weightings: list[Floats]) -> Floa
     sums = np.empty((len(grams), len(moves)))
     for block in blocks(*moves.shape):
         slopes = moves[block] if sparse is None else sparse.to_columns(moves[block])
-        sums[:, block] = [np.einsum("ij,ij->i", slopes @ gram, slopes) for gram in grams]
+        sums[:, block] = [quadratic_forms(slopes, gram) for gram in grams]
     return sums
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, row_products
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.basis import find_basis
 from conformal_stats.core.learners.likelihood import Likelihood
@@ -63,6 +63,6 @@ def _shrinkage(z: Floats) -> Floats:
     A row counts by its squared leverage. That holds back rare levels, whose residuals are few and
     too small, and leaves a trend along many rows almost free.
     """
-    leverage = np.einsum("ij,ij->i", z, z) / len(z)
+    leverage = row_products(z, z) / len(z)
     centred = z - z.mean(axis=0)
     return _PRIOR_ROWS * (centred.T * leverage**2) @ centred
