@@ -72,7 +72,7 @@ class SparseMatrix:
         half = self.from_columns(self.column_gram(weights))
         return _dense(self.from_columns(half.T))
 
-    def less(self, origin: Floats) -> "SparseMatrix":
+    def minus_row(self, origin: Floats) -> "SparseMatrix":
         """Subtract a row from every row of `columns`. That fills those in which it is not 0."""
         from scipy import sparse
 
@@ -99,7 +99,7 @@ def _dense(product: Any) -> Floats:
     return product if isinstance(product, np.ndarray) else product.toarray()
 
 
-def interaction(first: Any, second: Any) -> Any:
+def column_products(first: Any, second: Any) -> Any:
     """All products of a column of each of scipy's matrices. The first's changes fastest."""
     from scipy import sparse
 
@@ -113,7 +113,7 @@ def interaction(first: Any, second: Any) -> Any:
     return sparse.csr_array((products, places), shape=(rows, width * second.shape[1]))
 
 
-def compact(matrix: Floats) -> Any:
+def sparse_if_faster(matrix: Floats) -> Any:
     """A square matrix in the form by which it is fastest to multiply: scipy's, or as it is."""
     if len(matrix) < _FEW_COLUMNS or np.count_nonzero(matrix) > _SPARSE_SHARE * matrix.size:
         return matrix
@@ -155,7 +155,7 @@ def lengths_of_rows(matrix: Matrix) -> Floats:
     return row_lengths(matrix)
 
 
-def along_rows(matrix: Matrix, vectors: Floats) -> Floats:
+def products_with_rows(matrix: Matrix, vectors: Floats) -> Floats:
     """The products of some vectors with every row, as a line for each vector."""
     if isinstance(matrix, SparseMatrix):
         return np.ascontiguousarray(matrix.to_columns(vectors) @ matrix.columns.T)

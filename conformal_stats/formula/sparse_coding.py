@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from conformal_stats.formula.coding import Block, BlockPart
-from conformal_stats.matrices import SparseMatrix, interaction
+from conformal_stats.matrices import SparseMatrix, column_products
 
 # The sparse form pays for designs that are at least this large, and at most this full.
 _FEW_CELLS = 10**6
@@ -43,6 +43,6 @@ def fill_sparse(blocks: Sequence[Block], values: Sequence[Any], rows: int) -> Sp
                 own = sparse.csr_array(value.reshape(rows, -1), dtype=float)
             else:
                 own = sparse.csr_array(part.contrast.T)[value.codes]
-            columns = interaction(columns, own)
+            columns = column_products(columns, own)
         filled.append(columns)
     return SparseMatrix(sparse.csr_array(sparse.hstack(filled)))

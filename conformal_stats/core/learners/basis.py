@@ -40,6 +40,10 @@ class Basis:
     def rank(self) -> int:
         return len(self.kept)
 
+    @property
+    def _origin(self) -> Floats:
+        return _sparse_origin(self.centre, self.spread)
+
     def whiten(self, x: Matrix) -> Floats:
         """Return z."""
         return self._centred_times(x, self.transform)
@@ -50,9 +54,8 @@ class Basis:
 
     def _centred_times(self, x: Matrix, slopes: Floats) -> Floats:
         if isinstance(x, SparseMatrix):
-            origin = _sparse_origin(self.centre, self.spread)
-            values = x.less(origin).columns @ slopes
-            values -= (self.centre - origin) @ slopes
+            values = x.minus_row(self._origin).columns @ slopes
+            values -= (self.centre - self._origin) @ slopes
             return values
         values = np.empty((len(x), *slopes.shape[1:]))
         for block in blocks(*x.shape):
@@ -62,8 +65,8 @@ class Basis:
     def project(self, x: Matrix, weighted_values: Floats) -> Floats:
         """Return the coordinates of the least squares fit to some values."""
         if isinstance(x, SparseMatrix):
-            origin = _sparse_origin(self.centre, self.spread)
-            sums = weighted_values @ x.less(origin) - weighted_values.sum() * (self.centre - origin)
+            sums = weighted_values @ x.minus_row(self._origin)
+            sums -= weighted_values.sum() * (self.centre - self._origin)
         else:
             sums = np.zeros(x.shape[1])
             for block in blocks(*x.shape):
@@ -80,8 +83,8 @@ class Basis:
             if np.mean(x[thinned(len(x), 1000)] != 0) > _SPARSE_SHARE:
                 return self.whiten(x)
             x = SparseMatrix.of(x)
-        origin = _sparse_origin(self.centre, self.spread)
-        return SparseMatrix(x.less(origin).columns[:, self.kept], self.to_coefficients(origin))
+        columns = x.minus_row(self._origin).columns[:, self.kept]
+        return SparseMatrix(columns, self.to_coefficients(self._origin))
 
     def to_coefficients(self, origin: Floats | float = 0.0) -> Floats:
         """The matrix that turns coordinates into coefficients of the kept columns of x − origin."""
@@ -149,7 +152,7 @@ def _sparse_gram(x: SparseMatrix, centre: Floats, weights: Floats) -> Floats:
     total = weights.sum()
     variances = weights @ x.columns.power(2) / total - centre**2
     origin = _sparse_origin(centre, np.sqrt(np.maximum(variances, 0.0)))
-    shifted = x.less(origin)
+    shifted = x.minus_row(origin)
     rest = centre - origin
     cross = np.outer(weights @ shifted, rest)
     return shifted.column_gram(weights).toarray() - cross - cross.T + total * np.outer(rest, rest)

@@ -9,7 +9,7 @@ from conformal_stats.arrays import Floats, Picks, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.dispersion import mean_term
 from conformal_stats.core.learners.likelihood import Likelihood
-from conformal_stats.matrices import Matrix, SparseMatrix, compact, lengths_of_rows
+from conformal_stats.matrices import Matrix, SparseMatrix, lengths_of_rows, sparse_if_faster
 
 _TILE_ROWS = 1024
 
@@ -126,12 +126,13 @@ def _standardised_sparse(problem: Likelihood, z: SparseMatrix, eta: Floats) -> _
 
     order = np.argsort(np.bincount(z.columns.indices), kind="stable")
     sizes = np.sqrt(z.columns.power(2).sum(axis=0))
+    # It scales the columns to length 1, and puts them in that order.
     sorting = np.diag(1 / sizes)[:, order]
     rows = replace(problem.rows, matrix=SparseMatrix(z.columns, sorting))
     factor, curvature = replace(problem, rows=rows).factor(eta)
     transform = solve_triangular(factor, sorting.T, lower=True).T
     to_basis = np.linalg.solve(z.transform, transform)
-    return _Standardised(SparseMatrix(z.columns, compact(transform)), to_basis, curvature)
+    return _Standardised(SparseMatrix(z.columns, sparse_if_faster(transform)), to_basis, curvature)
 
 
 class DispersionEquation:

@@ -15,7 +15,7 @@ from conformal_stats.arrays import Floats, Ints, quadratic_forms, row_lengths, r
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.equations import Equations
 from conformal_stats.core.learners.likelihood import weighted_gram
-from conformal_stats.matrices import compact, interaction
+from conformal_stats.matrices import column_products, sparse_if_faster
 
 # Derivatives come from the polynomial through these points, at this spacing in η.
 _POINTS = np.arange(-3, 4)
@@ -52,12 +52,14 @@ class TaylorCoefficients:
         self._table[:, 2:, equations.at_edge] = 0.0
 
         self.gradient = problem.gradients(equations.eta) @ equations.z
-        self.hessian = compact(-problem.gram(problem.curvature(equations.eta)))
+        self.hessian = sparse_if_faster(-problem.gram(problem.curvature(equations.eta)))
         self.constant: dict[int, Floats] = {}
         self.linear: dict[int, Floats] = {}
         if dispersion is not None:
             self.constant = {power: self.of(0, power) @ equations.z for power in (1, 2, 3)}
-            self.linear = {power: compact(problem.gram(self.of(1, power))) for power in (1, 2)}
+            self.linear = {
+                power: sparse_if_faster(problem.gram(self.of(1, power))) for power in (1, 2)
+            }
 
     def of(self, degree: int, power: int = 0) -> Floats:
         """c[degree, power] for each row."""
@@ -71,7 +73,7 @@ class TaylorCoefficients:
             return None
         margins = _EDGE_MARGIN * equations.eta[equations.at_edge]
         at_edge = equations.problem.rows.take(equations.at_edge)
-        return compact(weighted_gram(at_edge.matrix, 1 / margins**2))
+        return sparse_if_faster(weighted_gram(at_edge.matrix, 1 / margins**2))
 
 
 class Series(ABC):
@@ -95,7 +97,7 @@ class Series(ABC):
         self._omitted_moments = {}
         for degree, power in omitted:
             sizes = np.abs(coefficients.of(degree, power)) * equations.norms ** (degree - 1)
-            self._omitted_moments[degree, power] = compact(equations.problem.gram(sizes))
+            self._omitted_moments[degree, power] = sparse_if_faster(equations.problem.gram(sizes))
 
     def scaled(self, degree: int, power: int = 0) -> Floats:
         """The coefficients, for the columns and the u that are divided by their units."""
@@ -182,7 +184,7 @@ class QuadraticSeries(Series):
         parts = []
         for block in blocks(len(weights), int(entries_per_row) ** 2):
             part = columns[block]
-            products = interaction(part, part)[:, places]
+            products = column_products(part, part)[:, places]
             parts.append(products.T @ part.multiply(weights[block, None]))
         return sparse.csr_array(sum(parts))
 

@@ -14,9 +14,9 @@ from conformal_stats.core.learners.likelihood import weighted_gram
 from conformal_stats.matrices import (
     Matrix,
     SparseMatrix,
-    along_rows,
     lengths_of_rows,
     paired_products,
+    products_with_rows,
 )
 
 # The error allowed in a leave-out dispersion, as a share of the rows' typical evidence for it.
@@ -63,7 +63,7 @@ def left_out_dispersions(
             rough = np.flatnonzero(~(errors <= TOLERANCE))
         for block in blocks(len(rough), 4 * len(eta), "Leaving out each row"):
             left_out = rough[block]
-            moments = moments_at(eta + along_rows(z, moves[left_out]))
+            moments = moments_at(eta + products_with_rows(z, moves[left_out]))
             kept = groups != left_out[:, None]
             observed = moments.observed.sum(axis=1, where=kept)
             dispersions[left_out] = _ratio(observed, moments.per_unit.sum(axis=1, where=kept))
