@@ -15,15 +15,20 @@ from conformal_stats.core.atoms.selection import SortedLists
 from conformal_stats.core.maps import ScoreMap
 
 # Counts, or estimates, how many entries of each list lie under its column of thresholds.
-Counter = Callable[[Floats], Ints]
+ListCounter = Callable[[Floats], Ints]
 
-_AIMS = 10
+_MOST_AIMS = 10
+# Steps shrink by this factor, as full ones would go to and fro across a clump of entries.
 _DAMPING = 0.75
+# A cut shows this many atoms on each side of it.
+_EACH_SIDE = 2
 # The spacing of the scores is judged from this many on each side.
 _NEIGHBOURS = 100
 # A table for counting has this many cells for each score, where they are so spaced.
 _CELLS_PER_SCORE = 4
 _MOST_CELLS = 1 << 16
+# The table pays if it has fewer cells than this for each new row.
+_CELLS_PER_ROW = 4
 
 
 def aimed_searches(lists: SortedLists, rank: int, rows: int) -> list["AimedSearch"]:
@@ -35,9 +40,9 @@ def aimed_searches(lists: SortedLists, rank: int, rows: int) -> list["AimedSearc
     if np.isinf(guess) or near[0] == near[-1]:
         return []
     spacing = (near[-1] - near[0]) / len(near)
-    counters: list[Counter] = [lists.count]
+    counters: list[ListCounter] = [lists.count]
     cells = min(_CELLS_PER_SCORE * len(pooled), _MOST_CELLS)
-    if 4 * rows > cells:
+    if cells < _CELLS_PER_ROW * rows:
         table = CountTable(lists, middle=guess, width=spacing / _CELLS_PER_SCORE, cells=cells)
         counters.insert(0, table.count)
     return [AimedSearch(lists, counter, rank, guess, spacing) for counter in counters]
@@ -74,7 +79,7 @@ class AimedSearch:
     """
 
     lists: SortedLists
-    count: Counter
+    count: ListCounter
     rank: int
     guess: float
     spacing: float
@@ -84,8 +89,8 @@ class AimedSearch:
         with np.errstate(over="ignore", invalid="ignore"):
             counts = self.count(maps.threshold(self._aim(maps)[:, None]))
             around = self._around_cut(maps, counts)
-        place = 2 + self.rank - counts.sum(axis=1, dtype=counts.dtype)
-        nearest = place.clip(0, 3)
+        place = _EACH_SIDE + self.rank - counts.sum(axis=1, dtype=counts.dtype)
+        nearest = place.clip(0, len(around) - 1)
         return np.where(place == nearest, around[nearest, np.arange(len(place))], np.nan)
 
     def _aim(self, maps: ScoreMap) -> Floats:
@@ -94,17 +99,16 @@ class AimedSearch:
         cuts = maps.response(self.guess) @ shares
         steps = maps.response(self.guess + self.spacing) @ shares - cuts
         rows = np.arange(len(cuts))
-        for _ in range(_AIMS):
+        for _ in range(_MOST_AIMS):
             counts = self.count(maps.threshold(cuts[rows, None]))
             shortfalls = self.rank + 0.5 - counts.sum(axis=1, dtype=counts.dtype)
-            misses = np.flatnonzero(np.abs(shortfalls) > 2)
+            misses = np.flatnonzero(np.abs(shortfalls) > _EACH_SIDE)
             if len(misses) == 0:
                 break
             rows = rows[misses]
             maps = maps.rows(misses)
             steps = steps[misses]
             cuts[rows] += steps * shortfalls[misses]
-            # Full steps would go to and fro across a clump of entries.
             steps *= _DAMPING
         return cuts
 
