@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import conformal_stats as cs
+from conformal_stats.model.source import source_of
 
 
 def inverse_link_fit(x, y):
@@ -81,3 +82,37 @@ def test_a_perfect_fit_gives_intervals_that_hold_just_the_response(family, metho
     assert (table["lower"] <= data["year"]).all()
     assert (data["year"] <= table["upper"]).all()
     assert (table["upper"] - table["lower"]).max() < 1e-7
+
+
+@pytest.mark.parametrize("power", [1.1, 1.5, 1.9])
+@pytest.mark.parametrize("unit", [1e-6, 1e7])
+def test_a_level_whose_amounts_are_all_zero_disturbs_no_other_row(power, unit):
+    rng = np.random.default_rng(2)
+    data = pd.DataFrame({"x": rng.normal(size=400), "g": rng.choice(list("abcde"), 400)})
+    claims = rng.poisson(2 * np.exp(0.5 * data["x"])) * (data["g"] != "a")
+    data["y"] = unit * rng.gamma(claims)
+    family = sm.families.Tweedie(var_power=power)
+    with pytest.warns(cs.ConformalWarning, match="a group with only zeros"):
+        fit = cs.conformal("y ~ x + g", data, family)
+    without = cs.conformal("y ~ x + g", data[data["g"] != "a"], family)
+    assert fit.params["x"] == pytest.approx(without.params["x"], abs=1e-5)
+
+    new = data[:12]
+    together = fit.distribution(new).pvalue(new["y"])
+    alone = [fit.distribution(new[i : i + 1]).pvalue(new["y"][i]).item() for i in range(12)]
+    assert_allclose(together, alone)
+    # A leave-out fit differs from the full one by a row's worth, as does its dispersion.
+    dispersions = source_of(fit).fitted.calibration.held.dispersion
+    assert np.ptp(dispersions) < 0.2 * dispersions.mean()
+
+
+def test_an_absurd_row_leaves_the_crps_of_the_others_alone(monkeypatch):
+    monkeypatch.setattr("conformal_stats.core.atoms.crps.EXACT_CELLS", 0)
+    x, noise = np.random.default_rng(1).normal(size=(2, 5300))
+    data = pd.DataFrame({"x": x, "y": x + noise})
+    fit = cs.conformal("y ~ x", data[:5000], method="cv+", seed=1)
+    new = data[5000:].copy()
+    expected = fit.distribution(new).crps(new["y"])[1:]
+    for far in (1e18, 1e20, 1e37):
+        new.loc[5000, "x"] = far
+        assert_allclose(fit.distribution(new).crps(new["y"])[1:], expected, atol=2e-5)

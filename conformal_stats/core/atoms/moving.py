@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask
+from conformal_stats.arrays import Floats, Ints, Mask, row_products
 from conformal_stats.blocks import CELLS, blocks, members
 from conformal_stats.core.atoms.base import PooledAtoms
 from conformal_stats.core.atoms.pool import Pool, Window, by_magnitude
@@ -134,7 +134,7 @@ class MovingAtoms(PooledAtoms):
         masses = np.tile(runs.mass_below, (len(y), 1))
         in_doubt = runs.lengths.sum(axis=1)
 
-        crowded = in_doubt > (self.count / 10 if len(y) == 1 else CROWDED)
+        crowded = in_doubt > (self.count / 10 if len(y) == 1 else 8 * CROWDED)
         if len(y) == 1 and crowded.any():
             masses[:, crowded] = self.count_all(rows[crowded], y[:, crowded], side)
         elif crowded.any():
@@ -207,4 +207,4 @@ def products(of_rows: Floats, rows: Ints, of_atoms: Floats, picks: Ints) -> Floa
     """Dot products of rows with atoms, shaped as `MovingAtoms.values` asks."""
     left = of_rows.take(rows.ravel(), axis=0)
     right = of_atoms.take(picks, axis=0)
-    return left @ right.T if rows.ndim == 2 else np.einsum("ij,ij->i", left, right)
+    return left @ right.T if rows.ndim == 2 else row_products(left, right)

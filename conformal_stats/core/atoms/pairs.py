@@ -16,6 +16,8 @@ from conformal_stats.core.atoms.pool import Pool, running_total
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.maps import LocationScale
 
+_ROUNDING = 1e-14
+
 
 def paired_crps(
     maps: LocationScale, parts: list[Pool], pool: Pool, y: Floats, support: Support
@@ -109,7 +111,9 @@ def cross_distance(
         left, right = shifts.min(), shifts.max()
         bottom, top = stretches.min(), stretches.max()
         corners = np.array([[exact(x, y) for y in (bottom, top)] for x in (left, right)])
-        if corners.mean() - exact((left + right) / 2, (bottom + top) / 2) <= allowed / 4:
+        gap = corners.mean() - exact((left + right) / 2, (bottom + top) / 2)
+        # Beside a row that lies absurdly far out, rounding hides the gap and swamps the others.
+        if gap + _ROUNDING * corners.max() <= allowed / 4:
             height = (stretches - bottom) / (top - bottom) if top > bottom else 0.0
             at_left, at_right = (low + (high - low) * height for low, high in corners)
             values[places] = at_left + (shifts - left) * (

@@ -13,9 +13,6 @@ from conformal_stats.core.learners.row_terms import NUDGE, RowTerms, eta_scale, 
 from conformal_stats.core.rows import Rows
 from conformal_stats.matrices import Matrix, SparseMatrix
 
-# A mean this near to the edge has reached it.
-NEGLIGIBLE = 1e3 * NUDGE
-
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
@@ -51,11 +48,8 @@ class Likelihood:
         return self.rows.plus_offset(self.z @ coordinates)
 
     def at_edge(self, eta: Floats) -> Mask:
-        """Mark the rows whose fitted mean has run to the edge of a discrete support."""
-        if not self.family.discrete:
-            return np.zeros(eta.shape, bool)
-        mean = self.family.mean(eta)
-        return (mean < NEGLIGIBLE) | (self.family.highest - mean < NEGLIGIBLE)
+        """Mark the rows whose fitted mean has run to an edge where responses can lie."""
+        return self._terms.at_edge(eta)
 
     def eta_scale(self, eta: Floats) -> Floats | float:
         """The size of a change in η that is large: 1, unless η has the response's units."""

@@ -7,9 +7,10 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.basis import Basis, find_basis
-from conformal_stats.core.learners.likelihood import NEGLIGIBLE, Likelihood
+from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.learners.newton import maximise, newton
 from conformal_stats.core.learners.quiet import quietly
+from conformal_stats.core.learners.row_terms import NEGLIGIBLE
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.matrices import as_array
@@ -62,8 +63,8 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
     eta = problem.eta(solution.coordinates)
     at_edge = problem.at_edge(eta)
     # Under some links a mean can reach the edge, where Newton's steps shrink without an optimum.
-    is_stuck = (np.abs(family.slope(eta[at_edge])) > 1e-5).any()
-    is_separated = at_edge.any() and _has_no_information(problem, eta)
+    is_stuck = family.discrete and (np.abs(family.slope(eta[at_edge])) > 1e-5).any()
+    is_separated = at_edge.any() and (not family.discrete or _has_no_information(problem, eta))
     return LinearFit(
         basis=basis,
         coordinates=solution.coordinates,

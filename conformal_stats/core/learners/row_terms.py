@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.arrays import EVERY_ROW, Floats, Picks
+from conformal_stats.arrays import EVERY_ROW, Floats, Mask, Picks
 from conformal_stats.core.families.family import Family
 
 # Responses at the edge of the support move in by this much. Every fit then has a finite
 # optimum, also under separation or with a group of zeros, and no other fit notices.
 NUDGE = 1e-11
+# A mean this near to the edge has reached it.
+NEGLIGIBLE = 1e3 * NUDGE
+_LEAST_AMOUNT = 1e-60
 _LARGEST_LOG = 200.0
 _DIFFERENCE = 1e-4
 
@@ -41,6 +44,13 @@ class RowTerms(ABC):
     @abstractmethod
     def gradients(self, eta: Floats, picks: Picks = EVERY_ROW) -> Floats:
         """The first derivatives."""
+
+    def at_edge(self, eta: Floats) -> Mask:
+        """Mark the rows whose fitted mean has run to an edge where responses can lie."""
+        if not self.family.discrete:
+            return np.zeros(eta.shape, bool)
+        mean = self.family.mean(eta)
+        return (mean < NEGLIGIBLE) | (self.family.highest - mean < NEGLIGIBLE)
 
     def curvatures(self, eta: Floats) -> Floats:
         """Minus the second derivatives: the observed information."""
@@ -70,7 +80,8 @@ def row_terms(family: Family, y: Floats) -> RowTerms:
             failures = np.broadcast_to(1 / family.dispersion, len(y))
             return _Logistic(family, y, failures, odds_factor=family.dispersion)
     if family.link == "Log" and family.dispersion == 0:
-        return _LogPower(family, y)
+        has_zeros = 1 <= family.power < 2 and y.min(initial=1) == 0
+        return _LogPowerWithZeros(family, y) if has_zeros else _LogPower(family, y)
     return _AnyLink(family, y)
 
 
@@ -117,6 +128,23 @@ class _LogPower(_AnyLink):
         power = self.family.power
         mean = _bounded_exp(eta)
         return ((power - 1) * self.response + (2 - power) * mean) / mean ** (power - 1)
+
+
+class _LogPowerWithZeros(_LogPower):
+    """Amounts have units, and a row's information is its mean to the power 2 − p.
+
+    So zeros move in to where that information is the nudge's share of a typical row's.
+    """
+
+    def __init__(self, family: Family, y: Floats) -> None:
+        super().__init__(family, y)
+        typical = y.mean() or 1.0
+        least = typical * max(NUDGE ** (1 / (2 - family.power)), _LEAST_AMOUNT)
+        self.response = np.maximum(y, least)
+        self._edge = np.log(least * NEGLIGIBLE / NUDGE)
+
+    def at_edge(self, eta: Floats) -> Mask:
+        return eta < self._edge
 
 
 class _LogLinear(RowTerms):

@@ -102,7 +102,7 @@ def _expand(
         for part in range(2)
     )
 
-    remainder = move_lengths * cubes / 6
+    remainder = move_lengths * np.abs(cubes) / 6
     # The third derivative may grow along the move.
     remainder *= np.exp(move_lengths * np.sqrt(np.mean((lengths / eta_scale) ** 2)) * 3)
     evidence = np.abs(values[2, 0]).sum() * per_unit / values[2, 1].sum()
