@@ -20,6 +20,7 @@ from benchmarks.measure import duration, figure, header, row
 MOST_ROWS = 10_000
 MOST_COLUMNS = 100
 MOST_LEVELS = 50
+MOST_LABELS = 7
 MOST_SECONDS = 2.0
 # An interval is absurd if it is this many times the range of the response.
 MOST_RANGES = 20
@@ -40,7 +41,11 @@ SUITS = {
     "negative_binomial": is_count,
     "binomial": lambda column: column.nunique() == 2,
     "gamma": lambda column: is_numeric(column) and (column > 0).all(),
+    "tweedie": lambda column: is_numeric(column) and column.min() == 0,
+    "multinomial": lambda column: 2 < column.nunique() <= MOST_LABELS,
+    "ordinal": lambda column: is_count(column) and column.nunique() <= MOST_LABELS,
 }
+LABELS = ("binomial", "multinomial", "ordinal")
 
 
 @dataclass(frozen=True)
@@ -126,7 +131,7 @@ def run(case):
         except cs.ConformalError:
             return Outcome(case, time.process_time() - start, refused=True)
     seconds = time.process_time() - start
-    if case.family == "binomial":
+    if case.family in LABELS:
         return Outcome(case, seconds)
     widest = (sets["upper"] - sets["lower"]).max()
     warned = any(issubclass(each.category, cs.ConformalWarning) for each in caught)

@@ -1,4 +1,4 @@
-"""The likelihoods of multinomial and proportional-odds regression, and their maxima."""
+"""The likelihoods of multinomial and proportional-odds regression."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,9 +13,7 @@ from conformal_stats.core.learners.likelihood import weighted_gram
 from conformal_stats.core.learners.quiet import quietly
 
 # This ridge on whitened coordinates keeps a separated fit finite, and no other fit notices.
-_RIDGE = 1e-9
-_TOLERANCE = 1e-8
-_STEPS = 200
+RIDGE = 1e-9
 
 
 class Slope(NamedTuple):
@@ -63,7 +61,7 @@ class LabelLikelihood(ABC):
         with np.errstate(all="ignore"):
             loss, gradient = self.slope(parameters)
         return Slope(
-            loss + _RIDGE * float(parameters @ parameters) / 2, gradient - _RIDGE * parameters
+            loss + RIDGE * float(parameters @ parameters) / 2, gradient - RIDGE * parameters
         )
 
 
@@ -183,38 +181,3 @@ def softmax(log_odds: Floats) -> tuple[Floats, Floats]:
     totals = values.sum(axis=0)
     values /= totals
     return values, largest + np.log(totals)
-
-
-class Optimum(NamedTuple):
-    """The parameters of greatest likelihood, or the last that were tried."""
-
-    parameters: Floats
-    # The least eigenvalue of the information.
-    least_information: float
-    converged: bool
-
-
-def maximise(problem: LabelLikelihood, start: Floats) -> Optimum:
-    """Take damped Newton steps, keeping the information for as long as they shrink quickly."""
-    parameters = start
-    current = problem.penalised(parameters)
-    is_stale = True
-    last = np.inf
-    for _ in range(_STEPS):
-        if is_stale:
-            values, vectors = np.linalg.eigh(problem.information(parameters))
-        step = vectors @ (current.gradient @ vectors / (np.maximum(values, 0.0) + _RIDGE))
-        # The root mean square change in the linear predictors, weighted by information.
-        size = np.sqrt(abs(step @ current.gradient) / len(problem.codes))
-        if size < _TOLERANCE:
-            return Optimum(parameters + step, values.min(initial=np.inf), converged=True)
-        if not np.isfinite(size + current.loss):
-            break
-        allowed = current.loss + 1e-12 * (abs(current.loss) + len(problem.codes))
-        while not (trial := problem.penalised(parameters + step)).loss <= allowed:
-            step = step / 2
-        parameters = parameters + step
-        current = trial
-        is_stale = size > last / 5 or size > 0.1
-        last = size
-    return Optimum(parameters, values.min(initial=np.inf), converged=False)

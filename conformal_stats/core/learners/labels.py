@@ -16,7 +16,8 @@ from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
 from conformal_stats.core.learners.basis import Basis, find_basis
 from conformal_stats.core.learners.estimator_learner import EstimatorLearner
 from conformal_stats.core.learners.estimators import check_not_frozen, train
-from conformal_stats.core.learners.label_likelihoods import LabelLikelihood, maximise, softmax
+from conformal_stats.core.learners.label_likelihoods import LabelLikelihood, softmax
+from conformal_stats.core.learners.label_newton import maximise
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, listing
@@ -52,7 +53,8 @@ class LabelFit(ABC):
         else:
             start = near.restated(rows, problem.z, near.seen.searchsorted(seen))
         optimum = maximise(problem, start)
-        is_separated = optimum.least_information < _SEPARATED * len(y)
+        # Only the fit to all rows is warned of.
+        is_separated = near is None and _is_separated(problem, optimum.parameters)
         return cls(basis, optimum.parameters, seen, family, optimum.converged, is_separated)
 
     @staticmethod
@@ -81,6 +83,11 @@ class LabelFit(ABC):
         probabilities = np.zeros((len(rows), int(self.family.highest) + 1))
         probabilities[:, self.seen] = self.probabilities(rows)
         return probabilities
+
+
+def _is_separated(problem: LabelLikelihood, parameters: Floats) -> bool:
+    information = np.linalg.eigvalsh(problem.information(parameters))
+    return bool((information < _SEPARATED * len(problem.codes)).any())
 
 
 class MultinomialFit(LabelFit):
