@@ -9,10 +9,12 @@ from conformal_stats.blocks import progress
 from conformal_stats.core.forecast import Forecast
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, check_choice
+from conformal_stats.matrices import SparseMatrix
 from conformal_stats.model.cases import Cases
+from conformal_stats.model.fitted import Fitted
 from conformal_stats.model.source import Source
 
-# The most cells of the design that are held at once.
+# The most cells of the design that are held at once, unless the fit itself holds more.
 MOST_CELLS = 5 * 10**6
 
 
@@ -42,10 +44,19 @@ def is_held_out(source: Source, newdata: Any) -> bool:
     return newdata is None and source.has_held_out
 
 
+def batch_size(fitted: Fitted) -> int:
+    """The most rows that are read at once."""
+    columns = sum(len(design.names) for design in fitted.reader.designs)
+    size = MOST_CELLS // max(columns, 1)
+    if isinstance(fitted.cases.rows.matrix, SparseMatrix):
+        return size
+    # Each batch pays for some passes over the fitted rows.
+    return max(size, len(fitted.cases.rows))
+
+
 def batches(source: Source, frame: pd.DataFrame, unseen: str) -> Iterator[Batch]:
     """Read a table. All but very large ones are a single batch."""
-    columns = sum(len(design.names) for design in source.fitted.reader.designs)
-    size = MOST_CELLS // max(columns, 1)
+    size = batch_size(source.fitted)
     if len(frame) <= size:
         yield Batch(0, frame, source.read(frame, unseen))
         return

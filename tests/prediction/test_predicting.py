@@ -46,7 +46,7 @@ def test_unseen_levels_give_nan_on_request():
 def test_batches_change_no_answer(monkeypatch):
     new = NEW.assign(x0=NEW["x0"].where(NEW.index % 7 > 0), y=NEW["y"].where(NEW.index > 11))
     whole = FIT.predict(new, classical=True), FIT.evaluate(new, by="g")
-    monkeypatch.setattr(batches, "MOST_CELLS", 33)
+    monkeypatch.setattr(batches, "batch_size", lambda fitted: 11)
     assert_frame_equal(FIT.predict(new, classical=True), whole[0])
     assert_frame_equal(FIT.evaluate(new, by="g"), whole[1])
 
@@ -72,7 +72,7 @@ def test_batches_change_no_warning(monkeypatch, call, arguments, stretch, level,
 
     whole = messages()
     assert re.search(words, " ".join(whole))
-    monkeypatch.setattr(batches, "MOST_CELLS", 33)
+    monkeypatch.setattr(batches, "batch_size", lambda fitted: 11)
     assert messages() == whole
 
 

@@ -1,10 +1,12 @@
 """Moving atoms whose drift from their scores is nearly linear, which gives fast averages."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask, row_products
+from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.moving import CROWDED, MovingAtoms
@@ -68,24 +70,24 @@ class DriftingAtoms(MovingAtoms):
     ) -> Floats:
         """Twice Σ share · drift · (1{score > t} − mid-rank), over scores inside the support."""
         of_atoms, of_rows = self.drift()
-        of_rows = of_rows.take(rows, axis=0)
-        weighted = of_atoms.take(self.pool.order(), axis=0)
-        weighted *= shares[:, None]
+        order = self.pool.order()
         mid_ranks = shares.cumsum() - shares / 2
-        ordered = self.pool.ordered()
 
-        def sum_between(terms: Floats, low: Floats | None, high: Floats | None) -> Floats:
-            sums = np.zeros((self.count + 1, terms.shape[1]))
-            np.cumsum(terms, axis=0, out=sums[1:])
-            upper = sums[-1] if high is None else sums.take(rank_among(ordered, high), axis=0)
-            lower = sums[0] if low is None else sums.take(rank_among(ordered, low), axis=0)
-            return row_products(upper - lower, of_rows)
+        def sum_below(weights: Floats, limits: Floats | None) -> Floats:
+            if limits is None:
+                by_pick = np.empty(self.count)
+                by_pick[order] = weights
+                return (of_rows @ (by_pick @ of_atoms))[rows]
+            ranks = rank_among(self.pool.ordered(), limits)
+            sums = np.zeros(len(rows))
+            for asked, totals in _running_totals(of_atoms, order, weights, ranks):
+                sums[asked] = row_products(totals, of_rows.take(rows[asked], axis=0))
+            return sums
 
-        if floor is None and ceiling is None:
-            ranked = of_rows @ (mid_ranks @ weighted)
-        else:
-            ranked = sum_between(weighted * mid_ranks[:, None], floor, ceiling)
-        return 2 * (sum_between(weighted, t, ceiling) - ranked)
+        change = sum_below(shares * (1 - mid_ranks), ceiling) - sum_below(shares, t)
+        if floor is not None:
+            change += sum_below(shares * mid_ranks, floor)
+        return 2 * change
 
     def _keeps_its_order(self, reach: Floats, shares: Floats, points: list[Floats]) -> Mask:
         """Mark the rows whose CRPS hardly changes as atoms pass each other, or one of `points`."""
@@ -116,3 +118,22 @@ class DriftingAtoms(MovingAtoms):
         for t in points:
             error = error + 2 * (begun[rank_among(starts, t)] - ended[rank_among(stops, t)])
         return error
+
+
+def _running_totals(
+    terms: Floats, order: Ints, weights: Floats, counts: Ints
+) -> Iterator[tuple[Ints, Floats]]:
+    """Yield positions in `counts`, with the weighted sums of so many rows of `terms`, in `order`.
+
+    Counts of 0 are left out. The sums run a block at a time, so that they stay in the cache.
+    """
+    by_count = np.argsort(counts, kind="stable")
+    ordered = counts[by_count]
+    carried = np.zeros(terms.shape[1])
+    for block in blocks(*terms.shape):
+        totals = terms.take(order[block], axis=0) * weights[block, None]
+        totals[0] += carried
+        np.cumsum(totals, axis=0, out=totals)
+        carried = totals[-1]
+        first, last = ordered.searchsorted([block.start, block.stop], "right")
+        yield by_count[first:last], totals.take(ordered[first:last] - block.start - 1, axis=0)
