@@ -243,7 +243,12 @@ class Family:
             dispersion = self.dispersion
         mean = np.clip(mean, EDGE, self.highest * (1 - 1e-16))
         base = mean if self.power == 1 else mean**self.power
-        return base * (1 + dispersion * mean) if np.any(dispersion) else base
+        if not np.any(dispersion):
+            return base
+        variance = dispersion * mean
+        variance += 1
+        variance *= base
+        return variance
 
     def variance_slope(self, mean: Floats) -> Floats:
         mean = np.clip(mean, EDGE, self.highest)

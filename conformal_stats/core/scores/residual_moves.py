@@ -121,7 +121,10 @@ class ResidualAtoms(DriftingAtoms):
     def _units(self, rows: Ints, positions: Ints, means: Floats) -> Floats | float:
         if self.unit_moves:
             dispersion = None if self.moved.dispersion is None else self.moved.dispersion[positions]
-            return np.sqrt(self.moved.model.variance(means, dispersion)) * self.weighting[rows]
+            units = self.moved.model.variance(means, dispersion)
+            np.sqrt(units, out=units)
+            units *= self.weighting[rows]
+            return units
         # A stride of 0 marks a unit that is 1 in every row.
         return self.unit[rows] if self.unit.strides[0] else 1.0
 
