@@ -123,14 +123,14 @@ def cases(tables=TABLES, seed=0, only=""):
 
 
 def run(case):
-    start = time.process_time()
+    start = time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             sets = cs.conformal(case.formula, case.data, case.family).predict(case.new)
         except cs.ConformalError:
-            return Outcome(case, time.process_time() - start, refused=True)
-    seconds = time.process_time() - start
+            return Outcome(case, time.perf_counter() - start, refused=True)
+    seconds = time.perf_counter() - start
     if case.family in LABELS:
         return Outcome(case, seconds)
     widest = (sets["upper"] - sets["lower"]).max()

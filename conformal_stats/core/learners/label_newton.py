@@ -36,14 +36,13 @@ class _Curvature:
     """The information matrix at some parameters, with the `secants` that were seen since."""
 
     def __init__(self, problem: LabelLikelihood, parameters: Floats, damping: float) -> None:
-        from scipy.linalg import cho_factor
-
         matrix = problem.information(parameters)
         # Rounding can leave a direction without information slightly negative.
         rounding = 1e-15 * matrix.trace()
         matrix.flat[:: len(matrix) + 1] += RIDGE + rounding + damping
         self.damping = damping
-        self._factor = cho_factor(matrix, check_finite=False)
+        # scipy's own factorisation would start threads that compete with numpy's.
+        self._factor = np.linalg.cholesky(matrix).T
         self.secants: list[_Secant] = []
 
     def step(self, gradient: Floats) -> Floats:
@@ -53,7 +52,7 @@ class _Curvature:
         for step, fall in reversed(self.secants):
             shares.append(step @ gradient / (step @ fall))
             gradient = gradient - shares[-1] * fall
-        found = cho_solve(self._factor, gradient, check_finite=False)
+        found = cho_solve((self._factor, False), gradient, check_finite=False)
         for (step, fall), share in zip(self.secants, reversed(shares), strict=True):
             found += (share - fall @ found / (step @ fall)) * step
         return found
