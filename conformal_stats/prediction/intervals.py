@@ -60,7 +60,7 @@ class IntervalBuilder:
         if len(vast):
             room = ROWS_JUDGED - sum(map(len, self._vast_x))
             self._vast_labels.append(cases.labels[vast])
-            self._vast_x.append(cases.rows.x[vast[:room]])
+            self._vast_x.append(cases.rows.matrix[vast[:room]])
         return bounds
 
     def warn(self) -> None:

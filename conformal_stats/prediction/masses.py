@@ -29,13 +29,23 @@ def is_ordered(forecast: Forecast) -> bool:
     return not isinstance(forecast, LabelForecast) or forecast.is_ordered
 
 
-def visit_atoms(forecast: Forecast, label: str, visit: Callable[[Masses], None]) -> None:
-    """Show `visit` the atoms of a few rows at a time, each at the nearest possible response."""
+def _visit_pools(forecast: Forecast, visit: Callable[[PooledAtoms, Ints], None]) -> None:
+    """Show `visit` the atoms of each set of rows that share a pool, unless that has no mass."""
     everyone = np.arange(len(forecast.atoms.centre))
 
     def visit_pool(atoms: PooledAtoms, picks: Picks) -> float:
-        rows = everyone[picks]
-        places = np.arange(len(rows) if np.any(atoms.total) else 0)
+        if np.any(atoms.total):
+            visit(atoms, everyone[picks])
+        return 0.0
+
+    forecast.atoms.by_pool(visit_pool)
+
+
+def visit_atoms(forecast: Forecast, label: str, visit: Callable[[Masses], None]) -> None:
+    """Show `visit` the atoms of a few rows at a time, each at the nearest possible response."""
+
+    def list_atoms(atoms: PooledAtoms, rows: Ints) -> None:
+        places = np.arange(len(rows))
         for block in blocks(len(places), atoms.count, label):
             support = forecast.support[rows[block], None]
             values = support.nearest(atoms.matrix(places[block]), atoms.centre[block, None])
@@ -43,9 +53,8 @@ def visit_atoms(forecast: Forecast, label: str, visit: Callable[[Masses], None])
             if shares is not None:
                 shares = np.broadcast_to(shares / shares.sum(axis=-1, keepdims=True), values.shape)
             visit(Masses(rows[block], values, shares))
-        return 0.0
 
-    forecast.atoms.by_pool(visit_pool)
+    _visit_pools(forecast, list_atoms)
 
 
 def whole_range(forecast: Forecast, labels: int | None = None) -> tuple[Floats, Floats]:
@@ -128,27 +137,25 @@ def _atoms_are_possible(forecast: Forecast) -> bool:
 def sample(forecast: Forecast, uniforms: Floats) -> Floats:
     """Draw from each row's distribution, once for each uniform number in its line."""
     draws = np.full(uniforms.shape, np.nan)
-    everyone = np.arange(len(draws))
 
     def draw_labels(masses: Masses) -> None:
         assert masses.shares is not None
         through = masses.shares.cumsum(axis=1)
         # Rows without atoms have NaN for their total.
         sought = uniforms[masses.rows] * through[:, -1:]
+        # A draw's code is the number of labels whose cumulative share it has passed.
         codes = sum(column[:, None] <= sought for column in through.T)
         draws[masses.rows] = np.where(np.isnan(sought), np.nan, codes)
 
-    def draw_atoms(atoms: PooledAtoms, picks: Picks) -> float:
-        rows = everyone[picks]
-        places = np.arange(len(rows) if np.any(atoms.total) else 0)
+    def draw_atoms(atoms: PooledAtoms, rows: Ints) -> None:
+        places = np.arange(len(rows))
         for block in blocks(len(places), 16 * uniforms.shape[1], "Drawing"):
             drawn = atoms.drawn(places[block], uniforms[rows[block]])
             support = forecast.support[rows[block], None]
             draws[rows[block]] = support.nearest(drawn, atoms.centre[block, None])
-        return 0.0
 
     if is_ordered(forecast):
-        forecast.atoms.by_pool(draw_atoms)
+        _visit_pools(forecast, draw_atoms)
     else:
         visit_masses(forecast, "Drawing", draw_labels)
     return draws

@@ -24,10 +24,13 @@ from conformal_stats.core.scores.base import MovedScores
 from conformal_stats.core.scores.quantile_moves import LeftOutLaws, Sensitivity
 
 _WIDEST_ANGLE = 0.5
+# With fewer pairs of a row and an atom, narrowing a window costs more than it spares.
 _CELLS_WORTH_NARROWING = 10**6
 
 
 class MovedQuantiles(MovedScores):
+    """The quantile score under jackknife+. `search_pool` keeps the scores that `atoms` needs."""
+
     def __init__(self, left_out: LeftOutLaws) -> None:
         self.left_out = left_out
         self.held = left_out.held
@@ -150,7 +153,8 @@ class QuantileAtoms(MovingAtoms):
     ) -> Window:
         """Narrow a window by bounding what the move and the dispersion do, each on its own."""
         positions = self.pool.positions[window.picks]
-        _, to_dispersion, fixed = (each[rows].max() for each in self._sensitivity)
+        to_dispersion = self._sensitivity.to_dispersion[rows].max()
+        fixed = self._sensitivity.fixed[rows].max()
         with np.errstate(over="ignore", invalid="ignore"):
             radius = fixed + to_move * self.left_out.move_lengths[positions]
             radius += to_dispersion * self.left_out.dispersion_changes[positions]
@@ -204,28 +208,30 @@ class QuantileAtoms(MovingAtoms):
         highest = self._past(upper[None], picks, remaining.max(keepdims=True))
         middle = self._past(self._scores(picks, sign)[None], picks, remaining[:1])
         place = self.law[rows].place(np.broadcast_to(middle, len(rows)))
-        angles = self.pool.signed(sign, picks)[None]
-        least = self._past(angles, picks, remaining.min(keepdims=True))
-        most = self._past(angles, picks, remaining.max(keepdims=True))
         found = place.value
         unsure = np.flatnonzero(~place.holds(lowest, highest))
+        if len(unsure) and len(picks) > CROWDED:
+            # Moves can be long in directions that matter to few rows, as under separation.
+            radius = self._greatest_radius(rows[unsure], picks)
+            angles = self.pool.signed(sign, picks)[None]
+            lowest = self._past(angles, picks, remaining.min(keepdims=True)) - radius
+            highest = self._past(angles, picks, remaining.max(keepdims=True)) + radius
+            unsure = unsure[~place.take(unsure).holds(lowest, highest)]
         for block in blocks(len(unsure), 4 * len(picks), "Ranking"):
             some = unsure[block]
-            if len(picks) > CROWDED:
-                # Moves can be long in directions that matter to few rows, as under separation.
-                radius = self._greatest_radius(rows[some], picks)
-                some = some[~place.take(some).holds(least - radius, most + radius)]
-            if len(some):
-                near = place.take(some)
-                found[some] = self._select_closely(rows[some], picks, remaining[some], sign, near)
+            near = place.take(some)
+            found[some] = self._select_closely(rows[some], picks, remaining[some], sign, near)
         return found
 
     def _greatest_radius(self, rows: Ints, picks: Ints) -> Floats:
         """Bound the distance that each row's law moves, by the extremes of its own changes."""
         positions = self.pool.positions[picks]
-        changes = self._eta_changes(rows[:, None], positions)
-        low = self.eta[rows] + changes.min(axis=1, initial=0)
-        high = self.eta[rows] + changes.max(axis=1, initial=0)
+        low = self.eta[rows]
+        high = self.eta[rows]
+        for block in blocks(len(rows), len(picks), "Ranking"):
+            changes = self._eta_changes(rows[block, None], positions)
+            low[block] += changes.min(axis=1, initial=0)
+            high[block] += changes.max(axis=1, initial=0)
         return self.left_out.diameter(self.law[rows], low, high, positions)
 
     def _select_closely(
