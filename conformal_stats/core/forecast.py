@@ -77,23 +77,25 @@ class Forecast:
             fell_back |= (count < rows_needed(alpha / 2)) & (count >= rows_needed(alpha))
         shape = INTERVALS[kind or self.usual_kind]
         unbounded = np.zeros(len(centre), dtype=bool)
-        atoms = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
-        ends = dict(atoms)
+        ends = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
+        unrounded = []
         for side in shape.sides:
             end = self._end(alpha / shape.tails, side, shape.sign(side))
             if fell_back.any():
                 end = np.where(fell_back, self._end(alpha, side, Sign(side)), end)
             unbounded |= np.isinf(end)
-            atoms[side] = end
+            unrounded.append(end)
             ends[side] = self.support.outward(end, side, centre)
         lower = ends[Side.LOWER]
         upper = ends[Side.UPPER]
-        crossed = 0 if self.support.discrete else int(np.count_nonzero(lower > upper))
+        crossed = 0
         if self.support.discrete:
-            flanks_median = shape.tails == 2 and self.rule.has_distribution and not fell_back.any()
-            flanks = atoms if flanks_median and not self.about_fit else None
-            lower, upper = self._holding_anchor(lower, upper, flanks)
+            is_equal_tailed = shape.tails == 2 and not fell_back.any()
+            anchor_is_median = self.rule.has_distribution and not self.about_fit
+            around_anchor = unrounded if is_equal_tailed and anchor_is_median else None
+            lower, upper = self._holding_anchor(lower, upper, around_anchor)
         else:
+            crossed = int(np.count_nonzero(lower > upper))
             lower, upper = self.rule.uncrossed(lower, upper)
         return Bounds(
             lower=self.support.clip(lower),
@@ -108,15 +110,18 @@ class Forecast:
         return self.rule.end(self.atoms, self.rows, tail, side, sign)
 
     def _holding_anchor(
-        self, lower: Floats, upper: Floats, flanks: dict[Side, Floats] | None
+        self, lower: Floats, upper: Floats, around_anchor: list[Floats] | None
     ) -> Floats:
-        """Stretch sets of whole numbers to the `anchor`, which lies between any `flanks`."""
+        """Stretch sets of whole numbers to hold the `anchor`, and return their two ends.
+
+        `around_anchor` is an atom on each side of it, if such are known.
+        """
 
         def stretched_to(value: Floats) -> Floats:
             return self.support.clip(np.array([np.minimum(lower, value), np.maximum(upper, value)]))
 
-        if flanks is not None:
-            least, most = (self.support.nearest(end, self.atoms.centre) for end in flanks.values())
+        if around_anchor is not None:
+            least, most = (self.support.nearest(end, self.atoms.centre) for end in around_anchor)
             ends = stretched_to(least)
             # If both extremes give the same sets, the median need not be found.
             if np.array_equal(ends, stretched_to(most)):

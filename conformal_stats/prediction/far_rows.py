@@ -17,7 +17,8 @@ ROWS_JUDGED = 5000
 
 def vast_rows(fitted: Fitted, bounds: Bounds) -> Ints:
     """Find the bounded intervals that are many times as wide as the fitted responses' range."""
-    limit = _MOST_RANGES * fitted.response_range or np.inf
+    # A constant response has no range to compare with.
+    limit = _MOST_RANGES * fitted.response_range if fitted.response_range else np.inf
     widths = bounds.widths
     wide = np.flatnonzero(widths > limit)
     return wide[np.isfinite(widths[wide])]

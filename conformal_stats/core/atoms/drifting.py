@@ -74,13 +74,14 @@ class DriftingAtoms(MovingAtoms):
         mid_ranks = shares.cumsum() - shares / 2
 
         def sum_below(weights: Floats, limits: Floats | None) -> Floats:
+            """For each row, Σ weight · drift over the scores under its limit, or over all."""
             if limits is None:
                 by_pick = np.empty(self.count)
                 by_pick[order] = weights
                 return (of_rows @ (by_pick @ of_atoms))[rows]
             ranks = rank_among(self.pool.ordered(), limits)
             sums = np.zeros(len(rows))
-            for asked, totals in _running_totals(of_atoms, order, weights, ranks):
+            for asked, totals in _partial_sums(of_atoms, order, weights, ranks):
                 sums[asked] = row_products(totals, of_rows.take(rows[asked], axis=0))
             return sums
 
@@ -120,12 +121,13 @@ class DriftingAtoms(MovingAtoms):
         return error
 
 
-def _running_totals(
+def _partial_sums(
     terms: Floats, order: Ints, weights: Floats, counts: Ints
 ) -> Iterator[tuple[Ints, Floats]]:
-    """Yield positions in `counts`, with the weighted sums of so many rows of `terms`, in `order`.
+    """For each count k, add up the first k weighted rows of `terms`, taken in `order`.
 
-    Counts of 0 are left out. The sums run a block at a time, so that they stay in the cache.
+    It yields some positions in `counts` with their sums, a block at a time, so that the sums stay
+    in the cache. Counts of 0 are left out.
     """
     by_count = np.argsort(counts, kind="stable")
     ordered = counts[by_count]

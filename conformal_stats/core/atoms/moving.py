@@ -129,7 +129,7 @@ class MovingAtoms(PooledAtoms):
         return masses
 
     def _count_near(self, rows: Ints, y: Floats, limits: Floats, side: Side) -> Floats:
-        """In each class of atoms, only a run of scores around y is in doubt."""
+        """In each class of atoms, only a run of scores around `limits`, those of y, is in doubt."""
         runs = self.pool.runs_in_doubt(limits[0], limits[-1], self.reach[rows])
         masses = np.tile(runs.mass_below, (len(y), 1))
         in_doubt = runs.lengths.sum(axis=1)

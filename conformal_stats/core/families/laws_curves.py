@@ -102,7 +102,8 @@ class ExpandedCurves(QuantileCurves):
             constant=(squares - 4) / 6,
             over_spread=-scores * (squares + 2) / 72,
         )
-        # Twice the greatest remainder, in standard deviations, over the cube of the skewness.
+        # A curve is off by at most this, times the standard deviation and the skewness cubed.
+        # It is twice the size of the terms that are left out.
         self.remainders = np.where(is_smooth, (4 + 2 * squares + squares**2) / 80, np.inf)
 
     def margins(self, means: Floats) -> Floats:
@@ -111,7 +112,7 @@ class ExpandedCurves(QuantileCurves):
         variance = ends * (1 + dispersion * ends)
         skewness = np.sqrt(4 * dispersion + 1 / variance)
         sizes = np.max(np.sqrt(variance) * skewness**3, axis=0)
-        # No remainder is under 1/20, so this leaves the room for rounding.
+        # Every remainder is at least 1/20, so this adds at least `_ROUNDING` of the mean.
         sizes += 20 * self._ROUNDING * ends[1]
         return np.outer(sizes, self.remainders)
 
@@ -166,8 +167,8 @@ class FittedCurves(QuantileCurves):
         crude = np.flatnonzero(self._margins > 1)
         if len(crude):
             steps = np.pad(self._at_nodes[crude], [(0, 0), (1, 1)], constant_values=(0, np.inf))
-            node_below = self._nodes.searchsorted(means[:, crude])
+            nodes_passed = self._nodes.searchsorted(means[:, crude])
             curves = np.arange(len(crude))
-            lower[:, crude] = np.maximum(lower[:, crude], steps[curves, node_below])
-            upper[:, crude] = np.minimum(upper[:, crude], steps[curves, node_below + 1])
+            lower[:, crude] = np.maximum(lower[:, crude], steps[curves, nodes_passed])
+            upper[:, crude] = np.minimum(upper[:, crude], steps[curves, nodes_passed + 1])
         return Limits(lower, upper)

@@ -46,6 +46,7 @@ class _Curvature:
         self.secants: list[_Secant] = []
 
     def step(self, gradient: Floats) -> Floats:
+        """Newton's step, corrected by each secant: the two loops of limited-memory BFGS."""
         from scipy.linalg import cho_solve
 
         shares = []

@@ -64,6 +64,7 @@ def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None
     at_edge = problem.at_edge(eta)
     # Under some links a mean can reach the edge, where Newton's steps shrink without an optimum.
     is_stuck = family.discrete and (np.abs(family.slope(eta[at_edge])) > 1e-5).any()
+    # An amount's information depends on its units, so there the edge itself is the evidence.
     is_separated = at_edge.any() and (not family.discrete or _has_no_information(problem, eta))
     return LinearFit(
         basis=basis,
@@ -141,7 +142,7 @@ def _statsmodels_solution(problem: Likelihood, start: Floats) -> Floats:
     from statsmodels.genmod.generalized_linear_model import GLM
 
     rows = problem.rows
-    if not 0 < len(rows) * rows.width <= _MOST_CELLS_COPIED:
+    if rows.width == 0 or len(rows) * rows.width > _MOST_CELLS_COPIED:
         return start
     with quietly():
         model = GLM(

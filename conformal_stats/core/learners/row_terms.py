@@ -131,9 +131,10 @@ class _LogPower(_AnyLink):
 
 
 class _LogPowerWithZeros(_LogPower):
-    """Amounts have units, and a row's information is its mean to the power 2 − p.
+    """Tweedie amounts with zeros, which are nudged so that a group of zeros has a finite fit.
 
-    So zeros move in to where that information is the nudge's share of a typical row's.
+    A row's information is its mean to the power 2 − p. Zeros move up to the amount whose
+    information is `NUDGE` times that of the average amount, so the units do not matter.
     """
 
     def __init__(self, family: Family, y: Floats) -> None:

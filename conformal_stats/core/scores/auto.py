@@ -138,13 +138,11 @@ class Auto(Score):
 
 def _learn_shape(learner: Learner, rows: Rows, mean: Floats, errors: Floats) -> ShapeModel:
     """An unpenalised fit to few rows makes their errors too small, so those are studentised."""
-    is_small = len(rows) < min(_ROWS_PER_COLUMN * rows.x.shape[1], MOST_ROWS)
+    is_small = len(rows) < min(_ROWS_PER_COLUMN * rows.width, MOST_ROWS)
     if not (learner.has_moves and is_small):
         return fit_shape(rows.x, mean, errors)
     basis = find_basis(rows.x, rows.weights)
-    leverage = row_lengths(basis.whiten(rows.x)) ** 2 / basis.total_weight
-    if rows.weights is not None:
-        leverage *= rows.weights
+    leverage = rows.weighted(row_lengths(basis.whiten(rows.x)) ** 2 / basis.total_weight)
     # A row that the fit passes through says nothing of a new row's error.
     is_telling = leverage < _LARGEST_LEVERAGE
     if not is_telling.any():

@@ -101,6 +101,7 @@ class LeftOutLaws:
         self.dispersion_changes[is_long] = np.inf
 
     def sensitivity(self, law: Law, eta: Floats, length: Floats) -> Sensitivity:
+        """That of some rows' laws, given their linear predictors and whitened lengths."""
         low = eta - length * self.longest
         high = eta + length * self.longest
         # The slope of every link is monotone, or peaks at 0.
