@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 from oracle import KINDS, ends
 from pandas.testing import assert_frame_equal
 
-from conformal_stats.core.label_forecast import LabelForecast
-from conformal_stats.model.source import source_of
+from conformal_stats.core.distribution.labels import LabelDistribution
+from conformal_stats.fitting.source import source_of
 
 LEVEL = 0.7
 
@@ -33,7 +33,7 @@ def check_fit(fit, new):
     if not fitted.rule.has_distribution:
         return
     # Sets that take each label by its own p-value come in no other kind.
-    if not isinstance(fit.distribution(new)._forecast, LabelForecast):
+    if not isinstance(fit.distribution(new)._distribution, LabelDistribution):
         check_nesting(fit, new.dropna())
         check_distribution(fit.distribution(new), fit.predict(new, LEVEL, "equal-tailed"), new)
 
@@ -50,7 +50,7 @@ def check_distribution(dist, table, new):
     """The equal-tailed interval is where the predictive curve exceeds α."""
     assert_array_equal(ends(dist.interval(LEVEL, "equal-tailed")), ends(table))
     lower, upper = ends(table).astype(float).T
-    support = dist._forecast.support
+    support = dist._distribution.support
     step = 1 if support.discrete else 1e-6
     for y in (new["y"].to_numpy(), lower, upper, lower - step, upper + step):
         is_possible = (y >= support.lowest) & (y <= np.min(support.highest)) & ~np.isnan(lower)

@@ -54,8 +54,8 @@ def check_distribution(dist, table, new, discrete):
     assert_array_equal(ends(dist.interval(0.7, "equal-tailed")), ends(table))
     step = 1 if discrete else 1e-7
     for y in (new["y"].to_numpy(), lower, upper, lower - step, upper + step):
-        possible = dist.cdf(y).between(0, 1) & (y >= dist._forecast.support.lowest)
-        possible &= y <= dist._forecast.support.highest
+        possible = dist.cdf(y).between(0, 1) & (y >= dist._distribution.support.lowest)
+        possible &= y <= dist._distribution.support.highest
         inside = (lower <= y) & (y <= upper)
         assert_array_equal((dist.pv(y) > 0.3)[possible], inside[possible])
     curve = dist[:2].curve([0, 1, 2.5])

@@ -11,7 +11,7 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import members
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Weights
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.learners.base import Fit
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.procedure import Procedure
@@ -28,12 +28,12 @@ from conformal_stats.effects.populations import (
 )
 from conformal_stats.effects.propensity import HALVES, Propensity, column_of, formula_of
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.model.call import Call
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.choosing import settle
-from conformal_stats.model.estimable import Estimability
-from conformal_stats.model.features import Features, KnownRows
-from conformal_stats.model.reader import learn_reader
+from conformal_stats.fitting.choosing import settle
+from conformal_stats.fitting.estimable import Estimability
+from conformal_stats.reading.call import Call
+from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.reader import learn_reader
+from conformal_stats.shift.features import Features, KnownRows
 
 _FEWEST_IN_ARM = 4
 
@@ -179,13 +179,13 @@ class Arms:
 
     def forecasts(
         self, cases: Cases, arm: int, population: str, ball: Ball
-    ) -> list[tuple[Ints, Forecast]]:
+    ) -> list[tuple[Ints, Distribution]]:
         """The distributions of the outcome under `arm`, for the units of each half."""
         if population == POPULATIONS[arm]:
             # No confounder comes between an arm and itself.
             ball = replace(ball, rho=0.0)
 
-        def of_half(half: int, picks: Ints) -> Forecast:
+        def of_half(half: int, picks: Ints) -> Distribution:
             rows = cases.rows.take(picks)
             weights = self.weights(half, arm, population)
             ratios = density_ratios(cases.extras["odds"][picks], arm, population)
@@ -193,6 +193,6 @@ class Arms:
             def atoms_of(split: Calibration) -> Atoms:
                 return split.weighted_atoms(rows, weights, ratios)
 
-            return self._splits[half, arm].forecast(rows, RobustRule(ball), atoms_of)
+            return self._splits[half, arm].distribution(rows, RobustRule(ball), atoms_of)
 
         return [(picks, of_half(half, picks)) for half, picks in members(cases.extras["half"])]

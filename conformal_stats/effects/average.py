@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.basis import find_basis
-from conformal_stats.core.learners.likelihood import weighted_gram
-from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.learners.odds import PENALTY
+from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.effects.arms import Arms
 from conformal_stats.effects.populations import (
     CONTROL,

@@ -7,8 +7,8 @@ import pandas as pd
 
 from conformal_stats.effects.arms import Arms
 from conformal_stats.effects.populations import CONTROL, EVERYONE, TREATED, density_ratios
-from conformal_stats.model.variables import encode
 from conformal_stats.shift.balance import clear_gaps, moments
+from conformal_stats.shift.variables import encode
 
 
 class ArmBalance(NamedTuple):

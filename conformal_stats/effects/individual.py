@@ -20,7 +20,7 @@ from conformal_stats.effects.populations import (
     TREATED,
 )
 from conformal_stats.errors import warn
-from conformal_stats.model.cases import Cases
+from conformal_stats.reading.cases import Cases
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,11 +79,11 @@ class Outcome:
     def intervals(self, alpha: Fraction | Floats, kind: str | None) -> Intervals:
         """Intervals that miss at most `alpha`. An array is a working α for each unit."""
         found = Intervals.exactly(self.means)
-        for rows, forecast in self.forecasts:
+        for rows, distribution in self.forecasts:
             if isinstance(alpha, Fraction):
-                bounds = forecast.interval(alpha, kind)
+                bounds = distribution.interval(alpha, kind)
             else:
-                bounds = forecast.interval_at(alpha[rows], kind)
+                bounds = distribution.interval_at(alpha[rows], kind)
             part = Intervals(self.means[rows], bounds.lower, bounds.upper, bounds.unbounded)
             found.fill(rows, part)
         return found

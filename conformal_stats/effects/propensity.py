@@ -11,9 +11,9 @@ from conformal_stats.data.columns import read_column
 from conformal_stats.data.frames import name_rows
 from conformal_stats.data.values import as_numbers, function_values
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.features import Features
-from conformal_stats.model.odds import KnownOdds, LearnedOdds, Odds, is_function
+from conformal_stats.reading.cases import Cases
+from conformal_stats.shift.features import Features
+from conformal_stats.shift.odds import KnownOdds, LearnedOdds, Odds, is_function
 
 HALVES = (0, 1)
 

@@ -18,11 +18,11 @@ from conformal_stats.effects.individual import Individuals, Outcome
 from conformal_stats.effects.populations import ARMS, POPULATIONS
 from conformal_stats.effects.summary import summarise
 from conformal_stats.errors import ConformalError, check_choice, public
+from conformal_stats.fitting.saving import call_from_state, call_state
 from conformal_stats.formula import caller_scope
-from conformal_stats.model.call import Call
-from conformal_stats.model.odds import own_choice
-from conformal_stats.model.roles import check_column_name
-from conformal_stats.model.saving import call_from_state, call_state
+from conformal_stats.reading.call import Call
+from conformal_stats.reading.roles import check_column_name
+from conformal_stats.shift.odds import own_choice
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_constants, unpack_constants
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Mask
 from conformal_stats.core.ranks import rows_needed
-from conformal_stats.core.rules.rolling import PastForecasts
+from conformal_stats.core.sequential.rule import PastForecasts
 from conformal_stats.display.forecasts import draw_backtest
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, warn

@@ -14,9 +14,9 @@ from conformal_stats.arrays import Floats, thinned
 from conformal_stats.data.times import as_dates
 from conformal_stats.display.summary import Block
 from conformal_stats.errors import warn
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reports import SUMMARY_SECTIONS
-from conformal_stats.model.source import NEW_ROW_CHECKS
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.reports import SUMMARY_SECTIONS
+from conformal_stats.fitting.source import NEW_ROW_CHECKS
 from conformal_stats.prediction.remembering import once_per_fit
 
 # A correlation counts once it is this large, and this many standard errors from 0.

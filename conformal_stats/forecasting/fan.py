@@ -11,8 +11,8 @@ from conformal_stats.core.ranks import rows_needed
 from conformal_stats.data.times import read_times
 from conformal_stats.display.forecasts import draw_fan
 from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.source import source_of
 from conformal_stats.forecasting.timeline import Timeline
-from conformal_stats.model.source import source_of
 from conformal_stats.prediction.hooks import PLOTS_INSTEAD
 from conformal_stats.prediction.intervals import named_levels, set_columns
 from conformal_stats.prediction.predicting import CanPredict

@@ -7,12 +7,12 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.maps import ScoreMap
-from conformal_stats.core.martingale import sequential_pvalues, simple_jumper
+from conformal_stats.core.sequential.martingale import sequential_pvalues, simple_jumper
 from conformal_stats.display.forecasts import draw_monitor
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.repeats import repeats
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
+from conformal_stats.reading.repeats import repeats
 
 DRAWINGS["martingale"] = draw_monitor
 

@@ -10,7 +10,7 @@ from conformal_stats.arrays import Mask
 from conformal_stats.data.frames import name_rows
 from conformal_stats.data.times import Clock, read_times
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.roles import ROLES, Reading, Role
+from conformal_stats.reading.roles import ROLES, Reading, Role
 
 
 @ROLES.register

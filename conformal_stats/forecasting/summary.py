@@ -8,9 +8,9 @@ from conformal_stats.core import coverage
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Table
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.forecasting.backtest import has_enough_scores
 from conformal_stats.forecasting.timeline import Timeline
-from conformal_stats.model.fitted import Fitted
 from conformal_stats.prediction.hooks import HELD_OUT_INSTEAD
 
 _HORIZONS = (1, 2, 3, 6, 12)

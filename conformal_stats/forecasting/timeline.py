@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import pandas as pd
 
 from conformal_stats.arrays import Ints
-from conformal_stats.core.methods.rolling_errors import Origins
-from conformal_stats.core.rules.rolling import RollingRule
+from conformal_stats.core.sequential.errors import Origins
+from conformal_stats.core.sequential.rule import RollingRule
 from conformal_stats.data.times import Clock, read_times
 from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.forecasting.role import Time
-from conformal_stats.model.fitted import Fitted
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,13 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks, members
-from conformal_stats.core.learners.likelihood import Likelihood
-from conformal_stats.core.learners.linear import LinearFit, fit_linear
+from conformal_stats.core.learners.glm.fit import LinearFit, fit_linear
+from conformal_stats.core.learners.glm.likelihood import Likelihood
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.homeostasis.checks import Check, chi_squared, independent_terms
 from conformal_stats.homeostasis.reference import Reference
-from conformal_stats.model.fitted import Fitted
 
 
 def check_model(fitted: Fitted, reference: Reference, rows: Rows) -> Check:

@@ -8,10 +8,10 @@ import pandas as pd
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, held_warnings, listing
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.source import source_of
 from conformal_stats.formula import quote
 from conformal_stats.homeostasis.findings import RESPONSE_SHIFTED, RIGHT_MODEL, Findings
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.source import source_of
 from conformal_stats.shift.result import under_shift
 
 _SEED = 1
@@ -66,8 +66,8 @@ def _reweight(fitted: Fitted, new: pd.DataFrame, ratio: str | None, level: float
     with held_warnings():
         shifted = under_shift(fitted, new, ratio=ratio, seed=seed)
         reweighting = source_of(shifted)
-        forecast = reweighting.forecast(reweighting.read(reweighting.default_frame))
-        bounds = forecast.interval(miscoverage(level), None)
+        distribution = reweighting.distribution(reweighting.read(reweighting.default_frame))
+        bounds = distribution.interval(miscoverage(level), None)
     return Remedy(call, float(bounds.unbounded.mean()))
 
 

@@ -8,8 +8,8 @@ from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.base import Plan, Score
-from conformal_stats.core.scores.residual import Pearson, Residual
-from conformal_stats.core.scores.residual_model import ResidualModel
+from conformal_stats.core.scores.residual.model import ResidualModel
+from conformal_stats.core.scores.residual.score import Pearson, Residual
 from conformal_stats.errors import held_warnings
 
 # Both the reference and the noise-free learner are iterated fits, so ties are this loose.

@@ -18,7 +18,7 @@ from conformal_stats.homeostasis.checks import (
     effective_rows,
     independent_terms,
 )
-from conformal_stats.model.variables import Variables
+from conformal_stats.shift.variables import Variables
 
 # Most columns show within this many rows that they vary.
 _GLANCE_ROWS = 200

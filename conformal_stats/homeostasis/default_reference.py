@@ -4,8 +4,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, thinned
 from conformal_stats.data.columns import read_column
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula import quote
-from conformal_stats.model.fitted import Fitted
 
 # Each degree of freedom takes power from the model check, so all splines share a budget.
 _ROWS_PER_DEGREE = 10

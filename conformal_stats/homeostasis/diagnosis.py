@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask, thinned
+from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.rule import Rule
 from conformal_stats.core.scores.labels import Complement, chances_of
-from conformal_stats.core.scores.residual_model import ResidualModel
+from conformal_stats.core.scores.residual.model import ResidualModel
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula import Term
 from conformal_stats.homeostasis.adequacy import check_model
 from conformal_stats.homeostasis.checks import FEWEST_ROWS, Check, effective_rows
@@ -28,10 +29,9 @@ from conformal_stats.homeostasis.findings import Findings, LeftOut, Observed, ve
 from conformal_stats.homeostasis.reference import learn_reference
 from conformal_stats.homeostasis.response import check_response
 from conformal_stats.homeostasis.spread import Regressors, check_spread
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.variables import Variables, encode, telling_columns
 from conformal_stats.prediction.intervals import warned_bounds
+from conformal_stats.reading.cases import Cases
+from conformal_stats.shift.variables import Variables, encode, telling_columns
 
 # Enough new rows to compare two mean widths.
 _WIDTH_ROWS = 20_000
@@ -74,9 +74,9 @@ class Diagnosis:
         self.old_positions = np.flatnonzero(self.reference.cases.complete)
         self.new_positions = np.flatnonzero(self.cases.complete)
         self.variables = self._encode_variables()
-        forecast = fitted.forecast(self.new)
-        self.support = forecast.support
-        self.bounds = warned_bounds(fitted, forecast, self.cases, alpha)
+        distribution = fitted.distribution(self.new)
+        self.support = distribution.support
+        self.bounds = warned_bounds(fitted, distribution, self.cases, alpha)
         # For several labels, these are the probabilities of each.
         self.old_means = self._means(self.reference.rows)
         self.new_means = self._means(self.new_for_reference)
@@ -224,8 +224,10 @@ class Diagnosis:
         if len(self.new) == 0:
             return np.nan, np.nan
         sample = thinned(len(self.new), _WIDTH_ROWS)
-        forecast = self.reference.calibration.forecast(self.new_for_reference.take(sample), Rule())
-        of_reference = forecast.interval(self.alpha, None)
+        distribution = self.reference.calibration.distribution(
+            self.new_for_reference.take(sample), Rule()
+        )
+        of_reference = distribution.interval(self.alpha, None)
         return float(self.bounds.widths[sample].mean()), float(of_reference.widths.mean())
 
     @property

@@ -4,8 +4,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, row_products
 from conformal_stats.core.atoms.pool import rank_among
+from conformal_stats.core.distribution.numbers import Bounds
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.forecast import Bounds
 from conformal_stats.core.maps import LocationScale, ScoreMap
 from conformal_stats.core.screening import SIZE
 from conformal_stats.homeostasis.spread import Regressors, model_spread

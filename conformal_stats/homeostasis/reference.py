@@ -11,9 +11,9 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.base import Fit
-from conformal_stats.core.learners.basis import find_basis
-from conformal_stats.core.learners.linear import LinearFit
-from conformal_stats.core.learners.penalised_fit import PenalisedFit
+from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.core.learners.penalised.fit import PenalisedFit
+from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.methods.cv import CrossValidation
@@ -23,11 +23,11 @@ from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Plan
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula import Term, is_update, update_formula
 from conformal_stats.homeostasis.default_reference import with_splines
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reader import learn_reader
+from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.reader import learn_reader
 
 
 class Reference(ABC):

@@ -12,13 +12,13 @@ from conformal_stats.display.homeostasis import draw_cancellation, draw_chances
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Summary
 from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.fitted import Fitted, restore_fitted
 from conformal_stats.homeostasis.advice import Remedy, try_reweighting, wants_reweighting
 from conformal_stats.homeostasis.cancellation import Noiseless
 from conformal_stats.homeostasis.diagnosis import Diagnosis
 from conformal_stats.homeostasis.findings import Findings
 from conformal_stats.homeostasis.summary import checks_table, summarise
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted, restore_fitted
+from conformal_stats.reading.cases import Cases
 from conformal_stats.storage import Stored
 
 # Enough rows for the three digits of a summary, and for a plot.

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.spread import fit_spread
+from conformal_stats.core.scores.residual.spread import fit_spread
 from conformal_stats.core.screening import winsorised
 from conformal_stats.homeostasis.checks import Check, chi_squared, independent_terms
 

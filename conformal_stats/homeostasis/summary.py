@@ -7,10 +7,10 @@ from conformal_stats.arrays import Floats
 from conformal_stats.display.numbers import number, percent
 from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.errors import listing
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.homeostasis.advice import Remedy, next_steps
 from conformal_stats.homeostasis.findings import Findings
 from conformal_stats.homeostasis.wording import explain_verdict, headline
-from conformal_stats.model.fitted import Fitted
 
 _QUESTIONS = {
     "covariates": "new rows like the fitted ones",

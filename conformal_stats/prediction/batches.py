@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from conformal_stats.blocks import progress
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, check_choice
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.source import Source
 from conformal_stats.matrices import SparseMatrix
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.source import Source
+from conformal_stats.reading.cases import Cases
 
 # The most cells of the design that are held at once, unless the fit itself holds more.
 MOST_CELLS = 5 * 10**6
@@ -66,10 +66,12 @@ def batches(source: Source, frame: pd.DataFrame, unseen: str) -> Iterator[Batch]
         yield Batch(start, part, source.read(part, unseen))
 
 
-def forecasts(source: Source, newdata: Any, unseen: str) -> Iterator[tuple[Cases, Forecast]]:
+def distributions(
+    source: Source, newdata: Any, unseen: str
+) -> Iterator[tuple[Cases, Distribution]]:
     """Yield the rows that `predict` speaks of, with their distributions."""
     if is_held_out(source, newdata):
-        yield source.fitted.scored, source.fitted.forecast(None)
+        yield source.fitted.scored, source.fitted.distribution(None)
         return
     for batch in batches(source, frame_of(source, newdata), unseen):
-        yield batch.cases, source.forecast(batch.cases)
+        yield batch.cases, source.distribution(batch.cases)

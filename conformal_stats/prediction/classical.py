@@ -3,10 +3,10 @@
 from fractions import Fraction
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.inference import Inference, infer
+from conformal_stats.core.learners.glm.classical import Inference, infer
 from conformal_stats.core.ranks import INTERVALS, Side
 from conformal_stats.core.rows import Rows
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.remembering import once_per_fit
 
 

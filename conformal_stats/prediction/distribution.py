@@ -10,19 +10,19 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.blocks import blocks, members
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.ranks import as_fraction, miscoverage
 from conformal_stats.data.values import as_numbers
 from conformal_stats.display import curves
 from conformal_stats.errors import ConformalError, check_choice, public
-from conformal_stats.model.call import resolve_seed
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.source import HasSource, source_of
+from conformal_stats.fitting.source import HasSource, source_of
 from conformal_stats.prediction import grids, masses
 from conformal_stats.prediction.envelope import Envelope
 from conformal_stats.prediction.intervals import named_levels, set_columns
 from conformal_stats.prediction.predicted_rows import PredictedRows
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.call import resolve_seed
+from conformal_stats.reading.cases import Cases
 from conformal_stats.storage import Stored
 
 _MOST_PANELS = 12
@@ -49,8 +49,8 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         self._predicted = PredictedRows(source, cases, Units.of(source.fitted, back_transform))
 
     @property
-    def _forecast(self) -> Forecast:
-        return self._predicted.forecast
+    def _distribution(self) -> Distribution:
+        return self._predicted.distribution
 
     def __len__(self) -> int:
         return len(self._predicted.cases.index)
@@ -99,7 +99,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
             probabilities = _probabilities(predicted.of_complete_rows(p, "p"))
             return predicted.cases.series(_quantile_by_row(predicted, probabilities), "quantile")
         columns = {
-            each: predicted.units.quantile(self._forecast, as_fraction(each))
+            each: predicted.units.quantile(self._distribution, as_fraction(each))
             for each in np.ravel(_probabilities(p)).tolist()
         }
         if np.ndim(p) == 0:
@@ -121,7 +121,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         >>> fit.distribution({"id": [1]}).median().round().item()
         2.0
         """
-        medians = self._predicted.units.quantile(self._forecast, Fraction(1, 2))
+        medians = self._predicted.units.quantile(self._distribution, Fraction(1, 2))
         return self._predicted.cases.series(medians, "median")
 
     def mean(self) -> pd.Series:
@@ -138,7 +138,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         4.0
         """
         predicted = self._predicted
-        return predicted.cases.series(predicted.units.mean(self._forecast), "mean")
+        return predicted.cases.series(predicted.units.mean(self._distribution), "mean")
 
     def sample(self, size: int, seed: Any = None) -> pd.DataFrame:
         """Draw responses at random. Rows are drawn independently of each other.
@@ -167,7 +167,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         self._check_columns(size, "draws")
         generator = np.random.default_rng(resolve_seed(seed))
         uniforms = generator.random((len(predicted.cases.rows), size))
-        draws = predicted.units.shown(masses.sample(self._forecast, uniforms))
+        draws = predicted.units.shown(masses.sample(self._distribution, uniforms))
         return self._frame(draws, pd.RangeIndex(size, name="draw"))
 
     def pmf(self) -> pd.DataFrame:
@@ -186,16 +186,16 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         0  0.25  0.5  0.25
         """
         predicted = self._predicted
-        forecast = self._forecast
+        distribution = self._distribution
         labels = predicted.units.labels
-        if not forecast.support.discrete:
+        if not distribution.support.discrete:
             raise ConformalError(
                 f"pmf() is for counts and labels, and {predicted.units.name!r} is continuous. "
                 "Use cdf(), quantile() or sample()."
             )
         rows = np.arange(len(predicted.cases.rows))
         if labels is None:
-            least, largest = masses.whole_range(forecast)
+            least, largest = masses.whole_range(distribution)
             first = least.min() if len(rows) else 0.0
             last = largest.max(initial=first)
         else:
@@ -206,7 +206,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         shares = np.empty((len(rows), len(values)))
         for block in blocks(*shares.shape, "Probabilities"):
             lines = np.tile(values, (len(rows[block]), 1))
-            shares[block] = masses.probabilities(forecast, rows[block], lines)
+            shares[block] = masses.probabilities(distribution, rows[block], lines)
         names = values.astype(np.int64) if labels is None else list(labels)
         return self._frame(shares, pd.Index(names, name=predicted.units.name))
 
@@ -241,7 +241,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         0.375
         """
         predicted = self._predicted
-        scores = predicted.units.crps(self._forecast, predicted.responses(y))
+        scores = predicted.units.crps(self._distribution, predicted.responses(y))
         return predicted.cases.series(scores, "crps")
 
     @public
@@ -332,6 +332,6 @@ def _quantile_by_row(predicted: PredictedRows, probabilities: Floats) -> Any:
     positions = np.flatnonzero(predicted.cases.complete)
     quantiles = predicted.units.shown(np.full(len(codes), np.nan))
     for code, rows in members(codes):
-        forecast = predicted.take(positions[rows]).forecast
-        quantiles[rows] = predicted.units.quantile(forecast, as_fraction(distinct[code]))
+        distribution = predicted.take(positions[rows]).distribution
+        quantiles[rows] = predicted.units.quantile(distribution, as_fraction(distinct[code]))
     return quantiles

@@ -184,7 +184,9 @@ class Envelope:
             "row": cases.index.to_flat_index()[positions],
             "y": predicted.units.named(values),
         }
-        questions = ("q_minus", "q", "q_plus", "pv") if is_ordered(predicted.forecast) else ("pv",)
+        questions = (
+            ("q_minus", "q", "q_plus", "pv") if is_ordered(predicted.distribution) else ("pv",)
+        )
         for question in questions:
             columns[question] = np.full(len(values), np.nan)
             columns[question][known] = getattr(ranks, question)()

@@ -9,17 +9,17 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core import coverage
-from conformal_stats.core.forecast import Bounds, Forecast
-from conformal_stats.core.label_forecast import LabelSets
+from conformal_stats.core.distribution.labels import LabelSets
+from conformal_stats.core.distribution.numbers import Bounds, Distribution
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.repeats import repeats
-from conformal_stats.model.source import Source
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.source import Source
 from conformal_stats.prediction.batches import Batch, batches, frame_of, is_held_out
 from conformal_stats.prediction.intervals import IntervalBuilder
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.repeats import repeats
 
 _ALL = pd.Index(["all"])
 
@@ -91,8 +91,10 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
     fitted = source.fitted
     judge = _Judge(fitted, question)
     if is_held_out(source, newdata):
-        forecast = fitted.forecast(None)
-        outcomes = judge.outcomes(fitted.scored, forecast, fitted.scored_y, fitted.scored_positions)
+        distribution = fitted.distribution(None)
+        outcomes = judge.outcomes(
+            fitted.scored, distribution, fitted.scored_y, fitted.scored_positions
+        )
         judge.warn()
         return Evaluation(fitted.frame, outcomes, fitted.scored.rows.clusters)
 
@@ -110,7 +112,7 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
                 "or none: evaluate() then judges each fitted row by a model that did not see it."
             )
         positions = batch.start + np.flatnonzero(cases.complete)
-        parts.append(judge.outcomes(cases, source.forecast(cases), y, positions))
+        parts.append(judge.outcomes(cases, source.distribution(cases), y, positions))
     judge.warn()
     outcomes = Outcomes.joined(parts)
     return Evaluation(frame, outcomes, _clusters_in(frame, fitted.call.cluster, outcomes.positions))
@@ -140,9 +142,11 @@ class _Judge:
         self._rows = 0
         self._rows_without_atoms = 0
 
-    def outcomes(self, cases: Cases, forecast: Forecast, y: Floats, positions: Ints) -> Outcomes:
+    def outcomes(
+        self, cases: Cases, distribution: Distribution, y: Floats, positions: Ints
+    ) -> Outcomes:
         units = self.question.units
-        bounds = self._intervals.report(forecast, cases)
+        bounds = self._intervals.report(distribution, cases)
         covered = bounds.covers(y)
         bounds = units.bounds(bounds)
         y = units.measured(y)
@@ -150,11 +154,11 @@ class _Judge:
 
         unknown = np.broadcast_to(np.nan, len(y))
         crps = unknown
-        if forecast.rule.has_distribution:
-            crps = units.crps(forecast, y)
-            totals = np.broadcast_to(forecast.atoms.total, len(y))
+        if distribution.rule.has_distribution:
+            crps = units.crps(distribution, y)
+            totals = np.broadcast_to(distribution.atoms.total, len(y))
             self._rows_without_atoms += int(np.count_nonzero(totals == 0))
-        error = y - units.measured(forecast.atoms.centre)
+        error = y - units.measured(distribution.atoms.centre)
         return Outcomes(
             positions=positions,
             covered=covered,

@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, thinned
-from conformal_stats.core.forecast import Bounds
-from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.distribution.numbers import Bounds
+from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import warn
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 
 _MOST_RANGES = 20
 # The cause is judged from no more rows than this.

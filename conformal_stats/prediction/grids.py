@@ -6,9 +6,9 @@ from fractions import Fraction
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.cases import Cases
+from conformal_stats.reading.cases import Cases
 
 POINTS = 201
 MOST_CELLS = 10**8
@@ -31,15 +31,15 @@ def shared(rows: int, grid: Floats) -> tuple[Ints, Floats]:
 
 
 def spanning(
-    forecast: Forecast, cases: Cases, points: int = POINTS, holding: Sequence[float] = ()
+    distribution: Distribution, cases: Cases, points: int = POINTS, holding: Sequence[float] = ()
 ) -> tuple[Ints, Floats]:
     """A grid for each row, as positions among all rows and values. Counts get whole numbers."""
     rows = len(cases.index)
-    check_size(rows, 1 if forecast.support.discrete else points)
-    low, high = map(cases.expand, _bulk(forecast, holding))
+    check_size(rows, 1 if distribution.support.discrete else points)
+    low, high = map(cases.expand, _bulk(distribution, holding))
     step = (high - low) / (points - 1)
     counts = np.full(rows, points)
-    if forecast.support.discrete:
+    if distribution.support.discrete:
         low = np.floor(low)
         step = np.maximum(np.ceil(step), 1)
         counts = np.nan_to_num(np.ceil((np.ceil(high) - low) / step)).astype(np.intp) + 1
@@ -51,12 +51,12 @@ def spanning(
     return positions, low[positions] + step[positions] * steps_taken
 
 
-def _bulk(forecast: Forecast, holding: Sequence[float]) -> tuple[Floats, Floats]:
+def _bulk(distribution: Distribution, holding: Sequence[float]) -> tuple[Floats, Floats]:
     """A range that holds 99% of each distribution and some further values, with room to spare."""
-    support = forecast.support
-    centre = forecast.atoms.centre
-    low = forecast.quantile(Fraction(1, 200))
-    high = forecast.quantile(Fraction(199, 200))
+    support = distribution.support
+    centre = distribution.atoms.centre
+    low = distribution.quantile(Fraction(1, 200))
+    high = distribution.quantile(Fraction(199, 200))
     low = np.where(np.isnan(low), centre, low)
     high = np.where(np.isnan(high), centre, high)
     for value in filter(np.isfinite, holding):

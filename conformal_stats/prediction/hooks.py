@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from conformal_stats.display.summary import Block
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 
 # Each is called with the fit, `x`, `levels`, `back_transform` and `ax`. It returns the Axes that
 # it drew on, or None for a fit that is not its own.

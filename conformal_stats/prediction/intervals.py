@@ -7,25 +7,25 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.forecast import Bounds, Forecast
-from conformal_stats.core.label_forecast import LabelSets
+from conformal_stats.core.distribution.labels import LabelSets
+from conformal_stats.core.distribution.numbers import Bounds, Distribution
 from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, check_choice, warn
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.far_rows import ROWS_JUDGED, vast_rows, warn_of_vast_intervals
 from conformal_stats.prediction.shortfall import Shortfall
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.cases import Cases
 
 
-def check_interval(forecast: Forecast, interval: str | None) -> str | None:
+def check_interval(distribution: Distribution, interval: str | None) -> str | None:
     """Return the kind of interval that was asked for, if the forecast can give it."""
     if interval is None:
         return None
     check_choice("interval", interval, INTERVALS)
-    if forecast.rule.kinds is not None and interval not in forecast.rule.kinds:
-        forecast.rule.require_distribution(f"interval={interval!r}")
+    if distribution.rule.kinds is not None and interval not in distribution.rule.kinds:
+        distribution.rule.require_distribution(f"interval={interval!r}")
     return interval
 
 
@@ -42,20 +42,20 @@ class IntervalBuilder:
         self._vast_labels: list[pd.Index] = []
         self._vast_x: list[Floats] = []
 
-    def build(self, forecast: Forecast, cases: Cases) -> Bounds:
+    def build(self, distribution: Distribution, cases: Cases) -> Bounds:
         """The intervals of one batch."""
-        bounds = forecast.interval(self.alpha, check_interval(forecast, self.interval))
+        bounds = distribution.interval(self.alpha, check_interval(distribution, self.interval))
         self._total += len(cases.rows)
         self._crossed += bounds.crossed
         if bounds.fell_back.any() or bounds.unbounded.any():
-            kind = self.interval or forecast.usual_kind
-            found = Shortfall.of(forecast, cases, bounds, self.alpha, kind)
+            kind = self.interval or distribution.usual_kind
+            found = Shortfall.of(distribution, cases, bounds, self.alpha, kind)
             self._shortfall = found if self._shortfall is None else self._shortfall.joined(found)
         return bounds
 
-    def report(self, forecast: Forecast, cases: Cases) -> Bounds:
+    def report(self, distribution: Distribution, cases: Cases) -> Bounds:
         """The same for intervals that users will read row by row, of which vast ones are noted."""
-        bounds = self.build(forecast, cases)
+        bounds = self.build(distribution, cases)
         vast = vast_rows(self.fitted, bounds)
         if len(vast):
             room = ROWS_JUDGED - sum(map(len, self._vast_x))
@@ -79,21 +79,25 @@ class IntervalBuilder:
 
 
 def warned_bounds(
-    fitted: Fitted, forecast: Forecast, cases: Cases, alpha: Fraction, interval: str | None = None
+    fitted: Fitted,
+    distribution: Distribution,
+    cases: Cases,
+    alpha: Fraction,
+    interval: str | None = None,
 ) -> Bounds:
     """Build intervals, and warn where the calibration rows were too few for them."""
     builder = IntervalBuilder(fitted, alpha, interval)
-    bounds = builder.build(forecast, cases)
+    bounds = builder.build(distribution, cases)
     builder.warn()
     return bounds
 
 
 def reported_bounds(
-    fitted: Fitted, forecast: Forecast, cases: Cases, alpha: Fraction, interval: str | None
+    fitted: Fitted, distribution: Distribution, cases: Cases, alpha: Fraction, interval: str | None
 ) -> Bounds:
     """Intervals that users will read row by row, with a warning also of vast ones."""
     builder = IntervalBuilder(fitted, alpha, interval)
-    bounds = builder.report(forecast, cases)
+    bounds = builder.report(distribution, cases)
     builder.warn()
     return bounds
 

@@ -10,8 +10,8 @@ from conformal_stats.arrays import Floats, Ints, Picks
 from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms import crps as crps_routes
 from conformal_stats.core.atoms.base import PooledAtoms
-from conformal_stats.core.forecast import Forecast
-from conformal_stats.core.label_forecast import LabelForecast
+from conformal_stats.core.distribution.labels import LabelDistribution
+from conformal_stats.core.distribution.numbers import Distribution
 
 Convert = Callable[[Floats], Floats]
 
@@ -24,89 +24,93 @@ class Masses(NamedTuple):
     shares: Floats | None
 
 
-def is_ordered(forecast: Forecast) -> bool:
+def is_ordered(distribution: Distribution) -> bool:
     """Whether the response has quantiles and a distribution function."""
-    return not isinstance(forecast, LabelForecast) or forecast.is_ordered
+    return not isinstance(distribution, LabelDistribution) or distribution.is_ordered
 
 
-def _visit_pools(forecast: Forecast, visit: Callable[[PooledAtoms, Ints], None]) -> None:
+def _visit_pools(distribution: Distribution, visit: Callable[[PooledAtoms, Ints], None]) -> None:
     """Show `visit` the atoms of each set of rows that share a pool, unless that has no mass."""
-    everyone = np.arange(len(forecast.atoms.centre))
+    everyone = np.arange(len(distribution.atoms.centre))
 
     def visit_pool(atoms: PooledAtoms, picks: Picks) -> float:
         if np.any(atoms.total):
             visit(atoms, everyone[picks])
         return 0.0
 
-    forecast.atoms.by_pool(visit_pool)
+    distribution.atoms.by_pool(visit_pool)
 
 
-def visit_atoms(forecast: Forecast, label: str, visit: Callable[[Masses], None]) -> None:
+def visit_atoms(distribution: Distribution, label: str, visit: Callable[[Masses], None]) -> None:
     """Show `visit` the atoms of a few rows at a time, each at the nearest possible response."""
 
     def list_atoms(atoms: PooledAtoms, rows: Ints) -> None:
         places = np.arange(len(rows))
         for block in blocks(len(places), atoms.count, label):
-            support = forecast.support[rows[block], None]
+            support = distribution.support[rows[block], None]
             values = support.nearest(atoms.matrix(places[block]), atoms.centre[block, None])
             shares = atoms.masses_of(places[block])
             if shares is not None:
                 shares = np.broadcast_to(shares / shares.sum(axis=-1, keepdims=True), values.shape)
             visit(Masses(rows[block], values, shares))
 
-    _visit_pools(forecast, list_atoms)
+    _visit_pools(distribution, list_atoms)
 
 
-def whole_range(forecast: Forecast, labels: int | None = None) -> tuple[Floats, Floats]:
+def whole_range(distribution: Distribution, labels: int | None = None) -> tuple[Floats, Floats]:
     """The least and the largest value of each row's discrete distribution, or of its labels."""
-    size = len(forecast.atoms.centre)
+    size = len(distribution.atoms.centre)
     if labels is not None:
         return np.zeros(size), np.full(size, labels - 1.0)
-    least = forecast.quantile(Fraction(0))
-    largest = forecast.quantile(Fraction(1))
+    least = distribution.quantile(Fraction(0))
+    largest = distribution.quantile(Fraction(1))
     return np.nan_to_num(least), np.nan_to_num(largest)
 
 
-def probabilities(forecast: Forecast, rows: Ints, values: Floats) -> Floats:
+def probabilities(distribution: Distribution, rows: Ints, values: Floats) -> Floats:
     """The probabilities of a line of consecutive whole numbers for each row.
 
     No row may have mass below its first value.
     """
-    ranks = forecast.ranks(np.repeat(rows, values.shape[1]), values.ravel())
-    if is_ordered(forecast):
+    ranks = distribution.ranks(np.repeat(rows, values.shape[1]), values.ravel())
+    if is_ordered(distribution):
         return np.diff(ranks.cdf().reshape(values.shape), axis=1, prepend=0)
     with np.errstate(invalid="ignore"):
         return ((ranks.through - ranks.under) / ranks.total).reshape(values.shape)
 
 
-def _whole_numbers(forecast: Forecast, least: Floats, spans: Ints, label: str) -> Iterator[Masses]:
+def _whole_numbers(
+    distribution: Distribution, least: Floats, spans: Ints, label: str
+) -> Iterator[Masses]:
     """Yield the values from each row's least one, with rows of like span together."""
     order = np.argsort(spans, kind="stable")
     for block in blocks(len(order), int(spans.max(initial=1)), label):
         rows = order[block]
         values = least[rows, None] + np.arange(spans[rows].max())
-        shares = probabilities(forecast, rows, values)
-        yield Masses(rows, forecast.support[rows, None].clip(values), shares)
+        shares = probabilities(distribution, rows, values)
+        yield Masses(rows, distribution.support[rows, None].clip(values), shares)
 
 
-def visit_masses(forecast: Forecast, label: str, visit: Callable[[Masses], None]) -> None:
+def visit_masses(distribution: Distribution, label: str, visit: Callable[[Masses], None]) -> None:
     """As `visit_atoms`, but by way of the possible values where those are fewer than the atoms."""
-    if forecast.support.discrete:
-        labels = None if is_ordered(forecast) else int(forecast.support.highest) + 1
-        least, largest = whole_range(forecast, labels)
+    if distribution.support.discrete:
+        labels = None if is_ordered(distribution) else int(distribution.support.highest) + 1
+        least, largest = whole_range(distribution, labels)
         spans = largest - least + 1
-        if labels is not None or spans.max(initial=0) <= np.max(forecast.atoms.count, initial=0):
-            for masses in _whole_numbers(forecast, least, spans.astype(np.intp), label):
+        if labels is not None or spans.max(initial=0) <= np.max(
+            distribution.atoms.count, initial=0
+        ):
+            for masses in _whole_numbers(distribution, least, spans.astype(np.intp), label):
                 visit(masses)
             return
-    visit_atoms(forecast, label, visit)
+    visit_atoms(distribution, label, visit)
 
 
-def mean(forecast: Forecast, convert: Convert | None = None) -> Floats:
+def mean(distribution: Distribution, convert: Convert | None = None) -> Floats:
     """The mean of each row's distribution, or of a function of the response."""
-    if convert is None and _atoms_are_possible(forecast):
-        return forecast.atoms.average()
-    means = np.full(len(forecast.atoms.centre), np.nan)
+    if convert is None and _atoms_are_possible(distribution):
+        return distribution.atoms.average()
+    means = np.full(len(distribution.atoms.centre), np.nan)
 
     def average(masses: Masses) -> None:
         values = masses.values if convert is None else convert(masses.values)
@@ -117,14 +121,14 @@ def mean(forecast: Forecast, convert: Convert | None = None) -> Floats:
             held = np.where(masses.shares == 0, 0.0, values)
             means[masses.rows] = (held * masses.shares).sum(axis=1)
 
-    visit_masses(forecast, "Averaging", average)
+    visit_masses(distribution, "Averaging", average)
     return means
 
 
-def _atoms_are_possible(forecast: Forecast) -> bool:
+def _atoms_are_possible(distribution: Distribution) -> bool:
     """Whether every row has atoms, none of which must be moved into the support."""
-    atoms = forecast.atoms
-    support = forecast.support
+    atoms = distribution.atoms
+    support = distribution.support
     if support.discrete or not np.all(atoms.total):
         return False
     if support.lowest > -np.inf and np.any(atoms.quantile(Fraction(0)) < support.lowest):
@@ -134,7 +138,7 @@ def _atoms_are_possible(forecast: Forecast) -> bool:
     return bool(np.all(atoms.quantile(Fraction(1)) <= support.highest))
 
 
-def sample(forecast: Forecast, uniforms: Floats) -> Floats:
+def sample(distribution: Distribution, uniforms: Floats) -> Floats:
     """Draw from each row's distribution, once for each uniform number in its line."""
     draws = np.full(uniforms.shape, np.nan)
 
@@ -151,17 +155,17 @@ def sample(forecast: Forecast, uniforms: Floats) -> Floats:
         places = np.arange(len(rows))
         for block in blocks(len(places), 16 * uniforms.shape[1], "Drawing"):
             drawn = atoms.drawn(places[block], uniforms[rows[block]])
-            support = forecast.support[rows[block], None]
+            support = distribution.support[rows[block], None]
             draws[rows[block]] = support.nearest(drawn, atoms.centre[block, None])
 
-    if is_ordered(forecast):
-        _visit_pools(forecast, draw_atoms)
+    if is_ordered(distribution):
+        _visit_pools(distribution, draw_atoms)
     else:
-        visit_masses(forecast, "Drawing", draw_labels)
+        visit_masses(distribution, "Drawing", draw_labels)
     return draws
 
 
-def crps(forecast: Forecast, y: Floats, convert: Convert) -> Floats:
+def crps(distribution: Distribution, y: Floats, convert: Convert) -> Floats:
     """The CRPS at `y` of a monotone function of the response."""
     scores = np.full(len(y), np.nan)
 
@@ -172,5 +176,5 @@ def crps(forecast: Forecast, y: Floats, convert: Convert) -> Floats:
         is_infinite = np.isinf(values).any(axis=1) | np.isinf(y[masses.rows])
         scores[masses.rows] = np.where(is_infinite, np.inf, found)
 
-    visit_atoms(forecast, "CRPS", score)
+    visit_atoms(distribution, "CRPS", score)
     return scores

@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.forecast import Bounds, Forecast
+from conformal_stats.core.distribution.numbers import Bounds, Distribution
 from conformal_stats.data.values import per_row
 from conformal_stats.display.curves import Curve, MarkedSet
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.source import Source
+from conformal_stats.fitting.source import Source
 from conformal_stats.prediction import grids
 from conformal_stats.prediction.intervals import label_members, reported_bounds
 from conformal_stats.prediction.masses import is_ordered
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.cases import Cases
 
 _PLOTTED_POINTS = 800
 
@@ -32,8 +32,8 @@ class PredictedRows:
     units: Units
 
     @cached_property
-    def forecast(self) -> Forecast:
-        return self.source.forecast(self.cases)
+    def distribution(self) -> Distribution:
+        return self.source.distribution(self.cases)
 
     def take(self, positions: Ints) -> "PredictedRows":
         return PredictedRows(self.source, self.cases.take(positions), self.units)
@@ -50,43 +50,43 @@ class PredictedRows:
         return np.broadcast_to(numbers, len(self.cases.rows))
 
     def ranks(self, rows: Ints, y: Floats) -> Any:
-        return self.units.ranks(self.forecast, rows, y)
+        return self.units.ranks(self.distribution, rows, y)
 
     def bounds(self, alpha: Fraction, interval: str | None) -> Bounds:
         """Intervals on the model's scale."""
         kind = self.units.kind(interval)
-        return reported_bounds(self.source.fitted, self.forecast, self.cases, alpha, kind)
+        return reported_bounds(self.source.fitted, self.distribution, self.cases, alpha, kind)
 
     def grids(self, points: int = grids.POINTS, holding: Any = ()) -> tuple[Ints, Floats]:
         """For each row, values that span its distribution, with the row's position."""
         if self.units.labels is not None:
             return grids.shared(len(self.cases.index), np.arange(float(len(self.units.labels))))
-        positions, values = grids.spanning(self.forecast, self.cases, points, holding)
+        positions, values = grids.spanning(self.distribution, self.cases, points, holding)
         return positions, self.units.measured(values)
 
     def curve(self, alpha: Fraction | None) -> Curve:
         """The distribution of a single row, ready to draw, with its set at α if that is given."""
         if len(self.cases.rows) == 0:
             raise ConformalError(f"Row {self.cases.index[0]} lacks a predictor, so has no curve.")
-        forecast = self.forecast
+        distribution = self.distribution
         bounds = None
         holding = []
         if alpha is not None:
             # The set that the curve cuts off at α, where there are rows enough for it.
-            bounds = self.bounds(alpha, "equal-tailed" if forecast.about_fit else None)
+            bounds = self.bounds(alpha, "equal-tailed" if distribution.about_fit else None)
             holding = [bounds.lower[0], bounds.upper[0]]
         y = self.grids(_PLOTTED_POINTS, holding)[1]
         y = np.unique(y[np.isfinite(y)])
         ranks = self.ranks(np.zeros(len(y), dtype=np.intp), y)
         envelope = None
-        centre = forecast.atoms.centre
-        if is_ordered(forecast):
+        centre = distribution.atoms.centre
+        if is_ordered(distribution):
             envelope = (ranks.q_minus(), ranks.q(), ranks.q_plus())
-            centre = forecast.quantile(Fraction(1, 2))
+            centre = distribution.quantile(Fraction(1, 2))
         return Curve(
             y=y,
             pv=ranks.pv(),
-            discrete=forecast.support.discrete,
+            discrete=distribution.support.discrete,
             centre=self.units.measured(centre)[0],
             marked=None if bounds is None else self._marked(bounds, y),
             envelope=envelope,
@@ -100,7 +100,7 @@ class PredictedRows:
         name = "set"
         if bounds.fell_back[0]:
             name = "symmetric set"
-        elif self.forecast.about_fit:
+        elif self.distribution.about_fit:
             # Here `predict` gives another set by default.
             name = "equal-tailed set"
         holds = bounds.covers(y) if labels is None else label_members(bounds, len(labels))[0]

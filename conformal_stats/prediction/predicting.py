@@ -7,9 +7,8 @@ import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.errors import public
-from conformal_stats.model.roles import check_column_name
-from conformal_stats.model.source import HasSource
-from conformal_stats.prediction.batches import check_unseen, forecasts, frame_of, is_held_out
+from conformal_stats.fitting.source import HasSource
+from conformal_stats.prediction.batches import check_unseen, distributions, frame_of, is_held_out
 from conformal_stats.prediction.classical import classical_ends, inference_of
 from conformal_stats.prediction.distribution import PredictiveDistribution
 from conformal_stats.prediction.evaluation import Question, evaluate
@@ -19,6 +18,7 @@ from conformal_stats.prediction.intervals import (
     set_columns,
 )
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.roles import check_column_name
 
 
 class CanPredict(HasSource):
@@ -84,16 +84,18 @@ class CanPredict(HasSource):
         }
 
         tables = []
-        for cases, forecast in forecasts(self._source, newdata, check_unseen(unseen)):
-            columns = {"fit": units.shown(forecast.atoms.centre)}
+        for cases, distribution in distributions(self._source, newdata, check_unseen(unseen)):
+            columns = {"fit": units.shown(distribution.atoms.centre)}
             for ending, alpha in levels.items():
-                bounds = builders[ending].report(forecast, cases)
+                bounds = builders[ending].report(distribution, cases)
                 columns |= set_columns(bounds, units, ending)
                 if classical:
                     lower, upper = units.ends(*classical_ends(fitted, cases.rows, alpha, kind))
                     columns[f"classical_lower{ending}"] = lower
                     columns[f"classical_upper{ending}"] = upper
-            tables.append(cases.table(columns | fitted.calibration.extra_columns(forecast.rows)))
+            tables.append(
+                cases.table(columns | fitted.calibration.extra_columns(distribution.rows))
+            )
         for builder in builders.values():
             builder.warn()
         return tables[0] if len(tables) == 1 else pd.concat(tables)

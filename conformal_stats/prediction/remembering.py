@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 
 T = TypeVar("T")
 

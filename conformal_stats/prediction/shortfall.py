@@ -6,13 +6,13 @@ from fractions import Fraction
 import numpy as np
 
 from conformal_stats.arrays import Ints
-from conformal_stats.core.forecast import Bounds, Forecast
+from conformal_stats.core.distribution.numbers import Bounds, Distribution
 from conformal_stats.core.ranks import INTERVALS, rows_needed
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import listing
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.reader import Reader
-from conformal_stats.model.roles import ByGroups
+from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.reader import Reader
+from conformal_stats.reading.roles import ByGroups
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,11 +36,11 @@ class Shortfall:
 
     @classmethod
     def of(
-        cls, forecast: Forecast, cases: Cases, bounds: Bounds, alpha: Fraction, kind: str
+        cls, distribution: Distribution, cases: Cases, bounds: Bounds, alpha: Fraction, kind: str
     ) -> "Shortfall":
         is_unbounded = bool(bounds.unbounded.any())
         affected = bounds.unbounded if is_unbounded else bounds.fell_back
-        available = np.broadcast_to(forecast.atoms.independent, len(affected))
+        available = np.broadcast_to(distribution.atoms.independent, len(affected))
         rows = cases.rows
         unit = "row" if rows.clusters is None else "cluster"
         return cls(
@@ -48,12 +48,12 @@ class Shortfall:
             is_unbounded=is_unbounded,
             kind=kind,
             alpha=alpha,
-            working_alpha=forecast.rule.working_alpha(alpha),
+            working_alpha=distribution.rule.working_alpha(alpha),
             fewest=int(available[affected].min()),
-            units_name=forecast.units_name,
-            held_out=unit if forecast.is_held_out else None,
+            units_name=distribution.units_name,
+            held_out=unit if distribution.is_held_out else None,
             groups=None if rows.groups is None else np.unique(rows.groups[affected]),
-            other_cause=_other_cause(forecast),
+            other_cause=_other_cause(distribution),
         )
 
     def joined(self, other: "Shortfall") -> "Shortfall":
@@ -105,10 +105,10 @@ class Shortfall:
         return ", or ".join(remedies)
 
 
-def _other_cause(forecast: Forecast) -> str:
-    if np.any(forecast.atoms.own != 1):
+def _other_cause(distribution: Distribution) -> str:
+    if np.any(distribution.atoms.own != 1):
         return "the calibration rows overlap them too little, so their own weight is too large"
-    return forecast.rule.cause_of_unbounded
+    return distribution.rule.cause_of_unbounded
 
 
 def _who_has(reader: Reader, codes: Ints | None) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.forecast import Bounds, Forecast, Ranks
+from conformal_stats.core.distribution.numbers import Bounds, Distribution, Ranks
 from conformal_stats.data.values import as_numbers
 from conformal_stats.errors import ConformalError, did_you_mean, listing
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula import BackTransform
-from conformal_stats.model.fitted import Fitted
 from conformal_stats.prediction import masses
 
 # Less than any atom's share of the mass, and more than its rounding.
@@ -74,17 +74,17 @@ class Units:
         """The kind of interval on the model's scale whose image is of this kind."""
         return interval
 
-    def quantile(self, forecast: Forecast, probability: Fraction) -> Any:
-        return self.shown(forecast.quantile(probability))
+    def quantile(self, distribution: Distribution, probability: Fraction) -> Any:
+        return self.shown(distribution.quantile(probability))
 
-    def ranks(self, forecast: Forecast, rows: Ints, y: Floats) -> Any:
-        return forecast.ranks(rows, y)
+    def ranks(self, distribution: Distribution, rows: Ints, y: Floats) -> Any:
+        return distribution.ranks(rows, y)
 
-    def crps(self, forecast: Forecast, y: Floats) -> Floats:
-        return forecast.crps(y)
+    def crps(self, distribution: Distribution, y: Floats) -> Floats:
+        return distribution.crps(y)
 
-    def mean(self, forecast: Forecast) -> Floats:
-        return masses.mean(forecast)
+    def mean(self, distribution: Distribution) -> Floats:
+        return masses.mean(distribution)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -110,21 +110,21 @@ class ColumnUnits(Units):
             return interval
         return _OTHER_SIDE.get(interval, interval)
 
-    def quantile(self, forecast: Forecast, probability: Fraction) -> Floats:
+    def quantile(self, distribution: Distribution, probability: Fraction) -> Floats:
         if not self.transform.increasing:
             # The k-th smallest value is the image of the k-th largest atom.
             probability = min(1 - probability + _JUST_OVER, Fraction(1))
-        return super().quantile(forecast, probability)
+        return super().quantile(distribution, probability)
 
-    def ranks(self, forecast: Forecast, rows: Ints, y: Floats) -> Any:
-        ranks = forecast.ranks(rows, self.transform.forward(y))
+    def ranks(self, distribution: Distribution, rows: Ints, y: Floats) -> Any:
+        ranks = distribution.ranks(rows, self.transform.forward(y))
         return ranks if self.transform.increasing else MirroredRanks(ranks)
 
-    def crps(self, forecast: Forecast, y: Floats) -> Floats:
-        return masses.crps(forecast, y, self.measured)
+    def crps(self, distribution: Distribution, y: Floats) -> Floats:
+        return masses.crps(distribution, y, self.measured)
 
-    def mean(self, forecast: Forecast) -> Floats:
-        return masses.mean(forecast, self.measured)
+    def mean(self, distribution: Distribution) -> Floats:
+        return masses.mean(distribution, self.measured)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +175,7 @@ class LabelUnits(Units):
             raise ConformalError(f"y={label!r} is not a label of {self.name!r}.{hint}")
         return np.where(codes < 0, np.nan, codes).reshape(given.shape)
 
-    def mean(self, forecast: Forecast) -> Floats:
+    def mean(self, distribution: Distribution) -> Floats:
         if not self.are_numbers:
             raise ConformalError(f"The labels of {self.name!r} have no mean. Use pmf().")
-        return masses.mean(forecast, self.shown)
+        return masses.mean(distribution, self.shown)

@@ -14,10 +14,10 @@ from conformal_stats.core.scores.labels import chances_of
 from conformal_stats.display import bands
 from conformal_stats.display.numbers import number
 from conformal_stats.errors import ConformalError, did_you_mean, held_warnings, listing
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.intervals import label_members, warned_bounds
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.cases import Cases
 from conformal_stats.regression.axis import (
     commonest_value,
     factor_axis,
@@ -63,9 +63,9 @@ def plot_along(
         caption=_caption(held),
     )
 
-    forecast = fitted.forecast(grid.rows)
+    distribution = fitted.distribution(grid.rows)
     sets = {
-        float(1 - alpha): units.bounds(warned_bounds(fitted, forecast, grid, alpha))
+        float(1 - alpha): units.bounds(warned_bounds(fitted, distribution, grid, alpha))
         for alpha in alphas
     }
     if units.labels is None:
@@ -73,7 +73,9 @@ def plot_along(
             level: (grid.expand(bounds.lower), grid.expand(bounds.upper))
             for level, bounds in sets.items()
         }
-        return bands.draw_bands(scene, grid.expand(units.measured(forecast.atoms.centre)), ends, ax)
+        return bands.draw_bands(
+            scene, grid.expand(units.measured(distribution.atoms.centre)), ends, ax
+        )
     count = len(units.labels)
     members = {level: _by_label(grid, label_members(each, count)) for level, each in sets.items()}
     chances = _by_label(grid, chances_of(fitted.fit, grid.rows))
@@ -185,8 +187,8 @@ def _with_the_same_score(fitted: Fitted, picks: Ints, rows: Rows) -> Floats:
 
 def _at_the_same_place(fitted: Fitted, picks: Ints, rows: Rows, alpha: Fraction) -> Floats:
     """Without a distribution, a row keeps its place between the ends of its widest interval."""
-    own = fitted.forecast(None).interval(alpha, None)
-    moved = fitted.forecast(rows).interval(alpha, None)
+    own = fitted.distribution(None).interval(alpha, None)
+    moved = fitted.distribution(rows).interval(alpha, None)
     # Each whole number stands for the unit interval around it.
     half = 0.5 if own.discrete else 0.0
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -5,7 +5,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.display.numbers import percent
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 
 _LEAST_CLUSTERS = 10
 _MOST_ROWS = 20_000

@@ -11,8 +11,8 @@ from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.values import positions_in
 from conformal_stats.display.comparisons import draw_comparison
 from conformal_stats.errors import ConformalError, listing, public, warn
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.source import Source, source_of
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.source import Source, source_of
 from conformal_stats.prediction.batches import check_unseen
 from conformal_stats.prediction.evaluation import (
     Averages,

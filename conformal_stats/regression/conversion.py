@@ -13,11 +13,11 @@ from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, held_warnings, warn
+from conformal_stats.fitting.choosing import settle
+from conformal_stats.fitting.fitted import Fitted, carry_out
 from conformal_stats.formula import caller_scope, quote
-from conformal_stats.model.call import Call
-from conformal_stats.model.choosing import settle
-from conformal_stats.model.fitted import Fitted, carry_out
-from conformal_stats.model.reader import learn_reader
+from conformal_stats.reading.call import Call
+from conformal_stats.reading.reader import learn_reader
 
 # The family of each model that does not carry one.
 _FAMILY_OF_MODEL = {

@@ -8,14 +8,14 @@ from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.display.summary import Summary
 from conformal_stats.errors import public
+from conformal_stats.fitting.fitted import Fitted, restore_fitted
+from conformal_stats.fitting.source import Source
+from conformal_stats.fitting.updating import update
 from conformal_stats.forecasting.over_time import OverTime
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
-from conformal_stats.model.fitted import Fitted, restore_fitted
-from conformal_stats.model.source import Source
-from conformal_stats.model.updating import update
+from conformal_stats.inference.terms import Terms
 from conformal_stats.regression.plots import Plots
 from conformal_stats.regression.summary import summarise
-from conformal_stats.regression.terms import Terms
 from conformal_stats.shift.result import ShiftedFit, under_shift
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, public
+from conformal_stats.fitting.fitted import carry_out
 from conformal_stats.formula import caller_scope
-from conformal_stats.model.call import Call
-from conformal_stats.model.fitted import carry_out
+from conformal_stats.reading.call import Call
 from conformal_stats.regression.conversion import from_statsmodels, is_statsmodels
 from conformal_stats.regression.fit import ConformalFit
 

@@ -5,9 +5,9 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core import coverage
-from conformal_stats.core.forecast import Bounds
+from conformal_stats.core.distribution.numbers import Bounds
 from conformal_stats.display.numbers import number
-from conformal_stats.model.fitted import Fitted
+from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.evaluation import Averages, Grouping
 
 

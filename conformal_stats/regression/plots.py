@@ -92,7 +92,7 @@ class Plots(CanPredict):
         fitted = self._fitted
         fitted.method.check_question("`plot_scores`")
         alpha = miscoverage(level)
-        bounds = warned_bounds(fitted, fitted.forecast(None), fitted.scored, alpha)
+        bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
         values = held_out.fitted_values(fitted)
         groups = held_out.along_the_fit(fitted, values, _BINS)
         table = held_out.coverage_table(fitted, bounds, groups, fit=values)

@@ -7,18 +7,18 @@ import pandas as pd
 
 from conformal_stats.arrays import thinned
 from conformal_stats.core import coverage
-from conformal_stats.core.forecast import Bounds
+from conformal_stats.core.distribution.numbers import Bounds
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.errors import listing
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.reports import SUMMARY_SECTIONS, describe_call, describe_guarantee
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.reports import SUMMARY_SECTIONS, describe_call, describe_guarantee
+from conformal_stats.inference.coefficients import estimates_of, find_parametric
 from conformal_stats.prediction.classical import classical_ends
 from conformal_stats.prediction.hooks import HELD_OUT_INSTEAD
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.regression import held_out
 from conformal_stats.regression.clustering import notice_of_clusters
-from conformal_stats.regression.coefficients import estimates_of, find_parametric
 
 # Classical quantiles are slow, and this many rows fix their mean width.
 _WIDTH_ROWS = 5000
@@ -56,7 +56,7 @@ def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
     for replacement in HELD_OUT_INSTEAD:
         if (blocks := replacement(fitted, alpha)) is not None:
             return blocks
-    bounds = warned_bounds(fitted, fitted.forecast(None), fitted.scored, alpha)
+    bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
     return [
         _scores(fitted, alpha),
         _widths(fitted, bounds, alpha),

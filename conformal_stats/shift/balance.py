@@ -9,8 +9,8 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Mask, thinned
 from conformal_stats.errors import listing
 from conformal_stats.formula import quote
-from conformal_stats.model.variables import Variables, encode, telling_columns
 from conformal_stats.shift.reweighting import Reweighting
+from conformal_stats.shift.variables import Variables, encode, telling_columns
 
 # A gap is clear if it is over this share of a standard deviation, and this many standard errors.
 _LARGE_GAP = 0.2

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.core.rules.robust import Ball, bisect
 from conformal_stats.display.numbers import percent
@@ -22,12 +22,14 @@ DRAWINGS["unbounded"] = draw_sensitivity
 RADII = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1)
 
 
-def costs(forecast: Forecast, balls: Sequence[Ball], alpha: Fraction, kind: str) -> PlottedTable:
+def costs(
+    distribution: Distribution, balls: Sequence[Ball], alpha: Fraction, kind: str
+) -> PlottedTable:
     """The inflated level, the median width and the share of unbounded sets, by radius."""
     lines = {}
     for ball in balls:
         working = ball.working_alpha(alpha)
-        bounds = forecast.interval_at(working, kind)
+        bounds = distribution.interval_at(working, kind)
         lines[ball.rho] = {
             "inflated_level": float(1 - working),
             "width": np.median(bounds.widths),
@@ -38,7 +40,7 @@ def costs(forecast: Forecast, balls: Sequence[Ball], alpha: Fraction, kind: str)
 
 
 def least_radius(
-    forecast: Forecast, y: Floats, ball: Ball, alpha: Fraction, kind: str | None
+    distribution: Distribution, y: Floats, ball: Ball, alpha: Fraction, kind: str | None
 ) -> float:
     """The least radius, in the ball's divergence, whose sets cover enough of the responses."""
     needed = math.ceil((1 - alpha) * (len(y) + 1))
@@ -49,13 +51,15 @@ def least_radius(
         )
 
     def covers(working: Fraction | float) -> Mask:
-        return np.asarray(forecast.interval_at(working, kind).covers(y).sum() >= needed)
+        return np.asarray(distribution.interval_at(working, kind).covers(y).sum() >= needed)
 
     rho = 0.0
     if not covers(alpha):
         working, _ = bisect(lambda trial: covers(float(trial)), 0.0, float(alpha), steps=36)
         rho = float(ball.distance(float(alpha), working * (1 - 1e-8)))
-    unbounded = forecast.interval_at(replace(ball, rho=rho).working_alpha(alpha), kind).unbounded
+    unbounded = distribution.interval_at(
+        replace(ball, rho=rho).working_alpha(alpha), kind
+    ).unbounded
     if unbounded.any():
         warn(
             f"At rho={rho:.4g}, {percent(unbounded.mean(), 3)} of these sets are unbounded, so "

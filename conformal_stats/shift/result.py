@@ -11,14 +11,14 @@ from conformal_stats.data.frames import as_frame
 from conformal_stats.display.shift import draw_weights
 from conformal_stats.display.summary import Summary
 from conformal_stats.errors import ConformalError, public, warn
-from conformal_stats.model.call import resolve_seed
-from conformal_stats.model.fitted import Fitted, restore_fitted
-from conformal_stats.model.odds import own_choice
+from conformal_stats.fitting.fitted import Fitted, restore_fitted
 from conformal_stats.prediction.batches import frame_of
 from conformal_stats.prediction.intervals import check_interval
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.tables import PlottedTable
+from conformal_stats.reading.call import resolve_seed
 from conformal_stats.shift.balance import Balance, check_balance
+from conformal_stats.shift.odds import own_choice
 from conformal_stats.shift.radius import RADII, costs, least_radius
 from conformal_stats.shift.reweighting import Reweighting, Shift
 from conformal_stats.shift.summary import summarise
@@ -220,13 +220,13 @@ class ShiftedFit(CanPredict, kind="shifted fit"):
         cases = reweighting.read(frame_of(reweighting, newdata))
         if len(cases.rows) == 0:
             raise ConformalError("`newdata` has no complete rows. Give at least one.")
-        forecast = reweighting.forecast(cases)
-        kind = check_interval(forecast, interval) or forecast.usual_kind
+        distribution = reweighting.distribution(cases)
+        kind = check_interval(distribution, interval) or distribution.usual_kind
         radii = RADII if rho is None else np.atleast_1d(rho).tolist()
         if not radii:
             raise ConformalError("`rho` is empty. Give one or more radii, such as [0, 0.01].")
         balls = [Ball.of(reweighting.ball.divergence, radius) for radius in radii]
-        return costs(forecast, balls, alpha, kind)
+        return costs(distribution, balls, alpha, kind)
 
     @public
     def required_rho(
@@ -261,9 +261,9 @@ class ShiftedFit(CanPredict, kind="shifted fit"):
         alpha = miscoverage(level)
         frame = as_frame(labelled, "labelled")
         cases, y = self._fitted.reader.read_labelled(frame, self._source.read(frame))
-        forecast = self._source.forecast(cases)
-        kind = check_interval(forecast, interval)
-        return least_radius(forecast, y, self._source.ball, alpha, kind)
+        distribution = self._source.distribution(cases)
+        kind = check_interval(distribution, interval)
+        return least_radius(distribution, y, self._source.ball, alpha, kind)
 
     def _state(self) -> dict[str, Any]:
         reweighting = self._source

@@ -12,21 +12,21 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.pool import Weights
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.methods.cv import FoldCalibration
-from conformal_stats.core.rule import Rule
 from conformal_stats.core.rules.debiased import DebiasedRule, Debiasing, ScoreModel
 from conformal_stats.core.rules.robust import Ball, RobustRule
 from conformal_stats.core.scores.base import Plan
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.model.cases import Cases
-from conformal_stats.model.features import Features, KnownRows
-from conformal_stats.model.fitted import Fitted
-from conformal_stats.model.odds import KnownOdds, LearnedOdds, Odds, is_function
-from conformal_stats.model.source import Source
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.source import Source
+from conformal_stats.reading.cases import Cases
+from conformal_stats.shift.features import Features, KnownRows
+from conformal_stats.shift.odds import KnownOdds, LearnedOdds, Odds, is_function
 
 FOLDS = 5
 FEWEST_TARGET_ROWS = 10
@@ -241,7 +241,7 @@ class Reweighting(Source):
             extras["score_x"] = cases.extras["score_x"]
         return replace(cases, extras=extras)
 
-    def forecast(self, cases: Cases) -> Forecast:
+    def distribution(self, cases: Cases) -> Distribution:
         rows = cases.rows
         ratios = cases.extras["ratio"]
 
@@ -254,7 +254,7 @@ class Reweighting(Source):
                 return GroupedAtoms(cases.extras["fold"], in_fold)
             return calibration.weighted_atoms(rows, self.weights[MAIN], ratios)
 
-        return self.fitted.calibration.forecast(rows, self._rule(cases), atoms_of)
+        return self.fitted.calibration.distribution(rows, self._rule(cases), atoms_of)
 
     def require_distribution(self, asked: str) -> None:
         if self.shift.debias:

@@ -7,7 +7,7 @@ import numpy as np
 from conformal_stats.core.methods.base import Guarantee
 from conformal_stats.display.numbers import number, percent
 from conformal_stats.display.summary import Block, Summary, Table
-from conformal_stats.model.reports import describe_call
+from conformal_stats.fitting.reports import describe_call
 from conformal_stats.shift.balance import Balance
 from conformal_stats.shift.reweighting import FOLDS, Reweighting
 
@@ -31,7 +31,7 @@ def summarise(reweighting: Reweighting, balance: Balance, alpha: Fraction) -> Su
     }
     cases = reweighting.complete_target
     if cases is not None:
-        unbounded = reweighting.forecast(cases).interval(alpha, None).unbounded.mean()
+        unbounded = reweighting.distribution(cases).interval(alpha, None).unbounded.mean()
         lines["Target"] = f"{len(cases.rows):,} rows, {percent(unbounded, 3)} of them unbounded"
     lines["Guarantee"] = _guarantee(reweighting, alpha)
     blocks: list[Block] = [lines]

@@ -10,11 +10,11 @@ import pandas as pd
 
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.fitted import carry_out
+from conformal_stats.fitting.source import Source, source_of
 from conformal_stats.formula import caller_scope
-from conformal_stats.model.call import Call
-from conformal_stats.model.fitted import carry_out
-from conformal_stats.model.source import Source, source_of
 from conformal_stats.prediction.predicting import CanPredict
+from conformal_stats.reading.call import Call
 from conformal_stats.storage.packing import pack_constants, unpack_constants
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, held_warnings
-from conformal_stats.model.source import Source
+from conformal_stats.fitting.source import Source
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.study.models import Models
 
@@ -97,5 +97,5 @@ class Replicate:
         fitted = source.fitted
         cases, y = fitted.reader.read_labelled(new, source.read(new))
         alpha = miscoverage(self.level)
-        bounds = warned_bounds(fitted, source.forecast(cases), cases, alpha, self.interval)
+        bounds = warned_bounds(fitted, source.distribution(cases), cases, alpha, self.interval)
         return float(bounds.covers(y).mean()), float(bounds.widths.mean())

@@ -13,7 +13,7 @@ from conformal_stats.display.comparisons import draw_study
 from conformal_stats.display.numbers import number, percent
 from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.errors import ConformalError, check_choice, public, warn
-from conformal_stats.model.call import check_jobs, resolve_seed
+from conformal_stats.reading.call import check_jobs, resolve_seed
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 from conformal_stats.study.models import Models

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import conformal_stats as cs
-from conformal_stats.model.source import source_of
+from conformal_stats.fitting.source import source_of
 
 
 def inverse_link_fit(x, y):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conformal_stats.core.martingale import sequential_pvalues, simple_jumper
+from conformal_stats.core.sequential.martingale import sequential_pvalues, simple_jumper
 
 
 def test_pvalues_follow_the_definition_with_ties():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformal_stats.core.prefixes import count_below, kth_smallest
+from conformal_stats.core.sequential.prefixes import count_below, kth_smallest
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 8, 64, 201])

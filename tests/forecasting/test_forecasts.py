@@ -114,8 +114,8 @@ def test_a_backtest_row_is_the_forecast_of_a_fit_to_its_past(name):
     assert past.loc[[63, 64, 69], "horizon"].tolist() == [2, 3, 2]
     for label in (64, 69):
         earlier = fitted(data[data["t"] <= label - 2], call)
-        forecast = earlier.predict(data.loc[[label]], level=0.7)
-        np.testing.assert_allclose(past.loc[[label], ENDS], forecast[ENDS], rtol=1e-6)
+        distribution = earlier.predict(data.loc[[label]], level=0.7)
+        np.testing.assert_allclose(past.loc[[label], ENDS], distribution[ENDS], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", CALLS | REFITTED_LESS_OFTEN)

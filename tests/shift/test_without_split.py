@@ -59,24 +59,24 @@ def build(case, n):
 @pytest.mark.parametrize("case", CASES)
 def test_pruned_searches_agree_with_listing_every_atom(case):
     dist, masses, new = build(case, 3000)
-    matrix = dist._forecast.atoms.matrix(np.arange(len(new)))
+    matrix = dist._distribution.atoms.matrix(np.arange(len(new)))
     own = tilt(new).to_numpy()
     expected = oracle.weighted_bounds(matrix, 0, np.zeros(3000), masses, own, 0.9, "equal-tailed")
-    expected = expected.clip(dist._forecast.support.lowest)
+    expected = expected.clip(dist._distribution.support.lowest)
     assert_allclose(ends(dist.interval(0.9)), expected, 1e-9, 1e-9)
     y = new["y"].to_numpy() + 1e-6
     assert_allclose(dist.q_plus(y), (matrix < y[:, None]) @ masses / (masses.sum() + own), 1e-9)
-    assert_allclose(dist._forecast.atoms.average(), matrix @ masses / masses.sum(), 1e-5, 1e-6)
+    assert_allclose(dist._distribution.atoms.average(), matrix @ masses / masses.sum(), 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("case", ["jackknife+", "gamma", "full", "cv+"])
 def test_the_weighted_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     dist, _, new = build(case, 20_000)
-    atoms = dist[20:80]._forecast.atoms
+    atoms = dist[20:80]._distribution.atoms
     y = new["y"].to_numpy()[20:80]
-    exact = atoms.crps(y, dist._forecast.support)
+    exact = atoms.crps(y, dist._distribution.support)
     monkeypatch.setattr(crps, "EXACT_CELLS", 0)
-    quick = atoms.quick_crps(y, dist._forecast.support)
+    quick = atoms.quick_crps(y, dist._distribution.support)
     taken = ~np.isnan(quick)
     assert taken.any()
     allowed = crps.shortcut_allowance(atoms.pool.scores) * atoms.map.unit

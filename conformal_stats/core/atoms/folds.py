@@ -8,7 +8,6 @@ import numpy as np
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import CELLS, blocks
 from conformal_stats.core.atoms import crps
-from conformal_stats.core.atoms.aiming import aimed_searches
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
@@ -16,7 +15,8 @@ from conformal_stats.core.atoms.mixture import mixture_crps
 from conformal_stats.core.atoms.moving import MovingAtoms
 from conformal_stats.core.atoms.pairs import paired_crps
 from conformal_stats.core.atoms.pool import Pool, Window
-from conformal_stats.core.atoms.selection import SortedLists
+from conformal_stats.core.atoms.search.aiming import aimed_searches
+from conformal_stats.core.atoms.search.selection import SortedLists
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.maps import LocationScale, ScoreMap, side_by_side
 from conformal_stats.core.ranks import Side, Sign

@@ -7,9 +7,9 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
-from conformal_stats.core.families.laws import Law
-from conformal_stats.core.families.laws_amounts import TweedieLaw
 from conformal_stats.core.families.support import Support
+from conformal_stats.core.laws.amounts import TweedieLaw
+from conformal_stats.core.laws.base import Law
 from conformal_stats.core.rows import Rows
 
 # A gamma quantile is found by iteration, and ties with amounts that are within this share of it.

@@ -8,9 +8,9 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
-from conformal_stats.core.families.laws import Law
-from conformal_stats.core.families.laws_trials import BernoulliLaw, BetaBinomialLaw
 from conformal_stats.core.families.support import Support
+from conformal_stats.core.laws.base import Law
+from conformal_stats.core.laws.trials import BernoulliLaw, BetaBinomialLaw
 from conformal_stats.core.rows import Rows
 
 

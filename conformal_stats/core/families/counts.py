@@ -6,8 +6,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
-from conformal_stats.core.families.laws import Law
-from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
+from conformal_stats.core.laws.base import Law
+from conformal_stats.core.laws.counts import NegativeBinomialLaw
 from conformal_stats.core.rows import Rows
 
 # A dispersion under this is the Poisson's 0. statsmodels and scipy both divide by it.

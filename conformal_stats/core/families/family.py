@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.families.laws import Law
 from conformal_stats.core.families.support import Support, read_bounds
+from conformal_stats.core.laws.base import Law
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.registry import Registry

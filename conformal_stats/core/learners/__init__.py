@@ -1,12 +1,8 @@
 """What fits the mean, with all rows or without some. Each module registers its learner."""
 
-from conformal_stats.core.learners import (
-    cross_fitted,
-    estimator_learner,
-    glm,
-    labels,
-    penalised,
-    trials,
-)
-
-__all__ = ["cross_fitted", "estimator_learner", "glm", "labels", "penalised", "trials"]
+import conformal_stats.core.learners.estimators.cross_fitted
+import conformal_stats.core.learners.estimators.learner
+import conformal_stats.core.learners.labels.fit
+import conformal_stats.core.learners.penalised.learner
+import conformal_stats.core.learners.plain
+import conformal_stats.core.learners.trials

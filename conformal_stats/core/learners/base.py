@@ -9,7 +9,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.leave_one_out import LeaveOneOut
+from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import held_warnings

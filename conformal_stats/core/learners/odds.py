@@ -7,10 +7,10 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import FAMILIES
-from conformal_stats.core.learners.basis import find_basis
-from conformal_stats.core.learners.estimators import predict_mean, train
-from conformal_stats.core.learners.likelihood import Likelihood
-from conformal_stats.core.learners.newton import newton
+from conformal_stats.core.learners.estimators.fit import predict_mean, train
+from conformal_stats.core.learners.glm.likelihood import Likelihood
+from conformal_stats.core.learners.glm.maximum import newton
+from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.rows import Rows, take
 
 # A standard normal prior on each whitened slope. It keeps a small sample from separating.

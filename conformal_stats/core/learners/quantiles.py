@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.basis import find_basis
-from conformal_stats.core.learners.estimators import predict_mean, train
+from conformal_stats.core.learners.estimators.fit import predict_mean, train
+from conformal_stats.core.learners.estimators.wrappers import final_predictor, parameters_of
 from conformal_stats.core.learners.quiet import quietly
-from conformal_stats.core.learners.wrappers import final_predictor, parameters_of
+from conformal_stats.core.linalg.basis import find_basis
 
 
 def quantile_learner(estimator: Any, probability: float) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Fit, Learner, learner_for
-from conformal_stats.core.learners.leave_one_out import LeaveOneOut
+from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
 

@@ -1,5 +1,3 @@
 """Which rows fit and which are scored. Each module registers its method."""
 
-from conformal_stats.core.methods import cv, full, jackknife, rolling, split
-
-__all__ = ["cv", "full", "jackknife", "rolling", "split"]
+from conformal_stats.core.methods import cv, full, jackknife, split

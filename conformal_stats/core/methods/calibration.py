@@ -13,13 +13,13 @@ from conformal_stats.core.atoms.clustered import HeldOutClusterAtoms, cluster_ma
 from conformal_stats.core.atoms.fixed import HeldOutAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.pool import Pool, Weights
+from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.forecast import Forecast
 from conformal_stats.core.learners.base import MAIN, Fit
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.rows import Rows, Sample
-from conformal_stats.core.rule import Rule
 from conformal_stats.core.scores.base import Model, Plan, Score
 
 
@@ -160,20 +160,20 @@ class Calibration(ABC):
     def units_name(self) -> str:
         return "calibration rows" if self.rows.clusters is None else "calibration clusters"
 
-    def forecast(
+    def distribution(
         self, new: Rows | None, rule: Rule, atoms_of: Callable[[Self], Atoms] | None = None
-    ) -> Forecast:
+    ) -> Distribution:
         """The distributions at new rows, or else the held-out ones of the calibration rows.
 
         `atoms_of` gives a calibration's atoms at those rows, if they are not its plain ones.
         """
 
-        def build(calibration: Self) -> Forecast:
+        def build(calibration: Self) -> Distribution:
             if atoms_of is not None:
                 atoms = atoms_of(calibration)
             else:
                 atoms = calibration.held_out() if new is None else calibration.atoms(new)
-            return Forecast(
+            return Distribution(
                 atoms=atoms,
                 support=calibration.support(new),
                 rows=new,
@@ -182,7 +182,7 @@ class Calibration(ABC):
                 units_name=calibration.units_name,
             )
 
-        return self.plan.score.forecast(self, build)
+        return self.plan.score.distribution(self, build)
 
     def extra_columns(self, rows: Rows | None) -> dict[str, Floats]:
         """What `predict` shows of some rows beside their intervals."""

@@ -15,7 +15,7 @@ from conformal_stats.core.atoms.drifting import DriftingAtoms
 from conformal_stats.core.atoms.moving import products
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN
-from conformal_stats.core.learners.linear import LinearFit
+from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.methods.base import METHODS, Guarantee, Method
 from conformal_stats.core.methods.calibration import Calibration

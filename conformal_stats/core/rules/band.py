@@ -18,7 +18,7 @@ from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import RULES, FitRule
 from conformal_stats.core.scores.base import Plan
 from conformal_stats.core.scores.cqr import FittedQuantile, QuantileRegression
-from conformal_stats.core.scores.residual_model import ResidualModel
+from conformal_stats.core.scores.residual.model import ResidualModel
 
 
 class QuantileBand:

@@ -1,5 +1,6 @@
 """How unusual a response is, given a fitted mean. Each module registers its scores."""
 
-from conformal_stats.core.scores import auto, cqr, quantile, residual
-
-__all__ = ["auto", "cqr", "quantile", "residual"]
+import conformal_stats.core.scores.auto.score
+import conformal_stats.core.scores.cqr
+import conformal_stats.core.scores.quantile.score
+import conformal_stats.core.scores.residual.score

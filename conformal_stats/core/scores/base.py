@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from conformal_stats.arrays import Floats
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.forecast import Forecast
+from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.learners.base import MAIN, Fit, Learner
-from conformal_stats.core.learners.leave_one_out import LeaveOneOut
+from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rows import Rows, Sample
@@ -91,7 +91,7 @@ class Score(Part, ABC):
         """A uniform draw for each row, if the score of a discrete response needs one."""
         return None
 
-    def forecast(self, calibration: Any, build: Callable[[Any], Forecast]) -> Forecast:
+    def distribution(self, calibration: Any, build: Callable[[Any], Distribution]) -> Distribution:
         """The forecast that `build` makes of a calibration, unless its sets are no intervals."""
         return build(calibration)
 

@@ -10,8 +10,8 @@ from conformal_stats.core.learners.quantiles import fit_quantile, quantile_fitte
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import SCORES
-from conformal_stats.core.scores.residual import Residual
-from conformal_stats.core.scores.residual_model import ResidualModel
+from conformal_stats.core.scores.residual.model import ResidualModel
+from conformal_stats.core.scores.residual.score import Residual
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,15 +8,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.families.laws_labels import OrderedLaw, RankedLaw, entry
-from conformal_stats.core.forecast import Forecast
-from conformal_stats.core.label_forecast import BESIDE, LabelForecast
+from conformal_stats.core.distribution.labels import BESIDE, LabelDistribution
+from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.laws.labels import OrderedLaw, RankedLaw, entry
 from conformal_stats.core.learners.base import MAIN, Fit, Learner
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.request import BY_CLASS, Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score
-from conformal_stats.core.scores.quantile_draws import draws_for
+from conformal_stats.core.scores.draws import draws_for
 
 # Probabilities that differ by less than this are tied.
 _TIE = 1e-9
@@ -111,7 +111,7 @@ class LabelScore(MappedScore):
             known[map_of] = calibration.rescored(MappedScore(self.request, map_of))
         return known[map_of]
 
-    def forecast(self, calibration: Any, build: Callable[[Any], Forecast]) -> Forecast:
+    def distribution(self, calibration: Any, build: Callable[[Any], Distribution]) -> Distribution:
         family = self.request.family
         by_class = self.request.has(BY_CLASS)
         plain = build(self._under(calibration, self.law_of))
@@ -124,7 +124,7 @@ class LabelScore(MappedScore):
             chances = self._under(calibration, Complement.of).held.chances
         else:
             chances = chances_of(calibration.fit, plain.rows)
-        return LabelForecast(
+        return LabelDistribution(
             atoms=plain.atoms,
             support=plain.support,
             rows=plain.rows,

@@ -5,14 +5,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from conformal_stats.core.atoms import crps
-from conformal_stats.core.atoms.aiming import aimed_searches
 from conformal_stats.core.atoms.folds import fold_atoms
 from conformal_stats.core.atoms.pairs import merged
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.atoms.selection import SortedLists
-from conformal_stats.core.families.laws_amounts import TweedieLaw
-from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
+from conformal_stats.core.atoms.search.aiming import aimed_searches
+from conformal_stats.core.atoms.search.selection import SortedLists
 from conformal_stats.core.families.support import Support
+from conformal_stats.core.laws.amounts import TweedieLaw
+from conformal_stats.core.laws.counts import NegativeBinomialLaw
 from conformal_stats.core.maps import LocationScale, side_by_side
 from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows

@@ -49,7 +49,7 @@ def build(case, n, far=4):
 @pytest.mark.parametrize("case", CASES)
 def test_order_statistics_and_counts(case):
     dist, y = build(case, 2500)
-    atoms, rows = dist._forecast.atoms, np.arange(400)
+    atoms, rows = dist._distribution.atoms, np.arange(400)
     matrix = np.sort(atoms.matrix(rows))
     for k in (1, 13, 62, atoms.count // 2, atoms.count - 61, atoms.count):
         assert_allclose(
@@ -66,9 +66,9 @@ def test_order_statistics_and_counts(case):
 @pytest.mark.parametrize("case", CASES)
 def test_crps(case):
     dist, y = build(case, 1500)
-    forecast, rows = dist._forecast, np.arange(0, 60, 6)
-    matrix = forecast.support.nearest(
-        forecast.atoms.matrix(rows), forecast.atoms.centre[rows, None]
+    distribution, rows = dist._distribution, np.arange(0, 60, 6)
+    matrix = distribution.support.nearest(
+        distribution.atoms.matrix(rows), distribution.atoms.centre[rows, None]
     )
     for at in (y, y - 2.3):
         assert_allclose(dist.crps(at)[rows], oracle.crps(matrix, at[rows]), 1e-9)
@@ -80,7 +80,7 @@ def test_crps(case):
 )
 def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     dist, y = build(case, 30_000, far=1)
-    atoms, support = dist._forecast.atoms, dist._forecast.support
+    atoms, support = dist._distribution.atoms, dist._distribution.support
     exact = dist.crps(y).to_numpy()
     monkeypatch.setattr(crps, "EXACT_CELLS", 0)
     quick = atoms.quick_crps(y, support)
@@ -93,7 +93,7 @@ def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
 
 @pytest.mark.parametrize("case", ["gaussian", "poisson", "full", "cv+"])
 def test_mean_of_the_atoms(case, monkeypatch):
-    atoms = build(case, 5000, far=1)[0]._forecast.atoms
+    atoms = build(case, 5000, far=1)[0]._distribution.atoms
     monkeypatch.setattr(crps, "EXACT_CELLS", 0)
     assert_allclose(atoms.average(), atoms.matrix(np.arange(400)).mean(axis=1), 1e-5, 1e-6)
 
@@ -114,7 +114,7 @@ def test_selection_among_folds_for_many_rows(case):
     source, arguments = CASES[case]
     arguments = {"family": source, "seed": 1} | arguments
     fit = cs.conformal("y ~ x0 + x1", simulate(source, 6000, 3), **arguments)
-    atoms = fit.distribution(simulate(source, 20_000, 4).eval("x0 = 3 * x0"))._forecast.atoms
+    atoms = fit.distribution(simulate(source, 20_000, 4).eval("x0 = 3 * x0"))._distribution.atoms
     rows = np.arange(0, 20_000, 100)
     matrix = np.sort(atoms.matrix(rows))
     for count in (300, 3000):

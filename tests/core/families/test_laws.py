@@ -7,15 +7,15 @@ import pytest
 from scipy import stats
 from scipy.special import logsumexp, ndtr, ndtri_exp
 
-from conformal_stats.core.families.laws import ROUNDING, angle, score_at
-from conformal_stats.core.families.laws_amounts import TweedieLaw
-from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
-from conformal_stats.core.families.laws_curves import (
+from conformal_stats.core.laws.amounts import TweedieLaw
+from conformal_stats.core.laws.base import ROUNDING, angle, score_at
+from conformal_stats.core.laws.counts import NegativeBinomialLaw
+from conformal_stats.core.laws.curves import (
     SLIGHT_DISPERSION,
     ExpandedCurves,
     FittedCurves,
 )
-from conformal_stats.core.families.laws_trials import BernoulliLaw, BetaBinomialLaw
+from conformal_stats.core.laws.trials import BernoulliLaw, BetaBinomialLaw
 
 SIZE = 3000
 

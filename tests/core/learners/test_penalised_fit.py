@@ -6,8 +6,8 @@ from scipy.optimize import minimize
 from statsmodels.genmod import families
 
 from conformal_stats.core.families.resolve import resolve_family
-from conformal_stats.core.learners.penalised_design import RIDGE, penalised_rows
-from conformal_stats.core.learners.penalised_fit import fit_penalised
+from conformal_stats.core.learners.penalised.design import RIDGE, penalised_rows
+from conformal_stats.core.learners.penalised.fit import fit_penalised
 from conformal_stats.core.request import Penalty
 from conformal_stats.core.rows import Rows
 

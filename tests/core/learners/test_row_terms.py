@@ -6,8 +6,8 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 from conformal_stats.core.families.resolve import resolve_family
-from conformal_stats.core.learners.linear import fit_linear
-from conformal_stats.core.learners.row_terms import row_terms
+from conformal_stats.core.learners.glm.fit import fit_linear
+from conformal_stats.core.learners.glm.row_terms import row_terms
 from conformal_stats.core.rows import Rows
 
 links = sm.families.links

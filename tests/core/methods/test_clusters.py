@@ -63,7 +63,7 @@ def test_a_calibration_row_sees_the_other_clusters(family):
     atoms = (means + scores).clip(lowest)
     y = data["y"].to_numpy()
     expected = [oracle.crps(atoms[[row]], y[[row]], masses[row])[0] for row in range(len(y))]
-    assert_allclose(fit._fitted.forecast(None).crps(y), expected, 1e-9)
+    assert_allclose(fit._fitted.distribution(None).crps(y), expected, 1e-9)
 
 
 def extreme_small_clusters(rng, count):

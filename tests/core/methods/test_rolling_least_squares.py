@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from conformal_stats.core.families.family import FAMILIES
-from conformal_stats.core.learners.linear import fit_linear
-from conformal_stats.core.methods.rolling_least_squares import least_squares_path
+from conformal_stats.core.learners.glm.fit import fit_linear
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.sequential.least_squares import least_squares_path
 
 SIZE = 500
 TIME = np.arange(SIZE, dtype=float)

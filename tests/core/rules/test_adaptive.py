@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from conformal_stats.core.rules.adaptive import adapted_ranks
+from conformal_stats.core.sequential.adaptive import adapted_ranks
 
 TAIL = Fraction(1, 20)
 STEP = Fraction(1, 100)

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from statsmodels.discrete.discrete_model import MNLogit
 
 import conformal_stats as cs
-from conformal_stats.model.source import source_of
+from conformal_stats.fitting.source import source_of
 
 N = 120
 FOLDS = np.arange(N) % 3
@@ -32,7 +32,7 @@ def labelled(rows, seed, bend=0.0, rare=0.0):
 
 def forecast_of(fit, new):
     source = source_of(fit)
-    return source.forecast(source.fitted.reader.read(new))
+    return source.distribution(source.fitted.reader.read(new))
 
 
 def members(fit, new, alpha):
@@ -59,10 +59,10 @@ def starts(chances):
     return (chances[:, None, :] * (chances[:, None, :] > chances[:, :, None])).sum(axis=2)
 
 
-def by_label(forecast, question):
-    rows = np.arange(len(forecast.atoms.centre))
+def by_label(distribution, question):
+    rows = np.arange(len(distribution.atoms.centre))
     return np.column_stack(
-        [question(forecast.ranks(rows, np.full(len(rows), float(code)))) for code in range(3)]
+        [question(distribution.ranks(rows, np.full(len(rows), float(code)))) for code in range(3)]
     )
 
 
@@ -81,14 +81,16 @@ def test_unordered_labels_equal_their_definition(method):
         reached += (place >= starts(chances)[..., None]).sum(axis=2)
         passed += (place >= (starts(chances) + chances)[..., None]).sum(axis=2)
     count = len(fit.scores)
-    forecast = forecast_of(fit, new)
+    distribution = forecast_of(fit, new)
     pvalues = (reached + 1) / (count + 1)
-    pvalues[np.arange(40), forecast.atoms.centre.astype(int)] = 1
-    assert_allclose(by_label(forecast, lambda ranks: ranks.pv()), pvalues)
+    pvalues[np.arange(40), distribution.atoms.centre.astype(int)] = 1
+    assert_allclose(by_label(distribution, lambda ranks: ranks.pv()), pvalues)
     assert_array_equal(members(fit, new, "1/5"), pvalues > 0.2)
-    assert_allclose(by_label(forecast, lambda ranks: ranks.through - ranks.under), reached - passed)
+    assert_allclose(
+        by_label(distribution, lambda ranks: ranks.through - ranks.under), reached - passed
+    )
     errors = (reached - passed) / count - np.eye(3)[new["y"]]
-    assert_allclose(forecast.crps(new["y"].to_numpy(float)), (errors**2).sum(axis=1) / 2)
+    assert_allclose(distribution.crps(new["y"].to_numpy(float)), (errors**2).sum(axis=1) / 2)
 
 
 @pytest.mark.parametrize("by", [None, "y"])
@@ -156,11 +158,11 @@ def test_a_label_seen_once_can_be_left_out():
 
 def test_unordered_labels_have_no_quantiles_and_no_sides():
     data = labelled(60, 5)
-    forecast = forecast_of(cs.conformal("y ~ x", data, "multinomial"), data)
+    distribution = forecast_of(cs.conformal("y ~ x", data, "multinomial"), data)
     with pytest.raises(cs.ConformalError, match="no order"):
-        forecast.quantile(Fraction(1, 2))
+        distribution.quantile(Fraction(1, 2))
     with pytest.raises(cs.ConformalError, match="Leave `interval` out"):
-        forecast.interval(Fraction(1, 10), "upper-bound")
+        distribution.interval(Fraction(1, 10), "upper-bound")
 
 
 @pytest.mark.parametrize(

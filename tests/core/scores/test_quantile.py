@@ -13,13 +13,13 @@ from scipy import stats
 from sklearn.linear_model import PoissonRegressor
 
 import conformal_stats as cs
-from conformal_stats.core.families.laws_counts import NegativeBinomialLaw
-from conformal_stats.core.learners.leave_one_out import leave_one_out
-from conformal_stats.core.learners.linear import fit_linear
+from conformal_stats.core.laws.counts import NegativeBinomialLaw
+from conformal_stats.core.learners.glm.fit import fit_linear
+from conformal_stats.core.learners.leave_out.moves import leave_one_out
 from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.quantile_dispersion import common_dispersion, left_out_dispersions
-from conformal_stats.model.source import source_of
+from conformal_stats.core.scores.quantile.dispersion import common_dispersion, left_out_dispersions
+from conformal_stats.fitting.source import source_of
 
 N = 40
 FOLDS = np.arange(N) % 4
@@ -179,8 +179,8 @@ def awkward(case, rows, seed):
 )
 @pytest.mark.filterwarnings("ignore:The fitted mean of")
 def test_the_search_finds_what_listing_every_atom_does(case, monkeypatch):
-    monkeypatch.setattr("conformal_stats.core.scores.quantile_atoms._CELLS_WORTH_NARROWING", 2000)
-    monkeypatch.setattr("conformal_stats.core.scores.quantile_atoms.CROWDED", 8)
+    monkeypatch.setattr("conformal_stats.core.scores.quantile.atoms._CELLS_WORTH_NARROWING", 2000)
+    monkeypatch.setattr("conformal_stats.core.scores.quantile.atoms.CROWDED", 8)
     data, arguments = awkward(case, 500, 5)
     new, _ = awkward(case, 90, 6)
     new.loc[:20, "x0"] *= 4

@@ -1,0 +1,1 @@
+"""Selection among the sorted scores of several folds."""

@@ -1,0 +1,1 @@
+"""Intervals, envelopes, p-values and quantiles, read off the atoms."""

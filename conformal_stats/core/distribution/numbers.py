@@ -1,0 +1,224 @@
+"""Intervals, envelopes, p-values and quantiles, written once for all atoms."""
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints, Mask
+from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.distribution.rank_rule import Rule
+from conformal_stats.core.families.support import Support
+from conformal_stats.core.ranks import INTERVALS, Side, Sign, Tail, rows_needed
+from conformal_stats.core.rows import Rows
+
+# Counting takes in slightly more than a bound does, so that a bound lies in its own set.
+_COUNTING_MARGIN = 1.25
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    """The intervals of some rows, or their sets of whole numbers if `discrete`."""
+
+    lower: Floats
+    upper: Floats
+    discrete: bool
+    # Rows with an infinite end, before the support was applied.
+    unbounded: Mask
+    # Rows that took the symmetric interval for want of calibration rows.
+    fell_back: Mask
+    # The number of rows whose ends crossed, and were made to meet.
+    crossed: int = field(default=0, kw_only=True)
+
+    def covers(self, y: Floats) -> Mask:
+        return (self.lower <= y) & (y <= self.upper)
+
+    @property
+    def widths(self) -> Floats:
+        """The lengths of intervals, or the sizes of sets."""
+        return self.upper - self.lower + self.discrete
+
+
+@dataclass(eq=False)
+class Distribution:
+    """The predictive distributions of some `rows`, or of the calibration rows if that is None.
+
+    If `about_fit`, intervals are symmetric by default and discrete sets hold the value
+    nearest the fit. Otherwise they are equal-tailed and hold the median.
+    """
+
+    atoms: Atoms
+    support: Support
+    rows: Rows | None
+    rule: Rule = field(default_factory=Rule)
+    about_fit: bool = False
+    # What warnings call the things that are too few for a level.
+    units_name: str = "calibration rows"
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.rows is None
+
+    @property
+    def usual_kind(self) -> str:
+        return "symmetric" if self.about_fit else "equal-tailed"
+
+    def interval(self, alpha: Fraction, kind: str | None) -> Bounds:
+        """Intervals that miss at most `alpha`, of a kind in `INTERVALS` or of the usual one."""
+        return self.interval_at(self.rule.working_alpha(alpha), kind)
+
+    def interval_at(self, alpha: Tail, kind: str | None) -> Bounds:
+        """Intervals at a working α."""
+        centre = self.atoms.centre
+        fell_back = np.zeros(len(centre), dtype=bool)
+        if kind is None and not self.about_fit and not isinstance(alpha, np.ndarray):
+            count = self.atoms.independent
+            fell_back |= (count < rows_needed(alpha / 2)) & (count >= rows_needed(alpha))
+        shape = INTERVALS[kind or self.usual_kind]
+        unbounded = np.zeros(len(centre), dtype=bool)
+        ends = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
+        unrounded = []
+        for side in shape.sides:
+            end = self._end(alpha / shape.tails, side, shape.sign(side))
+            if fell_back.any():
+                end = np.where(fell_back, self._end(alpha, side, Sign(side)), end)
+            unbounded |= np.isinf(end)
+            unrounded.append(end)
+            ends[side] = self.support.outward(end, side, centre)
+        lower = ends[Side.LOWER]
+        upper = ends[Side.UPPER]
+        crossed = 0
+        if self.support.discrete:
+            is_equal_tailed = shape.tails == 2 and not fell_back.any()
+            anchor_is_median = self.rule.has_distribution and not self.about_fit
+            around_anchor = unrounded if is_equal_tailed and anchor_is_median else None
+            lower, upper = self._holding_anchor(lower, upper, around_anchor)
+        else:
+            crossed = int(np.count_nonzero(lower > upper))
+            lower, upper = self.rule.uncrossed(lower, upper)
+        return Bounds(
+            lower=self.support.clip(lower),
+            upper=self.support.clip(upper),
+            discrete=self.support.discrete,
+            unbounded=unbounded,
+            fell_back=fell_back,
+            crossed=crossed,
+        )
+
+    def _end(self, tail: Tail, side: Side, sign: Sign) -> Floats:
+        return self.rule.end(self.atoms, self.rows, tail, side, sign)
+
+    def _holding_anchor(
+        self, lower: Floats, upper: Floats, around_anchor: list[Floats] | None
+    ) -> Floats:
+        """Stretch sets of whole numbers to hold the `anchor`, and return their two ends.
+
+        `around_anchor` is an atom on each side of it, if such are known.
+        """
+
+        def stretched_to(value: Floats) -> Floats:
+            return self.support.clip(np.array([np.minimum(lower, value), np.maximum(upper, value)]))
+
+        if around_anchor is not None:
+            least, most = (self.support.nearest(end, self.atoms.centre) for end in around_anchor)
+            ends = stretched_to(least)
+            # If both extremes give the same sets, the median need not be found.
+            if np.array_equal(ends, stretched_to(most)):
+                return ends
+        return stretched_to(self.anchor)
+
+    @cached_property
+    def anchor(self) -> Floats:
+        """The value that every discrete set holds."""
+        near_fit = self.support.nearest(self.atoms.centre, self.atoms.centre)
+        if self.about_fit:
+            return near_fit
+        median = self.quantile(Fraction(1, 2))
+        return np.where(np.isnan(median), near_fit, median)
+
+    def quantile(self, probability: Fraction) -> Floats:
+        return self.support.nearest(self.atoms.quantile(probability), self.atoms.centre)
+
+    def ranks(self, rows: Ints, y: Floats) -> "Ranks":
+        return Ranks(self, rows, y)
+
+    def crps(self, y: Floats) -> Floats:
+        is_finite = np.isfinite(y)
+        values = self.atoms.crps(np.where(is_finite, y, self.atoms.centre), self.support)
+        return np.where(is_finite, values, np.abs(y))
+
+
+class Ranks:
+    """Where each y falls among the atoms of its row, and all that follows from that."""
+
+    def __init__(self, distribution: Distribution, rows: Ints, y: Floats) -> None:
+        self.distribution = distribution
+        self.rows = rows
+        self.y = y
+        self.total = self._of_rows(distribution.atoms.total)
+        self.own = self._of_rows(distribution.atoms.own)
+
+    def _of_rows(self, values: Floats | float) -> Floats | float:
+        return values[self.rows] if isinstance(values, np.ndarray) else values
+
+    def _margin(self, y: Floats) -> Floats:
+        centre = self.distribution.atoms.centre[self.rows]
+        return _COUNTING_MARGIN * self.distribution.support.tolerance(y, centre)
+
+    def _share(self, mass: Floats) -> Floats:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.true_divide(mass, self.total)
+
+    @cached_property
+    def _masses(self) -> tuple[Floats, Floats]:
+        margin = self._margin(self.y)
+        return self.distribution.atoms.straddle(self.rows, self.y - margin, self.y + margin)
+
+    @property
+    def under(self) -> Floats:
+        """The mass of the atoms below y."""
+        return self._masses[0]
+
+    @property
+    def through(self) -> Floats:
+        """The mass of the atoms at or below y."""
+        return self._masses[1]
+
+    def _pvalue(self, mass: Floats) -> Floats:
+        return (mass + self.own) / (self.total + self.own)
+
+    def q_minus(self) -> Floats:
+        return self.distribution.rule.adjusted(self._pvalue(self.through))
+
+    def less(self) -> Floats:
+        """1 − Q⁺, the p-value against a smaller response."""
+        return self.distribution.rule.adjusted(self._pvalue(self.total - self.under))
+
+    def q_plus(self) -> Floats:
+        plain = self._pvalue(self.total - self.under)
+        # Written as a correction, so that without one Q⁺ is an exact quotient.
+        correction = self.distribution.rule.adjusted(plain) - plain
+        return np.maximum(self.under / (self.total + self.own) - correction, 0.0)
+
+    def q(self) -> Floats:
+        return self._share((self.under + self.through) / 2)
+
+    def pv(self) -> Floats:
+        smaller = self._pvalue(np.minimum(self.through, self.total - self.under))
+        pv = self.distribution.rule.adjusted(np.minimum(1.0, 2 * smaller))
+        if not self.distribution.support.discrete:
+            return pv
+        return np.where(self.y == self.distribution.anchor[self.rows], 1.0, pv)
+
+    def cdf(self) -> Floats:
+        support = self.distribution.support[self.rows]
+        if support.discrete:
+            edge = np.floor(self.y) + 0.5
+            edge -= self._margin(edge)
+        else:
+            edge = self.y + self._margin(self.y)
+        share = self._share(self.distribution.atoms.below(self.rows, edge))
+        share[self.y < support.lowest] = 0.0
+        share[self.y >= support.highest] = 1.0
+        return share

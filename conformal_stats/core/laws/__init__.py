@@ -1,0 +1,1 @@
+"""Working laws, under which the quantile score gives a response its place."""

@@ -1,0 +1,1 @@
+"""Estimators in scikit-learn's style, as learners."""

@@ -1,0 +1,246 @@
+"""Any scikit-learn style estimator, as a learner of the mean."""
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.estimators import wrappers
+from conformal_stats.core.learners.glm.dispersion import DispersionScore
+from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError, warn
+
+# An estimator may predict a mean of 0, at which a Pearson score is undefined.
+_LEAST_SHARE_OF_MEAN = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class EstimatorFit:
+    """A fitted estimator. It learned the response with any offset taken out.
+
+    Its predictions are raised to `floor`, and kept as far below the top of the support.
+    """
+
+    estimator: Any
+    family: Family
+    floor: float
+    magnitude: float
+
+    def mean(self, rows: Rows) -> Floats:
+        if len(rows) == 0:
+            return np.empty(0)
+        family = self.family
+        mean = predict_mean(self.estimator, _features(rows, family), binary=_is_binary(family))
+        if rows.offset is not None and family.link == "Identity":
+            mean = mean + rows.offset
+        mean = np.clip(mean, self.floor, family.highest - max(self.floor, 0))
+        if rows.offset is not None and family.link == "Log":
+            mean = np.minimum(mean * family.mean(rows.offset), family.highest)
+        return mean
+
+
+class _Examples(NamedTuple):
+    """What an estimator is trained on."""
+
+    x: Floats
+    y: Floats
+    weights: Floats | None
+
+
+def own_estimator(estimator: Any, argument: str) -> Any:
+    """Check an estimator, and return a clone that the caller cannot change."""
+    predicts = hasattr(estimator, "predict") or hasattr(estimator, "predict_proba")
+    if isinstance(estimator, type) or not (hasattr(estimator, "fit") and predicts):
+        raise ConformalError(
+            f"`{argument}` must be a scikit-learn style estimator, such as "
+            f"RandomForestRegressor(), not {reprlib.repr(estimator)}."
+        )
+    try:
+        from sklearn.base import clone
+    except ImportError as error:
+        raise ConformalError(
+            f"An estimator as `{argument}` needs scikit-learn. Run: pip install scikit-learn"
+        ) from error
+    return clone(estimator, safe=False)
+
+
+def check_not_frozen(estimator: Any) -> None:
+    """Refuse a predictor that cannot be refitted: the rows that score it may have trained it."""
+    for part in wrappers.parts_of(estimator):
+        if wrappers.is_frozen(part) and hasattr(part, "predict") and not hasattr(part, "transform"):
+            raise ConformalError(
+                f"`learner` holds a {type(part).__name__}, which cannot be fitted again without "
+                "the rows that score it, so the intervals could be far too narrow. For a model "
+                "that is already trained, take other rows than it saw, put its predictions in a "
+                'column, and use the formula "y ~ 0 + offset(predicted)".'
+            )
+
+
+def is_classifier(estimator: Any) -> bool:
+    """Ask scikit-learn. It knows nothing of an object that merely has `fit` and `predict`."""
+    from sklearn import base
+
+    try:
+        return bool(base.is_classifier(estimator))
+    except AttributeError:
+        return False
+
+
+@contextmanager
+def _explained(estimator: Any, failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ConformalError(
+            f"{type(estimator).__name__} could not {failure}: {str(error).strip().rstrip('.')}. "
+            "It gets the formula's design, intercept included, as an array without column names."
+        ) from error
+
+
+def train(estimator: Any, x: Floats, y: Floats, weights: Floats | None, seed: int) -> Any:
+    """Fit a seeded clone, so that neither the original nor global random state changes."""
+    from sklearn import clone, config_context
+
+    copy = clone(estimator, safe=False)
+    wrappers.seed_parts(copy, seed % 2**32)
+    options = {}
+    # None leaves the user's setting as it is.
+    routing = None
+    if weights is not None:
+        routing = wrappers.requests_weights(copy)
+        keyword = wrappers.WEIGHTS if routing else wrappers.weight_keyword(copy)
+        if keyword is not None:
+            options[keyword] = np.array(weights)
+        elif np.ptp(weights) > 0:
+            warn(
+                f"{type(copy).__name__} takes no sample_weight, or cannot pass it on, so it is "
+                "fitted as if all rows had the same weight and exposure. The intervals hold, "
+                "but an estimator that takes weights may give narrower ones."
+            )
+    with _explained(copy, "be fitted"), config_context(enable_metadata_routing=routing):
+        # Some estimators work in place, so each gets arrays of its own.
+        copy.fit(np.array(x), np.array(y), **options)
+    return copy
+
+
+def predict_mean(estimator: Any, x: Floats, binary: bool) -> Floats:
+    """A regressor's prediction, or a classifier's probability of the label 1."""
+    with _explained(estimator, "predict"):
+        if binary and hasattr(estimator, "predict_proba"):
+            chances = np.asarray(estimator.predict_proba(np.array(x)), dtype=float)
+            mean = chances @ np.asarray(getattr(estimator, "classes_", (0, 1)), dtype=float)
+        else:
+            mean = np.asarray(estimator.predict(np.array(x)), dtype=float).reshape(len(x))
+    if not np.isfinite(mean).all():
+        raise ConformalError(
+            f"{type(estimator).__name__} predicted missing or infinite values. "
+            "Use an estimator that gives a number for every row."
+        )
+    return mean
+
+
+def fit_estimator(
+    estimator: Any,
+    rows: Rows,
+    y: Floats,
+    family: Family,
+    seed: int,
+    trained: Any = None,
+    *,
+    old_floor: bool = False,
+) -> EstimatorFit:
+    """Fit an estimator on the design, unless it is given already `trained` on these rows.
+
+    With `old_floor`, a positive response has the floor of the fits that were stored in format 1.
+    """
+    examples = _without_offset(rows, y, family)
+    floor = -np.inf
+    if family.power:
+        floor = _LEAST_SHARE_OF_MEAN * max(examples.y.mean(), 1e-8)
+    if trained is None:
+        check_not_frozen(estimator)
+        _check_gives_means(estimator, family)
+        if _is_binary(family) and hasattr(estimator, "predict_proba"):
+            examples = _as_labels(estimator, examples, seed)
+        trained = train(estimator, examples.x, examples.y, examples.weights, seed)
+    if family.power and not family.discrete and not old_floor:
+        predicted = predict_mean(trained, examples.x, binary=False)
+        # Under the identity link, the floor applies after the offset is put back.
+        shift = y - examples.y if family.link == "Identity" else 0.0
+        floor = max(floor, _least_mean(predicted + shift, examples.y + shift))
+    fit = EstimatorFit(trained, family, floor, magnitude=float(np.abs(y).mean()))
+    if not family.learns_dispersion:
+        return fit
+    dispersion = DispersionScore(y, rows.weights).maximise(fit.mean(rows))
+    return replace(fit, family=family.held_at(dispersion))
+
+
+def _is_binary(family: Family) -> bool:
+    """Whether the mean is the probability of a 1, which a classifier can give."""
+    return family.discrete and family.highest == 1
+
+
+def _least_mean(predicted: Floats, y: Floats) -> float:
+    """The least mean that a positive response may be given: at least its least value.
+
+    A linear estimator may predict less than that, even less than 0. The lowest predictions are
+    then pooled until the mean of their responses is no higher than the next prediction.
+    """
+    if predicted.min() >= y.min():
+        return float(y.min())
+    order = np.argsort(predicted)
+    pooled = np.cumsum(y[order]) / np.arange(1, len(y) + 1)
+    following = np.append(predicted[order[1:]], np.inf)
+    ends_a_tie = following > predicted[order]
+    return float(pooled[np.argmax(ends_a_tie & (pooled <= following))])
+
+
+def _features(rows: Rows, family: Family) -> Floats:
+    """The design. An offset that cannot be taken out of the response is one more column."""
+    if rows.offset is None or family.link in ("Identity", "Log"):
+        return rows.x
+    return np.column_stack([rows.x, rows.offset])
+
+
+def _without_offset(rows: Rows, y: Floats, family: Family) -> _Examples:
+    if rows.offset is not None and family.link == "Identity":
+        return _Examples(rows.x, y - rows.offset, rows.weights)
+    if rows.offset is not None and family.link == "Log":
+        exposure = family.mean(rows.offset)
+        # A rate is as precise as its variance function says.
+        return _Examples(rows.x, y / exposure, rows.weighted(exposure ** (2 - family.power)))
+    return _Examples(_features(rows, family), y, rows.weights)
+
+
+def _check_gives_means(estimator: Any, family: Family) -> None:
+    name = type(estimator).__name__
+    has_probabilities = hasattr(estimator, "predict_proba")
+    if not (has_probabilities or is_classifier(estimator)):
+        return
+    if not _is_binary(family):
+        raise ConformalError(
+            f"{name} is a classifier, and the {family.name} family needs a mean. "
+            'Use a regressor, or family="binomial".'
+        )
+    if not has_probabilities:
+        raise ConformalError(
+            f"{name} gives labels but no probabilities. Wrap it in CalibratedClassifierCV."
+        )
+
+
+def _as_labels(classifier: Any, examples: _Examples, seed: int) -> _Examples:
+    """Turn proportions into the labels that a classifier takes: both, weighted, or else a draw."""
+    x, chances, weights = examples
+    if np.isin(chances, (0, 1)).all():
+        return _Examples(x, chances.astype(int), weights)
+    if wrappers.weight_keyword(classifier) is None:
+        return _Examples(x, np.random.default_rng(seed).binomial(1, chances), weights)
+    shares = np.append(chances, 1 - chances)
+    if weights is not None:
+        shares *= np.tile(weights, 2)
+    return _Examples(np.vstack([x, x]), np.repeat([1, 0], len(x)), shares)

@@ -1,0 +1,162 @@
+"""Fit a linear model by least squares, or a GLM by statsmodels."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.glm.likelihood import Likelihood
+from conformal_stats.core.learners.glm.maximum import maximise, newton
+from conformal_stats.core.learners.glm.row_terms import NEGLIGIBLE
+from conformal_stats.core.learners.quiet import quietly
+from conformal_stats.core.linalg.basis import Basis, find_basis
+from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError
+from conformal_stats.matrices import as_array
+
+# The typical change in η below which Newton's steps no longer need damping.
+_NEAR_ENOUGH = 0.01
+# statsmodels makes several dense copies of a design, so Newton's steps alone fit a larger one.
+_MOST_CELLS_COPIED = 4 * 10**6
+
+
+@dataclass(frozen=True, eq=False)
+class LinearFit:
+    """A fitted GLM: coordinates in a basis of its design.
+
+    `family` holds the dispersion. `rows_at_edge` counts the rows whose means have run to the edge
+    of the support, if some coefficient is infinite in theory.
+    """
+
+    basis: Basis
+    coordinates: Floats
+    family: Family
+    converged: bool = True
+    rows_at_edge: int = 0
+
+    def eta(self, rows: Rows) -> Floats:
+        return rows.plus_offset(self.basis.combine(rows.matrix, self.coordinates))
+
+    def mean(self, rows: Rows) -> Floats:
+        return self.family.mean(self.eta(rows))
+
+    @property
+    def magnitude(self) -> float:
+        """The size of the terms that add up to a linear predictor, which sets its rounding."""
+        return float(np.abs(self.basis.transform @ self.coordinates) @ self.basis.spread)
+
+
+def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None) -> LinearFit:
+    """Fit a GLM. `near` is the linear predictor of a similar fit, to be updated instead."""
+    basis = find_basis(rows.matrix, rows.weights)
+    if family.is_least_squares:
+        return LinearFit(basis, _least_squares(basis, rows, y), family)
+
+    problem = Likelihood(replace(rows, matrix=basis.cheapest_z(rows.matrix)), y, family)
+    if near is None:
+        problem, start = _starting_point(problem)
+        start = _statsmodels_solution(problem, start)
+    else:
+        start = _coordinates_of(problem, near)
+    solution = maximise(problem, start)
+    eta = problem.eta(solution.coordinates)
+    at_edge = problem.at_edge(eta)
+    # Under some links a mean can reach the edge, where Newton's steps shrink without an optimum.
+    is_stuck = family.discrete and (np.abs(family.slope(eta[at_edge])) > 1e-5).any()
+    # An amount's information depends on its units, so there the edge itself is the evidence.
+    is_separated = at_edge.any() and (not family.discrete or _has_no_information(problem, eta))
+    return LinearFit(
+        basis=basis,
+        coordinates=solution.coordinates,
+        family=family.held_at(solution.dispersion),
+        converged=solution.converged and not is_stuck,
+        rows_at_edge=int(at_edge.sum()) if is_separated else 0,
+    )
+
+
+def _least_squares(basis: Basis, rows: Rows, y: Floats) -> Floats:
+    """The basis has already factorised the problem. A second pass removes its rounding."""
+    target = y if rows.offset is None else y - rows.offset
+    coordinates = basis.project(rows.matrix, rows.weighted(target))
+    residuals = target - basis.combine(rows.matrix, coordinates)
+    return coordinates + basis.project(rows.matrix, rows.weighted(residuals))
+
+
+def _has_no_information(problem: Likelihood, eta: Floats) -> bool:
+    """Whether only the nudge keeps some combination of the coefficients finite."""
+    information = problem.gram(problem.expected_curvature(eta))
+    total_weight = problem.rows.weighted(np.ones(len(eta))).sum()
+    return bool((np.linalg.eigvalsh(information / total_weight) < NEGLIGIBLE).any())
+
+
+def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = None) -> Floats:
+    """Regress a linear predictor on the design, which is orthonormal under its own weights."""
+    rows = problem.rows
+    if rows.offset is not None:
+        eta = eta - rows.offset
+    if weights is None:
+        return rows.weighted(eta) @ rows.matrix / rows.weighted(np.ones(len(eta))).sum()
+    return np.linalg.lstsq(problem.gram(weights), (weights * eta) @ rows.matrix, rcond=-1)[0]
+
+
+def _starting_point(problem: Likelihood) -> tuple[Likelihood, Floats]:
+    """Coordinates from which undamped steps are safe, and the problem with a dispersion to suit."""
+    start, _ = newton(problem, _first_guess(problem), tolerance=_NEAR_ENOUGH)
+    if not problem.family.learns_dispersion:
+        return problem, start
+    dispersion = problem.dispersion_score.maximise(problem.family.mean(problem.eta(start)))
+    return replace(problem, family=replace(problem.family, dispersion=dispersion)), start
+
+
+def _first_guess(problem: Likelihood) -> Floats:
+    """One reweighted least squares step, or the constant fit where that step goes astray."""
+    family = problem.family
+    y = problem.response
+    average = np.full(len(y), y.mean())
+    with np.errstate(all="ignore"):
+        eta = family.link_object((y + average) / 2)
+        weights = problem.expected_curvature(eta)
+        guess = _valid_coordinates(problem, eta + problem.gradients(eta) / weights, weights)
+        if guess is None:
+            eta = family.link_object(average)
+            guess = _valid_coordinates(problem, eta, problem.expected_curvature(eta))
+    if guess is None:
+        raise ConformalError(
+            f"The {family.link} link gives no valid {family.name} fit to start from. "
+            "Use the family's default link."
+        )
+    return guess
+
+
+def _valid_coordinates(problem: Likelihood, eta: Floats, weights: Floats) -> Floats | None:
+    """The weighted fit to a linear predictor, unless it gives some row an impossible mean."""
+    if not np.isfinite(eta * weights).all():
+        return None
+    coordinates = _coordinates_of(problem, eta, weights)
+    return coordinates if np.isfinite(problem.loss(coordinates)) else None
+
+
+def _statsmodels_solution(problem: Likelihood, start: Floats) -> Floats:
+    """Let statsmodels fit. Its Newton steps are undamped, so keep `start` if they diverge."""
+    from statsmodels.genmod.generalized_linear_model import GLM
+
+    rows = problem.rows
+    if rows.width == 0 or len(rows) * rows.width > _MOST_CELLS_COPIED:
+        return start
+    with quietly():
+        model = GLM(
+            problem.response,
+            as_array(problem.z),
+            family=problem.family.to_statsmodels(),
+            offset=rows.offset,
+            var_weights=rows.weights,
+            hasconst=False,
+        )
+        try:
+            found = model.fit(
+                start, method="newton", maxiter=10, full_output=False, skip_hessian=True
+            ).params
+        except (np.linalg.LinAlgError, ValueError):
+            return start
+        return found if problem.loss(found) <= problem.loss(start) else start

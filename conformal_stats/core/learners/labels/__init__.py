@@ -1,0 +1,1 @@
+"""Multinomial and proportional-odds regression."""

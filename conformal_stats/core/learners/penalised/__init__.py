@@ -1,0 +1,1 @@
+"""Smooths, random effects and ridge: a GLM with quadratic penalties."""

@@ -1,0 +1,1 @@
+"""The linear algebra that learners share: a basis, leverages, and Newton's method."""

@@ -1,0 +1,1 @@
+"""Coverage along a formula."""

@@ -1,0 +1,1 @@
+"""The score behind `scale="auto"`."""

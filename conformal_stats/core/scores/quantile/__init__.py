@@ -1,0 +1,1 @@
+"""The quantile score: a response's place in a working law."""

@@ -1,0 +1,270 @@
+"""Jackknife+ atoms of the quantile score.
+
+The search runs on the `angle` of each probability. On that scale, the fit without a row moves
+no probability by more than the distance between its law and the full fit's.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints, Mask, row_lengths
+from conformal_stats.blocks import blocks
+from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.atoms.moving import CROWDED, MovingAtoms, products, weighted_select
+from conformal_stats.core.atoms.pool import Pool, Window, by_magnitude
+from conformal_stats.core.laws.base import Law, Place, angle, score_at
+from conformal_stats.core.laws.counts import NegativeBinomialLaw
+from conformal_stats.core.laws.curves import LEAST_MEAN
+from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.ranks import Side, Sign
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.scores.base import MovedScores
+from conformal_stats.core.scores.quantile.moves import LeftOutLaws, Sensitivity
+
+_WIDEST_ANGLE = 0.5
+# With fewer pairs of a row and an atom, narrowing a window costs more than it spares.
+_CELLS_WORTH_NARROWING = 10**6
+
+
+class MovedQuantiles(MovedScores):
+    """The quantile score under jackknife+. `search_pool` keeps the scores that `atoms` needs."""
+
+    def __init__(self, left_out: LeftOutLaws) -> None:
+        self.left_out = left_out
+        self.held = left_out.held
+
+    def search_pool(self, pool: Pool) -> Pool:
+        self.scored = pool
+        return Pool(
+            positions=pool.positions,
+            scores=angle(pool.scores),
+            slack=self.left_out.slack,
+            masses=pool.masses,
+            clusters=pool.clusters,
+            sizes=None if pool.sizes is None else angle(pool.sizes),
+        )
+
+    def atoms(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        return QuantileAtoms(self.left_out, self.scored, new, pool, own)
+
+
+@dataclass(frozen=True, eq=False)
+class AngleMap(ScoreMap):
+    """A law, with angles for its scores."""
+
+    law: Law
+
+    def response(self, scores: Floats | float) -> Floats:
+        return self.law.response(score_at(np.asarray(scores)))
+
+    def threshold(self, y: Floats | float) -> Floats:
+        return angle(self.law.threshold(y))
+
+
+class QuantileAtoms(MovingAtoms):
+    """Atom i is the quantile at score i, of the law under the fit without row i.
+
+    `scored` holds the normal scores of all calibration rows, and `pool` the angles of some.
+    """
+
+    def __init__(
+        self, left_out: LeftOutLaws, scored: Pool, new: Rows, pool: Pool, own: float | Floats
+    ) -> None:
+        self.left_out = left_out
+        self.scored = scored
+        self.z, self.eta = left_out.coded(new)
+        self.law = left_out.law_at(self.eta, new, left_out.least_floor)
+        super().__init__(AngleMap(self.law.fit, self.law), pool, own)
+        self.determinants = (self.eta, self.z, *self.law.arrays())
+
+    @cached_property
+    def _lengths(self) -> Floats:
+        return row_lengths(self.z)
+
+    @cached_property
+    def _sensitivity(self) -> Sensitivity:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self.left_out.sensitivity(self.law, self.eta, self._lengths)
+
+    @cached_property
+    def reach(self) -> Floats:  # type: ignore[override]
+        left_out = self.left_out
+        with np.errstate(over="ignore", invalid="ignore"):
+            by_move = self._sensitivity.to_eta * self._lengths
+            by_dispersion = self._sensitivity.to_dispersion / left_out.dispersion_weight
+            reach = np.maximum(by_move, by_dispersion) + self._sensitivity.fixed / left_out.shortest
+            # Rows that reach most atoms may as well share one window.
+            return np.where(reach * left_out.shortest < _WIDEST_ANGLE, reach, np.inf)
+
+    def _laws(self, rows: Ints, picks: Ints) -> Law:
+        """The laws of some rows under some leave-out fits, shaped as for `values`."""
+        positions = self.pool.positions[picks]
+        return self._moved_laws(rows, positions, self._eta_changes(rows, positions))
+
+    def _eta_changes(self, rows: Ints, positions: Ints) -> Floats:
+        return products(self.z, rows, self.left_out.moves, positions)
+
+    def _moved_laws(self, rows: Ints, positions: Ints, eta_changes: Floats) -> Law:
+        left_out = self.left_out
+        laws = self.law[rows].moved_to(left_out.family.mean(eta_changes + self.eta[rows]))
+        return replace(
+            laws, dispersion=left_out.dispersions[positions], floor=left_out.floors[positions]
+        )
+
+    def _scores(self, picks: Ints, sign: Sign) -> Floats:
+        return self.scored.signed(sign, self.pool.positions[picks])
+
+    def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
+        return self._laws(rows, picks).response(self._scores(picks, sign))
+
+    def lie_below(self, rows: Ints, picks: Ints, y: Floats, limits: Floats, side: Side) -> Mask:
+        """Most pairs are decided by the distance between the laws, and the rest by one cdf."""
+        positions = self.pool.positions.take(picks)
+        eta_changes = self._eta_changes(rows, positions)
+        to_eta, to_dispersion, fixed = (each.take(rows) for each in self._sensitivity)
+        with np.errstate(over="ignore", invalid="ignore"):
+            radius = fixed + to_eta * np.abs(eta_changes)
+            radius += to_dispersion * self.left_out.dispersion_changes.take(positions)
+        gaps = self.pool.scores.take(picks) - limits
+        is_below = gaps < 0
+        # An unknown radius, which is NaN, leaves the pair in doubt.
+        doubtful = np.flatnonzero(~(np.abs(gaps) > radius))
+        pairs = doubtful % len(rows)
+        laws = self._moved_laws(rows[pairs], positions[pairs], eta_changes[pairs])
+        scores = self._scores(picks[pairs], Sign.KEPT)
+        is_below.put(doubtful, scores < laws.threshold(y.take(doubtful)))
+        return is_below
+
+    def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
+        if len(rows) * len(window.picks) < _CELLS_WORTH_NARROWING:
+            return self._select_within(rows, window, masses, sign)
+        found = np.empty(len(rows))
+        with np.errstate(over="ignore"):
+            to_move = self._sensitivity.to_eta[rows] * self._lengths[rows]
+        for reach, some in by_magnitude(to_move):
+            narrower = self._narrowed(rows[some], window, masses[some], sign, reach)
+            found[some] = self._select_within(rows[some], narrower, masses[some], sign)
+        return found
+
+    def _narrowed(
+        self, rows: Ints, window: Window, masses: Floats, sign: Sign, to_move: float
+    ) -> Window:
+        """Narrow a window by bounding what the move and the dispersion do, each on its own."""
+        positions = self.pool.positions[window.picks]
+        to_dispersion = self._sensitivity.to_dispersion[rows].max()
+        fixed = self._sensitivity.fixed[rows].max()
+        with np.errstate(over="ignore", invalid="ignore"):
+            radius = fixed + to_move * self.left_out.move_lengths[positions]
+            radius += to_dispersion * self.left_out.dispersion_changes[positions]
+        radius = np.fmin(radius, np.pi)
+        angles = self.pool.signed(sign, window.picks)
+        return self.pool.narrowed_by(
+            window, masses.min(), masses.max(), angles - radius, angles + radius
+        )
+
+    def _select_within(self, rows: Ints, window: Window, masses: Floats, sign: Sign) -> Floats:
+        remaining = masses - window.mass_below
+        found = self._select_by_curves(rows, window.picks, remaining, sign)
+        rest = np.flatnonzero(np.isnan(found))
+        if len(rest):
+            found[rest] = self._select_by_step(rows[rest], window.picks, remaining[rest], sign)
+        return found
+
+    def _select_by_curves(self, rows: Ints, picks: Ints, masses: Floats, sign: Sign) -> Floats:
+        """Read large counts off curves. NaN for the rows that have none."""
+        found = np.full(len(rows), np.nan)
+        if not isinstance(self.law, NegativeBinomialLaw) or np.ndim(self.law.weights):
+            return found
+        means = self.law.fit[rows]
+        large = np.flatnonzero(means > LEAST_MEAN)
+        if len(large) == 0:
+            return found
+        dispersions = self.left_out.dispersions[self.pool.positions[picks]]
+        curves = self.law.curves(dispersions, self._scores(picks, sign), means[large])
+        if curves is None:
+            return found
+        large = large[means[large] < curves.most]
+        for block in blocks(len(large), 4 * len(picks), "Ranking"):
+            some = large[block]
+            laws = self._laws(rows[some, None], picks)
+            limits = curves.limits(laws.fit)
+            lowest = self._past(limits.lower, picks, masses[some])
+            highest = self._past(limits.upper, picks, masses[some])
+            found[some] = np.ceil(lowest)
+            unsure = np.flatnonzero(np.ceil(lowest) != np.ceil(highest))
+            if len(unsure):
+                is_below = limits.upper[unsure] < lowest[unsure, None]
+                is_above = limits.lower[unsure] > highest[unsure, None]
+                atoms = self._atoms_in_doubt(rows[some[unsure]], picks, sign, is_below, is_above)
+                found[some[unsure]] = self._past(atoms, picks, masses[some[unsure]])
+        return found
+
+    def _select_by_step(self, rows: Ints, picks: Ints, remaining: Floats, sign: Sign) -> Floats:
+        """Most rows need no atom: all the scores that theirs can have lie on one step."""
+        lower, upper = self.pool.limits(np.fmin(self.reach[rows].max(), 1e300), picks, sign)
+        lowest = self._past(lower[None], picks, remaining.min(keepdims=True))
+        highest = self._past(upper[None], picks, remaining.max(keepdims=True))
+        middle = self._past(self._scores(picks, sign)[None], picks, remaining[:1])
+        place = self.law[rows].place(np.broadcast_to(middle, len(rows)))
+        found = place.value
+        unsure = np.flatnonzero(~place.holds(lowest, highest))
+        if len(unsure) and len(picks) > CROWDED:
+            # Moves can be long in directions that matter to few rows, as under separation.
+            radius = self._greatest_radius(rows[unsure], picks)
+            angles = self.pool.signed(sign, picks)[None]
+            lowest = self._past(angles, picks, remaining.min(keepdims=True)) - radius
+            highest = self._past(angles, picks, remaining.max(keepdims=True)) + radius
+            unsure = unsure[~place.take(unsure).holds(lowest, highest)]
+        for block in blocks(len(unsure), 4 * len(picks), "Ranking"):
+            some = unsure[block]
+            near = place.take(some)
+            found[some] = self._select_closely(rows[some], picks, remaining[some], sign, near)
+        return found
+
+    def _greatest_radius(self, rows: Ints, picks: Ints) -> Floats:
+        """Bound the distance that each row's law moves, by the extremes of its own changes."""
+        positions = self.pool.positions[picks]
+        low = self.eta[rows]
+        high = self.eta[rows]
+        for block in blocks(len(rows), len(picks), "Ranking"):
+            changes = self._eta_changes(rows[block, None], positions)
+            low[block] += changes.min(axis=1, initial=0)
+            high[block] += changes.max(axis=1, initial=0)
+        return self.left_out.diameter(self.law[rows], low, high, positions)
+
+    def _select_closely(
+        self, rows: Ints, picks: Ints, masses: Floats, sign: Sign, near: Place
+    ) -> Floats:
+        """Bound each atom by its own law's distance, and compute those still in doubt."""
+        radius = self.law[rows, None].radius(self._laws(rows[:, None], picks))
+        angles = self.pool.signed(sign, picks)
+        lower = angles - radius
+        upper = angles + radius
+        lowest = self._past(lower, picks, masses)
+        highest = self._past(upper, picks, masses)
+        found = near.value
+        unsure = np.flatnonzero(~near.holds(lowest, highest))
+        if len(unsure):
+            is_below = upper[unsure] < lowest[unsure, None]
+            is_above = lower[unsure] > highest[unsure, None]
+            atoms = self._atoms_in_doubt(rows[unsure], picks, sign, is_below, is_above)
+            found[unsure] = self._past(atoms, picks, masses[unsure])
+        return found
+
+    def _atoms_in_doubt(
+        self, rows: Ints, picks: Ints, sign: Sign, is_below: Mask, is_above: Mask
+    ) -> Floats:
+        """A matrix of atoms, with infinities for those that are surely not the one sought."""
+        atoms = np.where(is_below, -np.inf, np.inf)
+        lines, columns = np.nonzero(~is_below & ~is_above)
+        atoms[lines, columns] = self.values(rows[lines], picks[columns], Side.MIDDLE, sign)
+        return atoms
+
+    def _past(self, values: Floats, picks: Ints, masses: Floats) -> Floats:
+        """In each row of a matrix, the least value at which the mass of its `picks` is passed."""
+        if self.pool.masses is not None:
+            return weighted_select(values, self.pool.masses[picks], masses)
+        rank = int(masses[0])
+        return np.partition(values, rank, axis=1)[:, rank]

@@ -1,0 +1,160 @@
+"""The dispersion of a working law: in all rows, without some of them, and along a formula."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from conformal_stats.arrays import Floats, Ints, quadratic_forms, row_lengths
+from conformal_stats.blocks import blocks
+from conformal_stats.core.laws.base import Moments
+from conformal_stats.core.learners.glm.likelihood import weighted_gram
+from conformal_stats.core.linalg.basis import Basis, find_basis
+from conformal_stats.matrices import (
+    Matrix,
+    SparseMatrix,
+    lengths_of_rows,
+    paired_products,
+    products_with_rows,
+)
+
+# The error allowed in a leave-out dispersion, as a share of the rows' typical evidence for it.
+TOLERANCE = 2e-7
+# Up to this many pairs of a fit and a row, all sums are exact.
+_FEW_PAIRS = 100_000
+# A dispersion that follows a formula is drawn to the common one as if by this many rows.
+_PRIOR_ROWS = 10.0
+_MOST_LOG_RATIO = 7.0
+
+# The moments of the fitted rows, which run along the last axis, at linear predictors.
+MomentsAt = Callable[[Floats], Moments]
+
+
+def _ratio(observed: Floats, per_unit: Floats) -> Floats:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(per_unit > 0, np.maximum(observed / per_unit, 0.0), 0.0)
+
+
+def common_dispersion(moments: Moments) -> float:
+    """The moment estimate, or 0 where the responses vary less than the simplest law's."""
+    return float(_ratio(moments.observed.sum(), moments.per_unit.sum()))
+
+
+def left_out_dispersions(
+    moments_at: MomentsAt,
+    z: Matrix,
+    eta: Floats,
+    moves: Floats,
+    groups: Ints,
+    eta_scale: Floats | float,
+) -> Floats:
+    """The common dispersion of each fit that leaves out a group of rows.
+
+    Without group g, the linear predictors `eta` move by `z @ moves[g]`. `eta_scale` is the size of
+    a change in them that is large. The sums over rows are expanded to second order in the move,
+    and taken anew for the groups where the remainder may matter.
+    """
+    dispersions = np.zeros(len(moves))
+    rough = np.arange(len(moves))
+    with np.errstate(all="ignore"):
+        if len(moves) * len(eta) > _FEW_PAIRS:
+            dispersions, errors = _expand(moments_at, z, eta, moves, groups, eta_scale)
+            rough = np.flatnonzero(~(errors <= TOLERANCE))
+        for block in blocks(len(rough), 4 * len(eta), "Leaving out each row"):
+            left_out = rough[block]
+            moments = moments_at(eta + products_with_rows(z, moves[left_out]))
+            kept = groups != left_out[:, None]
+            observed = moments.observed.sum(axis=1, where=kept)
+            dispersions[left_out] = _ratio(observed, moments.per_unit.sum(axis=1, where=kept))
+    return dispersions
+
+
+def _expand(
+    moments_at: MomentsAt,
+    z: Matrix,
+    eta: Floats,
+    moves: Floats,
+    groups: Ints,
+    eta_scale: Floats | float,
+) -> tuple[Floats, Floats]:
+    """The dispersions to second order, and a bound on their relative errors."""
+    step = 2e-3 * eta_scale
+    # Indexed by the offset from eta, the part of the ratio, and the row.
+    values = np.array([moments_at(eta + offset * step) for offset in range(-2, 3)])
+    first = (8 * (values[3] - values[1]) - (values[4] - values[0])) / (12 * step)
+    second = (values[3] - 2 * values[2] + values[1]) / step**2
+    third = (values[4] - 2 * values[3] + 2 * values[1] - values[0]) / (2 * step**3)
+
+    # By Cauchy–Schwarz, no linear predictor changes by more than the product of two lengths.
+    lengths = lengths_of_rows(z)
+    move_lengths = row_lengths(moves)
+    bend = np.abs(third[0] - common_dispersion(Moments(*values[2])) * third[1])
+    *squares, cubes = _sums_of_squares(z, moves, [*second, bend * lengths])
+
+    own_change = paired_products(z, moves, groups)
+    own = values[2] + own_change * (first + own_change * second / 2)
+    observed, per_unit = (
+        values[2, part].sum()
+        + moves @ (first[part] @ z)
+        + squares[part] / 2
+        - np.bincount(groups, own[part], minlength=len(moves))
+        for part in range(2)
+    )
+
+    remainder = move_lengths * np.abs(cubes) / 6
+    # The third derivative may grow along the move.
+    remainder *= np.exp(move_lengths * np.sqrt(np.mean((lengths / eta_scale) ** 2)) * 3)
+    evidence = np.abs(values[2, 0]).sum() * per_unit / values[2, 1].sum()
+    return _ratio(observed, per_unit), np.where(remainder == 0, 0.0, remainder / np.abs(evidence))
+
+
+def _sums_of_squares(z: Matrix, moves: Floats, weightings: list[Floats]) -> Floats:
+    """Σ weight · (z @ move)², with a line for each weighting and an entry for each move."""
+    sparse = z if isinstance(z, SparseMatrix) else None
+    gram_of = partial(weighted_gram, z) if sparse is None else sparse.column_gram
+    grams = [gram_of(weights) for weights in weightings]
+    sums = np.empty((len(grams), len(moves)))
+    for block in blocks(*moves.shape):
+        slopes = moves[block] if sparse is None else sparse.to_columns(moves[block])
+        sums[:, block] = [quadratic_forms(slopes, gram) for gram in grams]
+    return sums
+
+
+@dataclass(frozen=True, eq=False)
+class DispersionTrend:
+    """The dispersion at x as a multiple of the common one. Its log is linear in x."""
+
+    basis: Basis
+    coordinates: Floats
+
+    def at(self, x: Floats, offset: Floats | None) -> Floats:
+        log_ratio = self.basis.combine(x, self.coordinates)
+        if offset is not None:
+            log_ratio = log_ratio + offset
+        return np.exp(np.clip(log_ratio, -_MOST_LOG_RATIO, _MOST_LOG_RATIO))
+
+
+def fit_trend(x: Floats, offset: Floats | None, moments: Moments, common: float) -> DispersionTrend:
+    """Solve the moment equation along each column of x, with a ridge toward `common`."""
+    basis = find_basis(x)
+    coordinates = np.zeros(basis.rank)
+    unit = common * moments.per_unit.mean()
+    if unit <= 0:
+        return DispersionTrend(basis, coordinates)
+    z = basis.whiten(x)
+    observed = moments.observed / unit
+    expected = common * moments.per_unit / unit
+    if offset is not None:
+        expected = expected * np.exp(offset)
+    # The equations are those of a Poisson regression, but `observed` may be negative.
+    for _ in range(200):
+        fitted = expected * np.exp(z @ coordinates)
+        gradient = (observed - fitted) @ z - _PRIOR_ROWS * coordinates
+        hessian = weighted_gram(z, fitted) + _PRIOR_ROWS * np.eye(basis.rank)
+        step = np.linalg.solve(hessian, gradient)
+        largest = np.abs(z @ step).max()
+        coordinates = coordinates + step / max(largest, 1.0)
+        if largest < 1e-9:
+            break
+    return DispersionTrend(basis, coordinates)

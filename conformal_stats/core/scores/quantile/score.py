@@ -1,0 +1,76 @@
+"""The quantile score: a response's place in a working law, as a normal score."""
+
+from dataclasses import dataclass
+
+from conformal_stats.arrays import Floats
+from conformal_stats.core.laws.floor import floor_of_means
+from conformal_stats.core.learners.base import MAIN, Fit, Learner
+from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
+from conformal_stats.core.request import Request
+from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.core.scores.base import SCORES, MovedScores, Score
+from conformal_stats.core.scores.draws import draws_for
+from conformal_stats.core.scores.labels import label_score, scores_labels
+from conformal_stats.core.scores.quantile.atoms import MovedQuantiles
+from conformal_stats.core.scores.quantile.dispersion import common_dispersion, fit_trend
+from conformal_stats.core.scores.quantile.model import QuantileModel
+from conformal_stats.core.scores.quantile.moves import LeftOutLaws
+from conformal_stats.core.scores.residual.score import Pearson, Residual
+
+
+@dataclass(frozen=True, eq=False)
+class Quantile(Score):
+    """The score of a family that has a `working_law`."""
+
+    name = "quantile"
+
+    @property
+    def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("scale",) if self.request.family.has_dispersion else ()
+
+    @property
+    def follows_moves(self) -> bool:
+        return self.needs_folds is None
+
+    def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> QuantileModel:
+        family = fit.family
+        rows = sample.rows
+        floor = float(floor_of_means(rows.width, len(rows)))
+        if not family.has_dispersion:
+            return QuantileModel(fit, floor)
+        moments = family.working_law(fit.mean(rows), rows).moments(sample.y)
+        dispersion = family.dispersion if family.fits_dispersion else common_dispersion(moments)
+        if not self.request.has("scale") or rows.spread_x is None:
+            return QuantileModel(fit, floor, dispersion)
+        trend = fit_trend(rows.spread_x, rows.spread_offset, moments, dispersion)
+        return QuantileModel(fit, floor, dispersion, trend)
+
+    def follow(
+        self, model: QuantileModel, moves: LeaveOneOut, rows: Rows, y: Floats
+    ) -> MovedScores:
+        return MovedQuantiles(LeftOutLaws(model, moves, rows, y))
+
+    def draws(self, rows: Rows, y: Floats) -> Floats:
+        return draws_for(rows, y, self.request.seed)
+
+
+def quantile_score(request: Request) -> Score:
+    """The score that serves a call for the quantile score."""
+    family = request.family
+    if scores_labels(request):
+        return label_score(request, Quantile.name)
+    if not family.has_working_law:
+        # In a continuous law of one shape, places are in the order of Pearson's scores.
+        return Pearson(request)
+    if request.has("scale") and not family.has_dispersion and not request.has("score"):
+        return Residual(request)
+    return Quantile(request)
+
+
+def residual_score(request: Request) -> Score:
+    """A label's residual is one less its fitted probability."""
+    return label_score(request, Residual.name) if scores_labels(request) else Residual(request)
+
+
+SCORES[Quantile.name] = quantile_score
+SCORES[Residual.name] = residual_score

@@ -1,0 +1,1 @@
+"""Scores that are a residual over a unit."""

@@ -1,0 +1,1 @@
+"""Carrying out a call, and the state that it leaves."""

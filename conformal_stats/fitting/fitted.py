@@ -1,0 +1,263 @@
+"""A formula fitted to data, with its held-out scores."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.base import Fit, Learner
+from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.core.methods.base import Method
+from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.procedure import Procedure
+from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.core.rules.base import FitRule
+from conformal_stats.core.scores.base import Plan, Score
+from conformal_stats.data.frames import stack_frames
+from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.cautions import (
+    check_cluster_is_no_label,
+    check_saturation,
+    check_separate_rows,
+    warn_of_fit,
+)
+from conformal_stats.fitting.choosing import settle
+from conformal_stats.fitting.estimable import Estimability
+from conformal_stats.fitting.new_levels import NewLevels
+from conformal_stats.fitting.saving import call_from_state, call_state
+from conformal_stats.formula import FormulaDesign
+from conformal_stats.reading.call import Call
+from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.partition import own_calibration, own_folds
+from conformal_stats.reading.reader import Learned, Reader, learn_reader
+from conformal_stats.reading.scope import FitScope
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A formula fitted to data, with its held-out scores. Every result looks into one."""
+
+    # The formula as the user typed it.
+    formula: str
+    # The fit's own copy of `data`, and the same with any separate calibration rows under it.
+    data: pd.DataFrame
+    frame: pd.DataFrame
+    reader: Reader
+    cases: Cases
+    scope: FitScope
+    procedure: Procedure
+    calibration: Calibration
+    rule: FitRule
+
+    @property
+    def call(self) -> Call:
+        return self.reader.call
+
+    @property
+    def design(self) -> FormulaDesign:
+        return self.reader.design
+
+    @property
+    def family(self) -> Family:
+        return self.reader.family
+
+    @property
+    def method(self) -> Method:
+        return self.procedure.method
+
+    @property
+    def learner(self) -> Learner:
+        return self.procedure.plan.learner
+
+    @property
+    def score(self) -> Score:
+        return self.procedure.plan.score
+
+    @property
+    def fit(self) -> Fit:
+        """The learner's fit to all fitting rows."""
+        return self.calibration.fit
+
+    @property
+    def response(self) -> str:
+        return str(self.design.response_name)
+
+    @property
+    def y(self) -> Floats:
+        """The responses of the complete rows."""
+        return self.calibration.y
+
+    @cached_property
+    def response_range(self) -> float:
+        return float(np.ptp(self.y))
+
+    def names(self, columns: Ints) -> list[str]:
+        return [self.design.names[column] for column in columns]
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the learner has coefficients."""
+        return isinstance(self.fit, LinearFit)
+
+    def linear(self, asked: str) -> LinearFit:
+        if isinstance(self.fit, LinearFit):
+            return self.fit
+        if self.call.learner is None:
+            raise ConformalError(
+                f"{asked} needs a plain GLM, without a penalty and with at most two labels."
+            )
+        raise ConformalError(
+            f"{asked} needs a GLM, and this fit has a `learner`. "
+            "Use fit.update(learner=None), or look at the estimator in fit.model."
+        )
+
+    @cached_property
+    def fitting(self) -> Sample:
+        """The rows that the learner saw, with their responses."""
+        return self.calibration.sample()
+
+    @property
+    def fitting_positions(self) -> Ints:
+        """Where the fitting rows are in `frame`."""
+        return np.flatnonzero(self.cases.complete)[self.calibration.fitting]
+
+    @property
+    def scored_positions(self) -> Ints:
+        """Where the calibration rows are in `frame`."""
+        return np.flatnonzero(self.cases.complete)[self.calibration.scored]
+
+    @cached_property
+    def scored(self) -> Cases:
+        """The calibration rows. Where they are all complete rows, so are the others, as NaN."""
+        scored = self.calibration.scored
+        if np.array_equal(scored, np.arange(len(self.y))):
+            return self.cases
+        return self.cases.take(self.scored_positions)
+
+    @property
+    def scored_y(self) -> Floats:
+        return self.y[self.calibration.scored]
+
+    @property
+    def learns_nothing(self) -> bool:
+        """Whether the formula is an offset alone, and the score needs no fitting either."""
+        return not self.design.names and self.is_linear and self.calibration.model.has_fixed_unit
+
+    @cached_property
+    def new_levels(self) -> NewLevels | None:
+        """What calibrates new levels of random intercepts, where the fit itself does not."""
+        terms = [term for term in self.design.terms if term.is_random]
+        rows = self.cases.rows
+        if not terms or rows.clusters is not None or rows.times is not None:
+            return None
+        return NewLevels(terms, self.method, self.calibration)
+
+    @cached_property
+    def estimability(self) -> Estimability:
+        return Estimability(self.calibration, self.design.names)
+
+    def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        """Read new rows. One that cannot be estimated is treated as an unseen level is."""
+        cases = self.reader.read(frame, unseen)
+        return self.estimability.checked(cases, unseen) if self.call.guards else cases
+
+    def distribution(self, rows: Rows | None) -> Distribution:
+        """The distributions at new rows, or else the held-out ones of the calibration rows."""
+        if rows is not None and self.new_levels is not None:
+            return self.new_levels.distribution(rows, self.rule)
+        return self.calibration.distribution(rows, self.rule)
+
+    def check_question(self, asked: str) -> None:
+        """Raise unless the fit has whole distributions, and its method can answer `asked`."""
+        self.rule.require_distribution(asked)
+        self.method.check_question(asked)
+
+    def state(self, also: tuple[Any, ...] = ()) -> dict[str, Any]:
+        """The plain state, with the fit's columns and those named in `also`."""
+        state = call_state(self.reader, self.data, also)
+        return state | {
+            "shown": self.formula,
+            "lost": [*self.scope.lost, *state["lost"]],
+            "partition": self.calibration.partition,
+            "trained": self.calibration.trained,
+        }
+
+
+def carry_out(
+    call: Call,
+    data: pd.DataFrame,
+    scope: Mapping[str, Any],
+    *,
+    lost: tuple[Any, ...] = (),
+    optional: Collection[str] = (),
+) -> Fitted:
+    """Check a call and fit it, on data that the caller cannot change.
+
+    `optional` arguments are dropped if the call's method has no use for them.
+    """
+    call = replace(
+        call.checked(),
+        calibration=own_calibration(call.calibration, data.index),
+        folds=own_folds(call.folds, data.index),
+    )
+    frame = _with_calibration_rows(call, data)
+    learned = learn_reader(call, frame, scope)
+    settled, procedure = settle(learned.reader, learned.cases.complete, optional)
+    if frame is not data:
+        if settled.calibration is None:
+            return carry_out(settled, data, scope, lost=lost)
+        check_separate_rows(learned, len(data))
+    if len(learned.y) < 2:
+        raise ConformalError("Only one row is complete, and a fit needs at least two.")
+    check_cluster_is_no_label(learned.reader)
+    check_saturation(learned.cases.rows.matrix, procedure.method)
+    partition = procedure.method.partition(learned.cases.rows)
+    learned = learned._replace(reader=replace(learned.reader, call=settled))
+    fitted = _calibrated(learned, procedure, partition, data, frame, lost)
+    warn_of_fit(fitted.calibration, fitted.design)
+    return fitted
+
+
+def restore_fitted(state: dict[str, Any]) -> Fitted:
+    """Learn again all that a stored state leaves out."""
+    call, data, scope = call_from_state(state)
+    frame = _with_calibration_rows(call, data)
+    learned = learn_reader(call, frame, scope)
+    _, procedure = settle(learned.reader, learned.cases.complete)
+    learner = replace(procedure.plan.learner, trained=state["trained"])
+    procedure = procedure.with_plan(Plan(learner, procedure.plan.score))
+    fitted = _calibrated(learned, procedure, state["partition"], data, frame, tuple(state["lost"]))
+    return replace(fitted, formula=state["shown"])
+
+
+def _with_calibration_rows(call: Call, data: pd.DataFrame) -> pd.DataFrame:
+    is_separate = isinstance(call.calibration, pd.DataFrame)
+    return stack_frames(data, call.calibration) if is_separate else data
+
+
+def _calibrated(
+    learned: Learned,
+    procedure: Procedure,
+    partition: Ints | None,
+    data: pd.DataFrame,
+    frame: pd.DataFrame,
+    lost: tuple[Any, ...],
+) -> Fitted:
+    calibration = procedure.method.calibrate(learned.cases.rows, learned.y, partition)
+    return Fitted(
+        formula=learned.reader.call.formula,
+        data=data,
+        frame=frame,
+        reader=learned.reader,
+        cases=learned.cases,
+        scope=FitScope(learned.reader.constants, lost),
+        procedure=procedure,
+        calibration=calibration,
+        rule=procedure.rule(calibration),
+    )

@@ -1,0 +1,51 @@
+"""Where predictions come from: a fit as it is, or one that has been recalibrated."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.reading.cases import Cases
+from conformal_stats.storage import Stored
+
+# Each is shown the rows that a plain fit is about to predict, and may warn of them.
+NEW_ROW_CHECKS: list[Callable[[Fitted, pd.DataFrame], None]] = []
+
+
+class Source:
+    """Reads new rows, and gives their distributions. This one does so as the fit itself does."""
+
+    # The rows to predict where the user gives none.
+    default_frame: pd.DataFrame | None = None
+    # Whether, without rows, it can speak of the fit's own calibration rows.
+    has_held_out = True
+
+    def __init__(self, fitted: Fitted) -> None:
+        self.fitted = fitted
+
+    def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        cases = self.fitted.read(frame, unseen)
+        for check in NEW_ROW_CHECKS:
+            check(self.fitted, frame)
+        return cases
+
+    def distribution(self, cases: Cases) -> Distribution:
+        return self.fitted.distribution(cases.rows)
+
+    def require_distribution(self, asked: str) -> None:
+        self.fitted.rule.require_distribution(asked)
+
+
+class HasSource(Stored):
+    """A result that predicts. It shows users nothing of its source, which `source_of` gives."""
+
+    _source: Source
+
+    @property
+    def _fitted(self) -> Fitted:
+        return self._source.fitted
+
+
+def source_of(result: HasSource) -> Source:
+    return result._source

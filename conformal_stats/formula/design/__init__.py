@@ -1,0 +1,1 @@
+"""A formula learned from one table, which then codes any other."""

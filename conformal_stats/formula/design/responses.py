@@ -1,0 +1,194 @@
+"""The response of a fit: numbers, labels, or successes out of trials."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats, Mask
+from conformal_stats.data.columns import Values, binary_labels, normalise, to_numbers
+from conformal_stats.data.frames import column_values, name_rows
+from conformal_stats.data.levels import MOST_LEVELS, Levels, as_levels
+from conformal_stats.data.spelling import looks_like_number, warn_of_lookalikes
+from conformal_stats.errors import ConformalError, listing
+from conformal_stats.formula.design.complete import evaluate_complete, one_column
+from conformal_stats.formula.design.table import InputTable
+from conformal_stats.formula.design.variables import Variable
+from conformal_stats.formula.syntax.left_side import LeftSide
+
+# Where new rows give their trials, if they lack the columns of cbind().
+_TRIALS = "trials"
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """Reads the response of any table as the fitted one was read."""
+
+    side: LeftSide
+    variables: Sequence[Variable]
+    # What the codes 0, 1, ... stand for, or None for numbers.
+    labels: tuple[Any, ...] | None
+
+    @classmethod
+    def learn(
+        cls, side: LeftSide, variables: Sequence[Variable], values: Sequence[Values], kind: str
+    ) -> "Response":
+        """Learn the labels from the `values` of the fitted rows."""
+        if any(variable.has_learned_numbers for variable in variables):
+            raise ConformalError(
+                f"The response {side.label!r} would be learned from all rows, which breaks "
+                "the coverage guarantee. Use the plain response, or fixed numbers inside I()."
+            )
+        if not side.has_trials:
+            observed = one_column(values[0], side.label)
+            return cls(side, variables, _FIND_LABELS[kind](observed, side.label))
+        if kind != "binary":
+            raise ConformalError(
+                f'{side.text} counts successes and failures, which needs family="binomial" and no '
+                "`trials`. For several responses, make one fit for each."
+            )
+        return cls(side, variables, labels=None)
+
+    def code(self, values: Sequence[Values], index: pd.Index, complete: Mask) -> Floats:
+        """Turn the values of the complete rows into numbers."""
+        if self.side.has_trials:
+            successes, _ = self._counts(values, index, complete)
+            return successes.copy()
+        observed = one_column(values[0], self.side.label)
+        if self.labels is None:
+            return to_numbers(observed, self.side.label).copy()
+        return as_levels(observed).matched(self.labels, self.side.label).codes.astype(float)
+
+    def read(self, table: InputTable) -> Floats:
+        """Return the response of every row, with NaN where it is missing."""
+        complete = evaluate_complete(self.variables, table)
+        if complete.unseen:
+            raise ConformalError(f"{complete.unseen[0]} Correct the value, or leave out such rows.")
+        y = np.full(table.count, np.nan)
+        y[complete.rows] = self.code(complete.values, table.frame.index, complete.rows)
+        return y
+
+    @property
+    def trial_columns(self) -> tuple[Hashable, ...]:
+        """The columns from which the trials are worked out."""
+        if not self.side.has_trials:
+            return ()
+        return tuple(name for name in self.side.columns if name != self.side.cancelled)
+
+    def trials(self, table: InputTable) -> Floats:
+        """Return successes + failures for every row, with NaN where it is not known."""
+        frame = table.frame
+        has_parts = all(name in frame.columns for name in self.trial_columns)
+        if not has_parts and _TRIALS not in frame.columns:
+            raise ConformalError(
+                f"For {self.side.text}, new rows need their number of trials. Give them "
+                f"{listing(self.trial_columns)}, or a column called {_TRIALS!r}."
+            )
+        trials = np.full(table.count, np.nan)
+        if has_parts:
+            if self.side.cancelled is not None:
+                table.assume(self.side.cancelled, np.zeros(table.count))
+            complete = evaluate_complete(self.variables, table)
+            successes, failures = self._counts(complete.values, frame.index, complete.rows)
+            trials[complete.rows] = successes + failures
+        unknown = np.isnan(trials)
+        if unknown.any() and _TRIALS in frame.columns:
+            given = to_numbers(normalise(column_values(frame, _TRIALS), _TRIALS), _TRIALS)
+            wanted = unknown & ~np.isnan(given)
+            trials[wanted] = _whole_counts(given[wanted], _TRIALS, frame.index, wanted)
+        return trials
+
+    def _counts(self, values: Sequence[Values], index: pd.Index, complete: Mask) -> list[Floats]:
+        counts = []
+        for variable, value in zip(self.variables, values, strict=True):
+            numbers = to_numbers(one_column(value, variable.label), variable.label)
+            counts.append(_whole_counts(numbers, variable.label, index, complete))
+        return counts
+
+
+def _whole_counts(numbers: Floats, label: str, index: pd.Index, complete: Mask) -> Floats:
+    """Return counts of the complete rows, without the rounding that a share times n leaves."""
+    counts = np.round(numbers)
+    wrong = np.zeros(len(index), bool)
+    wrong[complete] = (counts < 0) | ~np.isclose(numbers, counts, rtol=1e-12, atol=1e-9)
+    if wrong.any():
+        raise ConformalError(
+            f"{label!r} counts trials, so it must be a whole number from 0 up, but is not in "
+            f"{name_rows(index, wrong)}. Correct the values, or leave out such rows."
+        )
+    return counts
+
+
+def _no_labels(values: Values, name: str) -> None:
+    """Refuse labels where numbers are needed, and name the families that fit them."""
+    if not isinstance(values, Levels) or values.is_boolean:
+        return
+    labels = values.used().labels
+    sample = labels[:MOST_LEVELS]
+    if not values.declared and 2 * sum(map(looks_like_number, sample)) > len(sample):
+        # Numbers held as text, for which the advice is to convert them.
+        to_numbers(values, name)
+    if len(labels) == 2:
+        families = 'For two labels, use family="binomial"'
+    else:
+        families = 'Use family="multinomial", or family="ordinal" if they have an order'
+    raise ConformalError(
+        f"The response {name!r} must hold numbers, but has the labels {listing(labels)}. "
+        f"{families}. If they stand for numbers, convert the column, as with pandas.to_numeric."
+    )
+
+
+def _two_labels(values: Values, name: str) -> tuple[Any, ...]:
+    try:
+        return binary_labels(values, name, "The response")
+    except ConformalError as error:
+        if len(as_levels(values).used().labels) <= 2:
+            raise
+        raise ConformalError(
+            f'{error} For more labels use family="multinomial", and for successes out of n trials '
+            'give trials="n".'
+        ) from None
+
+
+def _any_labels(values: Values, name: str) -> tuple[Any, ...]:
+    levels = as_levels(values).used()
+    if not isinstance(values, Levels) and (values != np.round(values)).any():
+        raise ConformalError(
+            f"The response {name!r} must hold labels or whole numbers, but has fractions. Use a "
+            f'family for numbers, such as "gaussian", or make classes with cut({name}, breaks).'
+        )
+    if len(levels.labels) < 2:
+        raise ConformalError(
+            f"The response {name!r} has only the label {listing(levels.labels)} in the rows that "
+            "are fitted, and needs at least two."
+        )
+    if len(levels.labels) > MOST_LEVELS:
+        raise ConformalError(
+            f"The response {name!r} has {len(levels.labels):,} labels, and the limit is "
+            f"{MOST_LEVELS:,}. Merge rare labels, or use a family for numbers."
+        )
+    warn_of_lookalikes(levels, name, name)
+    return tuple(levels.labels)
+
+
+def _ordered_labels(values: Values, name: str) -> tuple[Any, ...]:
+    if isinstance(values, Levels) and not (values.ordered or values.is_boolean):
+        labels = values.used().labels
+        are_integers = all(isinstance(label, int) for label in labels)
+        if not (are_integers and labels == sorted(labels)):
+            raise ConformalError(
+                f"The response {name!r} has the labels {listing(labels)}, in no stated order. "
+                "Give it with pandas.Categorical(values, categories=[...], ordered=True), lowest "
+                'first, or code it as integers. Labels without an order take family="multinomial".'
+            )
+    return _any_labels(values, name)
+
+
+_FIND_LABELS: dict[str, Callable[[Values, str], tuple[Any, ...] | None]] = {
+    "numeric": _no_labels,
+    "binary": _two_labels,
+    "labels": _any_labels,
+    "ordered": _ordered_labels,
+}

@@ -1,0 +1,1 @@
+"""Coefficients, their tests, what each term is worth, and the bridge to statsmodels."""

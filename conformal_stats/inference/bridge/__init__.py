@@ -1,0 +1,1 @@
+"""A fit as statsmodels itself fits it. These modules import statsmodels, so import them late."""

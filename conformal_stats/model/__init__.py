@@ -1,1 +1,0 @@
-"""A call, its columns, and the state that fitting it leaves."""

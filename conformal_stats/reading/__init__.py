@@ -1,0 +1,1 @@
+"""A call, and how it reads a table into rows."""
