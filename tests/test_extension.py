@@ -27,7 +27,7 @@ class EveryThird(Method):
         return (np.arange(len(rows)) % 3 == 0).astype(int)
 
     def calibrate(self, rows, y, partition):
-        return SplitCalibration(self.plan, rows, y, partition)
+        return SplitCalibration(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha, independent):
         return Guarantee(1 - alpha)
@@ -79,6 +79,7 @@ class InfinitePenalty(Learner):
 
     name = "infinite penalty"
     arguments = ("penalty",)
+    penalty = "infinite"
 
     @classmethod
     def claims(cls, request):

@@ -1,12 +1,14 @@
 """Choosing the learner, score, method and rule of a call, each from its registry."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from conformal_stats.core.learners.base import learner_for
+import conformal_stats.core.sequential  # noqa: F401
+from conformal_stats.core.learners.base import Learner, learner_for
 from conformal_stats.core.methods.base import METHODS, Method
-from conformal_stats.core.request import Request
+from conformal_stats.core.request import Request, strongest
 from conformal_stats.core.rules.base import RULES, FitRule
-from conformal_stats.core.scores.base import SCALES, SCORES, Plan, Score
+from conformal_stats.core.scores.base import SCALES, SCORES, Score
 from conformal_stats.errors import ConformalError, listing
 
 _PLAIN_METHOD = "jackknife+"
@@ -15,30 +17,30 @@ _METHOD_WITH_FOLDS = "cv+"
 
 @dataclass(frozen=True, eq=False)
 class Procedure:
-    """The parts that answer a call."""
+    """The parts that answer a call. The method holds the learner and the score."""
 
     method: Method
     rule: type[FitRule]
 
     @property
-    def plan(self) -> Plan:
-        return self.method.plan
-
-    @property
     def is_random(self) -> bool:
-        return self.method.is_random or self.plan.learner.is_random or self.plan.score.is_random
+        method = self.method
+        return method.is_random or method.learner.is_random or method.score.is_random
 
     @property
     def arguments(self) -> set[str]:
         """The arguments that some part of it uses."""
-        parts = (self.method, self.rule, self.plan.learner, self.plan.score)
-        family = self.plan.learner.family
-        return {"method", "score", *family.arguments}.union(*(part.arguments for part in parts))
+        method = self.method
+        parts = (method, self.rule, method.learner, method.score, method.request.family)
+        return {"method", "score"}.union(*(part.arguments for part in parts))
 
-    def with_plan(self, plan: Plan) -> "Procedure":
-        return replace(self, method=replace(self.method, plan=plan))
+    def with_trained(self, trained: dict[int, Any]) -> "Procedure":
+        """The same, with the estimators that a stored fit holds."""
+        learner = replace(self.method.learner, trained=trained)
+        return replace(self, method=replace(self.method, learner=learner))
 
     def check(self) -> None:
+        self.method.learner.check()
         self.method.check()
         self.rule.check(self.method)
 
@@ -48,13 +50,12 @@ class Procedure:
         users = [
             name
             for name, kind in METHODS.items()
-            if argument in kind(method.request, self.plan).arguments
+            if argument in kind(method.request, method.learner, method.score).arguments
         ]
         if not users:
-            family = self.plan.learner.family
             return ConformalError(
-                f"`{argument}` does not combine with the {family.name} family, the "
-                f"{self.plan.score.name} score and this learner. Leave it out."
+                f"`{argument}` does not combine with the {method.request.family.name} family, the "
+                f"{method.score.name} score and this learner. Leave it out."
             )
         return ConformalError(
             f"method={method.name!r} cannot use `{argument}`, which is for "
@@ -64,10 +65,15 @@ class Procedure:
 
 def choose(request: Request) -> Procedure:
     """The procedure that a call names, with defaults for the rest. It is not yet checked."""
-    plan = Plan(learner_for(request)(request), _score(request))
-    named = METHODS.named(request.get("method"))(request, plan) if request.has("method") else None
-    rule = next(kind for kind in reversed(RULES.values()) if kind.claims(request, plan, named))
-    return Procedure(named or _default_method(request, plan, rule)(request, plan), rule)
+    learner = learner_for(request)(request)
+    score = _score(request)
+    named = None
+    if request.has("method"):
+        named = METHODS.named(request.get("method"))(request, learner, score)
+    rules = [rule for rule in RULES.values() if rule.claims(request, score, named)]
+    rule = strongest(rules) if rules else FitRule
+    method = named or _default_method(learner, score, rule)(request, learner, score)
+    return Procedure(method, rule)
 
 
 def _score(request: Request) -> Score:
@@ -76,12 +82,12 @@ def _score(request: Request) -> Score:
     return SCALES[scale](score) if isinstance(scale, str) and scale in SCALES else score
 
 
-def _default_method(request: Request, plan: Plan, rule: type[FitRule]) -> type[Method]:
-    for method in METHODS.values():
-        if method.claims(request):
-            return method
-    for part in (rule, plan.score, plan.learner):
+def _default_method(learner: Learner, score: Score, rule: type[FitRule]) -> type[Method]:
+    methods = [method for method in METHODS.values() if method.claims(learner.request)]
+    if methods:
+        return strongest(methods)
+    for part in (rule, score, learner):
         if part.default_method is not None:
             return METHODS[part.default_method]
-    is_cheap = plan.learner.has_moves and plan.score.follows_moves
+    is_cheap = learner.has_moves and score.follows_moves
     return METHODS[_PLAIN_METHOD if is_cheap else _METHOD_WITH_FOLDS]

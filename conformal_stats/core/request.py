@@ -1,11 +1,12 @@
 """What a call asks for, and what the parts that answer it have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
+from conformal_stats.errors import ConformalError, listing
 
 # The names under which a request holds `by`, where that is not a column of groups.
 BY_FORMULA = "by=<formula>"
@@ -18,6 +19,8 @@ class Penalty(NamedTuple):
     name: str
     columns: slice
     matrix: Floats
+    # If not, it is a smooth.
+    is_random_effect: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +35,6 @@ class Request:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     penalties: tuple[Penalty, ...] = ()
     seed: int = 0
-    # Whether means near 0 get a floor, and spreads are shrunk. Fits stored in format 1 had neither.
-    guards: bool = True
 
     def has(self, argument: str) -> bool:
         return argument in self.arguments
@@ -52,3 +53,20 @@ class Part:
     default_method: str | None = None
     # Whether it needs a seed, which is then drawn if need be, and shown.
     is_random: bool = False
+    # Of the parts of one kind that claim a call, the highest serves it.
+    precedence: ClassVar[int] = 0
+
+
+P = TypeVar("P", bound=Part)
+
+
+def strongest(claimants: Sequence[type[P]]) -> type[P]:
+    """The part whose claim comes first. Equal claims are an error, so no import order decides."""
+    highest = max(part.precedence for part in claimants)
+    best = [part for part in claimants if part.precedence == highest]
+    if len(best) > 1:
+        raise ConformalError(
+            f"{listing([part.name for part in best])} have an equal claim to this call. "
+            "Narrow the `claims` of one, or give it a higher `precedence`."
+        )
+    return best[0]

@@ -1,6 +1,7 @@
 """Rows of data, as the core sees them."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -11,21 +12,16 @@ from conformal_stats.matrices import Matrix, SparseMatrix, as_array
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The design `matrix` of some complete rows, with all that is read beside it."""
+    """The design `matrix` of some complete rows, with all that is read beside it.
+
+    `roles` holds an array for each further part that a column plays, such as "trials". Whoever
+    reads a role puts it there, and whoever needs it asks by its name.
+    """
 
     matrix: Matrix
     offset: Floats | None = None
     weights: Floats | None = None
-    # The design of `scale`, and its offset.
-    spread_x: Floats | None = None
-    spread_offset: Floats | None = None
-    # The codes of a `by` column, with −1 for a group that was not fitted.
-    groups: Ints | None = None
-    # The design of a `by` formula.
-    by_x: Floats | None = None
-    trials: Floats | None = None
-    clusters: Ints | None = None
-    times: Floats | None = None
+    roles: Mapping[str, Floats] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -41,9 +37,19 @@ class Rows:
         return self.matrix.shape[1]
 
     @property
-    def beside(self) -> dict[str, Floats | None]:
-        """All but the design, by name."""
-        return {name: getattr(self, name) for name in _BESIDE}
+    def clusters(self) -> Ints | None:
+        return self.roles.get("clusters")
+
+    @property
+    def groups(self) -> Ints | None:
+        """The codes of a `by` column, with −1 for a group that was not fitted."""
+        return self.roles.get("groups")
+
+    def with_roles(self, **changes: Floats | None) -> "Rows":
+        """The same rows with some roles added or replaced. None takes one away."""
+        roles = {**self.roles, **changes}
+        kept = {name: values for name, values in roles.items() if values is not None}
+        return Rows(self.matrix, self.offset, self.weights, kept)
 
     def take(self, picks: Picks) -> "Rows":
         if picks is EVERY_ROW:
@@ -52,17 +58,18 @@ class Rows:
             picks = np.flatnonzero(picks)
         matrix = self.matrix
         matrix = matrix.subset(picks) if isinstance(matrix, SparseMatrix) else take(matrix, picks)
-        parts = self.beside.items()
-        return Rows(matrix, **{name: take(part, picks) for name, part in parts if part is not None})
+        return Rows(
+            matrix,
+            offset=None if self.offset is None else take(self.offset, picks),
+            weights=None if self.weights is None else take(self.weights, picks),
+            roles={name: take(values, picks) for name, values in self.roles.items()},
+        )
 
     def plus_offset(self, eta: Floats) -> Floats:
         return eta if self.offset is None else eta + self.offset
 
     def weighted(self, values: Floats) -> Floats:
         return values if self.weights is None else values * self.weights
-
-
-_BESIDE = [field.name for field in fields(Rows)][1:]
 
 
 class Sample:

@@ -16,7 +16,6 @@ from conformal_stats.core.learners.base import Fit
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rules.robust import Ball, RobustRule
-from conformal_stats.core.scores.base import Plan
 from conformal_stats.data.columns import read_binary
 from conformal_stats.data.frames import name_rows
 from conformal_stats.effects.populations import (
@@ -98,7 +97,7 @@ class Arms:
                 "fitted on its own."
             )
         for term in self.design.terms:
-            if term.is_random:
+            if term.is_random_effect:
                 raise ConformalError(
                     f"treatment_effects does not combine with the random intercept {term.name}, "
                     "since it takes the units as independent. Enter the groups as a factor."
@@ -119,13 +118,12 @@ class Arms:
         """Split conformal prediction within one arm, with one half as the calibration rows."""
         rows = np.flatnonzero(self.treated == arm)
         stored = self.drawn.setdefault("learners", {})
-        learner = replace(procedure.plan.learner, trained=stored.get((half, arm), {}))
-        method = procedure.with_plan(Plan(learner, procedure.plan.score)).method
+        method = procedure.with_trained(stored.get((half, arm), {})).method
         is_scored = self.halves[rows] == half
         split = method.calibrate(self.cases.rows.take(rows), self.y[rows], is_scored)
         stored[half, arm] = split.trained
         if half == 0:
-            for caution in learner.cautions(split.fit, self.response):
+            for caution in method.learner.cautions(split.fit, self.response):
                 warn(caution)
         return split
 
@@ -177,7 +175,7 @@ class Arms:
         is_scored = (self.treated == arm) & (self.halves == half)
         return Weights(density_ratios(self.odds[is_scored], arm, population))
 
-    def forecasts(
+    def distributions(
         self, cases: Cases, arm: int, population: str, ball: Ball
     ) -> list[tuple[Ints, Distribution]]:
         """The distributions of the outcome under `arm`, for the units of each half."""

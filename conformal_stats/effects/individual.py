@@ -74,12 +74,12 @@ class Outcome:
 
     def __init__(self, arms: Arms, cases: Cases, arm: int, population: str, ball: Ball) -> None:
         self.means = arms.means(cases, arm)
-        self.forecasts = arms.forecasts(cases, arm, population, ball)
+        self.distributions = arms.distributions(cases, arm, population, ball)
 
     def intervals(self, alpha: Fraction | Floats, kind: str | None) -> Intervals:
         """Intervals that miss at most `alpha`. An array is a working α for each unit."""
         found = Intervals.exactly(self.means)
-        for rows, distribution in self.forecasts:
+        for rows, distribution in self.distributions:
             if isinstance(alpha, Fraction):
                 bounds = distribution.interval(alpha, kind)
             else:

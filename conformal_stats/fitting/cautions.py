@@ -25,7 +25,7 @@ def is_saturated(x: Matrix) -> bool:
 def check_saturation(x: Matrix, method: Method) -> None:
     """Refuse a design that nearly interpolates, or only warn if the user named the method."""
     request = method.request
-    if method.plan.learner.is_regularised or request.penalties or not is_saturated(x):
+    if method.learner.is_regularised or request.penalties or not is_saturated(x):
         return
     problem = (
         f"The formula has {find_basis(x).rank:,} independent columns for {len(x):,} rows, so it "
@@ -66,7 +66,7 @@ def check_separate_rows(learned: Learned, data_rows: int) -> None:
 
 def warn_of_fit(calibration: Calibration, design: FormulaDesign) -> None:
     fit = calibration.fit
-    learner = calibration.plan.learner
+    learner = calibration.learner
     for caution in learner.cautions(fit, str(design.response_name)):
         warn(caution)
     saw_every_row = len(calibration.fitting) == len(calibration.y)

@@ -47,7 +47,7 @@ def _request(reader: Reader, call: Call, complete: Mask) -> Request:
         arguments[BY_CLASS] = arguments.pop("by")
     if reader.design.has_trials:
         arguments["trials"] = True
-    return Request(reader.family, arguments, reader.penalties, call.seed or 0, call.guards)
+    return Request(reader.family, arguments, reader.penalties, call.seed or 0)
 
 
 def _over_rows(value: Any, complete: Mask) -> Any:

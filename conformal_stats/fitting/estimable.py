@@ -99,7 +99,7 @@ class Estimability:
 def _aliases_of(calibration: Calibration) -> Aliases | None:
     x = calibration.rows.matrix
     fit = calibration.fit
-    learner = calibration.plan.learner
+    learner = calibration.learner
     free = np.ones(x.shape[1], dtype=bool)
     for penalty in learner.request.penalties:
         free[penalty.columns] = False

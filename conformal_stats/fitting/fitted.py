@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.base import Fit, Learner
@@ -18,7 +19,7 @@ from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.rules.base import FitRule
-from conformal_stats.core.scores.base import Plan, Score
+from conformal_stats.core.scores.base import Score
 from conformal_stats.data.frames import stack_frames
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.cautions import (
@@ -37,6 +38,10 @@ from conformal_stats.reading.cases import Cases
 from conformal_stats.reading.partition import own_calibration, own_folds
 from conformal_stats.reading.reader import Learned, Reader, learn_reader
 from conformal_stats.reading.scope import FitScope
+from conformal_stats.storage import Answers
+
+# A pickle holds answers for this many rows.
+_ANSWERS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +78,11 @@ class Fitted:
 
     @property
     def learner(self) -> Learner:
-        return self.procedure.plan.learner
+        return self.procedure.method.learner
 
     @property
     def score(self) -> Score:
-        return self.procedure.plan.score
+        return self.procedure.method.score
 
     @property
     def fit(self) -> Fit:
@@ -152,9 +157,9 @@ class Fitted:
     @cached_property
     def new_levels(self) -> NewLevels | None:
         """What calibrates new levels of random intercepts, where the fit itself does not."""
-        terms = [term for term in self.design.terms if term.is_random]
+        terms = [term for term in self.design.terms if term.is_random_effect]
         rows = self.cases.rows
-        if not terms or rows.clusters is not None or rows.times is not None:
+        if not terms or rows.clusters is not None or "times" in rows.roles:
             return None
         return NewLevels(terms, self.method, self.calibration)
 
@@ -165,7 +170,7 @@ class Fitted:
     def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
         """Read new rows. One that cannot be estimated is treated as an unseen level is."""
         cases = self.reader.read(frame, unseen)
-        return self.estimability.checked(cases, unseen) if self.call.guards else cases
+        return self.estimability.checked(cases, unseen)
 
     def distribution(self, rows: Rows | None) -> Distribution:
         """The distributions at new rows, or else the held-out ones of the calibration rows."""
@@ -186,7 +191,22 @@ class Fitted:
             "lost": [*self.scope.lost, *state["lost"]],
             "partition": self.calibration.partition,
             "trained": self.calibration.trained,
+            "draws": self.calibration.draws,
         }
+
+    def answers(self) -> Answers:
+        """A few numbers that would show any change in the learner, the score or the intervals."""
+        calibration = self.calibration
+        sample = thinned(len(calibration.scores), _ANSWERS)
+        answers = {
+            "scores": calibration.scores[sample],
+            "predictions": calibration.held.fit[sample],
+        }
+        if self.rule.has_distribution and self.call.time is None:
+            rows = self.cases.rows.take(thinned(len(self.y), _ANSWERS))
+            bounds = self.distribution(rows).interval(Fraction(1, 2), None)
+            answers["intervals"] = np.array([bounds.lower, bounds.upper])
+        return answers
 
 
 def carry_out(
@@ -230,9 +250,9 @@ def restore_fitted(state: dict[str, Any]) -> Fitted:
     frame = _with_calibration_rows(call, data)
     learned = learn_reader(call, frame, scope)
     _, procedure = settle(learned.reader, learned.cases.complete)
-    learner = replace(procedure.plan.learner, trained=state["trained"])
-    procedure = procedure.with_plan(Plan(learner, procedure.plan.score))
+    procedure = procedure.with_trained(state["trained"])
     fitted = _calibrated(learned, procedure, state["partition"], data, frame, tuple(state["lost"]))
+    fitted.calibration.stored_draws = state["draws"]
     return replace(fitted, formula=state["shown"])
 
 

@@ -1,7 +1,5 @@
 """Rows at a new level of a random intercept, which are calibrated by leaving out whole levels."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from conformal_stats.arrays import Ints, Mask
@@ -49,7 +47,7 @@ class NewLevels:
                     return by_rows.atoms(rows.take(picks))
                 by_levels = self._calibration(term)
                 if by_rows is not self.by_rows:
-                    by_levels = by_levels.rescored(by_rows.plan.score)
+                    by_levels = by_levels.rescored(by_rows.score)
                 return by_levels.atoms(rows.take(picks))
 
             return GroupedAtoms(terms[pattern_of.ravel()], make)
@@ -84,7 +82,7 @@ class NewLevels:
     def _calibration(self, term: int) -> Calibration:
         if term not in self._by_levels:
             levels = self._levels(term)
-            rows = replace(self.by_rows.rows, clusters=levels)
+            rows = self.by_rows.rows.with_roles(clusters=levels)
             method = self.method.for_clusters(len(np.unique(levels)))
             # The fit has already said all there is to say.
             with held_warnings():

@@ -1,17 +1,12 @@
-"""What every summary says of a fit's call, and the sections that features add to it."""
+"""What every summary says of a fit's call and its guarantee."""
 
-from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
 
 from conformal_stats.core.methods.base import Guarantee
 from conformal_stats.display.numbers import percent
-from conformal_stats.display.summary import Block
 from conformal_stats.fitting.fitted import Fitted
-
-# Each gives the blocks, if any, that its feature adds to the summary of a fit at some α.
-SUMMARY_SECTIONS: list[Callable[[Fitted, Fraction], list[Block]]] = []
 
 _TRAINED_ELSEWHERE = "It assumes that the offset was not learned from these rows."
 _SHOWN_ARGUMENTS = ("exposure", "weights", "trials", "bounds", "scale", "by", "cluster", "time")

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from conformal_stats.core.families.family import FAMILIES, Family
+from conformal_stats.formula.design.scope import ACCEPTED_KEY
 from conformal_stats.reading.call import OPTIONS, Call
 from conformal_stats.reading.reader import Reader
 from conformal_stats.storage.packing import (
@@ -17,9 +18,7 @@ from conformal_stats.storage.packing import (
 
 # The fields of a call that are stored as they are, under "arguments".
 _PLAIN = [
-    name
-    for name in (*OPTIONS, "guards", "inference")
-    if name not in ("scale", "calibration", "learner")
+    name for name in (*OPTIONS, "inference") if name not in ("scale", "calibration", "learner")
 ]
 
 
@@ -55,7 +54,8 @@ def call_from_state(state: dict[str, Any]) -> tuple[Call, pd.DataFrame, dict[str
         learner=state["learner"],
         **state["arguments"],
     )
-    return call, unpack_frame(state["data"]), unpack_constants(state["constants"])
+    scope = unpack_constants(state["constants"]) | {ACCEPTED_KEY: True}
+    return call, unpack_frame(state["data"]), scope
 
 
 def _family_state(family: Family) -> dict[str, Any]:

@@ -1,16 +1,11 @@
 """Where predictions come from: a fit as it is, or one that has been recalibrated."""
 
-from collections.abc import Callable
-
 import pandas as pd
 
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.reading.cases import Cases
-from conformal_stats.storage import Stored
-
-# Each is shown the rows that a plain fit is about to predict, and may warn of them.
-NEW_ROW_CHECKS: list[Callable[[Fitted, pd.DataFrame], None]] = []
+from conformal_stats.storage import Answers, Stored
 
 
 class Source:
@@ -25,13 +20,14 @@ class Source:
         self.fitted = fitted
 
     def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
-        cases = self.fitted.read(frame, unseen)
-        for check in NEW_ROW_CHECKS:
-            check(self.fitted, frame)
-        return cases
+        return self.fitted.read(frame, unseen)
 
     def distribution(self, cases: Cases) -> Distribution:
         return self.fitted.distribution(cases.rows)
+
+    def answers(self) -> Answers:
+        """What a pickle holds, to check that loading gives the same."""
+        return self.fitted.answers()
 
     def require_distribution(self, asked: str) -> None:
         self.fitted.rule.require_distribution(asked)
@@ -45,6 +41,9 @@ class HasSource(Stored):
     @property
     def _fitted(self) -> Fitted:
         return self._source.fitted
+
+    def _answers(self) -> Answers:
+        return self._source.answers()
 
 
 def source_of(result: HasSource) -> Source:

@@ -1,5 +1,3 @@
 """Rows in order of time: forecasts, their backtests, and a monitor of arriving rows."""
 
-from conformal_stats.forecasting import drift, fan, role, summary
-
-__all__ = ["drift", "fan", "role", "summary"]
+from conformal_stats.forecasting import role

@@ -10,15 +10,12 @@ import pandas as pd
 from conformal_stats.arrays import Mask
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.core.sequential.rule import PastForecasts
-from conformal_stats.display.forecasts import draw_backtest
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, warn
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.intervals import set_columns
-from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
+from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
-
-DRAWINGS["covered"] = draw_backtest
 
 
 def check_horizon(horizon: Any) -> int:
@@ -63,4 +60,4 @@ def backtest(timeline: Timeline, horizon: int, alpha: Fraction, units: Units) ->
         "horizon": past.horizons,
     }
     table = pd.DataFrame(columns, fitted.cases.labels[past.positions])
-    return PlottedTable.at_level(table[shown], float(1 - alpha))
+    return PlottedTable.of("backtest", table[shown], float(1 - alpha))

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -15,9 +14,9 @@ from conformal_stats.data.times import as_dates
 from conformal_stats.display.summary import Block
 from conformal_stats.errors import warn
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.fitting.reports import SUMMARY_SECTIONS
-from conformal_stats.fitting.source import NEW_ROW_CHECKS
+from conformal_stats.fitting.source import Source
 from conformal_stats.prediction.remembering import once_per_fit
+from conformal_stats.reading.cases import Cases
 
 # A correlation counts once it is this large, and this many standard errors from 0.
 _LEAST_CORRELATION = 0.2
@@ -115,8 +114,8 @@ def _clear_correlation(dates: pd.DatetimeIndex, scores: Floats) -> float:
     return min(float(covariance / np.mean(ranks**2)), 1.0)
 
 
-def note_drift(fitted: Fitted, alpha: Fraction) -> list[Block]:
-    """What a summary says of the strongest drift, at any level."""
+def note_drift(fitted: Fitted) -> list[Block]:
+    """What a summary says of the strongest drift."""
     drifts = drifts_of(fitted)
     if not drifts:
         return []
@@ -127,16 +126,15 @@ def note_drift(fitted: Fitted, alpha: Fraction) -> list[Block]:
     ]
 
 
-def warn_of_forecast(fitted: Fitted, frame: pd.DataFrame) -> None:
-    """Warn if a fit that drifts is asked about dates after its last."""
-    for drift in drifts_of(fitted):
-        if drift.runs_past(frame):
+class WatchedSource(Source):
+    """A plain fit, which warns if it drifts and is asked about dates after its last."""
+
+    def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        cases = super().read(frame, unseen)
+        passed = (drift for drift in drifts_of(self.fitted) if drift.runs_past(frame))
+        if drift := next(passed, None):
             warn(
                 f"{drift.finding}, and some of these rows lie after the last fitted date. Their "
                 f"intervals may cover far less than the level. {drift.remedy}"
             )
-            return
-
-
-SUMMARY_SECTIONS.append(note_drift)
-NEW_ROW_CHECKS.append(warn_of_forecast)
+        return cases

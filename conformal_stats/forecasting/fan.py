@@ -1,6 +1,6 @@
 """The fan plot: a series, with nested intervals for what follows it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -13,7 +13,6 @@ from conformal_stats.display.forecasts import draw_fan
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.source import source_of
 from conformal_stats.forecasting.timeline import Timeline
-from conformal_stats.prediction.hooks import PLOTS_INSTEAD
 from conformal_stats.prediction.intervals import named_levels, set_columns
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
@@ -106,20 +105,3 @@ def _recent_past(timeline: Timeline, length: float, units: Units) -> pd.Series:
     positions = timeline.order[is_recent]
     values = units.shown(timeline.fitted.y[positions])
     return pd.Series(values, timeline.times[positions], name=units.name)
-
-
-def _plot_instead(
-    fit: CanPredict, x: Hashable | None, levels: Sequence[float], back_transform: bool, ax: Any
-) -> Any:
-    timeline = Timeline.find(source_of(fit).fitted)
-    if timeline is None:
-        return None
-    if x is not None and not (isinstance(x, Hashable) and x == timeline.clock.name):
-        raise ConformalError(
-            f"A fit with `time` is plotted along {timeline.clock.name!r} alone. Leave out `x`, "
-            "or give future rows to fit.plot_forecast()."
-        )
-    return plot_fan(fit, None, levels, back_transform, ax)
-
-
-PLOTS_INSTEAD.append(_plot_instead)

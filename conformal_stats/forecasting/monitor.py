@@ -8,13 +8,10 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.sequential.martingale import sequential_pvalues, simple_jumper
-from conformal_stats.display.forecasts import draw_monitor
 from conformal_stats.errors import ConformalError, warn
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
+from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.reading.repeats import repeats
-
-DRAWINGS["martingale"] = draw_monitor
 
 # Sets the draws apart from the other uses of the fit's seed.
 _STREAM = 0x3A7C
@@ -58,7 +55,7 @@ def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTabl
     martingale = simple_jumper(pvalues)
     alarm = np.logical_or.accumulate(martingale >= float(1 / alpha))
     columns = {"pvalue": pvalues, "martingale": martingale, "alarm": alarm}
-    return PlottedTable.at_level(pd.DataFrame(columns, cases.labels.view()), float(1 - alpha))
+    return PlottedTable.of("monitor", pd.DataFrame(columns, cases.labels.view()), float(1 - alpha))
 
 
 def _sizes(maps: ScoreMap, scores: Floats) -> Floats:

@@ -21,7 +21,7 @@ class Time(Role):
     clock: Clock | None = None
 
     name = "time"
-    field = "times"
+    key = "times"
     # A trend in time is an ordinary term.
     is_reserved = False
 

@@ -8,10 +8,8 @@ from conformal_stats.core import coverage
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Table
-from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.forecasting.backtest import has_enough_scores
 from conformal_stats.forecasting.timeline import Timeline
-from conformal_stats.prediction.hooks import HELD_OUT_INSTEAD
 
 _HORIZONS = (1, 2, 3, 6, 12)
 
@@ -40,11 +38,9 @@ def coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
     return table
 
 
-def backtest_blocks(fitted: Fitted, alpha: Fraction) -> list[Block] | None:
-    """The step of time and the backtest by horizon, or None for a fit without `time`."""
-    timeline = Timeline.find(fitted)
-    if timeline is None:
-        return None
+def backtest_blocks(timeline: Timeline, alpha: Fraction) -> list[Block]:
+    """The step of time, and the backtest by horizon."""
+    fitted = timeline.fitted
     clock = timeline.clock
     level = percent(float(1 - alpha))
     steps = f"A step is {clock.show_step()}, and horizons count from {clock.show(clock.last)}."
@@ -77,6 +73,3 @@ def _advice(table: pd.DataFrame, level: float) -> str:
         f"Coverage falls short at horizon {table.index[is_short][0]}, as when errors grow with "
         'time. See fit.backtest().plot(), and try a logarithm of the response or method="aci".'
     )
-
-
-HELD_OUT_INSTEAD.append(backtest_blocks)

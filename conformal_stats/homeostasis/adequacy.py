@@ -82,7 +82,7 @@ def _held_out_means(calibration: Calibration) -> Floats:
     """Each calibration row's expected response, under the fit that did not see it."""
     if calibration.held.is_ordered and not calibration.fit.family.has_labels:
         return calibration.held.fit
-    if calibration.plan.learner.has_moves and calibration.partition is None:
+    if calibration.learner.has_moves and calibration.partition is None:
         return calibration.held.fit
     rows = calibration.rows.take(calibration.scored)
     means = calibration.fit.mean(rows)

@@ -7,7 +7,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.base import Plan, Score
+from conformal_stats.core.scores.base import Score
 from conformal_stats.core.scores.residual.model import ResidualModel
 from conformal_stats.core.scores.residual.score import Pearson, Residual
 from conformal_stats.errors import held_warnings
@@ -27,18 +27,18 @@ class Noiseless:
         self.original = original
         # The dispersion describes the noise, so it stays as the fit learned it.
         self.family = original.fit.family
-        learner = original.plan.learner.afresh(self.family)
+        learner = original.learner.afresh(self.family)
         self.rows = original.rows if kept.all() else original.rows.take(kept)
         partition = None if original.partition is None else original.partition[kept]
-        plan = Plan(learner, _score_without_noise(original))
+        score = _score_without_noise(original)
         rows, y = self._as_glm(self.rows, means)
         with held_warnings():
-            self.calibration = type(original)(plan, rows, y, partition)
+            self.calibration = type(original)(learner, score, rows, y, partition)
 
     def _as_glm(self, rows: Rows, means: Floats) -> tuple[Rows, Floats]:
-        if rows.trials is not None:
+        if "trials" in rows.roles:
             # A row of no trials must weigh nothing, and yet have a finite unit.
-            rows = replace(rows, trials=np.maximum(rows.trials, 1e-12))
+            rows = rows.with_roles(trials=np.maximum(rows.roles["trials"], 1e-12))
         return self.family.as_glm(rows, means)
 
     def columns(self, new: Rows, means: Floats) -> dict[str, Floats]:
@@ -73,7 +73,7 @@ class Noiseless:
 
 def _score_without_noise(original: Calibration) -> Score:
     """The fit's own score with the spreads that it learned, if that is a residual; or Pearson's."""
-    score = original.plan.score
+    score = original.score
     spreads = {
         key: model.spread if isinstance(model, ResidualModel) else None
         for key, model in original.models.items()

@@ -272,7 +272,7 @@ class Diagnosis:
 
 def _refuse_new_levels(terms: tuple[Term, ...], rows: Rows) -> None:
     for term in terms:
-        if term.is_random and not rows.x[:, term.columns].any(axis=1).all():
+        if term.is_random_effect and not rows.x[:, term.columns].any(axis=1).all():
             raise ConformalError(
                 f"`homeostasis` cannot judge rows at new levels of the random intercept "
                 f"{term.name}, whose effects no reference knows. Leave those rows out, or fit "

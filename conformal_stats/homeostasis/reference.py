@@ -10,17 +10,16 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.base import Fit
+from conformal_stats.core.learners.base import Fit, learner_for
 from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.learners.penalised.fit import PenalisedFit
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.methods.cv import CrossValidation
-from conformal_stats.core.procedure import choose
 from conformal_stats.core.request import Penalty
 from conformal_stats.core.rows import Rows, Sample
-from conformal_stats.core.scores.base import Model, Plan
+from conformal_stats.core.scores.base import Model
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
@@ -53,11 +52,11 @@ class Reference(ABC):
         request = fitted.learner.request
         arguments = {key: request.get(key) for key in request.arguments if key not in self.unused}
         request = replace(request, arguments=arguments, penalties=penalties)
-        self.plan = Plan(choose(request).plan.learner, fitted.score)
+        self.learner = learner_for(request)(request)
         self.calibration = self._calibrate()
         self.fit: Fit = self.calibration.fit
         if len(self.calibration.fitting) < len(self.y):
-            self.fit = self.plan.learner.fit(self.rows, self.y)
+            self.fit = self.learner.fit(self.rows, self.y)
 
     @abstractmethod
     def read(self, frame: pd.DataFrame, cases: Cases) -> Cases:
@@ -66,15 +65,15 @@ class Reference(ABC):
     def _calibrate(self) -> Calibration:
         """The fit's own method, run with the reference on the same split or folds."""
         fitted = self.fitted
-        method = fitted.procedure.with_plan(self.plan).method
+        method = replace(fitted.method, learner=self.learner)
         partition = fitted.calibration.partition
         if partition is not None:
             partition = partition[self.kept]
         if len(self.y) < 2 or (partition is not None and np.ptp(partition) == 0):
             raise ConformalError("`reference` is missing for too many rows. Use fuller variables.")
-        if partition is None and not self.plan.learner.has_moves:
+        if partition is None and not self.learner.has_moves:
             # Leaving out single rows would take a refit for each.
-            method = CrossValidation(method.request, self.plan)
+            method = CrossValidation(method.request, self.learner, method.score)
             partition = method.partition(self.rows)
         return method.calibrate(self.rows, self.y, partition)
 
@@ -83,7 +82,7 @@ class Reference(ABC):
         """The reference under the fit's score."""
         if self.fit is self.calibration.fit:
             return self.calibration.model
-        return self.plan.model(self.fit, Sample(self.rows, self.y))
+        return self.fitted.score.learn(self.learner, self.fit, Sample(self.rows, self.y))
 
     @property
     def freedom(self) -> float:

@@ -9,7 +9,6 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.blocks import progress
 from conformal_stats.core.distribution.numbers import Distribution
-from conformal_stats.display.terms import draw_importance
 from conformal_stats.errors import ConformalError, held_warnings
 from conformal_stats.fitting.choosing import settle
 from conformal_stats.fitting.fitted import Fitted
@@ -17,11 +16,9 @@ from conformal_stats.formula import Term, update_formula
 from conformal_stats.inference.anova import containing
 from conformal_stats.prediction.evaluation import mean_with_error
 from conformal_stats.prediction.intervals import warned_bounds
-from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
+from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.reader import learn_reader
-
-DRAWINGS["widening"] = draw_importance
 
 
 def importance(fitted: Fitted, alpha: Fraction, units: Units) -> PlottedTable:
@@ -51,7 +48,7 @@ def importance(fitted: Fitted, alpha: Fraction, units: Units) -> PlottedTable:
         }
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("term")
     table = table.sort_values("increase", ascending=False, kind="stable")
-    return PlottedTable.at_level(table, float(1 - alpha))
+    return PlottedTable.of("importance", table, float(1 - alpha))
 
 
 def _without(fitted: Fitted, term: Term) -> Distribution:

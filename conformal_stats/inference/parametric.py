@@ -104,7 +104,7 @@ class Parametric(ABC):
     @cached_property
     def informative(self) -> Picks:
         """Which fitting rows count as observations. One without trials does not."""
-        trials = self.sample.rows.trials
+        trials = self.sample.rows.roles.get("trials")
         return EVERY_ROW if trials is None else np.flatnonzero(trials)
 
     @cached_property

@@ -37,8 +37,8 @@ class GlmCoefficients(ByStatsmodels):
         rows = self.sample.rows
         y = self.sample.y
         name = self.fitted.response
-        if rows.trials is not None:
-            return pd.DataFrame({"successes": y, "failures": rows.trials - y})
+        if "trials" in rows.roles:
+            return pd.DataFrame({"successes": y, "failures": rows.roles["trials"] - y})
         if self.fit.family.is_least_squares and rows.offset is not None:
             return pd.DataFrame({f"{name} - offset": y - rows.offset})
         return pd.DataFrame({name: y})

@@ -20,7 +20,7 @@ from conformal_stats.reading.cases import Cases
 
 
 def check_interval(distribution: Distribution, interval: str | None) -> str | None:
-    """Return the kind of interval that was asked for, if the forecast can give it."""
+    """Return the kind of interval that was asked for, if the distribution can give it."""
     if interval is None:
         return None
     check_choice("interval", interval, INTERVALS)

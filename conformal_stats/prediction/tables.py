@@ -5,13 +5,22 @@ from typing import Any
 
 import pandas as pd
 
+from conformal_stats.display.comparisons import draw_comparison
+from conformal_stats.display.forecasts import draw_backtest, draw_monitor
+from conformal_stats.display.shift import draw_sensitivity
+from conformal_stats.display.terms import draw_importance
 from conformal_stats.errors import ConformalError
 from conformal_stats.storage import FORMAT, KINDS, restore
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 
-# How to draw a table, by a column that only such tables have. Each takes it, its level and `ax`.
-# The module that makes a kind of table adds its drawing.
-DRAWINGS: dict[str, Callable[[pd.DataFrame, float, Any], Any]] = {}
+# How each kind of table is drawn, given the table, its level and `ax`.
+_PLOTS: dict[str, Callable[[pd.DataFrame, float, Any], Any]] = {
+    "backtest": draw_backtest,
+    "comparison": draw_comparison,
+    "importance": draw_importance,
+    "monitor": draw_monitor,
+    "sensitivity": draw_sensitivity,
+}
 
 
 class PlottedTable(pd.DataFrame):
@@ -43,23 +52,25 @@ class PlottedTable(pd.DataFrame):
         >>> shifted.sensitivity(data).plot()[0].get_ylabel()
         'median width'
         """
-        for column, draw in DRAWINGS.items():
-            if column in self.columns:
-                return draw(self, self.attrs["level"], ax)
-        raise ConformalError("The table has lost a column that its plot needs. Make it again.")
+        try:
+            return _PLOTS[self.attrs["kind"]](self, self.attrs["level"], ax)
+        except KeyError as error:
+            raise ConformalError(
+                f"The table has lost a column that its plot needs, {error}. Make it again."
+            ) from error
 
     @classmethod
-    def at_level(cls, frame: pd.DataFrame, level: float) -> "PlottedTable":
+    def of(cls, kind: str, frame: pd.DataFrame, level: float) -> "PlottedTable":
         table = cls(frame)
-        table.attrs["level"] = float(level)
+        table.attrs = {"kind": kind, "level": float(level)}
         return table
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (FORMAT, "table", {"frame": pack_frame(self), "level": self.attrs["level"]})
+        return restore, (FORMAT, "table", {**self.attrs, "frame": pack_frame(self)})
 
 
 def _table_from_state(state: dict[str, Any]) -> PlottedTable:
-    return PlottedTable.at_level(unpack_frame(state["frame"]), state["level"])
+    return PlottedTable.of(state["kind"], unpack_frame(state["frame"]), state["level"])
 
 
 KINDS["table"] = _table_from_state

@@ -55,9 +55,7 @@ class Call:
     time: Hashable | None = None
     learner: Any = None
     n_jobs: int = 1
-    # These two are no arguments. The first is as in `Request`, and the second holds the options
-    # with which statsmodels fits, if the call came from one of its results.
-    guards: bool = True
+    # No argument: the options with which statsmodels fits, if the call came from its result.
     inference: Mapping[str, Any] | None = None
 
     @cached_property
@@ -106,12 +104,12 @@ class Call:
         if "family" in arguments:
             arguments = arguments | {"family": resolve_family(arguments["family"])}
         inference = None if arguments.keys() & {"family", "cluster"} else self.inference
-        return replace(self, guards=True, inference=inference, **arguments)
+        return replace(self, inference=inference, **arguments)
 
 
 # The optional arguments, with their defaults.
 OPTIONS: dict[str, Any] = {
     field.name: field.default
     for field in fields(Call)
-    if field.name not in ("formula", "family", "guards", "inference")
+    if field.name not in ("formula", "family", "inference")
 }

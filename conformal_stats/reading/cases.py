@@ -86,16 +86,18 @@ class Cases:
         return replace(self, extras=self.extras | extras)
 
     def state(self) -> dict[str, Any]:
+        rows = self.rows
         return {
             "index": pack_frame(pd.DataFrame(index=self.index)),
             "complete": self.complete,
-            "rows": {"x": self.rows.x, **self.rows.beside},
+            "rows": {"x": rows.x, "offset": rows.offset, "weights": rows.weights},
+            "roles": dict(rows.roles),
             "extras": self.extras,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Cases":
         index = unpack_frame(state["index"]).index
-        parts = dict(state["rows"])
-        rows = Rows(parts.pop("x"), **parts)
+        parts = state["rows"]
+        rows = Rows(parts["x"], parts["offset"], parts["weights"], state["roles"])
         return cls(index, state["complete"], rows, state["extras"])

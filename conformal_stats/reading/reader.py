@@ -87,7 +87,9 @@ class Reader:
     @property
     def fixed_labels(self) -> set[Any]:
         """The predictors of which every new row must have a label that was fitted."""
-        terms = [term for design in self.designs for term in design.terms if not term.is_random]
+        terms = [
+            term for design in self.designs for term in design.terms if not term.is_random_effect
+        ]
         names = {name for term in terms for name in term.predictors}
         names.update(name for role in self.roles_of_new_rows for name in role.columns)
         return names - self.numeric_predictors
@@ -105,7 +107,7 @@ class Reader:
     @property
     def penalties(self) -> tuple[Penalty, ...]:
         return tuple(
-            Penalty(term.name, term.columns, term.penalty)
+            Penalty(term.name, term.columns, term.penalty, term.is_random_effect)
             for term in self.design.terms
             if term.penalty is not None
         )
@@ -229,13 +231,13 @@ def assemble(
     rows = within(coded, complete)
     for name, side in sides.items():
         side_rows = within(side, complete)
-        fields = SIDE_FORMULAS[name]
-        parts: dict[str, Any] = {fields.design_field: side_rows.x}
-        if fields.offset_field is not None:
-            parts[fields.offset_field] = side_rows.offset
+        keys = SIDE_FORMULAS[name]
+        parts: dict[str, Floats | None] = {keys.design_key: side_rows.x}
+        if keys.offset_key is not None:
+            parts[keys.offset_key] = side_rows.offset
         elif side_rows.offset is not None:
             raise ConformalError(f"`{name}` has no use for an offset. Leave it out.")
-        rows = replace(rows, **parts)
+        rows = rows.with_roles(**parts)
     for role, reading in readings.items():
         rows = role.attach(rows, reading.values[complete])
     return Cases(index, complete, rows)

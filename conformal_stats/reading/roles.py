@@ -46,8 +46,8 @@ class Role(ABC):
     column: Hashable
 
     name: ClassVar[str]
-    # The field of `Rows` that takes its values.
-    field: ClassVar[str]
+    # The key of its values in `Rows.roles`.
+    key: ClassVar[str]
     is_numeric: ClassVar[bool] = True
     # Whether a dot in a formula leaves it out.
     is_reserved: ClassVar[bool] = True
@@ -74,8 +74,7 @@ class Role(ABC):
         return self.read(frame)
 
     def attach(self, rows: Rows, values: Floats) -> Rows:
-        parts: dict[str, Any] = {self.field: values}
-        return replace(rows, **parts)
+        return rows.with_roles(**{self.key: values})
 
     @property
     def columns(self) -> tuple[Hashable, ...]:
@@ -85,7 +84,6 @@ class Role(ABC):
 @ROLES.register
 class Exposure(Role):
     name = "exposure"
-    field = "offset"
 
     @classmethod
     def check(cls, family: Family) -> None:
@@ -99,16 +97,18 @@ class Exposure(Role):
         return Reading.of_numbers(read_positive(frame, self.column, self.name))
 
     def attach(self, rows: Rows, values: Floats) -> Rows:
-        return super().attach(rows, rows.plus_offset(np.log(values)))
+        return replace(rows, offset=rows.plus_offset(np.log(values)))
 
 
 @ROLES.register
 class PrecisionWeights(Role):
     name = "weights"
-    field = "weights"
 
     def read(self, frame: pd.DataFrame) -> Reading:
         return Reading.of_numbers(read_positive(frame, self.column, self.name))
+
+    def attach(self, rows: Rows, values: Floats) -> Rows:
+        return replace(rows, weights=values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,14 +132,14 @@ class LabelRole(Role):
 @ROLES.register
 class ByGroups(LabelRole):
     name = "by"
-    field = "groups"
+    key = "groups"
     is_reserved = False
 
 
 @ROLES.register
 class Clusters(LabelRole):
     name = "cluster"
-    field = "clusters"
+    key = "clusters"
     is_in_new_rows = False
 
     def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:
@@ -152,12 +152,12 @@ class Clusters(LabelRole):
 
 
 class SideFormula(NamedTuple):
-    """An argument that can be a one-sided formula, and the fields of `Rows` that it fills."""
+    """An argument that can be a one-sided formula, and the roles that it fills."""
 
     name: str
     is_formula: Callable[[Any], bool]
-    design_field: str
-    offset_field: str | None = None
+    design_key: str
+    offset_key: str | None = None
 
 
 def _is_no_keyword(scale: Any) -> bool:

@@ -16,7 +16,7 @@ from conformal_stats.reading.roles import ROLES, Reading, Role
 @ROLES.register
 class TrialCounts(Role):
     name = "trials"
-    field = "trials"
+    key = "trials"
 
     def read(self, frame: pd.DataFrame) -> Reading:
         trials = to_numbers(read_column(frame, self.column), str(self.column))

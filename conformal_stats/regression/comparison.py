@@ -9,7 +9,6 @@ import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.values import positions_in
-from conformal_stats.display.comparisons import draw_comparison
 from conformal_stats.errors import ConformalError, listing, public, warn
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import Source, source_of
@@ -23,10 +22,8 @@ from conformal_stats.prediction.evaluation import (
     mean_with_error,
 )
 from conformal_stats.prediction.predicting import CanPredict
-from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
+from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import LabelUnits, Units
-
-DRAWINGS["interval_score"] = draw_comparison
 
 _LONGEST_FORMULA = 30
 
@@ -104,7 +101,7 @@ def compare(
             "The fits were made on different rows, so their held-out figures differ for that "
             "reason too. Fit them on the same complete rows, or give `newdata`."
         )
-    return PlottedTable.at_level(table, level)
+    return PlottedTable.of("comparison", table, level)
 
 
 def _named_sources(fits: Any, has_rows: bool) -> dict[Any, Source]:

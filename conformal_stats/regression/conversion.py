@@ -199,7 +199,7 @@ def _plain_means(fitted: Fitted) -> Floats:
     with held_warnings():
         reader, cases, y = learn_reader(plain, fitted.data, fitted.reader.constants)
         _, procedure = settle(reader, cases.complete)
-        return procedure.plan.learner.fit(cases.rows, y).mean(cases.rows)
+        return procedure.method.learner.fit(cases.rows, y).mean(cases.rows)
 
 
 def _find_column(data: pd.DataFrame, values: Floats) -> Hashable | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.display.scores import draw_scores
-from conformal_stats.errors import public
-from conformal_stats.prediction.hooks import PLOTS_INSTEAD
+from conformal_stats.errors import ConformalError, public
+from conformal_stats.forecasting.fan import plot_fan
 from conformal_stats.prediction.intervals import named_levels, warned_bounds
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
@@ -58,10 +58,14 @@ class Plots(CanPredict):
         """
         if at is not None:
             self._fitted.method.check_question("`at`")
-        for replacement in PLOTS_INSTEAD:
-            drawn = replacement(self, x, levels, back_transform, ax)
-            if drawn is not None:
-                return drawn
+        time = self._fitted.call.time
+        if time is not None:
+            if x is not None and not (isinstance(x, Hashable) and x == time):
+                raise ConformalError(
+                    f"A fit with `time` is plotted along {time!r} alone. Leave out `x`, "
+                    "or give future rows to fit.plot_forecast()."
+                )
+            return plot_fan(self, None, levels, back_transform, ax)
         alphas = list(named_levels(levels).values())
         units = Units.of(self._fitted, back_transform)
         return plot_along(self._fitted, x, alphas, at, units, ax)

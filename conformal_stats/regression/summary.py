@@ -12,10 +12,12 @@ from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Summary, Table
 from conformal_stats.errors import listing
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.fitting.reports import SUMMARY_SECTIONS, describe_call, describe_guarantee
+from conformal_stats.fitting.reports import describe_call, describe_guarantee
+from conformal_stats.forecasting.drift import note_drift
+from conformal_stats.forecasting.summary import backtest_blocks
+from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.inference.coefficients import estimates_of, find_parametric
 from conformal_stats.prediction.classical import classical_ends
-from conformal_stats.prediction.hooks import HELD_OUT_INSTEAD
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.regression import held_out
 from conformal_stats.regression.clustering import notice_of_clusters
@@ -29,9 +31,9 @@ def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
     opening = describe_call(fitted) | {"Guarantee": describe_guarantee(fitted, alpha)}
     blocks: list[Block] = [opening]
     blocks += _coefficients(fitted)
-    blocks += _held_out(fitted, alpha)
-    for section in SUMMARY_SECTIONS:
-        blocks += section(fitted, alpha)
+    timeline = Timeline.find(fitted)
+    blocks += _held_out(fitted, alpha) if timeline is None else backtest_blocks(timeline, alpha)
+    blocks += note_drift(fitted)
     return Summary("Conformal fit", blocks)
 
 
@@ -53,9 +55,6 @@ def _coefficients(fitted: Fitted) -> list[Block]:
 
 
 def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
-    for replacement in HELD_OUT_INSTEAD:
-        if (blocks := replacement(fitted, alpha)) is not None:
-            return blocks
     bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
     return [
         _scores(fitted, alpha),

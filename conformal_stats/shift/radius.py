@@ -13,11 +13,8 @@ from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.core.rules.robust import Ball, bisect
 from conformal_stats.display.numbers import percent
-from conformal_stats.display.shift import draw_sensitivity
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.prediction.tables import DRAWINGS, PlottedTable
-
-DRAWINGS["unbounded"] = draw_sensitivity
+from conformal_stats.prediction.tables import PlottedTable
 
 RADII = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1)
 
@@ -36,7 +33,7 @@ def costs(
             "unbounded": bounds.unbounded.mean(),
         }
     table = pd.DataFrame.from_dict(lines, "index").rename_axis("rho")
-    return PlottedTable.at_level(table, float(1 - alpha))
+    return PlottedTable.of("sensitivity", table, float(1 - alpha))
 
 
 def least_radius(

@@ -19,7 +19,6 @@ from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.methods.cv import FoldCalibration
 from conformal_stats.core.rules.debiased import DebiasedRule, Debiasing, ScoreModel
 from conformal_stats.core.rules.robust import Ball, RobustRule
-from conformal_stats.core.scores.base import Plan
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
@@ -27,6 +26,7 @@ from conformal_stats.fitting.source import Source
 from conformal_stats.reading.cases import Cases
 from conformal_stats.shift.features import Features, KnownRows
 from conformal_stats.shift.odds import KnownOdds, LearnedOdds, Odds, is_function
+from conformal_stats.storage import Answers
 
 FOLDS = 5
 FEWEST_TARGET_ROWS = 10
@@ -170,9 +170,9 @@ class Reweighting(Source):
         fitting = self.fitted.fitting
         if len(fitting.y) < 2 * FOLDS:
             raise ConformalError(f"`debias` needs {2 * FOLDS} fitting rows or more. Add rows.")
-        plan = Plan(self.fitted.learner.afresh(), self.fitted.score)
+        learner = self.fitted.learner.afresh()
         folds = self._draw_folds(len(fitting.y))
-        return FoldCalibration(plan, fitting.rows, fitting.y, folds).scores
+        return FoldCalibration(learner, self.fitted.score, fitting.rows, fitting.y, folds).scores
 
     def _known_ratios(self, frame: pd.DataFrame) -> Floats:
         """The user's ratios of a table's rows, or 1 if the predictors are taken not to shift."""
@@ -255,6 +255,10 @@ class Reweighting(Source):
             return calibration.weighted_atoms(rows, self.weights[MAIN], ratios)
 
         return self.fitted.calibration.distribution(rows, self._rule(cases), atoms_of)
+
+    def answers(self) -> Answers:
+        ratios = self.relative_ratios()
+        return super().answers() | {"density ratios": np.quantile(ratios, [0, 0.25, 0.75, 1])}
 
     def require_distribution(self, asked: str) -> None:
         if self.shift.debias:

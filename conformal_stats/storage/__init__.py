@@ -7,10 +7,17 @@ hold builtins, numpy arrays, other stored results, and the user's own functions 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-from conformal_stats.errors import ConformalError, held_warnings
-from conformal_stats.storage.migrations import MIGRATIONS
+import numpy as np
 
-FORMAT = 2
+from conformal_stats.arrays import Floats
+from conformal_stats.errors import ConformalError, held_warnings, listing, warn
+from conformal_stats.storage.migrations import migrated
+
+FORMAT = 3
+# Stored answers must come out again to this share of their size.
+_AGREEMENT = 1e-6
+# A few numbers that a result gives, by name.
+Answers = dict[str, Floats]
 # How to rebuild each kind of result from its state.
 KINDS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
@@ -22,11 +29,32 @@ def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
             f"This {kind} was saved in format {version}, by a newer conformal_stats. "
             f"This one reads formats up to {FORMAT}: upgrade it."
         )
-    for earlier in range(version, FORMAT):
-        state = MIGRATIONS[earlier](kind, state)
-    # Its warnings were given when it was first made.
+    state, changes = migrated(version, kind, state)
+    # Its own warnings were given when it was first made.
     with held_warnings():
-        return KINDS[kind](state)
+        result = KINDS[kind](state)
+        if "answers" in state and not changes:
+            changes = _differences(state["answers"], result._answers())
+    if changes:
+        warn(
+            f"This {kind} was saved in format {version}, and no longer answers quite as it did. "
+            f"{' '.join(changes)} It has all its rows and choices. The changelog says more."
+        )
+    return result
+
+
+def _differences(stored: Answers, found: Answers) -> list[str]:
+    """Name the stored answers that have not come out again."""
+    differing = []
+    for name, before in stored.items():
+        now = found.get(name, before)
+        size = np.abs(before[np.isfinite(before)]).max(initial=0)
+        allowed = _AGREEMENT * size + 1e-12
+        if now.shape != before.shape or not np.allclose(now, before, 0, allowed, equal_nan=True):
+            differing.append(name)
+    if not differing:
+        return []
+    return [f"Computed again, its {listing(differing)} differ from those that it stored."]
 
 
 class Stored:
@@ -42,12 +70,22 @@ class Stored:
     def _state(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _answers(self) -> Answers:
+        """Some of what loading computes again, so that it can tell if that has changed."""
+        return {}
+
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
         return cls(**state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (FORMAT, self._kind, self._state())
+        with held_warnings():
+            answers = self._answers()
+        return restore, (
+            FORMAT,
+            self._kind,
+            self._state() | ({"answers": answers} if answers else {}),
+        )
 
     def __copy__(self) -> Self:
         return self

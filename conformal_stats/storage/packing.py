@@ -18,8 +18,7 @@ An array is a tuple that starts with its kind:
 - ``("interval", array, array, closed)``
 
 Constants map each name to ``("module", name)``, ``("frame", frame)``,
-``("series", frame, name)``, ``("index", index)`` or ``("value", object)``. The name ``"<format>"``
-holds the format by whose rules their formula is read. Format 1 did not write it.
+``("series", frame, name)``, ``("index", index)`` or ``("value", object)``.
 """
 
 import importlib
@@ -34,9 +33,6 @@ from conformal_stats.data.days import as_datetimes
 from conformal_stats.data.levels import bare_array
 
 State = dict[str, Any]
-
-FORMAT_KEY = "<format>"
-_FORMULA_FORMAT = 2
 
 
 def pack_frame(frame: pd.DataFrame) -> State:
@@ -159,8 +155,7 @@ def _plain(value: Any) -> Any:
 
 def pack_constants(constants: Mapping[str, Any]) -> State:
     """Return the caller's constants as plain state. Functions are left to pickle."""
-    marked = {FORMAT_KEY: _FORMULA_FORMAT, **constants}
-    return {name: _pack_constant(value) for name, value in marked.items()}
+    return {name: _pack_constant(value) for name, value in constants.items()}
 
 
 def _pack_constant(value: Any) -> tuple[Any, ...]:
@@ -177,11 +172,7 @@ def _pack_constant(value: Any) -> tuple[Any, ...]:
 
 def unpack_constants(state: State) -> dict[str, Any]:
     """Rebuild the constants, importing the modules among them."""
-    constants = {name: _unpack_constant(packed) for name, packed in state.items()}
-    # Only rules other than the present ones need a mark.
-    if constants.setdefault(FORMAT_KEY, 1) == _FORMULA_FORMAT:
-        del constants[FORMAT_KEY]
-    return constants
+    return {name: _unpack_constant(packed) for name, packed in state.items()}
 
 
 def _unpack_constant(state: tuple[Any, ...]) -> Any:

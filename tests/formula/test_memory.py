@@ -8,7 +8,6 @@ import pytest
 
 import conformal_stats as cs
 from conformal_stats.formula import inherited_scope, learn_design
-from conformal_stats.storage.packing import pack_constants, unpack_constants
 
 THRESHOLD = 3.0
 
@@ -132,14 +131,3 @@ def test_a_pickle_keeps_an_order_that_a_comparison_needs(data):
     fit = cs.conformal("y ~ I(g > 'unused')", data)
     new = {"g": ["a", "unused", "c"]}
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(fit)).predict(new), fit.predict(new))
-
-
-def test_a_formula_stored_in_format_1_keeps_its_meaning(data):
-    frame = data.assign(k=pd.Categorical(np.arange(200) % 3), i=np.arange(200) % 4)
-    formula = "k ~ 0 + I(1 * (2 * i %in% c(2, 4))) + clip_far_out(x) + cut(x)"
-    scope = unpack_constants({"clip_far_out": ("value", clip_far_out), "cut": ("value", np.exp)})
-    for _ in range(2):
-        design, coded = learn_design(formula, frame, scope)
-        expected = np.c_[frame.i.isin([1, 2]), frame.x, np.exp(frame.x)]
-        np.testing.assert_allclose(coded.x, expected)
-        scope = unpack_constants(pack_constants(design.constants))

@@ -67,7 +67,7 @@ def test_few_distinct_values_lower_the_knots_of_a_smooth(data):
 def test_a_random_intercept_has_every_dummy_and_none_for_a_new_level(data):
     design, coded = learn("y ~ (1|h) + 0 + g", data)
     term = design.terms[-1]
-    assert (term.name, term.group, term.is_random) == ("(1 | h)", "h", True)
+    assert (term.name, term.group, term.is_random_effect) == ("(1 | h)", "h", True)
     assert design.names[:3] == ["g[a]", "g[b]", "g[c]"]
     np.testing.assert_array_equal(term.penalty, np.eye(4))
     np.testing.assert_array_equal(coded.x[:, term.columns], pd.get_dummies(data.h))

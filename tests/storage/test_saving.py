@@ -80,7 +80,7 @@ def made():
 
 
 @pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
-@pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
+@pytest.mark.parametrize("version", [1, 2])
 def test_each_format_opens(version):
     stored = pickle.loads(Path(__file__).with_name(f"format_{version}.pickle").read_bytes())
     assert stored["results"].keys() == stored["numbers"].keys() != set()
@@ -92,6 +92,7 @@ def test_each_format_opens(version):
     assert len(stored["results"]["homeostasis"].plot()) == 2
 
 
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
 def test_a_fit_in_format_1_keeps_its_score_until_it_is_updated():
     fit = pickle.loads(Path(__file__).with_name("format_1.pickle").read_bytes())["results"]["fit"]
     assert "pearson score" in repr(fit.summary())

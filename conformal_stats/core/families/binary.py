@@ -44,27 +44,23 @@ class Trials(Binomial):
         return f"{super().describe(fitted)}, successes out of trials"
 
     def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
-        is_wrong = (y < 0) | (y != np.floor(y)) | (y > _trials_of(rows))
+        is_wrong = (y < 0) | (y != np.floor(y)) | (y > rows.roles["trials"])
         return is_wrong, "whole numbers from 0 to the number of trials"
 
     def support(self, magnitude: float, rows: Rows) -> Support:
-        return replace(super().support(magnitude, rows), highest=_trials_of(rows))
+        return replace(super().support(magnitude, rows), highest=rows.roles["trials"])
 
     def working_law(self, mean: Floats, rows: Rows) -> Law:
-        return BetaBinomialLaw(mean * _trials_of(rows), trials=_trials_of(rows))
+        return BetaBinomialLaw(mean * rows.roles["trials"], trials=rows.roles["trials"])
 
     def expected(self, mean: Floats, rows: Rows) -> Floats:
-        return mean * _trials_of(rows)
+        return mean * rows.roles["trials"]
 
     def as_glm(self, rows: Rows, y: Floats) -> tuple[Rows, Floats]:
-        if rows.trials is None:
+        trials = rows.roles.get("trials")
+        if trials is None:
             return rows, y
-        return replace(rows, weights=rows.trials, trials=None), y / np.maximum(rows.trials, 1)
-
-
-def _trials_of(rows: Rows) -> Floats:
-    assert rows.trials is not None
-    return rows.trials
+        return replace(rows.with_roles(trials=None), weights=trials), y / np.maximum(trials, 1)
 
 
 class Binary(Binomial):

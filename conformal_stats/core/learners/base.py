@@ -10,9 +10,9 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
-from conformal_stats.core.request import Part, Request
+from conformal_stats.core.request import Part, Request, strongest
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import held_warnings
+from conformal_stats.errors import ConformalError, check_choice, held_warnings, listing
 from conformal_stats.registry import Registry
 from conformal_stats.workers import in_parallel
 
@@ -48,13 +48,24 @@ class Learner(Part, ABC):
 
     # Whether `moves` gives every leave-one-out fit without refitting.
     has_moves: ClassVar[bool] = False
-    # Of those that claim a call, the highest is chosen, and then the last to have registered.
-    precedence: ClassVar[int] = 0
+    # The word for which `penalty=` chooses it, if any.
+    penalty: ClassVar[str | None] = None
+    # Whether it can fit a formula that has smooths or random effects.
+    takes_penalised_terms: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
     def claims(cls, request: Request) -> bool:
         """Whether it serves this call."""
+
+    def check(self) -> None:
+        """Raise if it does not combine with the rest of the call."""
+        if self.request.penalties and not self.takes_penalised_terms:
+            terms = listing([penalty.name for penalty in self.request.penalties])
+            raise ConformalError(
+                f"The {self.name} learner has no penalised terms, such as {terms}. "
+                "Use ns(x, df=4) for a curve, and `cluster` for groups."
+            )
 
     @abstractmethod
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> Fit:
@@ -108,5 +119,7 @@ class Learner(Part, ABC):
 
 def learner_for(request: Request) -> type[Learner]:
     """The kind of learner that serves a call."""
-    kinds = sorted(LEARNERS.values(), key=lambda kind: kind.precedence)
-    return next(kind for kind in reversed(kinds) if kind.claims(request))
+    if request.has("penalty"):
+        words = [kind.penalty for kind in LEARNERS.values() if kind.penalty is not None]
+        check_choice("penalty", request.get("penalty"), words)
+    return strongest([kind for kind in LEARNERS.values() if kind.claims(request)])

@@ -14,10 +14,12 @@ from conformal_stats.core.rows import Rows
 class Glm(Learner):
     name = "glm"
     has_moves = True
+    # It serves every call that no other learner claims.
+    precedence = -1
 
     @classmethod
     def claims(cls, request: Request) -> bool:
-        return not request.has("learner") and not request.penalties
+        return True
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> LinearFit:
         return fit_linear(rows, y, self.family)

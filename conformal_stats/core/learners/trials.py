@@ -17,7 +17,7 @@ class TrialsLearner(Learner):
     """Hands proportions to the learner that the call would have without `trials`."""
 
     name = "trials"
-    precedence = 1
+    precedence = 2
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -45,6 +45,9 @@ class TrialsLearner(Learner):
     @property
     def is_random(self) -> bool:  # type: ignore[override]
         return self.inner.is_random
+
+    def check(self) -> None:
+        self.inner.check()
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> Fit:
         return self.inner.fit(*self.family.as_glm(rows, y), key)

@@ -7,10 +7,11 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.learners.base import Learner
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.base import Plan
+from conformal_stats.core.scores.base import Score
 from conformal_stats.errors import ConformalError
 from conformal_stats.registry import Registry
 
@@ -33,7 +34,8 @@ class Method(Part, ABC):
     """A method for one call. A subclass needs only `calibrate` and `guarantee`."""
 
     request: Request
-    plan: Plan
+    learner: Learner
+    score: Score
 
     # Whether a single model, which saw no calibration row, gives all scores and atoms.
     has_one_model: ClassVar[bool] = False

@@ -17,10 +17,10 @@ from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.learners.base import MAIN, Fit
+from conformal_stats.core.learners.base import MAIN, Fit, Learner
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.rows import Rows, Sample
-from conformal_stats.core.scores.base import Model, Plan, Score
+from conformal_stats.core.scores.base import Model, Score
 
 
 class Calibration(ABC):
@@ -35,13 +35,21 @@ class Calibration(ABC):
     held: ScoreMap
 
     def __init__(
-        self, plan: Plan, rows: Rows, y: Floats, partition: Ints | None, like: Self | None = None
+        self,
+        learner: Learner,
+        score: Score,
+        rows: Rows,
+        y: Floats,
+        partition: Ints | None,
+        like: Self | None = None,
     ) -> None:
-        self.plan = plan
+        self.learner = learner
+        self.score = score
         self.rows = rows
         self.y = y
         self.partition = partition
         self.fitting = self.scored = np.arange(len(y))
+        self.stored_draws: Floats | None = like.stored_draws if like else None
         self.learn(like)
 
     @abstractmethod
@@ -52,15 +60,18 @@ class Calibration(ABC):
     def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
         """The atoms that some calibration rows give at new rows of mass `own`."""
 
+    def model_of(self, fit: Fit, key: int = MAIN) -> Model:
+        """Let the score learn from the rows that a fit saw."""
+        return self.score.learn(self.learner, fit, self.sample(key), key)
+
     def rescored(self, score: Score) -> Self:
         """The same fits under another score."""
-        plan = Plan(self.plan.learner, score)
-        return type(self)(plan, self.rows, self.y, self.partition, like=self)
+        return type(self)(self.learner, score, self.rows, self.y, self.partition, like=self)
 
     @property
     def family(self) -> Family:
         """The family that was asked for. That of `fit` also holds what was learned of it."""
-        return self.plan.learner.family
+        return self.learner.family
 
     @property
     def model(self) -> Model:
@@ -83,12 +94,19 @@ class Calibration(ABC):
     @property
     def trained(self) -> dict[int, Any]:
         """What the learner needs stored of its fits, by key."""
-        saved = {key: self.plan.learner.saved(fit) for key, fit in self.fits.items()}
+        saved = {key: self.learner.saved(fit) for key, fit in self.fits.items()}
         return {key: value for key, value in saved.items() if value is not None}
 
     @cached_property
+    def draws(self) -> Floats | None:
+        """The uniform draws that place each discrete response within its step."""
+        if self.stored_draws is not None:
+            return self.stored_draws
+        return self.score.draws(self.rows, self.y)
+
+    @cached_property
     def scores(self) -> Floats:
-        draws = self.plan.score.draws(self.rows, self.y)
+        draws = self.draws
         return self.held.score(self.y[self.scored], None if draws is None else draws[self.scored])
 
     @cached_property
@@ -182,7 +200,7 @@ class Calibration(ABC):
                 units_name=calibration.units_name,
             )
 
-        return self.plan.score.distribution(self, build)
+        return self.score.distribution(self, build)
 
     def extra_columns(self, rows: Rows | None) -> dict[str, Floats]:
         """What `predict` shows of some rows beside their intervals."""

@@ -33,17 +33,17 @@ class FoldCalibration(Calibration):
         self.folds = independent_units(self.rows) if self.partition is None else self.partition
         folds = dict(members(self.folds))
         self.fits = like.fits if like else self._fit_without_each(list(folds))
-        self.models = {MAIN: self.plan.model(self.fit, self.sample())}
+        self.models = {MAIN: self.model_of(self.fit)}
         held = []
         # The main model has already said all there is to say.
         with held_warnings():
             for fold, inside in progress(folds.items(), len(folds), "Scoring"):
-                self.models[fold] = self.plan.model(self.fits[fold], self.sample(fold), fold)
+                self.models[fold] = self.model_of(self.fits[fold], fold)
                 held.append(self.locate(fold, self.rows.take(inside)))
         self.held = interleaved(held, list(folds.values()))
 
     def _fit_without_each(self, folds: list[int]) -> dict[int, Fit]:
-        learner = self.plan.learner
+        learner = self.learner
         main = learner.fit(self.rows, self.y)
         refits = learner.leave_out(main, self.rows, self.y, self.folds)
         return {MAIN: main} | dict(
@@ -97,7 +97,7 @@ class CrossValidation(Method):
         return shuffled[units] % (given or _FOLDS)
 
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
-        return FoldCalibration(self.plan, rows, y, partition)
+        return FoldCalibration(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha: float, independent: int) -> Guarantee:
         least = round(1 - 2 * alpha - (2 / independent) ** 0.5, 3)

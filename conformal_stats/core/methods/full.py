@@ -41,9 +41,9 @@ class FullCalibration(Calibration):
     """
 
     def learn(self, like: Self | None) -> None:
-        learner = self.plan.learner
+        learner = self.learner
         self.fits = {MAIN: learner.fit(self.rows, self.y)}
-        self.models = {MAIN: self.plan.model(self.fit, self.sample())}
+        self.models = {MAIN: self.model_of(self.fit)}
         self.z, leverage, root_weight = self.hat_rows(self.rows)
         self.pinned = leverage > 1 - _EXACTLY_FITTED
         self.residual_sd = np.sqrt(np.maximum(1 - leverage, _EXACTLY_FITTED))
@@ -111,17 +111,17 @@ class Full(Method):
     name = "full"
 
     def check(self) -> None:
-        learner = self.plan.learner
+        learner = self.learner
         family = learner.family
-        if self.plan.score.needs_folds:
-            raise self.refuse(self.plan.score.needs_folds)
+        if self.score.needs_folds:
+            raise self.refuse(self.score.needs_folds)
         if not learner.has_moves:
             raise self.refuse("`learner`" if self.request.has("learner") else "a penalty")
         if not family.is_least_squares:
             raise self.refuse(f"the {family.name} family with the {family.link} link")
 
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
-        return FullCalibration(self.plan, rows, y, partition)
+        return FullCalibration(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha: float, independent: int) -> Guarantee:
         return Guarantee(1 - alpha)

@@ -20,11 +20,11 @@ class MovedCalibration(Calibration):
     left_out: LeaveOneOut
 
     def learn(self, like: Self | None) -> None:
-        learner = self.plan.learner
+        learner = self.learner
         self.fits = like.fits if like else {MAIN: learner.fit(self.rows, self.y)}
         self.left_out = like.left_out if like else learner.moves(self.fit, self.rows, self.y)
-        self.models = {MAIN: self.plan.model(self.fit, self.sample())}
-        self.moved = self.plan.score.follow(self.model, self.left_out, self.rows, self.y)
+        self.models = {MAIN: self.model_of(self.fit)}
+        self.moved = self.score.follow(self.model, self.left_out, self.rows, self.y)
         self.held = self.moved.held
 
     @cached_property
@@ -41,19 +41,19 @@ class Jackknife(Method):
 
     @property
     def refits(self) -> bool:
-        return not (self.plan.learner.has_moves and self.plan.score.follows_moves)
+        return not (self.learner.has_moves and self.score.follows_moves)
 
     @property
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("cluster", "n_jobs") if self.refits else ("cluster",)
 
     def check(self) -> None:
-        if self.plan.score.needs_folds:
-            raise self.refuse(self.plan.score.needs_folds)
+        if self.score.needs_folds:
+            raise self.refuse(self.score.needs_folds)
 
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
         kind = FoldCalibration if self.refits else MovedCalibration
-        return kind(self.plan, rows, y, partition)
+        return kind(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha: float, independent: int) -> Guarantee:
         return Guarantee(1 - 2 * alpha, is_tight=False)

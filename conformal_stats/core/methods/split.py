@@ -31,9 +31,8 @@ class SplitCalibration(Calibration):
         self.fitting = np.flatnonzero(self.partition == 0)
         self.scored = np.flatnonzero(self.partition == 1)
         sample = self.sample()
-        learner = self.plan.learner
-        self.fits = like.fits if like else {MAIN: learner.fit(sample.rows, sample.y)}
-        self.models = {MAIN: self.plan.model(self.fit, sample)}
+        self.fits = like.fits if like else {MAIN: self.learner.fit(sample.rows, sample.y)}
+        self.models = {MAIN: self.model_of(self.fit)}
         self.held = self.model.locate(self.rows.take(self.scored))
 
     def sample(self, key: int = MAIN) -> Sample:
@@ -75,7 +74,7 @@ class Split(Method):
         return marks[units]
 
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
-        return SplitCalibration(self.plan, rows, y, partition)
+        return SplitCalibration(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha: float, independent: int) -> Guarantee:
         return Guarantee(1 - alpha)

@@ -16,7 +16,7 @@ from conformal_stats.core.ranks import BOTH_SIDES, Side, Sign, Tail
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import RULES, FitRule
-from conformal_stats.core.scores.base import Plan
+from conformal_stats.core.scores.base import Score
 from conformal_stats.core.scores.cqr import FittedQuantile, QuantileRegression
 from conformal_stats.core.scores.residual.model import ResidualModel
 
@@ -45,7 +45,7 @@ class QuantileBand:
         }
 
     def _fit(self, fold: int, alpha: Fraction) -> None:
-        score = self.calibration.plan.score
+        score = self.calibration.score
         model = self.calibration.models[fold]
         assert isinstance(score, QuantileRegression)
         assert isinstance(model, ResidualModel)
@@ -73,6 +73,7 @@ class BandRule(FitRule):
     """Ranks the scores of a band of fitted quantiles, which is fitted anew for each level."""
 
     name = "quantile band"
+    precedence = 1
     kinds = ("symmetric",)
     about_fit = True
     intervals_only = (
@@ -85,8 +86,8 @@ class BandRule(FitRule):
         self._bands: dict[Fraction, QuantileBand] = {}
 
     @classmethod
-    def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
-        return isinstance(plan.score, QuantileRegression)
+    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
+        return isinstance(score, QuantileRegression)
 
     def band(self, alpha: Fraction) -> QuantileBand:
         if alpha not in self._bands:

@@ -11,15 +11,17 @@ from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.ranks import Side
 from conformal_stats.core.request import Part, Request
-from conformal_stats.core.scores.base import Plan
+from conformal_stats.core.scores.base import Score
 from conformal_stats.registry import Registry
 
 RULES: Registry[type["FitRule"]] = Registry("rule")
 
 
-@RULES.register
 class FitRule(Rule, Part):
-    """The rule of a fit. This one, the rank rule, serves unless a later one claims the call."""
+    """The rule of a fit. This one, the rank rule, serves unless another claims the call.
+
+    A subclass needs `name`, `claims`, and whatever of `Rule` it changes: usually `end`.
+    """
 
     name = "rank"
 
@@ -27,9 +29,9 @@ class FitRule(Rule, Part):
         self.calibration = calibration
 
     @classmethod
-    def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
+    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
         """Whether it serves this call. `named` is the method, if the user named one."""
-        return True
+        return False
 
     @classmethod
     def check(cls, method: Method) -> None:

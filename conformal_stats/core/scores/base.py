@@ -14,6 +14,7 @@ from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rows import Rows, Sample
+from conformal_stats.core.scores.draws import draws_for
 from conformal_stats.registry import Registry
 
 # Each entry is called with the request, and returns the score that serves it.
@@ -65,6 +66,10 @@ class Score(Part, ABC):
 
     # Whether its unit follows the family's variance.
     uses_variance: ClassVar[bool] = True
+    # Whether it is learned anew for each level, and so gives no whole distribution.
+    depends_on_level: ClassVar[bool] = False
+    # Whether it places a discrete response within its step at random.
+    needs_draws: ClassVar[bool] = False
 
     @abstractmethod
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> Model:
@@ -89,19 +94,8 @@ class Score(Part, ABC):
 
     def draws(self, rows: Rows, y: Floats) -> Floats | None:
         """A uniform draw for each row, if the score of a discrete response needs one."""
-        return None
+        return draws_for(rows, y, self.request.seed) if self.needs_draws else None
 
     def distribution(self, calibration: Any, build: Callable[[Any], Distribution]) -> Distribution:
-        """The forecast that `build` makes of a calibration, unless its sets are no intervals."""
+        """What `build` makes of a calibration, unless the score's sets are no intervals."""
         return build(calibration)
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """How to learn: a learner and a score."""
-
-    learner: Learner
-    score: Score
-
-    def model(self, fit: Fit, sample: Sample, key: int = MAIN) -> Model:
-        return self.score.learn(self.learner, fit, sample, key)

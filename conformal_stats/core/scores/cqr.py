@@ -46,6 +46,7 @@ class QuantileRegression(Residual):
 
     name = "cqr"
     uses_weights = True
+    depends_on_level = True
 
     @property
     def needs_folds(self) -> str:

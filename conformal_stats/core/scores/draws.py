@@ -12,6 +12,7 @@ from conformal_stats.matrices import Matrix, each_column
 # Sets the draws apart from the other uses of the fit's seed, such as its folds.
 _STREAM = 0x51DE
 _DECIMALS = 9
+_TIE_BREAKERS = ("groups", "by_x", "spread_x", "spread_offset", "clusters")
 
 
 def draws_for(rows: Rows, y: Floats, seed: int) -> Floats:
@@ -19,10 +20,10 @@ def draws_for(rows: Rows, y: Floats, seed: int) -> Floats:
 
     With times, that is the order of time, so that no later row changes an earlier draw.
     """
-    if rows.times is None:
+    if "times" not in rows.roles:
         order = _order_by_value(rows, y)
     else:
-        order = np.lexsort((*rows.x.T, y, rows.times))
+        order = np.lexsort((*rows.x.T, y, rows.roles["times"]))
     draws = np.empty(len(y))
     draws[order] = np.random.default_rng([_STREAM, seed]).random(len(y))
     return np.maximum(draws, np.finfo(float).epsneg)
@@ -38,11 +39,11 @@ def _order_by_value(rows: Rows, y: Floats) -> Ints:
     fitted = basis.combine(x, basis.project(x, y)) / (np.abs(y).max() or 1.0)
     # An irrational shift keeps simple fractions away from the points where rounding turns.
     coarse = np.round(fitted + np.pi, _DECIMALS)
-    key = coarse + _mixture(len(y), [y, rows.offset, rows.weights, rows.trials])
+    key = coarse + _mixture(len(y), [y, rows.offset, rows.weights, rows.roles.get("trials")])
     order = np.argsort(key)
     if (np.diff(key[order]) > 0).all():
         return order
-    others = [rows.groups, rows.by_x, rows.spread_x, rows.spread_offset, rows.clusters]
+    others = [rows.roles.get(name) for name in _TIE_BREAKERS]
     return np.lexsort((_mixture(len(y), others), _mixture(len(y), [x]), key))
 
 

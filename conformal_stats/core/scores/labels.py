@@ -16,7 +16,6 @@ from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.request import BY_CLASS, Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score
-from conformal_stats.core.scores.draws import draws_for
 
 # Probabilities that differ by less than this are tied.
 _TIE = 1e-9
@@ -80,11 +79,10 @@ class MappedScore(Score):
 
     map_of: Callable[[Floats], ScoreMap]
 
+    needs_draws = True
+
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> Model:
         return LabelModel(fit, self.map_of)
-
-    def draws(self, rows: Rows, y: Floats) -> Floats:
-        return draws_for(rows, y, self.request.seed)
 
 
 @dataclass(frozen=True, eq=False)

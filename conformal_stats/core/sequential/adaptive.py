@@ -12,7 +12,7 @@ from conformal_stats.core.ranks import Side, Sign, Tail, rows_needed
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import RULES
-from conformal_stats.core.scores.base import Plan
+from conformal_stats.core.scores.base import Score
 from conformal_stats.core.sequential.errors import TrackRecord
 from conformal_stats.core.sequential.method import Adaptive
 from conformal_stats.core.sequential.prefixes import count_below
@@ -27,6 +27,7 @@ class AdaptiveRule(RollingRule):
     """Each tail at each horizon has its own share, which its misses lower."""
 
     name = "adaptive"
+    precedence = 3
     intervals_only = (
         'method="aci" adapts one level at a time, and does not combine with {asked}. '
         'Use predict(), or method="rolling".'
@@ -34,7 +35,7 @@ class AdaptiveRule(RollingRule):
     cause_of_unbounded = "the latest forecasts missed so often that the adapted level is too high"
 
     @classmethod
-    def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
+    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
         return isinstance(named, Adaptive)
 
     def past_ranks(self, record: TrackRecord, tail: Fraction, side: Side) -> Ints:

@@ -18,7 +18,6 @@ from conformal_stats.core.methods.base import METHODS, Method
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.request import BY_FORMULA, Request
 from conformal_stats.core.rows import Rows, Sample
-from conformal_stats.core.scores.cqr import QuantileRegression
 from conformal_stats.core.sequential.errors import Origins, TrackRecord, carry_over
 from conformal_stats.core.sequential.models import (
     LeastSquaresModels,
@@ -69,11 +68,10 @@ class RollingCalibration(Calibration):
     """
 
     def learn(self, like: Self | None) -> None:
-        times = self.rows.times
-        assert times is not None
+        times = self.rows.roles["times"]
         self.order = _time_order(times, self.rows, self.y)
         self.ordered = Sample(self.rows.take(self.order), self.y[self.order])
-        schedule = Schedule.of(self.plan)
+        schedule = Schedule.of(self.learner, self.score)
         fewest_rows = max(2 * self.rows.x.shape[1], schedule.fewest_rows)
         if schedule.skips_own_time:
             fewest_rows = max(fewest_rows, np.sum(times == times.min()) + 1)
@@ -81,8 +79,8 @@ class RollingCalibration(Calibration):
         self.origins = Origins.among(times[self.order], fewest_rows)
 
         sample = self.sample()
-        self.fits = {MAIN: self.plan.learner.fit(sample.rows, sample.y)}
-        self.models = {MAIN: self.plan.model(self.fit, sample)}
+        self.fits = {MAIN: self.learner.fit(sample.rows, sample.y)}
+        self.models = {MAIN: self.model_of(self.fit)}
         self.past = self._past_models(schedule)
         self.fits |= self.past.fits
         self.record = lru_cache(maxsize=max(_MOST_KEPT // len(times), 2))(self._record)
@@ -99,16 +97,16 @@ class RollingCalibration(Calibration):
     def _past_models(self, schedule: Schedule) -> OriginModels:
         rows = self.ordered.rows
         y = self.ordered.y
-        learner = self.plan.learner
+        learner = self.learner
         is_least_squares = isinstance(learner, Glm) and learner.family.is_least_squares
         if is_least_squares and self.model.has_fixed_unit:
             return LeastSquaresModels(self.model, rows, y, self.origins)
         seen = schedule.rows_seen(self.origins)
-        return RefittedModels(self.plan, self.model, rows, y, self.origins, seen)
+        return RefittedModels(self.learner, self.score, self.model, rows, y, self.origins, seen)
 
     @cached_property
     def _draws(self) -> Floats | None:
-        return self.plan.score.draws(self.ordered.rows, self.ordered.y)
+        return self.score.draws(self.ordered.rows, self.ordered.y)
 
     @cached_property
     def _own_errors(self) -> Floats:
@@ -136,8 +134,7 @@ class RollingCalibration(Calibration):
         return self.record(1).scores
 
     def horizons(self, new: Rows) -> Ints:
-        assert new.times is not None
-        return (new.times - self.origins.steps[-1]).astype(np.int64)
+        return (new.roles["times"] - self.origins.steps[-1]).astype(np.int64)
 
     def atoms(self, new: Rows) -> Atoms:
         plain = self.model.locate(new)
@@ -197,22 +194,21 @@ class Rolling(Method):
             )
         if request.family.has_labels:
             raise _refusal(f"the labels of the {request.family.name} family")
-        if isinstance(self.plan.score, QuantileRegression):
+        if self.score.depends_on_level:
             raise _refusal('score="cqr"', "For a spread that varies with x, use `scale`.")
         if request.has("by") or request.has(BY_FORMULA):
             raise _refusal("`by`", "Fit each group's series on its own.")
         if request.has("cluster"):
             raise _refusal("`cluster`", "Rows may share a time, so a panel needs only `time`.")
         for penalty in request.penalties:
-            # Only a random intercept is penalised by its plain sum of squares.
-            if np.array_equal(penalty.matrix, np.eye(len(penalty.matrix))):
+            if penalty.is_random_effect:
                 raise _refusal(f"the random intercept {penalty.name}", "Use an ordinary factor.")
 
     def check_question(self, asked: str) -> None:
         raise _refusal(asked, "To see how the forecasts have fared, use fit.backtest().")
 
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
-        return RollingCalibration(self.plan, rows, y, partition)
+        return RollingCalibration(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha: float, independent: int) -> str:
         return (

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from conformal_stats.blocks import progress
 from conformal_stats.core.learners.base import Fit, Learner
 from conformal_stats.core.maps import LocationScale, ScoreMap
 from conformal_stats.core.rows import Rows, Sample
-from conformal_stats.core.scores.base import Model, Plan
+from conformal_stats.core.scores.base import Model, Score
 from conformal_stats.core.sequential.errors import Origins
 from conformal_stats.core.sequential.least_squares import least_squares_path
 from conformal_stats.errors import held_warnings
@@ -35,10 +35,10 @@ class Schedule:
     skips_own_time: bool = False
 
     @classmethod
-    def of(cls, plan: Plan) -> "Schedule":
-        if plan.learner.request.has("learner"):
+    def of(cls, learner: Learner, score: Score) -> "Schedule":
+        if learner.request.has("learner"):
             return cls(growth=0.1, fewest_rows=20, skips_own_time=True)
-        if plan.learner.has_moves and plan.score.needs_folds is None:
+        if learner.has_moves and score.needs_folds is None:
             return cls(growth=0.01, always_until=500)
         return cls(growth=0.03, fewest_rows=20)
 
@@ -96,7 +96,14 @@ class RefittedModels(OriginModels):
     """Any learner and score, refitted on a schedule. `last` is the model at the last origin."""
 
     def __init__(
-        self, plan: Plan, last: Model, rows: Rows, y: Floats, origins: Origins, seen: Ints
+        self,
+        learner: Learner,
+        score: Score,
+        last: Model,
+        rows: Rows,
+        y: Floats,
+        origins: Origins,
+        seen: Ints,
     ) -> None:
         self._rows = rows
         self._origins = origins
@@ -110,8 +117,8 @@ class RefittedModels(OriginModels):
         with held_warnings():
             for size in progress(sizes[:-1].tolist(), len(sizes) - 1, "Refitting"):
                 sample = Sample(rows.take(slice(size)), y[:size])
-                fit = self.fits[size] = _fit_after(plan.learner, fit, sample, size)
-                self._models.append(plan.model(fit, sample, size))
+                fit = self.fits[size] = _fit_after(learner, fit, sample, size)
+                self._models.append(score.learn(learner, fit, sample, size))
         self._models.append(last)
         self._windows = lru_cache(maxsize=2)(self._find_windows)
 
@@ -137,10 +144,10 @@ class RefittedModels(OriginModels):
         return _Windows(joined, np.cumsum(lengths) - lengths - starts)
 
 
-def _fit_after(learner: Learner, previous: Fit | None, sample: Sample, key: int) -> Fit:
+def _fit_after(learner: Learner, previous: Any, sample: Sample, key: int) -> Fit:
     """Start from the previous fit, unless that leads astray."""
     if previous is not None and learner.has_moves:
-        fit = learner.refit(previous, sample.rows, sample.y, key)
-        if not learner.cautions(fit, ""):
+        fit: Any = learner.refit(previous, sample.rows, sample.y, key)
+        if fit.converged and not fit.rows_at_edge:
             return fit
     return learner.fit(sample.rows, sample.y, key)

@@ -12,7 +12,7 @@ from conformal_stats.core.methods.base import Method
 from conformal_stats.core.ranks import BOTH_SIDES, Side, Sign
 from conformal_stats.core.request import Request
 from conformal_stats.core.rules.base import RULES, FitRule
-from conformal_stats.core.scores.base import Plan
+from conformal_stats.core.scores.base import Score
 from conformal_stats.core.sequential.errors import TrackRecord
 from conformal_stats.core.sequential.method import RollingCalibration
 from conformal_stats.core.sequential.prefixes import kth_smallest
@@ -43,10 +43,11 @@ class RollingRule(FitRule):
     """The rank rule among the past forecasts at each horizon."""
 
     name = "rolling rank"
+    precedence = 2
     calibration: RollingCalibration
 
     @classmethod
-    def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
+    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
         return request.has("time")
 
     def past_ranks(self, record: TrackRecord, tail: Fraction, side: Side) -> Ints:

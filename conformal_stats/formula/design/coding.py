@@ -89,7 +89,7 @@ def lay_out(
         for i, keeps_all in coding.keeps_all.items():
             if (i, keeps_all) not in known_parts:
                 known_parts[i, keeps_all] = _part(
-                    i, shapes[i], labels[i], keeps_all=keeps_all, is_random=i in groups
+                    i, shapes[i], labels[i], keeps_all=keeps_all, is_random_effect=i in groups
                 )
             parts.append(known_parts[i, keeps_all])
         start = len(names)
@@ -152,13 +152,13 @@ def _check_terms(
 
 
 def _part(
-    variable: int, shape: Shape, label: str, *, keeps_all: bool, is_random: bool
+    variable: int, shape: Shape, label: str, *, keeps_all: bool, is_random_effect: bool
 ) -> BlockPart:
     width = shape.width
     if shape.levels is None:
         suffixes = [f"[{j}]" for j in range(width)] if width > 1 else [""]
         return BlockPart(variable, None, suffixes)
-    if is_random:
+    if is_random_effect:
         # One more entry, of zeros, serves every new level.
         dummies = np.eye(width, width + 1)
         return BlockPart(variable, dummies, [f"[{level}]" for level in shape.levels])

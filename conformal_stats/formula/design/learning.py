@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Mask
-from conformal_stats.data.columns import Values, to_numbers
+from conformal_stats.data.columns import Values
 from conformal_stats.data.levels import Levels
 from conformal_stats.data.spelling import (
     check_not_numbers,
@@ -54,7 +54,6 @@ def learn_design(
         reserved=tuple(reserved),
         argument=argument,
         is_two_sided=response is not None,
-        is_format_1=meanings.is_format_1,
     )
     side = parsed.response
     table = InputTable(frame, inputs={})
@@ -73,9 +72,6 @@ def learn_design(
         outcome = None
         y = None
         if side and response:
-            if meanings.is_format_1 and response == "numeric":
-                # Such a fit read a category of numbers as those numbers.
-                observed = [to_numbers(observed[0], side.label)]
             outcome = Response.learn(side, outcomes, observed, response)
             y = outcome.code(observed, frame.index, complete.rows)
         count = int(np.count_nonzero(complete.rows))
@@ -150,7 +146,7 @@ def _with_penalties(
     penalised = []
     for term, positions in zip(terms, parsed.terms, strict=True):
         penalty = None
-        if term.is_random:
+        if term.is_random_effect:
             penalty = np.eye(term.columns.stop - term.columns.start)
         elif smooths.keys() & positions:
             if len(positions) > 1:

@@ -32,7 +32,7 @@ class Term:
     group: Hashable | None = None
 
     @property
-    def is_random(self) -> bool:
+    def is_random_effect(self) -> bool:
         return self.group is not None
 
 
@@ -71,12 +71,12 @@ _kept_plan = functools.lru_cache(maxsize=16)(_new_plan)
 def _term(expressions: Sequence[Expression], columns: slice) -> Term:
     labels = tuple(expression.label for expression in expressions)
     predictors = columns_of(*expressions)
-    is_random = any(expression.is_random for expression in expressions)
+    is_random_effect = any(expression.is_random_effect for expression in expressions)
     return Term(
         name=":".join(labels) or "Intercept",
         columns=columns,
         variables=labels,
         predictors=predictors,
         text=":".join(expression.text for expression in expressions) or "1",
-        group=predictors[0] if is_random else None,
+        group=predictors[0] if is_random_effect else None,
     )

@@ -22,10 +22,11 @@ from conformal_stats.formula.functions.known import KNOWN, VALUES
 from conformal_stats.formula.functions.memory import Memory
 from conformal_stats.formula.syntax.expressions import Expression
 from conformal_stats.formula.syntax.rewriting import Constant, Name
-from conformal_stats.storage.packing import FORMAT_KEY
 
 SAMPLE_KEY = "<sample>: "
 ORDER_KEY = "<order>: "
+# In the scope of a fit that is being loaded. Its terms passed the checks of their day.
+ACCEPTED_KEY = "<accepted>"
 _LIBRARIES = {"numpy", "scipy", "pandas", "patsy", "sklearn", "statsmodels", "statistics"}
 _STANDARD = {"builtins", "math", "datetime", "decimal", "fractions"}
 
@@ -46,7 +47,7 @@ def inherited_scope(constants: Mapping[str, Any], typed: str) -> Mapping[str, An
     inherited = {}
     for key, value in constants.items():
         names = key.partition(":")[0].split()
-        if renewed.isdisjoint(names) and not key.startswith((SAMPLE_KEY, FORMAT_KEY)):
+        if renewed.isdisjoint(names) and not key.startswith(SAMPLE_KEY):
             inherited[key] = value
     return ChainMap(inherited, caller)  # type: ignore[arg-type]
 
@@ -87,10 +88,6 @@ class Scope:
         self.caller = caller
         self.constants: dict[str, Any] = {}
         self._columns = columns
-        # A fit that was stored in format 1 reads its formula as it did when it was made.
-        self.is_format_1 = caller.get(FORMAT_KEY) == 1
-        if self.is_format_1:
-            self.constants[FORMAT_KEY] = 1
 
     def bind(self, expression: Expression) -> dict[str, Any]:
         """Return the value of each identifier in an expression's code that is not a column."""
@@ -118,7 +115,7 @@ class Scope:
         value = self.caller[name.text]
         if not _is_ours(name):
             return callable(value) or not name.is_called
-        if callable(value) and (self.is_format_1 or name.text == "s"):
+        if callable(value) and name.text == "s":
             # Such as a spline of scipy's, for which `s` is a common name.
             return True
         return inspect.isfunction(value) and _package_of(value) not in _LIBRARIES

@@ -9,12 +9,12 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask, Picks
 from conformal_stats.data.columns import Values, is_clean, missing_in, normalise
-from conformal_stats.data.days import TimeKind
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels, UnseenLevelError
 from conformal_stats.errors import ConformalError, held_warnings, warn
 from conformal_stats.formula.design import probes
 from conformal_stats.formula.design.scope import (
+    ACCEPTED_KEY,
     ORDER_KEY,
     SAMPLE_KEY,
     Scope,
@@ -63,7 +63,7 @@ class Variable:
     def evaluate(self, table: InputTable) -> Evaluated:
         """Evaluate any table."""
         values: Values
-        if self.expression.is_random:
+        if self.expression.is_random_effect:
             values = replace(table.levels(self.columns[0]), declared=True)
         else:
             values = table.values(self.columns[0])
@@ -167,8 +167,6 @@ class Computed(Variable):
         """Return how the expression sees a column."""
         fitted = table.inputs[name]
         values = table.values(name)
-        if fitted.time_kind is not None and scope.is_format_1:
-            return _as_in_format_1(fitted, fitted.time_kind, table.frame[name].dtype)
         # Without a comparison or a method, neither an order nor a time zone can matter.
         if self._is_plain and not self.expression.uses.compares_order:
             return replace(fitted, order=None)
@@ -232,7 +230,7 @@ class Computed(Variable):
         if self._is_plain and not has_vector:
             return
         is_row_wise = probes.is_row_wise(self._compute, batch, result)
-        if is_row_wise and not self._is_plain and not scope.is_format_1:
+        if is_row_wise and not self._is_plain and ACCEPTED_KEY not in scope.caller:
             numeric = [key for key, each in self._inputs.items() if each.kind == "numbers"]
             is_row_wise = probes.is_row_wise_when_strained(
                 self._compute, batch, numeric, self.expression.uses.sees_missing
@@ -265,12 +263,6 @@ class Computed(Variable):
 
 def _rows_not(missing: Mask) -> Picks:
     return np.flatnonzero(~missing) if missing.any() else slice(None)
-
-
-def _as_in_format_1(fitted: Input, time_kind: TimeKind, dtype: Any) -> Input:
-    """Show times as a fit of format 1 saw them: periods as days, and Python's objects in UTC."""
-    zone = None if pd.api.types.is_object_dtype(dtype) else time_kind.zone
-    return replace(fitted, time_kind=replace(time_kind, zone=zone, frequency=None))
 
 
 def _whole_order(name: Hashable, values: Levels, scope: Scope) -> tuple[Any, ...]:

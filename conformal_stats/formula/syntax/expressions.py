@@ -30,8 +30,8 @@ class Expression:
         return self.piece.text
 
     @cached_property
-    def is_random(self) -> bool:
-        return self.piece.is_random
+    def is_random_effect(self) -> bool:
+        return self.piece.is_random_effect
 
     @cached_property
     def column_names(self) -> tuple[Hashable, ...]:
@@ -40,7 +40,7 @@ class Expression:
     @cached_property
     def label(self) -> str:
         """The variable's name in tables and messages."""
-        if self.is_random:
+        if self.is_random_effect:
             return f"(1 | {self.piece.group})"
         return self.piece.tokens[0].name if len(self.piece.tokens) == 1 else self.text
 
@@ -50,7 +50,6 @@ class Compiler:
     """Compiles pieces against the data's `columns`, which are given by the text of their names."""
 
     columns: Mapping[str, Hashable]
-    is_format_1: bool
 
     def compile(self, piece: FormulaPiece) -> Expression:
         """Return the expression that a piece stands for."""
@@ -71,9 +70,9 @@ class Compiler:
             ) from error
 
     def _compile(self, piece: FormulaPiece) -> Expression:
-        python = Translation(piece, self.columns, is_format_1=self.is_format_1)
+        python = Translation(piece, self.columns)
         if python.source in python.columns:
-            uses = Uses() if piece.is_random else Uses(outside_factors={python.source})
+            uses = Uses() if piece.is_random_effect else Uses(outside_factors={python.source})
             return Expression(piece, python.columns, uses, code=None, spelling={})
         tree = ast.parse(python.source, mode="eval").body
         rewriter = Rewriter(piece.text, tree, set(python.columns))

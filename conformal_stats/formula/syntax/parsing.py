@@ -34,7 +34,9 @@ class Parsed:
     @functools.cached_property
     def groups(self) -> tuple[int, ...]:
         """The positions of the random intercepts."""
-        return tuple(i for i, expression in enumerate(self.variables) if expression.is_random)
+        return tuple(
+            i for i, expression in enumerate(self.variables) if expression.is_random_effect
+        )
 
     @functools.cached_property
     def outside_factors(self) -> tuple[Hashable, ...]:
@@ -55,7 +57,6 @@ def parse(
     reserved: tuple[Hashable, ...],
     argument: str,
     is_two_sided: bool,
-    is_format_1: bool,
 ) -> Parsed:
     """Read a formula. Nothing here depends on the values, so the result is kept."""
     sides = split_sides(formula)
@@ -64,7 +65,7 @@ def parse(
     if sides.left and not is_two_sided:
         raise ConformalError(f"{argument}={formula!r} must be one-sided, as in '~ x + z'.")
     columns = {str(name): name for name in names}
-    compiler = Compiler(columns, is_format_1)
+    compiler = Compiler(columns)
     response = read_left_side(formula, sides.left, compiler) if sides.left else None
     not_in_dot = {*reserved, *response.columns} if response else set(reserved)
     dot = [text for text, name in columns.items() if name not in not_in_dot]

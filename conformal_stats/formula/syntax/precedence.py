@@ -27,11 +27,10 @@ class Brackets:
         self.after[last] = f"{self.after.get(last, '')} )"
 
 
-def r_brackets(tokens: Sequence[Token], left_loose: Collection[str] = ()) -> Brackets:
-    """Enclose each of R's own operators with its operands, except those `left_loose`."""
+def r_brackets(tokens: Sequence[Token]) -> Brackets:
+    """Enclose each of R's own operators with its operands."""
     brackets = Brackets(ranges=_ranges(tokens))
     special = {i for i, token in enumerate(tokens) if token.text in _SPECIAL}
-    special -= {i for i in special if tokens[i].text in left_loose}
     _enclose_all(tokens, brackets, brackets.ranges, tighter=(), function="_range_")
     _enclose_all(tokens, brackets, special, tighter=brackets.ranges, function="")
     return brackets

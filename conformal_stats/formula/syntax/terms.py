@@ -66,7 +66,7 @@ class RightSide:
         for term in total.terms.values():
             _check_random_is_alone(term)
         # R's order: main effects, then interactions of two, and so on. Random intercepts go last.
-        terms = sorted(total.terms.values(), key=lambda term: (term[0].is_random, len(term)))
+        terms = sorted(total.terms.values(), key=lambda term: (term[0].is_random_effect, len(term)))
         self.intercept = total.intercept is not False
         self.terms = [term for term in terms if not term[0].is_offset]
         self.offsets = [term[0] for term in total.offsets]
@@ -176,7 +176,7 @@ class RightSide:
 
 
 def _check_random_is_alone(term: Product) -> None:
-    if len(term) > 1 and any(piece.is_random for piece in term):
+    if len(term) > 1 and any(piece.is_random_effect for piece in term):
         raise ConformalError(
             f"{_text(term)!r} crosses a random intercept with another variable, and random slopes "
             "are not supported. Add (1 | g) as a term of its own."

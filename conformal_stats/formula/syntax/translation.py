@@ -32,9 +32,7 @@ _UNDOTTED = {name: identifier for identifier, name in DOTTED.items()}
 class Translation:
     """The Python `source` of a piece, given the data's columns by the text of their names."""
 
-    def __init__(
-        self, piece: FormulaPiece, known: Mapping[str, Hashable], *, is_format_1: bool
-    ) -> None:
+    def __init__(self, piece: FormulaPiece, known: Mapping[str, Hashable]) -> None:
         # The columns that it uses, by their identifiers in the source.
         self.columns: dict[str, Hashable] = {}
         # A dotted name in full, by its first part, for messages.
@@ -42,13 +40,13 @@ class Translation:
         self._piece = piece
         self._known = known
         tokens = piece.tokens
-        if piece.is_random:
+        if piece.is_random_effect:
             self.source = self._column(piece.group)
             return
         if len(tokens) == 1 and tokens[0].text.isidentifier():
             self.source = self._column(tokens[0].text)
             return
-        brackets = r_brackets(tokens, left_loose=["%in%"] if is_format_1 else [])
+        brackets = r_brackets(tokens)
         words = []
         position = 0
         while position < len(tokens):

@@ -41,7 +41,7 @@ class FormulaPiece:
         return self.key[:2] == ("offset", "(")
 
     @property
-    def is_random(self) -> bool:
+    def is_random_effect(self) -> bool:
         return self.key[:3] == ("(", "1", "|")
 
     @property
@@ -143,7 +143,7 @@ class Parser:
     def _random_intercept(self, bracket: Sequence[Token]) -> FormulaPiece:
         """Read `(1 | g)`, the one random effect that can be fitted."""
         piece = FormulaPiece.cut(self._formula, bracket)
-        if not piece.is_random:
+        if not piece.is_random_effect:
             problem = (
                 "Random slopes are not supported, only a random intercept such as (1 | g). "
                 "For a slope in each group write x:g, and for a logical 'or' use I()"

@@ -174,5 +174,3 @@ def test_a_positive_mean_stays_above_the_least_response():
     rows, y = Rows(design(data, ["x"])), data["y"].to_numpy()
     mean = fit_estimator(Ridge(), rows, y, FAMILIES["gamma"], 1).mean(rows)
     assert mean.min() == pytest.approx(y[mean == mean.min()].mean())
-    old = fit_estimator(Ridge(), rows, y, FAMILIES["gamma"], 1, old_floor=True)
-    assert old.mean(rows).min() == pytest.approx(y.mean() / 1000)

@@ -15,8 +15,8 @@ ROWS = 150
 DIFFERENCES = np.diff(np.eye(8), axis=0)
 PENALTIES = [
     Penalty("curve", slice(2, 10), DIFFERENCES.T @ DIFFERENCES),
-    Penalty("few", slice(10, 15), np.eye(5)),
-    Penalty("many", slice(15, 27), np.eye(12)),
+    Penalty("few", slice(10, 15), np.eye(5), True),
+    Penalty("many", slice(15, 27), np.eye(12), True),
 ]
 
 

@@ -30,6 +30,7 @@ class CrossFit(EstimatorFit):
 @LEARNERS.register
 class CrossFitted(EstimatorLearner):
     name = "cross-fitted estimator"
+    precedence = 1
 
     @classmethod
     def claims(cls, request: Request) -> bool:

@@ -151,13 +151,8 @@ def fit_estimator(
     family: Family,
     seed: int,
     trained: Any = None,
-    *,
-    old_floor: bool = False,
 ) -> EstimatorFit:
-    """Fit an estimator on the design, unless it is given already `trained` on these rows.
-
-    With `old_floor`, a positive response has the floor of the fits that were stored in format 1.
-    """
+    """Fit an estimator on the design, unless it is given already `trained` on these rows."""
     examples = _without_offset(rows, y, family)
     floor = -np.inf
     if family.power:
@@ -168,7 +163,7 @@ def fit_estimator(
         if _is_binary(family) and hasattr(estimator, "predict_proba"):
             examples = _as_labels(estimator, examples, seed)
         trained = train(estimator, examples.x, examples.y, examples.weights, seed)
-    if family.power and not family.discrete and not old_floor:
+    if family.power and not family.discrete:
         predicted = predict_mean(trained, examples.x, binary=False)
         # Under the identity link, the floor applies after the offset is put back.
         shift = y - examples.y if family.link == "Identity" else 0.0

@@ -14,6 +14,8 @@ class EstimatorLearner(Learner):
     name = "estimator"
     arguments = ("learner",)
     is_random = True
+    # It gets their columns, and its own regularisation takes the place of their penalties.
+    takes_penalised_terms = True
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -27,7 +29,6 @@ class EstimatorLearner(Learner):
             self.family,
             seed=self.request.seed,
             trained=self.trained.get(key),
-            old_floor=not self.request.guards,
         )
 
     def saved(self, fit: EstimatorFit) -> Any:

@@ -25,8 +25,8 @@ class Inference:
 
         family = self.fit.family
         mean = self.fit.mean(rows)
-        if rows.trials is not None:
-            law = stats.binom(rows.trials, np.clip(mean, 0, 1))
+        if "trials" in rows.roles:
+            law = stats.binom(rows.roles["trials"], np.clip(mean, 0, 1))
             return [np.maximum(law.ppf(each), 0) for each in probabilities]
         scale = 1.0 if family.discrete else self.dispersion
         noise = 1.0 if rows.weights is None else 1 / rows.weights

@@ -20,7 +20,7 @@ from conformal_stats.core.learners.labels.newton import maximise
 from conformal_stats.core.linalg.basis import Basis, find_basis
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import ConformalError, listing
+from conformal_stats.errors import ConformalError
 
 # With less information than this per row in some direction, only the ridge keeps a fit finite.
 _SEPARATED = 1e-8
@@ -166,8 +166,8 @@ class OrdinalFit(LabelFit):
 
 @LEARNERS.register
 class LabelLearner(Learner):
-    name = "labels"
-    precedence = 1
+    name = "multinomial and ordinal"
+    precedence = 2
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -175,12 +175,6 @@ class LabelLearner(Learner):
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> LabelFit:
         family = self.family
-        if self.request.penalties:
-            terms = listing([penalty.name for penalty in self.request.penalties])
-            raise ConformalError(
-                f"The {family.name} family has no penalised terms, such as {terms}. "
-                "Use ns(x, df=4) for a curve, and `cluster` for groups."
-            )
         if family.is_ordered:
             return OrdinalFit.learn(rows, y, family)
         if rows.offset is not None:
@@ -227,7 +221,7 @@ def _features(rows: Rows) -> Floats:
 @LEARNERS.register
 class ClassifierLearner(EstimatorLearner):
     name = "classifier"
-    precedence = 1
+    precedence = 2
 
     @classmethod
     def claims(cls, request: Request) -> bool:

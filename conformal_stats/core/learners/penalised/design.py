@@ -88,15 +88,12 @@ def penalised_rows(rows: Rows, penalties: Sequence[Penalty]) -> PenalisedRows:
 
 
 def _widest_dummies(x: Floats, penalties: Sequence[Penalty]) -> Dummies | None:
-    for penalty in sorted(penalties, key=lambda penalty: -len(penalty.matrix)):
-        count = len(penalty.matrix)
-        if np.count_nonzero(penalty.matrix) != count or (penalty.matrix.diagonal() != 1).any():
-            continue
-        part = x[:, penalty.columns]
-        if np.count_nonzero(part) == np.count_nonzero(part @ np.ones(count) == 1):
-            codes = part @ np.arange(1.0, count + 1)
-            return Dummies(penalty.name, penalty.columns, codes.astype(int))
-    return None
+    effects = [penalty for penalty in penalties if penalty.is_random_effect]
+    if not effects:
+        return None
+    widest = max(effects, key=lambda penalty: len(penalty.matrix))
+    codes = x[:, widest.columns] @ np.arange(1.0, len(widest.matrix) + 1)
+    return Dummies(widest.name, widest.columns, codes.astype(int))
 
 
 def _diagonalised(penalty: Penalty, dense: Ints) -> Eigenpenalty:

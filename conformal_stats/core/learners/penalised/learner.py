@@ -1,7 +1,6 @@
 """The learner behind `s(x)`, `(1 | g)` and `penalty="ridge"`: a GLM with quadratic penalties."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,25 +10,25 @@ from conformal_stats.core.learners.penalised.design import RIDGE, PenalisedRows,
 from conformal_stats.core.learners.penalised.fit import PenalisedFit, fit_penalised
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import check_choice
 from conformal_stats.workers import in_parallel
 
 
 @LEARNERS.register
-@dataclass(frozen=True, eq=False)
 class Penalised(Learner):
     """Each fit chooses its own strengths by REML, and takes nothing from a fit to more rows."""
 
     name = "penalised"
     arguments = ("penalty",)
-
-    def __post_init__(self) -> None:
-        if self.request.has("penalty"):
-            check_choice("penalty", self.request.get("penalty"), [RIDGE])
+    penalty = RIDGE
+    takes_penalised_terms = True
 
     @classmethod
     def claims(cls, request: Request) -> bool:
-        return not request.has("learner") and (request.has("penalty") or bool(request.penalties))
+        if request.has("learner"):
+            return False
+        return (
+            request.get("penalty") == RIDGE if request.has("penalty") else bool(request.penalties)
+        )
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> PenalisedFit:
         return self._fit(penalised_rows(rows, self.request.penalties), y)

@@ -15,8 +15,7 @@ from conformal_stats.core.request import BY_FORMULA, Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import RULES, FitRule, ends_at
 from conformal_stats.core.rules.conditional.cutoffs import ConditionalCutoffs
-from conformal_stats.core.scores.base import Plan
-from conformal_stats.core.scores.cqr import QuantileRegression
+from conformal_stats.core.scores.base import Score
 from conformal_stats.errors import ConformalError
 
 _ALTERNATIVE = 'For groups, give `by` a column. For even coverage along x, use scale="auto".'
@@ -27,6 +26,7 @@ class ConditionalRule(FitRule):
     """Gives each row the cutoff of a quantile regression of the scores on the terms of `by`."""
 
     name = "conditional"
+    precedence = 4
     arguments = (BY_FORMULA,)
     default_method = "split"
     intervals_only = (
@@ -42,7 +42,7 @@ class ConditionalRule(FitRule):
         self._half_widths: WeakKeyDictionary[Atoms, dict[Fraction, Floats]] = WeakKeyDictionary()
 
     @classmethod
-    def claims(cls, request: Request, plan: Plan, named: Method | None) -> bool:
+    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
         return request.has(BY_FORMULA)
 
     @classmethod
@@ -51,8 +51,8 @@ class ConditionalRule(FitRule):
         obstacles = {
             "`time`": request.has("time"),
             "`cluster`": request.has("cluster"),
-            'score="cqr"': isinstance(method.plan.score, QuantileRegression),
-            f"the {request.family.name} family": request.family.response_kind == "labels",
+            'score="cqr"': method.score.depends_on_level,
+            f"the {request.family.name} family": not request.family.is_ordered,
             f'method="{method.name}", as it needs "split"': not method.has_one_model,
         }
         for obstacle, is_present in obstacles.items():
@@ -78,13 +78,8 @@ class ConditionalRule(FitRule):
     ) -> Floats:
         key = (tail, side, sign)
         if key not in self._regressions:
-            terms = _terms(self.calibration.rows)[self.calibration.scored]
+            terms = self.calibration.rows.roles["by_x"][self.calibration.scored]
             scores = side * atoms.pool.signed(sign)
             self._regressions[key] = ConditionalCutoffs(terms, scores, float(1 - tail))
         regression = self._regressions[key]
-        return regression.held_out() if rows is None else regression.at(_terms(rows))
-
-
-def _terms(rows: Rows) -> Floats:
-    assert rows.by_x is not None
-    return rows.by_x
+        return regression.held_out() if rows is None else regression.at(rows.roles["by_x"])

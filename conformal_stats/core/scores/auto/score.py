@@ -13,7 +13,6 @@ from conformal_stats.core.maps import ScoreMap, TwoSided
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.auto.shape import MOST_ROWS, ShapeModel, fit_shape, sample_rows
 from conformal_stats.core.scores.base import SCALES, Model, Score
-from conformal_stats.core.scores.cqr import QuantileRegression
 from conformal_stats.core.scores.draws import draws_for
 from conformal_stats.core.scores.quantile.dispersion import common_dispersion
 from conformal_stats.core.scores.quantile.model import QuantileModel
@@ -158,7 +157,7 @@ def sharpened(score: Score) -> Auto:
             'scale="auto" is for numbers: the spread of a label follows from its probabilities. '
             "To sharpen those, add terms or use a `learner`."
         )
-    if isinstance(score, QuantileRegression):
+    if score.depends_on_level:
         raise ConformalError(
             'scale="auto" does not combine with score="cqr", which learns its own quantiles. '
             "Leave out one of them."

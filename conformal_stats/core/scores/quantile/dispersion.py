@@ -11,6 +11,7 @@ from conformal_stats.blocks import blocks
 from conformal_stats.core.laws.base import Moments
 from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.linalg.basis import Basis, find_basis
+from conformal_stats.core.rows import Rows
 from conformal_stats.matrices import (
     Matrix,
     SparseMatrix,
@@ -128,15 +129,15 @@ class DispersionTrend:
     basis: Basis
     coordinates: Floats
 
-    def at(self, x: Floats, offset: Floats | None) -> Floats:
-        log_ratio = self.basis.combine(x, self.coordinates)
-        if offset is not None:
-            log_ratio = log_ratio + offset
+    def at(self, rows: Rows) -> Floats:
+        log_ratio = rows.plus_offset(self.basis.combine(rows.x, self.coordinates))
         return np.exp(np.clip(log_ratio, -_MOST_LOG_RATIO, _MOST_LOG_RATIO))
 
 
-def fit_trend(x: Floats, offset: Floats | None, moments: Moments, common: float) -> DispersionTrend:
+def fit_trend(rows: Rows, moments: Moments, common: float) -> DispersionTrend:
     """Solve the moment equation along each column of x, with a ridge toward `common`."""
+    x = rows.x
+    offset = rows.offset
     basis = find_basis(x)
     coordinates = np.zeros(basis.rank)
     unit = common * moments.per_unit.mean()

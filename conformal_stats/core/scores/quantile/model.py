@@ -7,6 +7,7 @@ from conformal_stats.core.laws.base import Law
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.base import Model
 from conformal_stats.core.scores.quantile.dispersion import DispersionTrend
+from conformal_stats.core.scores.residual.model import spread_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,7 @@ class QuantileModel(Model):
 
     def locate(self, rows: Rows) -> Law:
         dispersion: Floats | float = self.dispersion
-        if self.trend is not None and rows.spread_x is not None:
-            dispersion = dispersion * self.trend.at(rows.spread_x, rows.spread_offset)
+        if self.trend is not None:
+            dispersion = dispersion * self.trend.at(spread_rows(rows))
         law = self.fit.family.working_law(self.fit.mean(rows), rows)
         return replace(law, dispersion=dispersion, floor=self.floor)

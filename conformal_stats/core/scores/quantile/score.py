@@ -9,12 +9,12 @@ from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import SCORES, MovedScores, Score
-from conformal_stats.core.scores.draws import draws_for
 from conformal_stats.core.scores.labels import label_score, scores_labels
 from conformal_stats.core.scores.quantile.atoms import MovedQuantiles
 from conformal_stats.core.scores.quantile.dispersion import common_dispersion, fit_trend
 from conformal_stats.core.scores.quantile.model import QuantileModel
 from conformal_stats.core.scores.quantile.moves import LeftOutLaws
+from conformal_stats.core.scores.residual.model import spread_rows
 from conformal_stats.core.scores.residual.score import Pearson, Residual
 
 
@@ -23,6 +23,7 @@ class Quantile(Score):
     """The score of a family that has a `working_law`."""
 
     name = "quantile"
+    needs_draws = True
 
     @property
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -40,18 +41,15 @@ class Quantile(Score):
             return QuantileModel(fit, floor)
         moments = family.working_law(fit.mean(rows), rows).moments(sample.y)
         dispersion = family.dispersion if family.fits_dispersion else common_dispersion(moments)
-        if not self.request.has("scale") or rows.spread_x is None:
+        if not self.request.has("scale") or "spread_x" not in rows.roles:
             return QuantileModel(fit, floor, dispersion)
-        trend = fit_trend(rows.spread_x, rows.spread_offset, moments, dispersion)
+        trend = fit_trend(spread_rows(rows), moments, dispersion)
         return QuantileModel(fit, floor, dispersion, trend)
 
     def follow(
         self, model: QuantileModel, moves: LeaveOneOut, rows: Rows, y: Floats
     ) -> MovedScores:
         return MovedQuantiles(LeftOutLaws(model, moves, rows, y))
-
-    def draws(self, rows: Rows, y: Floats) -> Floats:
-        return draws_for(rows, y, self.request.seed)
 
 
 def quantile_score(request: Request) -> Score:

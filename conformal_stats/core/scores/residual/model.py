@@ -52,5 +52,4 @@ class ResidualModel(Model):
 
 def spread_rows(rows: Rows) -> Rows:
     """The rows as the formula of `scale` sees them."""
-    assert rows.spread_x is not None
-    return Rows(rows.spread_x, rows.spread_offset)
+    return Rows(rows.roles["spread_x"], rows.roles.get("spread_offset"))

@@ -36,15 +36,15 @@ class Residual(Score):
 
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> ResidualModel:
         plain = ResidualModel(fit, self.uses_variance and fit.family.power > 0, self.uses_weights)
-        if plain.uses_variance and fit.family.is_count and self.request.guards:
+        if plain.uses_variance and fit.family.is_count:
             floor = floor_of_means(sample.rows.width, len(sample.y))
             plain = replace(plain, floor=float(floor))
         if key in self.spreads:
             return plain.with_spread(self.spreads[key])
-        if not self.request.has("scale") or sample.rows.spread_x is None:
+        if not self.request.has("scale") or "spread_x" not in sample.rows.roles:
             return plain
         errors = plain.locate(sample.rows).score(sample.y)
-        spread = fit_spread(spread_rows(sample.rows), errors, shrink=self.request.guards)
+        spread = fit_spread(spread_rows(sample.rows), errors, shrink=True)
         return plain.with_spread(spread)
 
     def follow(

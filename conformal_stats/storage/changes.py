@@ -1,0 +1,40 @@
+"""The kinds of stored result whose numbers have changed, as the changelog lists them."""
+
+import datetime
+from typing import Any
+
+State = dict[str, Any]
+
+_COUNTS = ("poisson", "quasipoisson", "negative_binomial")
+_AMOUNTS = ("gamma", "inverse_gaussian", "tweedie")
+
+
+def changes_since_format_2(kind: str, state: State, call: State | None) -> list[str]:
+    """A sentence for each change that touches a result in format 2, with the call that it holds."""
+    if call is None:
+        return []
+    arguments = call["arguments"]
+    family = call["family"]["name"]
+    applies: dict[str, bool] = {}
+    if not arguments.get("guards", True):
+        # It was first saved in format 1.
+        applies |= {
+            "Pearson's score now takes a count's variance at a mean no lower than a floor.": (
+                family in _COUNTS and arguments["score"] == "pearson"
+            ),
+            "The spread of a `scale` formula is now drawn toward the common one.": (
+                call["scale"] is not None
+            ),
+            "A `learner`'s means of amounts now have a floor that is learned from the rows.": (
+                call["learner"] is not None and family in _AMOUNTS
+            ),
+            "Terms now see zoned times that are held as objects in their own zone, not in UTC.": (
+                any(map(_holds_zoned_objects, call["data"]["columns"]))
+            ),
+        }
+    return [sentence for sentence, does_apply in applies.items() if does_apply]
+
+
+def _holds_zoned_objects(column: tuple[Any, ...]) -> bool:
+    labels = column[2] if column[0] == "coded" else []
+    return any(isinstance(label, datetime.datetime) and label.tzinfo for label in labels)
