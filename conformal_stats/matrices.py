@@ -168,3 +168,19 @@ def paired_products(matrix: Matrix, vectors: Floats, picks: Ints) -> Floats:
     for block in blocks(*matrix.shape):
         products[block] = row_products(matrix[block], vectors.take(picks[block], axis=0))
     return products
+
+
+def weighted_gram(z: Matrix, weights: Floats) -> Floats:
+    """Σ weight · z zᵀ."""
+    if isinstance(z, SparseMatrix):
+        return z.gram(weights)
+    gram = np.zeros((z.shape[1], z.shape[1]))
+    has_roots = weights.min(initial=0) >= 0
+    for block in blocks(*z.shape):
+        if has_roots:
+            # A matrix times its own transpose takes half the work.
+            rooted = z[block] * np.sqrt(weights[block, None])
+            gram += rooted.T @ rooted
+        else:
+            gram += (z[block] * weights[block, None]).T @ z[block]
+    return gram

@@ -1,4 +1,4 @@
-"""A method, family, score and learner can be added from outside, by registration alone."""
+"""A method, family, score, learner and rule can be added from outside, by registration alone."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,16 @@ import pytest
 from combinations import ROWS, build, choices, is_refused, merged, rows_for
 from contract import check_fit, check_reports
 from oracle import simulate
+from pandas.testing import assert_frame_equal
 
 import conformal_stats as cs
 from conformal_stats.core.families.family import FAMILIES, Family
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.methods.base import METHODS, Guarantee, Method
 from conformal_stats.core.methods.split import SplitCalibration
+from conformal_stats.core.rules.base import RULES, FitRule
 from conformal_stats.core.scores.base import SCORES, Model, Score
 
 
@@ -66,12 +69,12 @@ class AsinhScore(Score):
 
 
 @dataclass(frozen=True)
-class ConstantFit:
+class ConstantFit(Fit):
     family: Family
-    magnitude: float
+    level: float
 
     def mean(self, rows):
-        return np.full(len(rows), self.magnitude)
+        return np.full(len(rows), self.level)
 
 
 class InfinitePenalty(Learner):
@@ -87,6 +90,26 @@ class InfinitePenalty(Learner):
 
     def fit(self, rows, y, key=MAIN):
         return ConstantFit(self.family, float(y.mean()))
+
+
+class Cautious(FitRule):
+    """Spends only half of α."""
+
+    name = "cautious"
+
+    @classmethod
+    def claims(cls, request, score, named):
+        return request.get("method") == "cautious"
+
+    def working_alpha(self, alpha):
+        return alpha / 2
+
+    def adjusted(self, pvalues):
+        return np.minimum(2 * pvalues, 1.0)
+
+
+class CautiousThird(EveryThird):
+    name = "cautious"
 
 
 TOYS = {
@@ -144,3 +167,29 @@ def test_a_toy_is_unknown_until_it_is_registered(toy):
     with pytest.raises(cs.ConformalError):
         cs.conformal(data=simulate("gamma", 50, 1), **arguments)
     assert not is_refused({"formula": "y ~ x0", "family": "gamma"})
+
+
+def test_a_rule_moves_the_cutoffs(monkeypatch):
+    monkeypatch.setitem(METHODS, "cautious", CautiousThird)
+    data = simulate("gaussian", 300, 1)
+    plain = cs.conformal("y ~ x0", data, method="cautious")
+    monkeypatch.setitem(RULES, "cautious", Cautious)
+    fit = plain.update()
+    assert_frame_equal(fit.predict(data, 0.8), plain.predict(data, 0.9))
+    check_fit(fit, rows_for({"family": "gaussian"}, 6, 2))
+
+
+def test_equal_claims_are_an_error(monkeypatch):
+    class Twin(InfinitePenalty):
+        name = "twin"
+
+    monkeypatch.setitem(LEARNERS, "infinite", InfinitePenalty)
+    monkeypatch.setitem(LEARNERS, "twin", Twin)
+    with pytest.raises(cs.ConformalError, match="'infinite penalty' and 'twin' have an equal"):
+        cs.conformal("y ~ x0", simulate("gaussian", 50, 1), penalty="infinite")
+
+
+def test_the_order_of_registration_decides_nothing(monkeypatch):
+    monkeypatch.setitem(LEARNERS, "glm", LEARNERS.pop("glm"))
+    fit = cs.conformal("y ~ x0", simulate("gaussian", 50, 1), penalty="ridge", seed=1)
+    assert "ridge" in fit.summary().penalties.index

@@ -123,7 +123,7 @@ class Summary(Stored, kind="summary"):
     --------
     >>> data = cs.designs.linear.draw(200, seed=1)
     >>> list(cs.conformal("y ~ z + w", data).summary().tables)
-    ['coefficients', 'scores', 'widths', 'coverage']
+    ['coefficients', 'figures', 'scores', 'widths', 'coverage']
     """
 
     def __init__(self, title: str, blocks: list[Block]) -> None:

@@ -12,7 +12,7 @@ from conformal_stats.blocks import members
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Weights
 from conformal_stats.core.distribution.numbers import Distribution
-from conformal_stats.core.learners.base import Fit
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rules.robust import Ball, RobustRule

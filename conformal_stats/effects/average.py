@@ -12,7 +12,6 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.glm.fit import LinearFit
-from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.learners.odds import PENALTY
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.effects.arms import Arms
@@ -26,6 +25,7 @@ from conformal_stats.effects.populations import (
     ratio_slopes,
 )
 from conformal_stats.effects.propensity import HALVES
+from conformal_stats.matrices import weighted_gram
 
 # A combination of coefficients with less than this share of the most information is not estimated.
 _NO_INFORMATION = 1e-8

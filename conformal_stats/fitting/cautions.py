@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
@@ -70,9 +69,7 @@ def warn_of_fit(calibration: Calibration, design: FormulaDesign) -> None:
     for caution in learner.cautions(fit, str(design.response_name)):
         warn(caution)
     saw_every_row = len(calibration.fitting) == len(calibration.y)
-    if saw_every_row or learner.request.penalties or not isinstance(fit, LinearFit):
-        return
-    if fit.basis.rank == len(design.names):
+    if saw_every_row or fit.basis is None or fit.basis.rank == len(design.names):
         return
     lost = np.setdiff1d(find_basis(calibration.rows.matrix).kept, fit.basis.kept)
     if len(lost):

@@ -6,8 +6,6 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import blocks
-from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.data.frames import name_rows
@@ -90,10 +88,8 @@ class Estimability:
                 "cell of an interaction, or a column that was constant"
             )
             cases = _without(cases, is_broken, cause, unseen)
-        if isinstance(self.fit, LinearFit) and _has_pole(self.fit.family):
-            cause = "they lie past the pole of the inverse link, which the log link does not have"
-            cases = _without(cases, self.fit.eta(cases.rows) <= 0, cause, unseen)
-        return cases
+        cause = "they lie past the pole of the inverse link, which the log link does not have"
+        return _without(cases, self.fit.has_no_mean(cases.rows), cause, unseen)
 
 
 def _aliases_of(calibration: Calibration) -> Aliases | None:
@@ -103,16 +99,12 @@ def _aliases_of(calibration: Calibration) -> Aliases | None:
     free = np.ones(x.shape[1], dtype=bool)
     for penalty in learner.request.penalties:
         free[penalty.columns] = False
-    if free.all() and isinstance(fit, LinearFit) and fit.basis.rank == x.shape[1]:
+    if fit.basis is not None and fit.basis.rank == x.shape[1]:
         return None
     # Nearly every row would break a relation of a saturated design, of which the fit has warned.
     if learner.is_regularised or is_saturated(x):
         return None
     return Aliases.of(x, free)
-
-
-def _has_pole(family: Family) -> bool:
-    return not family.is_least_squares and family.has_power_link and family.link_object.power < 0
 
 
 def _without(cases: Cases, is_wrong: Mask, cause: str, unseen: str) -> Cases:

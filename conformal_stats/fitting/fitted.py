@@ -12,8 +12,8 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.base import Fit, Learner
-from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.core.learners.base import Learner
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.procedure import Procedure
@@ -107,20 +107,8 @@ class Fitted:
 
     @property
     def is_linear(self) -> bool:
-        """Whether the learner has coefficients."""
-        return isinstance(self.fit, LinearFit)
-
-    def linear(self, asked: str) -> LinearFit:
-        if isinstance(self.fit, LinearFit):
-            return self.fit
-        if self.call.learner is None:
-            raise ConformalError(
-                f"{asked} needs a plain GLM, without a penalty and with at most two labels."
-            )
-        raise ConformalError(
-            f"{asked} needs a GLM, and this fit has a `learner`. "
-            "Use fit.update(learner=None), or look at the estimator in fit.model."
-        )
+        """Whether the learner is a plain GLM."""
+        return self.fit.basis is not None
 
     @cached_property
     def fitting(self) -> Sample:

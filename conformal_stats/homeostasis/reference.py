@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.base import Fit, learner_for
-from conformal_stats.core.learners.glm.fit import LinearFit
-from conformal_stats.core.learners.penalised.fit import PenalisedFit
+from conformal_stats.core.learners.base import learner_for
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.methods.calibration import Calibration
@@ -87,11 +86,7 @@ class Reference(ABC):
     @property
     def freedom(self) -> float:
         """The degrees of freedom that it spent."""
-        if isinstance(self.fit, LinearFit):
-            return self.fit.basis.rank
-        if isinstance(self.fit, PenalisedFit):
-            return self.fit.total_freedom
-        return self.rows.x.shape[1]
+        return self.rows.width if self.fitted.family.fit_is_label else self.fit.freedom
 
     def pearson(self, rows: Rows) -> LocationScale:
         """The expected response of some rows, and the unit of their Pearson residuals."""
@@ -105,7 +100,7 @@ class Reference(ABC):
     def added_columns(self, own: Rows) -> Floats:
         """What it would add to a fit whose rows are `own`."""
         x = self.rows.x
-        basis = self.fit.basis if isinstance(self.fit, LinearFit) else find_basis(x)
+        basis = self.fit.basis or find_basis(x)
         z = basis.whiten(x)
         zero = np.zeros(len(x))
         offset = self.rows.plus_offset(zero) - own.plus_offset(zero)

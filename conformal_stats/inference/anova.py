@@ -1,16 +1,29 @@
-"""Tests of each term against the model without it."""
+"""Tests of terms, and of one fit within another."""
 
 from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Ints, Mask
-from conformal_stats.errors import held_warnings
+from conformal_stats.arrays import Mask
+from conformal_stats.core.learners.base import Learner
+from conformal_stats.core.linalg.basis import find_basis
+from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError, held_warnings
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula import FormulaDesign, Term
-from conformal_stats.inference.coefficients import estimates_of, parametric_of
-from conformal_stats.inference.parametric import Estimates, Parametric
+from conformal_stats.inference.converted import reported_estimates
+from conformal_stats.inference.estimates import Estimates, Test
+from conformal_stats.prediction.classical import residuals_of
+
+
+class Hypothesis(NamedTuple):
+    """That the `tested` columns have no effect, in the model without the `absent` ones."""
+
+    tested: Mask
+    absent: Mask
 
 
 def containing(design: FormulaDesign, term: Term) -> list[Term]:
@@ -18,66 +31,134 @@ def containing(design: FormulaDesign, term: Term) -> list[Term]:
     return [other for other in design.terms if set(term.variables) < set(other.variables)]
 
 
-def drop_one(fitted: Fitted) -> pd.DataFrame:
-    """Test each term that no interaction holds, as R's `drop1` does."""
-    parametric = parametric_of(fitted, "`anova`")
+def anova(fitted: Fitted, kind: int | None) -> pd.DataFrame:
+    """Test each term after the earlier ones (1), after all that do not hold it (2), or last."""
+    if isinstance(kind, bool) or kind not in (None, 1, 2):
+        raise ConformalError(
+            f"type={kind!r} is not valid. Give 1 for R's anova, 2 for car's Anova, or none for "
+            "R's drop1."
+        )
     design = fitted.design
-    terms = [term for term in design.terms if term.variables and not containing(design, term)]
-    if parametric.robust_kind is None:
-        tests = _deviance_tests(parametric, terms)
-    else:
-        estimates = estimates_of(fitted)
-        tests = [_wald_test(estimates, _within(parametric.columns, term)) for term in terms]
-    index = pd.Index([term.name for term in terms], name="term")
-    return pd.DataFrame(tests, index, ["df", "statistic", "pvalue"]).astype({"df": int})
+    terms = [term for term in design.terms if term.variables and term.penalty is None]
+
+    def columns_of(some: list[Term]) -> Mask:
+        marks = np.zeros(len(design.names), dtype=bool)
+        for term in some:
+            marks[term.columns] = True
+        return marks
+
+    hypotheses = {}
+    for place, term in enumerate(terms):
+        absent = terms[place + 1 :] if kind == 1 else containing(design, term)
+        if kind is not None or not absent:
+            hypotheses[term.name] = Hypothesis(columns_of([term]), columns_of(absent))
+    return _table(fitted, hypotheses, as_drop1=kind is None)
 
 
-def _within(columns: Ints, term: Term) -> Mask:
-    return (columns >= term.columns.start) & (columns < term.columns.stop)
+def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
+    """Test the smaller of two fits against the larger."""
+    smaller, larger = sorted([first, second], key=lambda fitted: len(fitted.design.names))
+    for fitted in (smaller, larger):
+        reported_estimates(fitted, "`anova`")
+    small = smaller.fitting.rows
+    large = larger.fitting.rows
+    is_same_problem = (
+        smaller.family == larger.family
+        and np.array_equal(smaller.fitting.y, larger.fitting.y)
+        and np.array_equal(small.weights, large.weights)  # type: ignore[arg-type]
+        and np.array_equal(small.roles.get("trials"), large.roles.get("trials"))  # type: ignore[arg-type]
+    )
+    if not is_same_problem:
+        raise ConformalError(
+            "The fits differ in their family, response, weights or fitting rows, so one cannot be "
+            "tested within the other. Make the second with update(), on rows that are complete in "
+            "both, or use cs.compare()."
+        )
+    zero = np.zeros(len(large))
+    offset = small.plus_offset(zero) - large.plus_offset(zero)
+    rank = find_basis(large.x).rank
+    if find_basis(np.column_stack([large.x, small.x, offset])).rank > rank:
+        raise ConformalError(
+            f"{smaller.formula!r} is not nested in {larger.formula!r}, so there is no test. "
+            "Use cs.compare()."
+        )
+    name = f"{smaller.formula} against {larger.formula}"
+    if not _needs_wald(larger):
+        learner = smaller.learner.afresh(larger.fit.family)
+        test = _deviance_test(larger, _deviance(learner, small, larger), _own_deviance(larger))
+        return _frame({name: test})
+    if offset.any() or not set(smaller.design.names) <= set(larger.design.names):
+        raise ConformalError(
+            "These fits get a Wald test, for which the larger formula must hold each term of the "
+            "smaller as it is. Add the further terms with update()."
+        )
+    added = ~np.isin(larger.design.names, smaller.design.names)
+    return _table(larger, {name: Hypothesis(added, np.zeros_like(added))})
 
 
-def _deviance_tests(parametric: Parametric, terms: list[Term]) -> list[dict[str, float]]:
-    """F tests where the scale is estimated, and otherwise likelihood ratio tests."""
-    fitted = parametric.fitted
+def _needs_wald(fitted: Fitted) -> bool:
+    """A robust covariance has no likelihood, and a penalised fit's is not at its maximum."""
+    return reported_estimates(fitted, "`anova`").is_robust or not fitted.learner.is_likelihood
+
+
+def _table(
+    fitted: Fitted, hypotheses: dict[str, Hypothesis], *, as_drop1: bool = False
+) -> pd.DataFrame:
+    estimates = reported_estimates(fitted, "`anova`")
+    if _needs_wald(fitted):
+        return _frame({name: _wald_test(estimates, each) for name, each in hypotheses.items()})
     rows = fitted.fitting.rows
-    y = fitted.fitting.y
-    deviance, count = parametric.deviance(fitted.fit, rows, y)
-    residual_df = len(y[parametric.informative]) - count
-    is_scaled = parametric.has_free_scale or "scale" in parametric.options
     # As in R, a negative binomial's dispersion is held at that of the full model.
     learner = fitted.learner.afresh(fitted.fit.family)
-    tests = []
-    for term in terms:
-        fewer = replace(rows, matrix=np.delete(rows.x, term.columns, axis=1))
-        with held_warnings():
-            reduced_deviance, reduced_count = parametric.deviance(learner.fit(fewer, y), fewer, y)
-        rise = max(reduced_deviance - deviance, 0.0)
-        df = count - reduced_count
-        if not is_scaled:
-            tests.append(_test(rise, df, None))
-        else:
-            scaled_rise = rise * residual_df / deviance if deviance > 0 else np.nan
-            tests.append(_test(scaled_rise, df, residual_df))
-    return tests
+
+    @cache
+    def without(dropped: tuple[bool, ...]) -> _Deviance:
+        if not any(dropped):
+            return _own_deviance(fitted)
+        return _deviance(learner, replace(rows, matrix=rows.x[:, ~np.array(dropped)]), fitted)
+
+    tests = {}
+    for name, (tested, absent) in hypotheses.items():
+        pair = without(tuple(tested | absent)), without(tuple(absent))
+        tests[name] = _deviance_test(fitted, *pair, as_drop1=as_drop1)
+    return _frame(tests)
 
 
-def _wald_test(estimates: Estimates, tested: Mask) -> dict[str, float]:
-    """The test from a robust covariance, which no likelihood goes with."""
-    errors = estimates.std_errors[tested]
-    z = estimates.values.to_numpy()[tested] / errors
-    correlation = estimates.covariance[np.ix_(tested, tested)] / np.outer(errors, errors)
-    df = len(z)
-    # Few clusters cannot give the covariance of many coefficients.
-    is_known = df > 0 and np.isfinite(correlation).all() and np.linalg.cond(correlation) < 1e12
-    return _test(z @ np.linalg.solve(correlation, z) if is_known else np.nan, df, estimates.df)
+def _frame(tests: dict[str, Test]) -> pd.DataFrame:
+    index = pd.Index(list(tests), name="term")
+    return pd.DataFrame(list(tests.values()), index, Test._fields).astype({"df": int})
 
 
-def _test(chi_squared: float, df: int, residual_df: float | None) -> dict[str, float]:
-    from scipy import stats
+def _wald_test(estimates: Estimates, hypothesis: Hypothesis) -> Test:
+    # The last entry serves the column −1, of a coefficient that multiplies none.
+    return estimates.wald_test(*(np.append(each, False)[estimates.columns] for each in hypothesis))
 
-    if df == 0:
-        return {"df": 0, "statistic": np.nan, "pvalue": np.nan}
-    if residual_df is None:
-        return {"df": df, "statistic": chi_squared, "pvalue": stats.chi2.sf(chi_squared, df)}
-    statistic = chi_squared / df
-    return {"df": df, "statistic": statistic, "pvalue": stats.f.sf(statistic, df, residual_df)}
+
+class _Deviance(NamedTuple):
+    value: float
+    freedom: float
+
+
+def _own_deviance(fitted: Fitted) -> _Deviance:
+    return _Deviance(fitted.fit.deviance(fitted.fitting.rows, fitted.fitting.y), fitted.fit.freedom)
+
+
+def _deviance(learner: Learner, rows: Rows, fitted: Fitted) -> _Deviance:
+    with held_warnings():
+        fit = learner.fit(rows, fitted.fitting.y)
+    return _Deviance(fit.deviance(rows, fitted.fitting.y), fit.freedom)
+
+
+def _deviance_test(
+    fitted: Fitted, smaller: _Deviance, larger: _Deviance, *, as_drop1: bool = False
+) -> Test:
+    """The fall in deviance over the dispersion that the coefficients' own tests use."""
+    estimates = reported_estimates(fitted, "`anova`")
+    scale = np.sum(estimates.root**2) / np.sum(estimates.model_root**2)
+    if as_drop1 and fitted.family.has_free_scale and fitted.call.inference is None and scale > 0:
+        # R's `drop1` alone estimates the dispersion by the deviance.
+        scale = larger.value / residuals_of(fitted).df
+    fall = max(smaller.value - larger.value, 0.0)
+    df = round(larger.freedom - smaller.freedom)
+    assert not callable(estimates.degrees)
+    return Test.of(fall / scale if scale > 0 else np.nan, df, estimates.degrees)

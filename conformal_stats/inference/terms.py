@@ -1,22 +1,19 @@
 """What a fit says of its terms."""
 
-import copy
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+import conformal_stats.inference.bridge  # noqa: F401
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.errors import ConformalError, did_you_mean, listing, public
-from conformal_stats.fitting.source import HasSource
-from conformal_stats.inference.anova import drop_one
-from conformal_stats.inference.coefficients import (
-    estimates_of,
-    find_parametric,
-    parametric_of,
-)
+from conformal_stats.fitting.source import HasSource, source_of
+from conformal_stats.inference.anova import anova, nested_anova
+from conformal_stats.inference.converted import reported_estimates
+from conformal_stats.inference.estimates import params_of
 from conformal_stats.inference.importance import importance
-from conformal_stats.inference.parametric import Estimates
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
 
@@ -30,7 +27,7 @@ class Terms(HasSource):
 
         A multinomial fit has them by label and term. An ordinal one adds its thresholds.
         """
-        return parametric_of(self._fitted, "`params`").params
+        return params_of(self._fitted)
 
     @cached_property
     def model(self) -> Any:
@@ -40,30 +37,26 @@ class Terms(HasSource):
         takes a DataFrame. For split, it has seen only the fitting rows. A least squares model
         holds the response less any offset.
         """
-        fitted = self._fitted
-        parametric = find_parametric(fitted)
-        if parametric is None:
-            return copy.deepcopy(fitted.learner.saved(fitted.fit))
-        return parametric.result()
+        from conformal_stats.inference.bridge.results import model_of
 
-    def _estimates(self, asked: str) -> Estimates:
-        """The coefficients with their covariance, without which what was `asked` is an error."""
-        parametric_of(self._fitted, asked)
-        return estimates_of(self._fitted)
+        return model_of(self._fitted)
 
     @public
-    def conf_int(self, level: float = 0.95) -> pd.DataFrame:
+    def conf_int(self, level: float = 0.95, *, exp: bool = False) -> pd.DataFrame:
         """Confidence limits for the coefficients. They assume that the model is right.
 
         Parameters
         ----------
         level : float, default 0.95
+        exp : bool, default False
+            Give odds, rate, time or hazard ratios: the exponentials of the coefficients, in a
+            column `estimate`, and of their limits.
 
         Returns
         -------
         DataFrame
-            `lower` and `upper` by coefficient: Student's where the family's scale is estimated,
-            and otherwise Wald's.
+            `lower` and `upper` by coefficient: Student's where the family's scale is estimated or
+            the rows have clusters, and otherwise Wald's.
 
         Examples
         --------
@@ -74,11 +67,12 @@ class Terms(HasSource):
         w           1.37   1.88
         """
         tail = float(miscoverage(level)) / 2
-        estimates = self._estimates("`conf_int`")
-        margin = estimates.law().isf(tail) * estimates.std_errors
-        return pd.DataFrame(
-            {"lower": estimates.values - margin, "upper": estimates.values + margin}
-        )
+        estimates = reported_estimates(self._fitted, "`conf_int`")
+        limits = estimates.limits(tail)
+        if not exp:
+            return limits
+        with np.errstate(over="ignore"):
+            return np.exp(pd.concat([estimates.values, limits], axis=1))
 
     def confidence_distribution(self, term: Any) -> Any:
         """The confidence distribution of a coefficient. It assumes that the model is right.
@@ -99,27 +93,34 @@ class Terms(HasSource):
         >>> np.round(fit.confidence_distribution("z").interval(0.95), 2)
         array([2.1, 2.6])
         """
-        estimates = self._estimates("`confidence_distribution`")
+        estimates = reported_estimates(self._fitted, "`confidence_distribution`")
         names = list(estimates.values.index)
         if term not in names:
             hint = did_you_mean(term, names) or f" They are {listing(names, most=10)}."
             raise ConformalError(f"{term!r} is not among the estimated coefficients.{hint}")
-        place = names.index(term)
-        return estimates.law(estimates.values.iloc[place], estimates.std_errors[place])
+        return estimates.law(names.index(term))
 
     @public
-    def anova(self) -> pd.DataFrame:
-        """Test each term against the model without it, as R's `drop1` does.
+    def anova(self, other: Any = None, *, type: int | None = None) -> pd.DataFrame:
+        """Test each term against the model without it, or this fit against another.
 
-        The tests assume that the model is right; `importance` does not. A term that is part of an
-        interaction is not tested.
+        The tests assume that the model is right; `importance` does not.
+
+        Parameters
+        ----------
+        other : ConformalFit, optional
+            A fit to the same rows that holds this one, or is held by it.
+        type : {1, 2}, optional
+            1 tests each term after those before it, as R's `anova` does. 2 tests it after all
+            that do not hold it, as car's `Anova` does. By default, as with R's `drop1`, only the
+            terms that no interaction holds are tested.
 
         Returns
         -------
         DataFrame
             `df`, `statistic` and `pvalue` by term. The statistic is F where the family's scale is
             estimated, and otherwise the likelihood ratio's chi-squared. With robust standard
-            errors, as under `cluster`, it is Wald's.
+            errors, as under `cluster`, and with penalties, it is Wald's.
 
         Examples
         --------
@@ -129,7 +130,14 @@ class Terms(HasSource):
         z      1      335.8     0.0
         w      1      159.4     0.0
         """
-        return drop_one(self._fitted)
+        if other is None:
+            return anova(self._fitted, type)
+        if not isinstance(other, Terms) or type is not None:
+            raise ConformalError(
+                "anova() takes another fit, as in small.anova(big), or a `type`, as in "
+                "fit.anova(type=2)."
+            )
+        return nested_anova(self._fitted, source_of(other).fitted)
 
     @public
     def importance(self, level: float = 0.95, *, back_transform: bool = False) -> PlottedTable:

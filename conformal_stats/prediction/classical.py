@@ -3,18 +3,29 @@
 from fractions import Fraction
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.glm.classical import Inference, infer
+from conformal_stats.core.learners.glm.classical import Residuals
 from conformal_stats.core.ranks import INTERVALS, Side
 from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.remembering import once_per_fit
 
 
 @once_per_fit
-def inference_of(fitted: Fitted) -> Inference:
-    """The scale and the residual degrees of freedom of a fit's GLM. Any other fit is an error."""
-    sample = fitted.fitting
-    return infer(fitted.linear("classical=True"), sample.rows, sample.y)
+def residuals_of(fitted: Fitted) -> Residuals:
+    return Residuals.of(fitted.fit, fitted.fitting.rows, fitted.fitting.y)
+
+
+def check_has_classical(fitted: Fitted) -> None:
+    if fitted.call.learner is not None:
+        raise ConformalError(
+            "classical=True needs a GLM, and this fit has a `learner`. "
+            "Use fit.update(learner=None), or look at the estimator in fit.model."
+        )
+    if not fitted.is_linear:
+        raise ConformalError(
+            "classical=True needs a plain GLM, without a penalty and with at most two labels."
+        )
 
 
 def classical_ends(
@@ -25,5 +36,5 @@ def classical_ends(
     tail = float(alpha) / len(sides)
     below = tail if Side.LOWER in sides else 0.0
     above = tail if Side.UPPER in sides else 0.0
-    lower, upper = inference_of(fitted).predictive_quantiles(rows, [below, 1 - above])
+    lower, upper = residuals_of(fitted).predictive_quantiles(rows, [below, 1 - above])
     return lower, upper

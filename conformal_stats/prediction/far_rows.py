@@ -5,7 +5,6 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.core.distribution.numbers import Bounds
-from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import warn
 from conformal_stats.fitting.fitted import Fitted
@@ -53,9 +52,10 @@ def _farthest_term(fitted: Fitted, x: Floats) -> str | None:
     spread = old.std(axis=0)
     distances = np.abs(x - old.mean(axis=0)).mean(axis=0) / np.where(spread > 0, spread, np.inf)
     weights = np.where(distances > 3, 1.0, 0.0)
-    if isinstance(fitted.fit, LinearFit):
+    if fitted.is_linear and (coefficients := fitted.fit.coefficients) is not None:
         # A column matters as far as it moves the mean.
-        weights *= np.abs(fitted.fit.basis.transform @ fitted.fit.coordinates) * spread
+        slopes = np.bincount(coefficients.columns, np.abs(coefficients.values), len(spread))
+        weights *= slopes * spread
     if not weights.any():
         return None
     column = int(np.argmax(weights * distances))

@@ -9,7 +9,7 @@ from conformal_stats.core.ranks import miscoverage
 from conformal_stats.errors import public
 from conformal_stats.fitting.source import HasSource
 from conformal_stats.prediction.batches import check_unseen, distributions, frame_of, is_held_out
-from conformal_stats.prediction.classical import classical_ends, inference_of
+from conformal_stats.prediction.classical import check_has_classical, classical_ends
 from conformal_stats.prediction.distribution import PredictiveDistribution
 from conformal_stats.prediction.evaluation import Question, evaluate
 from conformal_stats.prediction.intervals import (
@@ -77,8 +77,7 @@ class CanPredict(HasSource):
         units = Units.of(fitted, back_transform)
         kind = units.kind(interval)
         if classical:
-            # This refuses a fit that has no textbook interval, before any work is done.
-            inference_of(fitted)
+            check_has_classical(fitted)
         builders = {
             ending: IntervalBuilder(fitted, alpha, kind) for ending, alpha in levels.items()
         }

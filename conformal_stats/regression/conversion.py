@@ -1,5 +1,6 @@
 """From a statsmodels result to the call that fits the same model."""
 
+import copy
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -29,15 +30,9 @@ _FAMILY_OF_MODEL = {
     "MNLogit": "multinomial",
 }
 _MODELS = (*_FAMILY_OF_MODEL, "GLM", "Probit")
-# The kinds of covariance that need nothing of the rows but their order, with their settings.
-_COVARIANCES = {
-    "HC0": (),
-    "HC1": (),
-    "HC2": (),
-    "HC3": (),
-    "HAC": ("maxlags", "use_correction"),
-    "FIXED SCALE": ("scale",),
-}
+# The kinds of covariance that can be kept, and the settings that a result notes for them.
+_COVARIANCES = ("HC0", "HC1", "HC2", "HC3", "HAC", "FIXED SCALE", "FIXED_SCALE", "CLUSTER")
+_SETTINGS = ("maxlags", "use_correction", "scale", "scaling_factor")
 
 
 def is_statsmodels(candidate: Any) -> bool:
@@ -135,25 +130,50 @@ def _with_offsets(call: Call, model: Any, used: pd.DataFrame) -> Call:
 
 def _with_covariance(call: Call, result: Any, used: pd.DataFrame) -> Call:
     """Keep the result's scale and its kind of standard errors. Clustered ones become `cluster`."""
-    options = {}
-    scale = getattr(result.model, "scaletype", None)
-    if scale is not None:
-        options["scale"] = scale
+    options = _scale_option(result)
     kind = getattr(result, "cov_type", "nonrobust")
-    if kind.upper() in _COVARIANCES:
-        settings = {name: result.cov_kwds[name] for name in _COVARIANCES[kind.upper()]}
-        options |= {"cov_type": kind, "cov_kwds": settings}
-    elif kind.lower() == "cluster":
-        if call.cluster is None:
-            call = _with_cluster(call, _cluster_column(used, result.cov_kwds["groups"]), used)
-    elif kind != "nonrobust":
+    if kind.upper() not in ("NONROBUST", *_COVARIANCES):
         raise ConformalError(
             f"The result's cov_type={kind!r} cannot be kept. Fit it with the default one, with "
             "'HC0' to 'HC3', 'HAC' or 'cluster'."
         )
-    if options or kind != "nonrobust":
-        options["use_t"] = bool(result.use_t)
-    return replace(call, inference=options or None)
+    if kind.upper() == "CLUSTER":
+        kind = "cluster"
+        if call.cluster is None:
+            call = _with_cluster(call, _cluster_column(used, result.cov_kwds["groups"]), used)
+    if kind != "nonrobust" and (kind != "cluster" or call.cluster is not None):
+        options |= {"cov_type": kind, "cov_kwds": _covariance_settings(result)}
+    if not options:
+        return call
+    # A Gaussian GLM reads these options otherwise than least squares does.
+    is_glm = type(result.model).__name__ == "GLM"
+    return replace(call, inference=options | {"use_t": bool(result.use_t), "is_glm": is_glm})
+
+
+def _covariance_settings(result: Any) -> dict[str, Any]:
+    from statsmodels.stats.sandwich_covariance import kernel_dict
+
+    noted = result.cov_kwds
+    settings = {name: noted[name] for name in _SETTINGS if noted.get(name) is not None}
+    if "groups" in noted:
+        settings["df_correction"] = noted["adjust_df"]
+    if "weights_func" in noted:
+        # By name where it has one, so that no pickle names statsmodels.
+        names = {function: name for name, function in kernel_dict.items()}
+        settings["kernel"] = names.get(noted["weights_func"], noted["weights_func"])
+    return settings
+
+
+def _scale_option(result: Any) -> dict[str, Any]:
+    """How a GLM's scale was chosen. Its model remembers only the last fit, so try each way."""
+    if type(result.model).__name__ != "GLM":
+        return {}
+    model = copy.copy(result.model)
+    for way in (None, "X2", "dev"):
+        model.scaletype = way
+        if np.isclose(result.scale, model.estimate_scale(result.mu), rtol=1e-9, atol=0):
+            return {} if way is None else {"scale": way}
+    return {"scale": float(result.scale)}
 
 
 def _with_cluster(call: Call, column: Hashable, used: pd.DataFrame) -> Call:

@@ -61,9 +61,9 @@ class ConformalFit(Terms, Plots, OverTime, kind="fit"):
         Returns
         -------
         Summary
-            With the tables `coefficients`, `scores`, `widths` and `coverage`. A `learner` has no
-            `coefficients`, and a penalised fit adds `penalties`. With `time`, `coverage` is that
-            of the backtest, and there are no `scores` or `widths`.
+            With the tables `coefficients`, `figures`, `scores`, `widths` and `coverage`. A
+            `learner` has no `coefficients`, and a penalised fit adds `penalties`. With `time`,
+            `coverage` is that of the backtest, and there are no `scores` or `widths`.
 
         Examples
         --------

@@ -10,13 +10,12 @@ from conformal_stats.core import coverage
 from conformal_stats.core.distribution.numbers import Bounds
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Summary, Table
-from conformal_stats.errors import listing
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.reports import describe_call, describe_guarantee
 from conformal_stats.forecasting.drift import note_drift
 from conformal_stats.forecasting.summary import backtest_blocks
 from conformal_stats.forecasting.timeline import Timeline
-from conformal_stats.inference.coefficients import estimates_of, find_parametric
+from conformal_stats.inference.figures import model_blocks
 from conformal_stats.prediction.classical import classical_ends
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.regression import held_out
@@ -30,28 +29,11 @@ def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
     """Report the call, the guarantee, the coefficients, and how the held-out rows fared."""
     opening = describe_call(fitted) | {"Guarantee": describe_guarantee(fitted, alpha)}
     blocks: list[Block] = [opening]
-    blocks += _coefficients(fitted)
+    blocks += model_blocks(fitted)
     timeline = Timeline.find(fitted)
     blocks += _held_out(fitted, alpha) if timeline is None else backtest_blocks(timeline, alpha)
     blocks += note_drift(fitted)
     return Summary("Conformal fit", blocks)
-
-
-def _coefficients(fitted: Fitted) -> list[Block]:
-    parametric = find_parametric(fitted)
-    if parametric is None:
-        return []
-    estimates = estimates_of(fitted)
-    table = estimates.tests()
-    # An exact fit has no errors to test against.
-    tests = table.columns.difference(["estimate", "std_error"])
-    table.loc[estimates.std_errors == 0, tests] = np.nan
-    blocks: list[Block] = [Table("coefficients", f"Coefficients ({parametric.premise})", table)]
-    blocks += parametric.notes()
-    if parametric.aliased:
-        aliased = listing(parametric.aliased, most=20)
-        blocks.append(f"Dropped as aliased with earlier columns: {aliased}.")
-    return blocks
 
 
 def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:

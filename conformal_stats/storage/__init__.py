@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+import conformal_stats.storage.moved
 from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
 from conformal_stats.storage.migrations import migrated

@@ -13,7 +13,12 @@ from conformal_stats.storage.packing import pack_frame, unpack_frame
 State = dict[str, Any]
 
 # Where each kind of result keeps its call, if not at the top of its state.
-_PLACE_OF_CALL = {"shifted fit": "fit", "homeostasis": "fit", "treatment effects": "call"}
+_PLACE_OF_CALL = {
+    "shifted fit": "fit",
+    "homeostasis": "fit",
+    "statsmodels formula": "fit",
+    "treatment effects": "call",
+}
 # Format 2 marked constants with the format by whose rules their formulas were read.
 _FORMAT_KEY = "<format>"
 # Format 2 knew a table's kind by a column that only such tables have.

@@ -7,6 +7,8 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from oracle import simulate, words
+from scipy import stats
+from scipy.linalg import fractional_matrix_power
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import conformal_stats as cs
@@ -59,13 +61,37 @@ def test_limits_are_those_of_statsmodels(family):
     assert_allclose(fit.conf_int(0.9), fit.model.conf_int(0.1))
 
 
-def test_clusters_get_robust_errors_and_wald_tests():
-    data = simulate("gaussian", 200, 1).assign(c=np.arange(200) % 40)
-    fit = cs.conformal("y ~ g + x0", data, cluster="c")
-    robust = {"cov_type": "cluster", "cov_kwds": {"groups": data["c"]}, "use_t": True}
-    plain = smf.ols("y ~ g + x0", data).fit(**robust)
-    assert_allclose(fit.conf_int(), plain.conf_int())
-    assert_allclose(fit.anova()["pvalue"], plain.pvalues[1:])
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+def test_clusters_get_cr2_errors_and_hotelling_tests():
+    """Against Pustejovsky and Tipton's definitions, on matrices of all rows."""
+    data = simulate("gaussian", 70, 1).assign(c=np.arange(70) ** 2 % 23, h=np.arange(70) % 4)
+    fit = cs.conformal("y ~ x0 + factor(h)", data, cluster="c")
+    x = np.column_stack([np.ones(70), data["x0"], np.eye(4)[data["h"]][:, 1:]])
+    bread = np.linalg.inv(x.T @ x)
+    residual_maker = np.eye(70) - x @ bread @ x.T
+    pulls = []
+    for rows in data.groupby("c").indices.values():
+        adjustment = fractional_matrix_power(residual_maker[np.ix_(rows, rows)], -0.5)
+        pulls.append(residual_maker[:, rows] @ adjustment @ x[rows] @ bread)
+    pulls = np.array(pulls)
+    sums = np.einsum("grc,r->gc", pulls, data["y"])
+    covariance = sums.T @ sums
+
+    def degrees(columns):
+        p = pulls[..., columns] @ fractional_matrix_power(bread[np.ix_(columns, columns)], -0.5)
+        products = np.einsum("grs,hrt->ghst", p, p)
+        variance = np.einsum("ghst,ghts", products, products)
+        variance += np.einsum("ghss,ghtt", products, products)
+        return len(columns) * (len(columns) + 1) / variance
+
+    table = fit.summary().coefficients
+    assert_allclose(table["std_error"], np.sqrt(covariance.diagonal()))
+    assert_allclose(fit.model.bse, table["std_error"])
+    assert_allclose(table["df"], [degrees([column]) for column in range(5)])
+    slopes = fit.params.to_numpy()[2:]
+    eta = degrees([2, 3, 4])
+    statistic = slopes @ np.linalg.solve(covariance[2:, 2:], slopes) * (eta - 2) / (3 * eta)
+    assert_allclose(fit.anova().iloc[1], [3, statistic, stats.f.sf(statistic, 3, eta - 2)])
     assert "cluster-robust" in words(fit.summary())
 
 
@@ -104,8 +130,9 @@ def test_a_smooth_shows_its_degrees_of_freedom_and_no_tests():
     assert 4 < summary.penalties.loc["s(x0)", "edf"] < 9
     unpenalised = cs.conformal("y ~ ns(x0, 8) + x1", data).conf_int().loc["x1"]
     assert_allclose(fit.conf_int().loc["x1"], unpenalised, atol=0.02)
-    with pytest.raises(cs.ConformalError, match="importance"):
-        fit.anova()
+    assert fit.anova()["pvalue"].to_dict() == pytest.approx(
+        {"x1": summary.coefficients["pvalue"]["x1"]}
+    )
 
 
 def test_a_poisson_summary_says_when_its_tests_are_void():

@@ -56,6 +56,10 @@ class Tweedie(Amounts):
     def support(self, magnitude: float, rows: Rows) -> Support:
         return replace(super().support(magnitude, rows), precision=_QUANTILE_PRECISION)
 
+    def log_likelihood(self, rows: Rows, y: Floats, mean: Floats, deviance: float) -> float:
+        # Its density is an infinite series, which R's `glm` does not sum either.
+        return np.nan
+
     def describe(self, fitted: Family) -> str:
         return f"{super().describe(fitted)}, variance power {self.power:g}"
 

@@ -56,6 +56,11 @@ class Trials(Binomial):
     def expected(self, mean: Floats, rows: Rows) -> Floats:
         return mean * rows.roles["trials"]
 
+    def log_likelihood(self, rows: Rows, y: Floats, mean: Floats, deviance: float) -> float:
+        from scipy import stats
+
+        return float(stats.binom.logpmf(y, rows.roles["trials"], mean).sum())
+
     def as_glm(self, rows: Rows, y: Floats) -> tuple[Rows, Floats]:
         trials = rows.roles.get("trials")
         if trials is None:

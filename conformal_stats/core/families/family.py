@@ -57,6 +57,8 @@ class Family:
     # Whether a prediction is the code of the likeliest label, and not a mean.
     fit_is_label: ClassVar[bool] = False
     is_ordered: ClassVar[bool] = True
+    # Whether a fit gives a mean, of which the variance is a function.
+    has_variance: ClassVar[bool] = True
     # Whether it is a count that has no ceiling.
     is_count: ClassVar[bool] = False
     # If so, its default sets are symmetric and hold the value nearest the fit. Otherwise they
@@ -174,6 +176,12 @@ class Family:
             normal = np.round(normal)
         return np.maximum(np.where(np.isnan(exact), normal, exact), self.lowest)
 
+    def log_likelihood(self, rows: Rows, y: Floats, mean: Floats, deviance: float) -> float:
+        """As R's `logLik` has it, with any scale estimated by the mean deviance."""
+        weights = rows.weighted(np.ones(len(y)))
+        law = self.law(mean, deviance / weights.sum())
+        return float(weights @ (law.logpmf(y) if self.discrete else law.logpdf(y)))
+
     def held_at(self, dispersion: float) -> Self:
         """The same family with its dispersion fixed."""
         return replace(self, dispersion=float(dispersion), learns_dispersion=False)
@@ -181,6 +189,11 @@ class Family:
     @property
     def is_least_squares(self) -> bool:
         return self.power == 0 and self.link == "Identity"
+
+    @property
+    def has_free_scale(self) -> bool:
+        """Whether the errors' scale is estimated, so that tests are t and F tests, as in R."""
+        return self.is_quasi or not self.discrete
 
     @property
     def is_canonical(self) -> bool:
@@ -216,12 +229,6 @@ class Family:
             mean = np.clip(eta, -_LARGEST_LOG, _LARGEST_LOG)
             return np.exp(mean, out=mean)
         with np.errstate(over="ignore", divide="ignore"):
-            if self.link == "Logit" and np.ndim(eta):
-                # The same as statsmodels' own, without its three copies.
-                mean = np.negative(eta, dtype=float)
-                np.exp(mean, out=mean)
-                mean += 1
-                return np.reciprocal(mean, out=mean)
             return self.link_object.inverse(self._in_domain(eta))
 
     def slope(self, eta: Floats) -> Floats:

@@ -6,6 +6,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import FAMILIES, Family
+from conformal_stats.core.rows import Rows
 
 
 class Gaussian(Family):
@@ -16,6 +17,10 @@ class Gaussian(Family):
         from scipy import stats
 
         return stats.norm(mean, np.sqrt(scale))
+
+    def log_likelihood(self, rows: Rows, y: Floats, mean: Floats, deviance: float) -> float:
+        variances = deviance / len(y) / rows.weighted(np.ones(len(y)))
+        return float(self.law(mean, variances).logpdf(y).sum())
 
 
 FAMILIES.register(Gaussian(name="gaussian", link="Identity", lowest=-np.inf))

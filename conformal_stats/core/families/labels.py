@@ -13,6 +13,7 @@ class Labels(Family):
     discrete = True
     has_labels = True
     fit_is_label = True
+    has_variance = False
     default_score = "quantile"
     scores = ("quantile", "residual")
     cause_of_edge = "separation"

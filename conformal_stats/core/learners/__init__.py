@@ -2,7 +2,7 @@
 
 import conformal_stats.core.learners.estimators.cross_fitted
 import conformal_stats.core.learners.estimators.learner
-import conformal_stats.core.learners.labels.fit
+import conformal_stats.core.learners.labels.learner
 import conformal_stats.core.learners.penalised.learner
 import conformal_stats.core.learners.plain
 import conformal_stats.core.learners.trials

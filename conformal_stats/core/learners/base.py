@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.request import Part, Request, strongest
 from conformal_stats.core.rows import Rows
@@ -20,20 +21,6 @@ from conformal_stats.workers import in_parallel
 MAIN = -1
 
 LEARNERS: Registry[type["Learner"]] = Registry("learner")
-
-
-class Fit(Protocol):
-    """A fitted learner."""
-
-    @property
-    def family(self) -> Family:
-        """The family, with any dispersion that was learned."""
-
-    @property
-    def magnitude(self) -> float:
-        """The size of the terms that add up to a mean, which sets its rounding."""
-
-    def mean(self, rows: Rows) -> Floats: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +35,8 @@ class Learner(Part, ABC):
 
     # Whether `moves` gives every leave-one-out fit without refitting.
     has_moves: ClassVar[bool] = False
+    # Whether its fits maximise a likelihood, so that terms are tested by their deviance.
+    is_likelihood: ClassVar[bool] = False
     # The word for which `penalty=` chooses it, if any.
     penalty: ClassVar[str | None] = None
     # Whether it can fit a formula that has smooths or random effects.

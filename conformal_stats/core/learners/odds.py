@@ -9,7 +9,7 @@ from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.estimators.fit import predict_mean, train
 from conformal_stats.core.learners.glm.likelihood import Likelihood
-from conformal_stats.core.learners.glm.maximum import newton
+from conformal_stats.core.learners.glm.maximum import best_coordinates
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.rows import Rows, take
 
@@ -72,7 +72,7 @@ def _logistic_odds(x: Floats, labels: Mask) -> Callable[[Floats], Floats]:
     problem = Likelihood(Rows(basis.whiten(x)), labels.astype(float), FAMILIES["binomial"], ridge)
     overall_log_odds = np.log(labels.sum() / (~labels).sum())
     start = basis.project(x, np.full(len(x), overall_log_odds))
-    coordinates, _ = newton(problem, start, tolerance=1e-5)
+    coordinates, _ = best_coordinates(problem, start, tolerance=1e-5)
 
     def odds(new: Floats) -> Floats:
         log_odds = basis.combine(with_intercept(new), coordinates)

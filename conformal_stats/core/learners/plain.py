@@ -14,6 +14,7 @@ from conformal_stats.core.rows import Rows
 class Glm(Learner):
     name = "glm"
     has_moves = True
+    is_likelihood = True
     # It serves every call that no other learner claims.
     precedence = -1
 

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.learners.base import LEARNERS, MAIN, Fit, Learner, learner_for
+from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner, learner_for
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
@@ -41,6 +42,10 @@ class TrialsLearner(Learner):
     @property
     def has_moves(self) -> bool:  # type: ignore[override]
         return self.inner.has_moves
+
+    @property
+    def is_likelihood(self) -> bool:  # type: ignore[override]
+        return self.inner.is_likelihood
 
     @property
     def is_random(self) -> bool:  # type: ignore[override]

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.blocks import blocks
-from conformal_stats.matrices import Matrix, SparseMatrix, each_column
+from conformal_stats.matrices import Matrix, SparseMatrix, each_column, lengths_of_rows
 
 # R's tolerance, applied to a centred column so that a change of origin changes nothing.
 ALIAS_TOLERANCE = 1e-7
@@ -61,6 +61,11 @@ class Basis:
         for block in blocks(*x.shape):
             np.matmul(x[block] - self.centre, slopes, out=values[block])
         return values
+
+    def leverages(self, z: Matrix, weights: Floats | None = None) -> Floats:
+        """The diagonal of the hat matrix, for rows that are already whitened."""
+        leverages = lengths_of_rows(z) ** 2 / self.total_weight
+        return leverages if weights is None else leverages * weights
 
     def project(self, x: Matrix, weighted_values: Floats) -> Floats:
         """Return the coordinates of the least squares fit to some values."""

@@ -17,7 +17,8 @@ from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.learners.base import MAIN, Fit, Learner
+from conformal_stats.core.learners.base import MAIN, Learner
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score

@@ -10,7 +10,8 @@ from conformal_stats.blocks import members, progress
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.folds import fold_atoms
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.learners.base import MAIN, Fit
+from conformal_stats.core.learners.base import MAIN
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import ScoreMap, interleaved
 from conformal_stats.core.methods.base import (
     METHODS,

@@ -9,13 +9,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, row_lengths, row_products
+from conformal_stats.arrays import Floats, Ints, row_lengths
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.drifting import DriftingAtoms
 from conformal_stats.core.atoms.moving import products
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN
-from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.methods.base import METHODS, Guarantee, Method
 from conformal_stats.core.methods.calibration import Calibration
@@ -49,14 +48,19 @@ class FullCalibration(Calibration):
         self.residual_sd = np.sqrt(np.maximum(1 - leverage, _EXACTLY_FITTED))
         held_mean = learner.moves(self.fit, self.rows, self.y).eta
         self.held = LocationScale(held_mean, 1 / (self.residual_sd * root_weight))
-        self.scores[self.pinned] = 0.0
+
+    @cached_property
+    def scores(self) -> Floats:
+        return np.where(self.pinned, 0.0, self.held.score(self.y))
 
     def hat_rows(self, rows: Rows) -> HatRows:
-        assert isinstance(self.fit, LinearFit)
+        basis = self.fit.basis
+        assert basis is not None
         root_weight = np.sqrt(rows.weighted(np.ones(len(rows))))
-        z = self.fit.basis.whiten(rows.x)
-        z *= (root_weight / np.sqrt(self.fit.basis.total_weight))[:, None]
-        return HatRows(z, row_products(z, z), root_weight)
+        z = basis.whiten(rows.x)
+        leverages = basis.leverages(z, rows.weights)
+        z *= (root_weight / np.sqrt(basis.total_weight))[:, None]
+        return HatRows(z, leverages, root_weight)
 
     @cached_property
     def search_pool(self) -> Pool:

@@ -9,7 +9,8 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.distribution.numbers import Distribution
-from conformal_stats.core.learners.base import MAIN, Fit, Learner
+from conformal_stats.core.learners.base import MAIN, Learner
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.request import Part, Request

@@ -11,7 +11,8 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.distribution.labels import BESIDE, LabelDistribution
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.laws.labels import OrderedLaw, RankedLaw, entry
-from conformal_stats.core.learners.base import MAIN, Fit, Learner
+from conformal_stats.core.learners.base import MAIN, Learner
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.request import BY_CLASS, Request
 from conformal_stats.core.rows import Rows, Sample

@@ -9,7 +9,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import progress
-from conformal_stats.core.learners.base import Fit, Learner
+from conformal_stats.core.learners.base import Learner
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import LocationScale, ScoreMap
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score

@@ -1,6 +1,6 @@
 """A learned design in patsy's form, so that statsmodels knows its terms and can read new rows.
 
-patsy does not evaluate the formula. Each term is one numerical factor, which hands over the
+patsy does not evaluate the formula. Each term is one of its factors, which hands over the
 columns that the design has coded.
 """
 
@@ -26,13 +26,22 @@ class _Factor:
     label: str
     width: int
     read: Callable[[Any], Floats]
+    # For a term that is one factor: its levels, and their lines of the design.
+    levels: tuple[Any, ...] = ()
+    contrast: Any = None
     origin: None = None
 
     def name(self) -> str:
         return self.label
 
     def eval(self, state: Any, data: Any) -> Floats:
-        return self.read(data)
+        columns = self.read(data)
+        if self.contrast is None:
+            return columns
+        # A row's level is the one whose line is nearest.
+        codes = np.argmax(columns @ self.contrast.T - np.sum(self.contrast**2, axis=1) / 2, axis=1)
+        codes[np.isnan(columns).any(axis=1)] = -1
+        return pd.Categorical.from_codes(codes, pd.Index(self.levels, dtype=object))
 
 
 class _Term(patsy.Term):
@@ -84,6 +93,11 @@ def _design_info(names: Sequence[str], terms: Sequence[patsy.Term]) -> patsy.Des
     for term in terms:
         if term == patsy.INTERCEPT:
             codings[term] = [patsy.SubtermInfo([], {}, 1)]
+        elif term.own.contrast is not None:
+            own = term.own
+            contrast = patsy.ContrastMatrix(own.contrast, [""] * own.width)
+            factors[own] = patsy.FactorInfo(own, "categorical", {}, categories=own.levels)
+            codings[term] = [patsy.SubtermInfo([own], {own: contrast}, own.width)]
         else:
             own = term.own
             factors[own] = patsy.FactorInfo(own, "numerical", {}, num_columns=own.width)
@@ -103,13 +117,24 @@ def _right_side(design: FormulaDesign, kept: Ints) -> patsy.DesignInfo:
     for place, (term, own) in enumerate(columns.items()):
         # A column of the data may itself be called Intercept.
         label = design.names[own[0]] if term.name == "Intercept" else term.name
-        factors[term] = _Factor(label, len(own), source.reader(place))
+        factors[term] = _Factor(label, len(own), source.reader(place), *_coding(design, own))
 
     terms = [patsy.INTERCEPT] if design.has_intercept and 0 in kept else []
     for term, factor in factors.items():
         inside = [factors[other] for other in factors if set(other.variables) < set(term.variables)]
         terms.append(_Term(factor, inside))
     return _design_info([design.names[column] for column in kept], terms)
+
+
+def _coding(design: FormulaDesign, columns: Ints) -> tuple[Any, ...]:
+    """The levels and the contrasts of some columns, if they are those of one factor alone."""
+    for block in design.coder.layout.blocks:
+        holds_them = block.start <= columns[0] and columns[-1] < block.stop
+        if holds_them and len(block.parts) == 1:
+            variable, contrast, _ = block.parts[0]
+            if contrast is not None:
+                return tuple(design.coder.levels[variable]), contrast.T[:, columns - block.start]
+    return ()
 
 
 def _left_side(response: pd.DataFrame) -> patsy.DesignInfo:
@@ -147,6 +172,10 @@ class PatsyFormula(tuple[patsy.DesignInfo, patsy.DesignInfo]):
         formula.design = design
         formula._recipe = recipe
         return formula
+
+    def columns(self, data: Any) -> pd.DataFrame:
+        """The model's columns in each row of a table."""
+        return patsy.dmatrix(self[1], data, patsy.NAAction(NA_types=[]), "dataframe")
 
     def offset(self, data: Any) -> Floats | None:
         """The sum of the formula's `offset` terms in each row, if it has any."""

@@ -1,1 +1,3 @@
-"""A fit as statsmodels itself fits it. These modules import statsmodels, so import them late."""
+"""A fit as statsmodels itself fits it. Import `results` late, as it imports statsmodels."""
+
+from conformal_stats.inference.bridge import formula

@@ -1,69 +1,52 @@
-"""The bridge to statsmodels: a fit's GLM as a result that statsmodels itself fitted.
+"""Least squares and GLMs, as `smf.ols`, `smf.wls` and `smf.glm` fit them."""
 
-Importing this module imports statsmodels, so import it where it is first needed.
-"""
-
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 from statsmodels.genmod.generalized_linear_model import GLM, GLMResultsWrapper
 from statsmodels.regression.linear_model import OLS, WLS
 
-from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.glm.fit import LinearFit
-from conformal_stats.core.learners.quiet import quietly
-from conformal_stats.formula.design.patsy_design import PatsyFormula
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.inference.bridge.formula import formula_of, frame_of, is_least_squares
+from conformal_stats.inference.bridge.options import fit_options, with_our_covariance
 from conformal_stats.inference.bridge.rescaled import RESCALED, is_badly_scaled
 
 
-def least_squares(
-    formula: PatsyFormula,
-    frame: pd.DataFrame,
-    solution: LinearFit,
-    weights: Floats | None,
-    options: Mapping[str, Any],
-) -> Any:
-    """Fit as `smf.ols` or `smf.wls` does. `options` go to `fit`, as `cov_type` does."""
-    with quietly():
-        if weights is None:
-            model = _suited(OLS, solution).from_formula(formula, frame)
-        else:
-            model = _suited(WLS, solution).from_formula(formula, frame, weights=weights)
-        return model.fit(**options)
+def glm_result(fit: LinearFit, fitted: Fitted) -> Any:
+    result = _least_squares(fit, fitted) if is_least_squares(fitted) else _glm(fit, fitted)
+    is_robust = fitted.fitting.rows.clusters is not None
+    return with_our_covariance(result, fitted) if is_robust else result
 
 
-def glm(
-    formula: PatsyFormula,
-    frame: pd.DataFrame,
-    solution: LinearFit,
-    weights: Floats | None,
-    options: Mapping[str, Any],
-    *,
-    exposure: Floats | None,
-    learns_dispersion: bool,
-) -> Any:
-    """Fit as `smf.glm` does, starting from the package's own `solution`."""
-    start = solution.basis.to_coefficients() @ solution.coordinates
+def _least_squares(fit: LinearFit, fitted: Fitted) -> Any:
+    weights = fitted.fitting.rows.weights
+    kind, settings = (OLS, {}) if weights is None else (WLS, {"weights": weights})
+    model = _suited(kind, fit).from_formula(formula_of(fitted), frame_of(fitted), **settings)
+    return model.fit(**fit_options(fitted))
+
+
+def _glm(fit: LinearFit, fitted: Fitted) -> Any:
+    formula = formula_of(fitted)
+    frame = frame_of(fitted)
+    exposure = fitted.reader.roles.get("exposure")
+    model = _suited(GLM, fit).from_formula(
+        formula,
+        frame,
+        family=fit.family.to_statsmodels(),
+        offset=formula.offset(frame),
+        exposure=None if exposure is None else exposure.read(frame).values,
+        var_weights=fitted.fitting.rows.weights,
+    )
     # Where the likelihood has no maximum, more steps would only wander off.
-    steps = 100 if solution.converged else 1
-    with quietly():
-        model = _suited(GLM, solution).from_formula(
-            formula,
-            frame,
-            family=solution.family.to_statsmodels(),
-            offset=formula.offset(frame),
-            exposure=exposure,
-            var_weights=weights,
-        )
-        result = model.fit(start, maxiter=steps, rtol=1e-10, **options)
-    wrapper = NegativeBinomialResults if learns_dispersion else FormulaGLMResults
-    # statsmodels has no public way to the results inside its own wrapper.
+    steps = 100 if fit.converged else 1
+    result = model.fit(fit.coefficients.values, maxiter=steps, rtol=1e-10, **fit_options(fitted))
+    wrapper = NegativeBinomialResults if fitted.family.learns_dispersion else FormulaGLMResults
     return wrapper(result._results)
 
 
-def _suited(kind: Any, solution: LinearFit) -> Any:
-    return RESCALED[kind] if is_badly_scaled(solution.basis) else kind
+def _suited(kind: Any, fit: LinearFit) -> Any:
+    return RESCALED[kind] if is_badly_scaled(fit.basis) else kind
 
 
 class FormulaGLMResults(GLMResultsWrapper):

@@ -1,66 +1,63 @@
-"""The bridge to statsmodels for multinomial and ordinal regression.
+"""Multinomial and ordinal regression, as `smf.mnlogit` and `OrderedModel` fit them."""
 
-Importing this module imports statsmodels, so import it where it is first needed.
-"""
-
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from statsmodels.discrete.discrete_model import MNLogit
-from statsmodels.miscmodels.ordinal_model import OrderedModel
-from statsmodels.tools.numdiff import approx_fprime, approx_hess
+from statsmodels.miscmodels.ordinal_model import OrderedModel, OrderedResultsWrapper
 
-from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.quiet import quietly
-from conformal_stats.formula.design.patsy_design import PatsyFormula
+from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.inference.bridge.formula import formula_of, frame_of
+from conformal_stats.inference.bridge.options import fit_options, with_our_covariance
 
-# Newton's method starts at the optimum. Under separation, more steps would only wander off.
-_NEWTON = {"method": "newton", "maxiter": 2, "disp": False}
-
-
-def multinomial(
-    formula: PatsyFormula, frame: pd.DataFrame, start: Floats, options: Mapping[str, Any]
-) -> Any:
-    """Fit as `smf.mnlogit` does."""
-    with quietly():
-        return MNLogit.from_formula(formula, frame).fit(start, **_NEWTON, **options)
+# It starts at the optimum, which it leaves only for a higher likelihood.
+_FROM_THE_OPTIMUM = {"method": "bfgs", "maxiter": 2, "disp": False}
 
 
-def ordinal(
-    formula: PatsyFormula,
-    frame: pd.DataFrame,
-    slopes: Floats,
-    thresholds: Floats,
-    options: Mapping[str, Any],
-) -> Any:
-    """Fit proportional odds, as `OrderedModel` does with the logistic distribution."""
-    start = np.concatenate([slopes, thresholds[:1], np.log(np.diff(thresholds))])
-    with quietly():
-        # OrderedModel's own `from_formula` only adds the removal of an intercept.
-        from_formula = super(OrderedModel, ProportionalOdds).from_formula
-        model = from_formula(formula, frame, offset=formula.offset(frame), distr="logit")
-        return model.fit(start, **_NEWTON, **options)
+def multinomial_result(fit: MultinomialFit, fitted: Fitted) -> Any:
+    model = MNLogit.from_formula(formula_of(fitted), frame_of(fitted), check_rank=False)
+    options = {} if fitted.call.inference is None else fit_options(fitted)
+    result = model.fit(fit.coefficients.values, **_FROM_THE_OPTIMUM, **options)
+    return with_our_covariance(result, fitted)
+
+
+def ordinal_result(fit: OrdinalFit, fitted: Fitted) -> Any:
+    formula = formula_of(fitted)
+    frame = frame_of(fitted)
+    # OrderedModel's own `from_formula` only adds the removal of an intercept.
+    from_formula = super(OrderedModel, ProportionalOdds).from_formula
+    model = from_formula(
+        formula, frame, offset=formula.offset(frame), distr="logit", hasconst=False
+    )
+    # statsmodels holds the first threshold, and the logs of the steps to the others.
+    slopes, thresholds = np.split(fit.coefficients.values, [len(fit.kept)])
+    steps = np.diff(thresholds)
+    start = np.concatenate([slopes, thresholds[:1], np.log(steps)])
+    jacobian = np.eye(len(start))
+    jacobian[len(slopes) + 1 :] = np.diff(jacobian[len(slopes) :], axis=0) / steps[:, None]
+    result = OrdinalResults(model.fit(start, **_FROM_THE_OPTIMUM, skip_hessian=True)._results)
+    model.labels = [fitted.design.labels[code] for code in fit.seen]
+    return with_our_covariance(result, fitted, jacobian)
 
 
 class ProportionalOdds(OrderedModel):
-    """statsmodels' ordered model, with numerical derivatives whose steps suit each column."""
+    """statsmodels' ordered model, which can be pickled."""
 
     def __getstate__(self) -> dict[str, Any]:
         # patsy's design cannot be pickled. The copy in `data` is made again from the formula.
         design = self.formula[1]
         return {name: value for name, value in vars(self).items() if value is not design}
 
-    def _steps(self, size: float) -> Floats:
-        column_sizes = np.sqrt(np.mean(self.exog**2, axis=0))
-        return size / np.append(column_sizes, np.ones(self.k_levels - 1))
 
-    def score_obs(self, params: Floats, **options: Any) -> Floats:
-        return approx_fprime(params, self.loglikeobs, self._steps(1e-5), centered=True)
+class OrdinalResults(OrderedResultsWrapper):
+    """Results that read the formula's offset from new rows, and name the labels."""
 
-    def score(self, params: Floats) -> Floats:
-        return self.score_obs(params).sum(axis=0)
-
-    def hessian(self, params: Floats) -> Floats:
-        return approx_hess(params, self.loglike, self._steps(1e-3))
+    def predict(self, exog: Any = None, transform: bool = True, **options: Any) -> Any:
+        """As statsmodels' `predict`. By default, `offset` is that of the formula."""
+        if exog is not None and transform and options.get("offset") is None:
+            options["offset"] = self.model.formula.offset(exog)
+        found = self._results.predict(exog, transform=transform, **options)
+        if hasattr(found, "columns") and options.get("which", "prob") == "prob":
+            found.columns = self.model.labels
+        return found

@@ -5,7 +5,7 @@ wrong coefficients without a word. These models let it fit an orthonormal basis 
 columns, and state its answer in the user's units.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,25 @@ def _described_as(results: Any, whitened: Any) -> Any:
     for name in _NOTES:
         if hasattr(whitened, name):
             setattr(results, name, getattr(whitened, name))
+    results.get_prediction = partial(_prediction, results.model, whitened)
     return results
+
+
+def _prediction(
+    model: Any,
+    whitened: Any,
+    exog: Any = None,
+    *others: Any,
+    transform: bool = True,
+    **options: Any,
+) -> Any:
+    """Predict in the basis, since a variance would lose its digits in the user's units."""
+    if exog is not None:
+        if transform:
+            exog = model.formula.columns(exog)
+            options.setdefault("row_labels", exog.index)
+        exog = model.basis.whiten(np.atleast_2d(exog))
+    return whitened.get_prediction(exog, *others, transform=False, **options)
 
 
 class _Rescaled:

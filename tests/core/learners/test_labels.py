@@ -24,7 +24,7 @@ def test_multinomial_equals_statsmodels():
     rows, y = labelled(300, 0)
     fit = MultinomialFit.learn(rows, y, FAMILY)
     expected = MNLogit(y, rows.x).fit(disp=False, tol=1e-12)
-    assert_allclose(fit.coefficients, expected.params, atol=1e-6)
+    assert_allclose(fit.coefficients.values, expected.params.T.ravel(), atol=1e-6)
     assert_allclose(fit.mean(rows), expected.predict(), atol=1e-7)
     assert not fit.is_separated
 
@@ -36,8 +36,10 @@ def test_ordinal_equals_statsmodels():
     model = OrderedModel(y, rows.x[:, 1:], rows.offset, "logit")
     expected = model.fit(method="newton", disp=False).params
     assert fit.kept.tolist() == [1, 2]
-    assert_allclose(fit.coefficients, expected[:2], atol=1e-5)
-    assert_allclose(fit.thresholds, model.transform_threshold_params(expected)[1:-1], atol=1e-5)
+    assert_allclose(fit.coefficients.values[:2], expected[:2], atol=1e-5)
+    assert_allclose(
+        fit.coefficients.values[2:], model.transform_threshold_params(expected)[1:-1], atol=1e-5
+    )
     assert_allclose(fit.mean(rows), model.predict(expected), atol=1e-5)
 
 

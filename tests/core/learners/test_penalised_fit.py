@@ -64,14 +64,16 @@ def test_least_squares_maximises_the_restricted_likelihood():
     np.testing.assert_allclose(np.log([found.strengths[name] for name in names]), best, atol=2e-3)
 
     inverse = np.linalg.inv(gram + total_penalty(found.strengths))
-    np.testing.assert_allclose(found.coefficients, inverse @ sums, atol=1e-8)
+    np.testing.assert_allclose(found.coefficients.values, inverse @ sums, atol=1e-8)
     np.testing.assert_allclose(found.mean(rows), rows.x @ inverse @ sums + rows.offset, atol=1e-8)
     freedom = np.diag(inverse @ gram)
     assert found.total_freedom == pytest.approx(freedom.sum())
     for penalty in PENALTIES:
-        assert found.freedom[penalty.name] == pytest.approx(freedom[penalty.columns].sum())
+        assert found.term_freedom[penalty.name] == pytest.approx(freedom[penalty.columns].sum())
     covariance = found.scale * inverse[:15, :15]
-    np.testing.assert_allclose((found.root.T @ found.root)[1:, 1:], covariance[1:, 1:], atol=1e-8)
+    np.testing.assert_allclose(
+        found.scale * (found.root.T @ found.root)[1:, 1:], covariance[1:, 1:], atol=1e-8
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,12 +99,12 @@ def test_a_glm_solves_its_penalised_equations_at_reml_strengths(family, sample):
     weights = rows.weights * law.weights(mean)
     gradient = rows.x.T @ (weights * law.link.deriv(mean) * (y - mean))
     penalty = total_penalty(found.strengths)
-    np.testing.assert_allclose(gradient, penalty @ found.coefficients, atol=1e-3)
+    np.testing.assert_allclose(gradient, penalty @ found.coefficients.values, atol=1e-3)
 
     inverse = np.linalg.inv(rows.x.T @ (weights[:, None] * rows.x) + penalty)
     for term, rank in zip(PENALTIES, [7, 5, 12], strict=True):
         block = (term.columns, term.columns)
-        effects = found.coefficients[term.columns]
+        effects = found.coefficients.values[term.columns]
         size = effects @ penalty[block] @ effects / found.scale
         assert size == pytest.approx(rank - np.trace(inverse[block] @ penalty[block]), abs=2e-3)
 
@@ -120,8 +122,8 @@ def test_ridge_standardises_its_columns_and_leaves_the_intercept_free(columns):
     matrix = standard.T @ standard + found.strengths[RIDGE] * np.eye(columns)
     hat = standard @ np.linalg.solve(matrix, standard.T)
     np.testing.assert_allclose(found.mean(rows) - y.mean(), hat @ (y - y.mean()), atol=1e-6)
-    assert found.freedom[RIDGE] == pytest.approx(np.trace(hat))
-    assert 1 < found.freedom[RIDGE] < min(columns, 30)
+    assert found.term_freedom[RIDGE] == pytest.approx(np.trace(hat))
+    assert 1 < found.term_freedom[RIDGE] < min(columns, 30)
 
 
 def test_a_column_that_repeats_a_smooths_free_part_changes_nothing():

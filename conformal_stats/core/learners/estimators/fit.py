@@ -11,6 +11,7 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.estimators import wrappers
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm.dispersion import DispersionScore
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, warn
@@ -20,7 +21,7 @@ _LEAST_SHARE_OF_MEAN = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
-class EstimatorFit:
+class EstimatorFit(Fit):
     """A fitted estimator. It learned the response with any offset taken out.
 
     Its predictions are raised to `floor`, and kept as far below the top of the support.
@@ -29,7 +30,6 @@ class EstimatorFit:
     estimator: Any
     family: Family
     floor: float
-    magnitude: float
 
     def mean(self, rows: Rows) -> Floats:
         if len(rows) == 0:
@@ -168,7 +168,7 @@ def fit_estimator(
         # Under the identity link, the floor applies after the offset is put back.
         shift = y - examples.y if family.link == "Identity" else 0.0
         floor = max(floor, _least_mean(predicted + shift, examples.y + shift))
-    fit = EstimatorFit(trained, family, floor, magnitude=float(np.abs(y).mean()))
+    fit = EstimatorFit(trained, family, floor)
     if not family.learns_dispersion:
         return fit
     dispersion = DispersionScore(y, rows.weights).maximise(fit.mean(rows))

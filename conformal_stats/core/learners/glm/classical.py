@@ -1,23 +1,46 @@
-"""What the textbook says of a fitted GLM's errors: their scale, and prediction intervals."""
+"""What the textbook says of a fitted mean's errors: their scale, and prediction intervals."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, row_products
-from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.arrays import Floats
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
-class Inference:
-    """A GLM with its `dispersion`: Pearson's statistic over the residual degrees of freedom."""
+class Residuals:
+    """A fit with its `dispersion`: Pearson's statistic over the residual degrees of freedom."""
 
-    fit: LinearFit
+    fit: Fit
     dispersion: float
-    residual_df: int
+    # The rows that count as observations, which one without trials does not.
+    count: int
     # Whether the residuals are nothing but rounding.
-    is_perfect: bool
+    is_perfect: bool = False
+
+    @classmethod
+    def of(cls, fit: Fit, rows: Rows, y: Floats) -> "Residuals":
+        """Measure those of the rows that the fit saw."""
+        family = fit.family
+        if not family.has_variance:
+            return cls(fit, np.nan, len(y))
+        rows, y = family.as_glm(rows, y)
+        mean = fit.mean(rows)
+        count = len(y) if rows.weights is None else int(np.count_nonzero(rows.weights))
+        pearson = float(rows.weighted((y - mean) ** 2 / family.variance(mean)).sum())
+        size = np.abs(y).max() + (fit.magnitude if family.is_least_squares else 0.0)
+        return cls(
+            fit=fit,
+            dispersion=pearson / (count - fit.freedom) if count > fit.freedom else np.nan,
+            count=count,
+            is_perfect=not family.discrete and bool(np.abs(y - mean).max() <= 1e-14 * size),
+        )
+
+    @property
+    def df(self) -> float:
+        return self.count - self.fit.freedom
 
     def predictive_quantiles(self, rows: Rows, probabilities: list[float]) -> list[Floats]:
         """From the exact t law for least squares, and else from the family's law at the fit."""
@@ -30,27 +53,9 @@ class Inference:
             return [np.maximum(law.ppf(each), 0) for each in probabilities]
         scale = 1.0 if family.discrete else self.dispersion
         noise = 1.0 if rows.weights is None else 1 / rows.weights
-        if not family.is_least_squares:
+        basis = self.fit.basis
+        if basis is None or not family.is_least_squares:
             return [family.quantile(each, mean, scale * noise) for each in probabilities]
-        z = self.fit.basis.whiten(rows.matrix)
-        leverage = row_products(z, z) / self.fit.basis.total_weight
         # A positive spread keeps an infinite quantile defined.
-        spread = np.sqrt(scale * (noise + leverage)) + 1e-300
-        return [mean + spread * each for each in stats.t.ppf(probabilities, self.residual_df)]
-
-
-def infer(fit: LinearFit, rows: Rows, y: Floats) -> Inference:
-    """Measure the residuals of the rows that a GLM was fitted to."""
-    family = fit.family
-    rows, y = family.as_glm(rows, y)
-    mean = fit.mean(rows)
-    informative = len(y) if rows.weights is None else np.count_nonzero(rows.weights)
-    residual_df = int(informative) - fit.basis.rank
-    pearson = rows.weighted((y - mean) ** 2 / family.variance(mean)).sum()
-    size = np.abs(y).max() + (fit.magnitude if family.is_least_squares else 0.0)
-    return Inference(
-        fit=fit,
-        dispersion=float(pearson / residual_df) if residual_df > 0 else np.nan,
-        residual_df=residual_df,
-        is_perfect=not family.discrete and bool(np.abs(y - mean).max() <= 1e-14 * size),
-    )
+        spread = np.sqrt(scale * (noise + basis.leverages(basis.whiten(rows.matrix)))) + 1e-300
+        return [mean + spread * each for each in stats.t.ppf(probabilities, self.df)]

@@ -87,7 +87,7 @@ class DispersionScore:
             return self.total(mean, alpha)
 
         low = 0.99 * near
-        high = 1.01 * near or 0.1
+        high = 1.01 * near if near > 0 else 0.1
         if score(low) <= 0:
             high = low
             low = 0.0

@@ -1,19 +1,21 @@
 """Fit a linear model by least squares, or a GLM by statsmodels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
 from conformal_stats.core.learners.glm.likelihood import Likelihood
-from conformal_stats.core.learners.glm.maximum import maximise, newton
+from conformal_stats.core.learners.glm.maximum import best_coordinates, maximise
 from conformal_stats.core.learners.glm.row_terms import NEGLIGIBLE
 from conformal_stats.core.learners.quiet import quietly
 from conformal_stats.core.linalg.basis import Basis, find_basis
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.matrices import as_array
+from conformal_stats.matrices import as_array, weighted_gram
 
 # The typical change in η below which Newton's steps no longer need damping.
 _NEAR_ENOUGH = 0.01
@@ -22,14 +24,14 @@ _MOST_CELLS_COPIED = 4 * 10**6
 
 
 @dataclass(frozen=True, eq=False)
-class LinearFit:
+class LinearFit(Fit):
     """A fitted GLM: coordinates in a basis of its design.
 
     `family` holds the dispersion. `rows_at_edge` counts the rows whose means have run to the edge
     of the support, if some coefficient is infinite in theory.
     """
 
-    basis: Basis
+    basis: Basis = field()
     coordinates: Floats
     family: Family
     converged: bool = True
@@ -41,10 +43,33 @@ class LinearFit:
     def mean(self, rows: Rows) -> Floats:
         return self.family.mean(self.eta(rows))
 
-    @property
-    def magnitude(self) -> float:
-        """The size of the terms that add up to a linear predictor, which sets its rounding."""
+    @cached_property
+    def magnitude(self) -> float:  # type: ignore[override]
         return float(np.abs(self.basis.transform @ self.coordinates) @ self.basis.spread)
+
+    def has_no_mean(self, rows: Rows) -> Mask:
+        family = self.family
+        if family.is_least_squares or not family.has_power_link or family.link_object.power > 0:
+            return super().has_no_mean(rows)
+        return self.eta(rows) <= 0
+
+    @property
+    def coefficients(self) -> Coefficients:
+        return Coefficients(self.basis.to_coefficients() @ self.coordinates, self.basis.kept)
+
+    def information(self, rows: Rows, y: Floats) -> Information:
+        """Fisher's, as in R."""
+        rows, y = self.family.as_glm(rows, y)
+        z = self.basis.cheapest_z(rows.matrix)
+        problem = Likelihood(replace(rows, matrix=z), y, self.family)
+        eta = problem.eta(self.coordinates)
+        weights = problem.expected_curvature(eta)
+
+        def by_row() -> RowInformation:
+            roots = as_array(z) * np.sqrt(weights)[:, None]
+            return RowInformation(as_array(z) * problem.gradients(eta)[:, None], roots[:, None])
+
+        return Information.of(weighted_gram(z, weights), self.basis.to_coefficients(), by_row)
 
 
 def fit_linear(rows: Rows, y: Floats, family: Family, near: Floats | None = None) -> LinearFit:
@@ -102,7 +127,7 @@ def _coordinates_of(problem: Likelihood, eta: Floats, weights: Floats | None = N
 
 def _starting_point(problem: Likelihood) -> tuple[Likelihood, Floats]:
     """Coordinates from which undamped steps are safe, and the problem with a dispersion to suit."""
-    start, _ = newton(problem, _first_guess(problem), tolerance=_NEAR_ENOUGH)
+    start, _ = best_coordinates(problem, _first_guess(problem), tolerance=_NEAR_ENOUGH)
     if not problem.family.learns_dispersion:
         return problem, start
     dispersion = problem.dispersion_score.maximise(problem.family.mean(problem.eta(start)))

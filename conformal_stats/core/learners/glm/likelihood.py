@@ -6,12 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Mask, Picks
-from conformal_stats.blocks import blocks
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.glm.dispersion import DispersionScore
 from conformal_stats.core.learners.glm.row_terms import NUDGE, RowTerms, eta_scale, row_terms
 from conformal_stats.core.rows import Rows
-from conformal_stats.matrices import Matrix, SparseMatrix
+from conformal_stats.matrices import Matrix, SparseMatrix, weighted_gram
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,19 +106,3 @@ class Likelihood:
         """Twice the shortfall from a perfect fit; infinite where a mean leaves the support."""
         deviance = self.rows.weighted(self._terms.deviances(eta)).sum()
         return float(deviance) if np.isfinite(deviance) else np.inf
-
-
-def weighted_gram(z: Matrix, weights: Floats) -> Floats:
-    """Σ weight · z zᵀ."""
-    if isinstance(z, SparseMatrix):
-        return z.gram(weights)
-    gram = np.zeros((z.shape[1], z.shape[1]))
-    has_roots = weights.min(initial=0) >= 0
-    for block in blocks(*z.shape):
-        if has_roots:
-            # A matrix times its own transpose takes half the work.
-            rooted = z[block] * np.sqrt(weights[block, None])
-            gram += rooted.T @ rooted
-        else:
-            gram += (z[block] * weights[block, None]).T @ z[block]
-    return gram

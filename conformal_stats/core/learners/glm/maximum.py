@@ -1,108 +1,51 @@
-"""Newton's method for a GLM's coordinates, and for its dispersion where that is learned."""
+"""The maximum of a GLM's likelihood, over its coordinates and any dispersion that it learns."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.glm.likelihood import Likelihood
+from conformal_stats.core.linalg.newton import Curvature, Point, newton
 
-_MOST_STEPS = 200
-# The limits of a line search, in whole steps.
-_SHORTEST_STEP = 1e-15
-_LONGEST_STEP = 64.0
-_BISECTIONS = 12
+_MOST_TURNS = 200
 _FEW_ROWS = 300
-# A change in η this small needs no line search, and one this tiny may be rounding.
-_SMALL_CHANGE = 0.1
-_ROUNDING = 1e-7
 
 
-def newton(problem: Likelihood, start: Floats, tolerance: float = 1e-9) -> tuple[Floats, bool]:
-    """Maximise over the coordinates by damped Newton steps. Also say whether they converged."""
-    from scipy.linalg import cho_solve
+class _GlmPoint(Point):
+    def __init__(self, problem: Likelihood, coordinates: Floats) -> None:
+        self.problem = problem
+        self.parameters = coordinates
+        self.eta = problem.eta(coordinates)
 
-    if len(start) == 0:
-        return start, True
-    coordinates = start
-    previous_size = np.inf
-    for _ in range(_MOST_STEPS):
-        eta = problem.eta(coordinates)
-        scale = problem.eta_scale(eta)
-        gradient = problem.gradients(eta) @ problem.z - problem.ridge * coordinates
-        factor, curvature = problem.factor(eta)
-        step = cho_solve((factor, True), gradient, check_finite=False)
-        # The root mean square change in η, with each row weighted by its information.
-        size = np.sqrt(abs(gradient @ step) / np.sum(np.abs(curvature) * scale**2))
-        if not np.isfinite(size):
-            break
-        line = _Line(problem, coordinates, step, eta, change=problem.z @ step)
-        largest_change = np.abs(line.change / scale).max()
-        length = 1.0
-        if size > 1e-4 or largest_change > _SMALL_CHANGE:
-            with np.errstate(all="ignore"):
-                length = line.search(largest_change)
-        coordinates = coordinates + length * step
-        # Small steps that have stopped shrinking are at the limit of the arithmetic.
-        has_stalled = length <= 1 and 0.9 * previous_size < size < _ROUNDING
-        if size < tolerance or has_stalled:
-            return coordinates, True
-        if length == 0:
-            break
-        previous_size = size
-    return coordinates, False
+    def moved(self, step: Floats) -> Self:
+        return type(self)(self.problem, self.parameters + step)
+
+    @cached_property
+    def loss(self) -> float:
+        return self.problem.deviance(self.eta) + self.problem.penalty(self.parameters)
+
+    @cached_property
+    def gradient(self) -> Floats:
+        problem = self.problem
+        return problem.gradients(self.eta) @ problem.z - problem.ridge * self.parameters
+
+    def curvature(self) -> Curvature:
+        factor, curvatures = self.problem.factor(self.eta)
+        return Curvature(factor, np.sum(np.abs(curvatures) * self.problem.eta_scale(self.eta) ** 2))
+
+    def largest_change(self, other: Self) -> float:
+        return float(np.abs((other.eta - self.eta) / self.problem.eta_scale(self.eta)).max())
 
 
-@dataclass(frozen=True, eq=False)
-class _Line:
-    """A likelihood along a `step` from `start`, which adds `change` to its linear predictor."""
-
-    problem: Likelihood
-    start: Floats
-    step: Floats
-    eta: Floats
-    change: Floats
-
-    def loss(self, length: float) -> float:
-        deviance = self.problem.deviance(self.eta + length * self.change)
-        return deviance + self.problem.penalty(self.start + length * self.step)
-
-    def is_rising(self, length: float) -> bool:
-        slope = self.problem.gradients(self.eta + length * self.change) @ self.change
-        return bool(slope > (self.problem.ridge * (self.start + length * self.step)) @ self.step)
-
-    def search(self, largest_change: float) -> float:
-        """How many steps to go, or 0 if any move does harm.
-
-        Near a plain optimum that is one step. Under separation the likelihood may go on rising
-        for many steps, or fall off a cliff within a tiny share of one.
-        """
-        loss = self.loss(0.0)
-        acceptable = loss + 1e-9 * abs(loss)
-        length = 1.0
-        if self.loss(length) > acceptable:
-            length = self._last_rise(shortest=0.01 / max(largest_change, 1.0))
-        elif largest_change > 0.5:
-            while length < _LONGEST_STEP and self.is_rising(2 * length):
-                length *= 2
-        while length != 1 and self.loss(length) > acceptable:
-            length /= 2
-            if length < _SHORTEST_STEP:
-                return 0.0
-        return length
-
-    def _last_rise(self, shortest: float) -> float:
-        """Bisect, on the log scale, for the length at which the likelihood turns down."""
-        rising = shortest
-        falling = 1.0
-        for _ in range(_BISECTIONS):
-            middle = np.sqrt(rising * falling)
-            if self.is_rising(middle):
-                rising = middle
-            else:
-                falling = middle
-        return rising
+def best_coordinates(
+    problem: Likelihood, start: Floats, tolerance: float = 1e-9
+) -> tuple[Floats, bool]:
+    """Maximise with the dispersion held. Also say whether the steps converged."""
+    point, converged = newton(_GlmPoint(problem, start), tolerance)
+    return point.parameters, converged
 
 
 class Solution(NamedTuple):
@@ -117,7 +60,7 @@ def maximise(problem: Likelihood, start: Floats) -> Solution:
     """Maximise over the coordinates and, where the family learns it, the dispersion."""
     family = problem.family
     if not family.learns_dispersion:
-        coordinates, converged = newton(problem, start)
+        coordinates, converged = best_coordinates(problem, start)
         return Solution(coordinates, family.dispersion, converged)
     found = _alternate(problem, start, family.dispersion)
     if found.dispersion > 0 or len(problem.y) > _FEW_ROWS:
@@ -137,9 +80,9 @@ def _alternate(problem: Likelihood, start: Floats, dispersion: float) -> Solutio
     family = problem.family
     coordinates = start
     previous_change = np.inf
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MOST_TURNS):
         held = replace(problem, family=family.held_at(dispersion))
-        coordinates, converged = newton(held, coordinates)
+        coordinates, converged = best_coordinates(held, coordinates)
         mean = family.mean(problem.eta(coordinates))
         best = problem.dispersion_score.maximise(mean, near=dispersion)
         change = best - dispersion

@@ -3,34 +3,33 @@
 Labels are coded 0, 1, and so on. One that the fitting rows lack gets probability 0.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
-from conformal_stats.core.learners.estimators.fit import check_not_frozen, train
-from conformal_stats.core.learners.estimators.learner import EstimatorLearner
+from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
 from conformal_stats.core.learners.labels import likelihoods as label_likelihoods
-from conformal_stats.core.learners.labels.likelihoods import LabelLikelihood, softmax
-from conformal_stats.core.learners.labels.newton import maximise
+from conformal_stats.core.learners.labels.likelihoods import LabelLikelihood, LabelPoint, softmax
 from conformal_stats.core.linalg.basis import Basis, find_basis
-from conformal_stats.core.request import Request
+from conformal_stats.core.linalg.newton import newton
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import ConformalError
 
 # With less information than this per row in some direction, only the ridge keeps a fit finite.
 _SEPARATED = 1e-8
+_TOLERANCE = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
-class LabelFit(ABC):
+class LabelFit(Fit):
     """A fitted model of the probabilities of the labels `seen` in its rows."""
 
-    basis: Basis
+    whitening: Basis
     parameters: Floats
     seen: Ints
     family: Family
@@ -38,7 +37,6 @@ class LabelFit(ABC):
     is_separated: bool
 
     likelihood: ClassVar[type[LabelLikelihood]]
-    magnitude: ClassVar[float] = 0.0
 
     @classmethod
     def learn(cls, rows: Rows, y: Floats, family: Family, near: Self | None = None) -> Self:
@@ -52,10 +50,10 @@ class LabelFit(ABC):
             start = problem.start()
         else:
             start = near.restated(rows, problem.z, near.seen.searchsorted(seen))
-        optimum = maximise(problem, start)
+        optimum, converged = newton(LabelPoint(problem, start), _TOLERANCE)
         # Only the fit to all rows is warned of.
         is_separated = near is None and _is_separated(problem, optimum.parameters)
-        return cls(basis, optimum.parameters, seen, family, optimum.converged, is_separated)
+        return cls(basis, optimum.parameters, seen, family, converged, is_separated)
 
     @staticmethod
     def design(rows: Rows) -> Floats:
@@ -76,13 +74,37 @@ class LabelFit(ABC):
     @property
     def kept(self) -> Ints:
         """The columns of the design that have coefficients."""
-        return self.basis.kept
+        return self.whitening.kept
 
     def mean(self, rows: Rows) -> Floats:
         """The probability of each label in each row."""
         probabilities = np.zeros((len(rows), int(self.family.highest) + 1))
         probabilities[:, self.seen] = self.probabilities(rows)
         return probabilities
+
+    @property
+    @abstractmethod
+    def to_coefficients(self) -> Floats:
+        """The matrix that turns its parameters into coefficients in the user's units."""
+
+    def information(self, rows: Rows, y: Floats) -> Information:
+        """The observed one, as in R's `polr` and `multinom`."""
+        codes = self.seen.searchsorted(y)
+        z = self.whiten(self.whitening, rows)
+        problem = self.likelihood(z, codes, len(self.seen), rows.offset)
+
+        def by_row() -> RowInformation:
+            probabilities, slopes = problem.slopes_by_label(self.parameters)
+            roots = slopes * np.sqrt(probabilities)[..., None]
+            return RowInformation(slopes[np.arange(len(y)), codes], roots)
+
+        return Information.of(problem.information(self.parameters), self.to_coefficients, by_row)
+
+    def deviance(self, rows: Rows, y: Floats) -> float:
+        return -2 * self.log_likelihood(rows, y)
+
+    def log_likelihood(self, rows: Rows, y: Floats) -> float:
+        return float(np.log(self.mean(rows)[np.arange(len(y)), y.astype(np.intp)]).sum())
 
 
 def _is_separated(problem: LabelLikelihood, parameters: Floats) -> bool:
@@ -95,15 +117,26 @@ class MultinomialFit(LabelFit):
 
     @property
     def _coordinates(self) -> Floats:
-        return self.parameters.reshape(len(self.seen) - 1, self.basis.rank)
+        return self.parameters.reshape(len(self.seen) - 1, self.whitening.rank)
 
     @property
-    def coefficients(self) -> Floats:
-        """By kept column, and by each label seen after the first: its log odds against that."""
-        return self.basis.to_coefficients() @ self._coordinates.T
+    def to_coefficients(self) -> Floats:
+        return np.kron(np.eye(len(self.seen) - 1), self.whitening.to_coefficients())
+
+    @property
+    def coefficients(self) -> Coefficients:
+        """By each label seen after the first, and by kept column: the log odds against that."""
+        columns = np.tile(self.kept, len(self.seen) - 1)
+        return Coefficients(self.to_coefficients @ self.parameters, columns)
+
+    def coefficient_names(self, columns: Sequence[str], labels: Any) -> list[Any]:
+        return [(labels[code], columns[column]) for code in self.seen[1:] for column in self.kept]
+
+    def explain_coefficients(self, labels: Any) -> str:
+        return f"The coefficients give each label's log odds against {labels[self.seen[0]]!r}."
 
     def _log_odds(self, rows: Rows) -> Floats:
-        return self._coordinates @ self.whiten(self.basis, rows).T
+        return self._coordinates @ self.whiten(self.whitening, rows).T
 
     def probabilities(self, rows: Rows) -> Floats:
         return softmax(self._log_odds(rows))[0].T
@@ -132,24 +165,35 @@ class OrdinalFit(LabelFit):
 
     @property
     def kept(self) -> Ints:
-        return self.basis.kept[1:] - 1
+        return self.whitening.kept[1:] - 1
 
     @property
-    def _with_intercept(self) -> Floats:
-        return self.basis.to_coefficients()[:, 1:] @ self.parameters[len(self.cuts) :]
+    def to_coefficients(self) -> Floats:
+        cuts = len(self.cuts)
+        intercept, *slopes = self.whitening.to_coefficients()[:, 1:]
+        matrix = np.zeros((len(self.parameters), len(self.parameters)))
+        matrix[: len(slopes), cuts:] = np.reshape(slopes, (len(slopes), len(slopes)))
+        matrix[len(slopes) :] = np.hstack([np.eye(cuts), np.tile(-intercept, (cuts, 1))])
+        return matrix
 
     @property
-    def coefficients(self) -> Floats:
-        """The slopes of the kept columns."""
-        return self._with_intercept[1:]
+    def coefficients(self) -> Coefficients:
+        """The slopes of the kept columns, and then the cuts where all predictors are 0."""
+        columns = np.append(self.kept, np.full(len(self.cuts), -1))
+        return Coefficients(self.to_coefficients @ self.parameters, columns)
 
-    @property
-    def thresholds(self) -> Floats:
-        """The cuts between the labels seen, where all predictors are 0."""
-        return self.cuts - self._with_intercept[0]
+    def coefficient_names(self, columns: Sequence[str], labels: Any) -> list[Any]:
+        cuts = [f"{labels[below]}|{labels[above]}" for below, above in pairwise(self.seen)]
+        return [columns[column] for column in self.kept] + cuts
+
+    def explain_coefficients(self, labels: Any) -> str:
+        return (
+            "A positive coefficient favours the later labels. The lines a|b are the thresholds "
+            "between labels, as in R's polr."
+        )
 
     def _effects(self, rows: Rows) -> Floats:
-        return self.whiten(self.basis, rows) @ self.parameters[len(self.cuts) :]
+        return self.whiten(self.whitening, rows) @ self.parameters[len(self.cuts) :]
 
     def probabilities(self, rows: Rows) -> Floats:
         from scipy.special import expit
@@ -162,80 +206,3 @@ class OrdinalFit(LabelFit):
     def restated(self, rows: Rows, z: Floats, kept: Ints) -> Floats:
         effects = self._effects(rows)
         return np.append(self.cuts[kept[:-1]] - effects.mean(), effects @ z / len(z))
-
-
-@LEARNERS.register
-class LabelLearner(Learner):
-    name = "multinomial and ordinal"
-    precedence = 2
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return request.family.fit_is_label and not request.has("learner")
-
-    def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> LabelFit:
-        family = self.family
-        if family.is_ordered:
-            return OrdinalFit.learn(rows, y, family)
-        if rows.offset is not None:
-            raise ConformalError(
-                f"The {family.name} family has one linear predictor for each label, and no place "
-                "for an offset. Make it a predictor."
-            )
-        return MultinomialFit.learn(rows, y, family)
-
-    def refit(self, fit: LabelFit, rows: Rows, y: Floats, key: int) -> LabelFit:
-        return fit.learn(rows, y, self.family, near=fit)
-
-    def cautions(self, fit: LabelFit, response: str) -> list[str]:
-        if fit.is_separated or not fit.converged:
-            return [
-                f"The predictors rule out a label of {response!r} in some rows, which is called "
-                "separation. The sets hold, but some coefficients are infinite in theory: merge "
-                "rare levels or labels, or drop a term."
-            ]
-        return []
-
-
-@dataclass(frozen=True, eq=False)
-class ClassifierFit:
-    """A trained classifier, which gives the probability of each label."""
-
-    estimator: Any
-    family: Family
-    magnitude: ClassVar[float] = 0.0
-
-    def mean(self, rows: Rows) -> Floats:
-        probabilities = np.zeros((len(rows), int(self.family.highest) + 1))
-        if len(rows):
-            seen = np.asarray(self.estimator.classes_, dtype=np.intp)
-            probabilities[:, seen] = self.estimator.predict_proba(_features(rows))
-        return probabilities
-
-
-def _features(rows: Rows) -> Floats:
-    """A copy of the design, with any offset as one more column."""
-    return np.array(rows.x) if rows.offset is None else np.column_stack([rows.x, rows.offset])
-
-
-@LEARNERS.register
-class ClassifierLearner(EstimatorLearner):
-    name = "classifier"
-    precedence = 2
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return request.family.fit_is_label and request.has("learner")
-
-    def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> ClassifierFit:  # type: ignore[override]
-        if key in self.trained:
-            return ClassifierFit(self.trained[key], self.family)
-        estimator = self.request.get("learner")
-        check_not_frozen(estimator)
-        if not hasattr(estimator, "predict_proba"):
-            raise ConformalError(
-                f"The {self.family.name} family needs the probability of each label, and "
-                f"{type(estimator).__name__} has no predict_proba. Use a classifier that has."
-            )
-        trained = train(estimator, _features(rows), y.astype(np.intp), None, self.request.seed)
-        return ClassifierFit(trained, self.family)

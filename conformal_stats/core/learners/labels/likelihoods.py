@@ -3,17 +3,20 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks
-from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.learners.quiet import quietly
+from conformal_stats.core.linalg.newton import Curvature, Point
+from conformal_stats.matrices import weighted_gram
 
 # This ridge on whitened coordinates keeps a separated fit finite, and no other fit notices.
 RIDGE = 1e-9
+# This share of the gradient's length keeps steps short where separation leaves no information.
+_DAMPING = 0.003
 
 
 class Slope(NamedTuple):
@@ -38,6 +41,10 @@ class LabelLikelihood(ABC):
     @abstractmethod
     def information(self, parameters: Floats) -> Floats:
         """Minus the Hessian of the log likelihood."""
+
+    @abstractmethod
+    def slopes_by_label(self, parameters: Floats) -> tuple[Floats, Floats]:
+        """By row and label: the probability, and the gradient of its log."""
 
     @abstractmethod
     def constant_fit(self) -> Floats:
@@ -94,6 +101,12 @@ class MultinomialLikelihood(LabelLikelihood):
             matrix[own, own] += weighted_gram(self.z, chances)
         return matrix
 
+    def slopes_by_label(self, parameters: Floats) -> tuple[Floats, Floats]:
+        probabilities = softmax(self._coordinates(parameters) @ self.z.T)[0].T
+        errors = np.eye(self.count)[:, 1:] - probabilities[:, None, 1:]
+        slopes = errors[..., None] * self.z[:, None, None, :]
+        return probabilities, slopes.reshape(len(self.z), self.count, -1)
+
     def constant_fit(self) -> Floats:
         log_counts = np.log(np.bincount(self.codes))
         return np.outer(log_counts[1:] - log_counts[0], self.z.mean(axis=0)).ravel()
@@ -110,12 +123,16 @@ class MultinomialLikelihood(LabelLikelihood):
 class ProportionalOddsLikelihood(LabelLikelihood):
     """Pr(label ≤ k) is logistic in cut k − η. The parameters are the cuts, then η's coordinates."""
 
-    def _ends(self, parameters: Floats) -> tuple[Floats, Floats, Floats]:
-        """The latent range of each row's label, and the width of each label's."""
+    def _cuts_and_eta(self, parameters: Floats) -> tuple[Floats, Floats]:
         cuts = np.concatenate([[-np.inf], parameters[: self.count - 1], [np.inf]])
         eta = self.z @ parameters[self.count - 1 :]
         if self.offset is not None:
             eta += self.offset
+        return cuts, eta
+
+    def _ends(self, parameters: Floats) -> tuple[Floats, Floats, Floats]:
+        """The latent range of each row's label, and the width of each label's."""
+        cuts, eta = self._cuts_and_eta(parameters)
         return cuts[self.codes] - eta, cuts[self.codes + 1] - eta, np.diff(cuts)
 
     def _by_label(self, values: Floats) -> Floats:
@@ -152,6 +169,18 @@ class ProportionalOddsLikelihood(LabelLikelihood):
         among_slopes = weighted_gram(self.z, at_lower + at_upper)
         return np.block([[among_cuts, across], [across.T, among_slopes]])
 
+    def slopes_by_label(self, parameters: Floats) -> tuple[Floats, Floats]:
+        from scipy.special import expit
+
+        cuts, eta = self._cuts_and_eta(parameters)
+        below = expit(cuts - eta[:, None])
+        probabilities = np.maximum(np.diff(below), 1e-300)
+        densities = below * (1 - below)
+        signs = np.diff(np.eye(self.count + 1), axis=0)[:, 1:-1]
+        by_cut = signs * densities[:, None, 1:-1]
+        by_slope = -np.diff(densities)[..., None] * self.z[:, None, :]
+        return probabilities, np.concatenate([by_cut, by_slope], axis=2) / probabilities[..., None]
+
     def constant_fit(self) -> Floats:
         below = np.bincount(self.codes).cumsum()[:-1]
         cuts = np.log(below / (len(self.codes) - below))
@@ -181,3 +210,32 @@ def softmax(log_odds: Floats) -> tuple[Floats, Floats]:
     totals = values.sum(axis=0)
     values /= totals
     return values, largest + np.log(totals)
+
+
+class LabelPoint(Point):
+    steps_per_matrix = 20
+
+    def __init__(self, problem: LabelLikelihood, parameters: Floats) -> None:
+        self.problem = problem
+        self.parameters = parameters
+        self._slope = problem.penalised(parameters)
+
+    def moved(self, step: Floats) -> Self:
+        return type(self)(self.problem, self.parameters + step)
+
+    @property
+    def loss(self) -> float:
+        return self._slope.loss
+
+    @property
+    def gradient(self) -> Floats:
+        return self._slope.gradient
+
+    def curvature(self) -> Curvature:
+        matrix = self.problem.information(self.parameters)
+        # Rounding can leave a direction without information slightly negative.
+        rounding = 1e-15 * matrix.trace()
+        damping = _DAMPING * np.linalg.norm(self.gradient)
+        matrix.flat[:: len(matrix) + 1] += RIDGE + rounding + damping
+        # scipy's own factorisation would start threads that compete with numpy's.
+        return Curvature(np.linalg.cholesky(matrix), total=len(self.problem.codes))

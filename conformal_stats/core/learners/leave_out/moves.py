@@ -20,7 +20,6 @@ from conformal_stats.matrices import (
     as_array,
     columns_at,
     each_column,
-    lengths_of_rows,
     paired_products,
     rows_at,
 )
@@ -34,6 +33,7 @@ class LeaveOneOut:
     the linear predictor `eta[i]` at that row. `groups` numbers the groups from 0, if there are any.
     """
 
+    fit: LinearFit
     moves: Floats
     eta: Floats
     dispersion: Floats | None
@@ -50,10 +50,10 @@ def leave_one_out(
     solver = _Solver(fit, rows, y, family, Groups(groups, len(y)))
     solved = solver.solve()
     if groups is None:
-        return LeaveOneOut(solved.moves, solved.eta, solved.dispersions)
+        return LeaveOneOut(fit, solved.moves, solved.eta, solved.dispersions)
     codes = solver.groups.codes
     dispersions = None if solved.dispersions is None else solved.dispersions[codes]
-    return LeaveOneOut(solved.moves[codes], solved.eta, dispersions, codes)
+    return LeaveOneOut(fit, solved.moves[codes], solved.eta, dispersions, codes)
 
 
 def fits_without(
@@ -164,7 +164,7 @@ class _Solver:
         return _Solved(moves, dispersions, eta, unsolved=np.append(unsolved, failed))
 
     def _row_leverages(self) -> Floats:
-        return self.weights * lengths_of_rows(self.z) ** 2
+        return self.fit.basis.leverages(self.z, self.rows.weights)
 
     def _count_ranks_lost(self) -> Ints:
         # Only a group whose leverages add up to 1 can have an eigenvalue of 1.

@@ -13,9 +13,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, quadratic_forms, row_lengths, row_products
 from conformal_stats.blocks import blocks
-from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.learners.leave_out.equations import Equations
-from conformal_stats.matrices import column_products, sparse_if_faster
+from conformal_stats.matrices import column_products, sparse_if_faster, weighted_gram
 
 # Derivatives come from the polynomial through these points, at this spacing in η.
 _POINTS = np.arange(-3, 4)

@@ -8,6 +8,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.blocks import blocks
 from conformal_stats.core.families.family import Family
+from conformal_stats.core.learners.fit import Coefficients, Fit, Information
 from conformal_stats.core.learners.glm.likelihood import Likelihood
 from conformal_stats.core.learners.penalised.design import (
     MixedDesign,
@@ -30,26 +31,28 @@ _MOST_HALVINGS = 40
 
 
 @dataclass(frozen=True, eq=False)
-class PenalisedFit:
+class PenalisedFit(Fit):
     """A fitted penalised GLM, whose linear predictor is (x − centre) @ slopes.
 
-    `strengths` and `freedom` are keyed by penalty: the λ of λ bᵀSb beside the deviance, and the
-    term's effective degrees of freedom. `total_freedom` also counts the unpenalised columns.
+    `strengths` and `term_freedom` are keyed by penalty: the λ of λ bᵀSb beside the deviance, and
+    the term's effective degrees of freedom. `total_freedom` also counts the unpenalised columns.
     `scale` is the dispersion that REML used. The posterior covariance of the slopes of the
-    `dense` columns, which are all but one random term's, is `root.T @ root`.
+    `dense` columns, which are all but one random term's, is `scale * root.T @ root`.
     """
 
     centre: Floats
     slopes: Floats
     family: Family
     strengths: Mapping[str, float]
-    freedom: Mapping[str, float]
+    term_freedom: Mapping[str, float]
     total_freedom: float
     scale: float
     dense: Ints
     root: Floats
-    magnitude: float
+    # The columns that have no penalty of their own, and so get tests.
+    plain: Ints
     converged: bool
+    magnitude: float = 0.0
 
     def eta(self, rows: Rows) -> Floats:
         values = np.empty(len(rows))
@@ -61,11 +64,29 @@ class PenalisedFit:
         return self.family.mean(self.eta(rows))
 
     @property
-    def coefficients(self) -> Floats:
-        """The coefficients of the design's own columns. Those that are aliased have 0."""
-        coefficients = self.slopes.copy()
-        coefficients[:1] -= self.centre @ self.slopes
-        return coefficients
+    def coefficients(self) -> Coefficients:
+        values = self.slopes.copy()
+        values[:1] -= self.centre @ self.slopes
+        aliased = self.dense[~self.root.any(axis=0)]
+        columns = np.delete(np.arange(len(values)), aliased)
+        return Coefficients(values[columns], columns)
+
+    @property
+    def freedom(self) -> float:
+        return self.total_freedom
+
+    @property
+    def freedom_by_penalty(self) -> Mapping[str, float]:
+        return self.term_freedom
+
+    def information(self, rows: Rows, y: Floats) -> Information:
+        """The penalties count as priors."""
+        columns = self.coefficients.columns
+        tested = np.flatnonzero(np.isin(columns, self.plain))
+        root = self.root.copy()
+        # The intercept takes up the centring of the other columns.
+        root[:, :1] -= self.root @ self.centre[self.dense, None]
+        return Information(root.T[np.isin(self.dense, columns[tested])], tested=tested)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,11 +123,12 @@ def fit_penalised(data: PenalisedRows, y: Floats, family: Family, has_ridge: boo
         slopes=slopes,
         family=outcome.family,
         strengths=dict(zip(design.names, np.exp(solution.log_strengths).tolist(), strict=True)),
-        freedom=dict(zip(design.names, (freedom + design.free_counts).tolist(), strict=True)),
+        term_freedom=dict(zip(design.names, (freedom + design.free_counts).tolist(), strict=True)),
         total_freedom=design.free_rank + float(freedom.sum()),
         scale=scale,
         dense=data.dense,
-        root=np.sqrt(scale) * solution.root @ design.transform.T,
+        plain=np.delete(data.dense, [i for each in data.penalties for i in each.columns]),
+        root=solution.root @ design.transform.T,
         magnitude=float(np.mean(np.abs(sample) @ np.abs(slopes[data.dense]))),
         converged=outcome.converged,
     )

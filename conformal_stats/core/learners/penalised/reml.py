@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.learners.penalised.design import FREE, MixedDesign
+from conformal_stats.matrices import weighted_gram
 
 # Each coordinate is penalised by at least this share of its information, which keeps the
 # equations solvable under separation, and where penalised terms repeat each other.
@@ -20,8 +20,8 @@ _LONGEST_STEP = 4.0
 _TOLERANCE = 1e-3
 _MANY_DEGREES = 10
 _MOST_STEPS = 200
-_HASTY_STEPS = 25
-_MOST_HASTE = 10.0
+_ACCELERATED_STEPS = 25
+_MOST_ACCELERATION = 10.0
 _TINY = 1e-300
 
 
@@ -154,8 +154,8 @@ def maximise_reml(
             break
         update = np.log(np.maximum(solution.freedom, _TINY)) - np.log(penalties + _TINY)
         step = update * is_unsettled
-        if 0 < count < _HASTY_STEPS:
-            step *= _haste(update, last_update, last_step)
+        if 0 < count < _ACCELERATED_STEPS:
+            step *= _secant_acceleration(update, last_update, last_step)
         room = middle - log_strengths
         step = step.clip(-_LONGEST_STEP, _LONGEST_STEP).clip(room - _LOG_RANGE, room + _LOG_RANGE)
         if np.abs(step).max() < 1e-6:
@@ -166,8 +166,8 @@ def maximise_reml(
     return solution
 
 
-def _haste(update: Floats, last_update: Floats, last_step: Floats) -> Floats:
+def _secant_acceleration(update: Floats, last_update: Floats, last_step: Floats) -> Floats:
     """The multiple of each update that the secant method would take: the plain one can crawl."""
     has_moved = last_step != 0
     slopes = (last_update - update) / np.where(has_moved, last_step, 1.0)
-    return np.where(has_moved, 1 / slopes.clip(1 / _MOST_HASTE, 2.0), 1.0)
+    return np.where(has_moved, 1 / slopes.clip(1 / _MOST_ACCELERATION, 2.0), 1.0)

@@ -157,10 +157,10 @@ class _Descent:
         speeds = (edges * direction[:, None]) @ self.z.T
         speeds *= self.sides
         speeds *= speeds > _PARALLEL * np.linalg.norm(edges, axis=1, keepdims=True)
-        # The row that the plane meets first has the greatest urgency.
-        urgencies = speeds / (distances + 1e-200)
+        # The row that the plane meets first has the greatest speed over distance.
+        closing_rates = speeds / (distances + 1e-200)
 
-        entering = self._cross(urgencies, speeds, gain - self.tolerance)
+        entering = self._cross(closing_rates, speeds, gain - self.tolerance)
         is_stopped = entering != NO_ROW
         left = self.bases[each, leaving]
         self.sides[each, left] = -direction * (left != self.removed)
@@ -173,12 +173,12 @@ class _Descent:
         self.inverses -= edges[:, :, None] * weights[:, None, :]
         return is_stopped
 
-    def _cross(self, urgencies: Floats, speeds: Floats, gain: Floats) -> Ints:
+    def _cross(self, closing_rates: Floats, speeds: Floats, gain: Floats) -> Ints:
         """Pass rows until their speeds use up the gain, and return the row at which they do."""
-        entering = urgencies.argmax(axis=1)
+        entering = closing_rates.argmax(axis=1)
         # Mostly the first row does, and nothing needs sorting.
         far = np.flatnonzero(_pick(speeds, entering) < gain)
-        order = np.argsort(-urgencies[far], axis=1)
+        order = np.argsort(-closing_rates[far], axis=1)
         is_passed = np.cumsum(speeds[far[:, None], order], axis=1) < gain[far, None]
         entering[far] = np.where(is_passed[:, -1], NO_ROW, _pick(order, is_passed.argmin(axis=1)))
         problems, places = np.nonzero(is_passed)

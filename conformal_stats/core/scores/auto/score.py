@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, row_lengths
+from conformal_stats.arrays import Floats
 from conformal_stats.core.laws.base import Law
-from conformal_stats.core.learners.base import MAIN, Fit, Learner
+from conformal_stats.core.learners.base import MAIN, Learner
 from conformal_stats.core.learners.estimators.cross_fitted import CrossFit
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.maps import ScoreMap, TwoSided
 from conformal_stats.core.rows import Rows, Sample
@@ -141,7 +142,7 @@ def _learn_shape(learner: Learner, rows: Rows, mean: Floats, errors: Floats) -> 
     if not (learner.has_moves and is_small):
         return fit_shape(rows.x, mean, errors)
     basis = find_basis(rows.x, rows.weights)
-    leverage = rows.weighted(row_lengths(basis.whiten(rows.x)) ** 2 / basis.total_weight)
+    leverage = basis.leverages(basis.whiten(rows.x), rows.weights)
     # A row that the fit passes through says nothing of a new row's error.
     is_telling = leverage < _LARGEST_LEVERAGE
     if not is_telling.any():

@@ -11,8 +11,8 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks
-from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.scores.auto.features import Kind, ShapeFeatures, learn_features
+from conformal_stats.matrices import weighted_gram
 
 # More rows than this sharpen nothing, so a sample stands in for them.
 MOST_ROWS = 20_000

@@ -1,23 +1,26 @@
 """The dispersion of a working law: in all rows, without some of them, and along a formula."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, quadratic_forms, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.laws.base import Moments
-from conformal_stats.core.learners.glm.likelihood import weighted_gram
 from conformal_stats.core.linalg.basis import Basis, find_basis
+from conformal_stats.core.linalg.newton import Curvature, Point, newton
 from conformal_stats.core.rows import Rows
+from conformal_stats.errors import warn
 from conformal_stats.matrices import (
     Matrix,
     SparseMatrix,
     lengths_of_rows,
     paired_products,
     products_with_rows,
+    weighted_gram,
 )
 
 # The error allowed in a leave-out dispersion, as a share of the rows' typical evidence for it.
@@ -134,28 +137,46 @@ class DispersionTrend:
         return np.exp(np.clip(log_ratio, -_MOST_LOG_RATIO, _MOST_LOG_RATIO))
 
 
+@dataclass(frozen=True, eq=False)
+class _TrendPoint(Point):
+    """The moment equations are those of a Poisson regression, but `observed` may be negative."""
+
+    z: Floats
+    observed: Floats
+    expected: Floats
+    parameters: Floats
+
+    def moved(self, step: Floats) -> Self:
+        return replace(self, parameters=self.parameters + step)
+
+    @cached_property
+    def _fitted(self) -> Floats:
+        return self.expected * np.exp(self.z @ self.parameters)
+
+    @cached_property
+    def loss(self) -> float:
+        prior = _PRIOR_ROWS * self.parameters @ self.parameters / 2
+        return float(self._fitted.sum() - self.observed @ self.z @ self.parameters + prior)
+
+    @cached_property
+    def gradient(self) -> Floats:
+        return (self.observed - self._fitted) @ self.z - _PRIOR_ROWS * self.parameters
+
+    def curvature(self) -> Curvature:
+        matrix = weighted_gram(self.z, self._fitted) + _PRIOR_ROWS * np.eye(len(self.parameters))
+        return Curvature(np.linalg.cholesky(matrix), total=len(self.z))
+
+
 def fit_trend(rows: Rows, moments: Moments, common: float) -> DispersionTrend:
-    """Solve the moment equation along each column of x, with a ridge toward `common`."""
-    x = rows.x
-    offset = rows.offset
-    basis = find_basis(x)
-    coordinates = np.zeros(basis.rank)
+    """Solve the moment equation along each column of a design, with a ridge toward `common`."""
+    basis = find_basis(rows.x)
+    flat = np.zeros(basis.rank)
     unit = common * moments.per_unit.mean()
     if unit <= 0:
-        return DispersionTrend(basis, coordinates)
-    z = basis.whiten(x)
-    observed = moments.observed / unit
-    expected = common * moments.per_unit / unit
-    if offset is not None:
-        expected = expected * np.exp(offset)
-    # The equations are those of a Poisson regression, but `observed` may be negative.
-    for _ in range(200):
-        fitted = expected * np.exp(z @ coordinates)
-        gradient = (observed - fitted) @ z - _PRIOR_ROWS * coordinates
-        hessian = weighted_gram(z, fitted) + _PRIOR_ROWS * np.eye(basis.rank)
-        step = np.linalg.solve(hessian, gradient)
-        largest = np.abs(z @ step).max()
-        coordinates = coordinates + step / max(largest, 1.0)
-        if largest < 1e-9:
-            break
-    return DispersionTrend(basis, coordinates)
+        return DispersionTrend(basis, flat)
+    expected = common * moments.per_unit / unit * np.exp(rows.plus_offset(np.zeros(len(rows))))
+    start = _TrendPoint(basis.whiten(rows.x), moments.observed / unit, expected, flat)
+    point, converged = newton(start)
+    if not converged:
+        warn("The dispersion along `scale` did not converge. The intervals hold, but may be wide.")
+    return DispersionTrend(basis, point.parameters)

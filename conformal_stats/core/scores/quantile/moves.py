@@ -9,7 +9,6 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, row_lengths, thinned
 from conformal_stats.core.laws.base import ROUNDING, Law, Moments
 from conformal_stats.core.laws.floor import floor_of_means
-from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.quantile.dispersion import left_out_dispersions
@@ -38,9 +37,8 @@ class LeftOutLaws:
     held: Law
 
     def __init__(self, model: QuantileModel, left_out: LeaveOneOut, rows: Rows, y: Floats) -> None:
-        assert isinstance(model.fit, LinearFit)
         self.model = model
-        self.fit = model.fit
+        self.fit = left_out.fit
         self.family = model.fit.family
         self.moves = left_out.moves
         z = self.fit.basis.cheapest_z(rows.matrix)

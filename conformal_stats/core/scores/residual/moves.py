@@ -9,7 +9,6 @@ from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.drifting import DriftingAtoms
 from conformal_stats.core.atoms.moving import products
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.ranks import Side, Sign
@@ -28,9 +27,8 @@ class MovedResiduals(MovedScores):
     held: LocationScale
 
     def __init__(self, model: ResidualModel, left_out: LeaveOneOut, rows: Rows) -> None:
-        assert isinstance(model.fit, LinearFit)
         self.model = model
-        self.fit = model.fit
+        self.fit = left_out.fit
         self.moves = left_out.moves
         self.dispersion = left_out.dispersion
         family = self.fit.family
@@ -118,15 +116,14 @@ class ResidualAtoms(DriftingAtoms):
         atoms += self._units(rows, positions, atoms) * self.pool.signed(sign, picks)
         return atoms
 
-    def _units(self, rows: Ints, positions: Ints, means: Floats) -> Floats | float:
+    def _units(self, rows: Ints, positions: Ints, means: Floats) -> Floats:
         if self.unit_moves:
             dispersion = None if self.moved.dispersion is None else self.moved.dispersion[positions]
             units = self.moved.model.variance(means, dispersion)
             np.sqrt(units, out=units)
             units *= self.weighting[rows]
             return units
-        # A stride of 0 marks a unit that is 1 in every row.
-        return self.unit[rows] if self.unit.strides[0] else 1.0
+        return self.unit[rows]
 
     def drift(self) -> tuple[Floats, Floats]:
         moves = self.moved.moves.take(self.pool.positions, axis=0)

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.laws.floor import floor_of_means
-from conformal_stats.core.learners.base import MAIN, Fit, Learner
+from conformal_stats.core.learners.base import MAIN, Learner
+from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import SCORES, MovedScores, Score

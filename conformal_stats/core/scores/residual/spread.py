@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, row_products
+from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.learners.glm.likelihood import Likelihood
-from conformal_stats.core.learners.glm.maximum import newton
+from conformal_stats.core.learners.glm.maximum import best_coordinates
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.rows import Rows
 
@@ -46,23 +46,22 @@ def fit_spread(rows: Rows, errors: Floats, power: float = 0.0, *, shrink: bool =
     z = basis.whiten(rows.x)
     ridge: Floats | float = 0.0
     if shrink:
-        ridge, rotation = np.linalg.eigh(_shrinkage(z))
+        ridge, rotation = np.linalg.eigh(_shrinkage(z, basis.leverages(z)))
         basis = replace(basis, transform=basis.transform @ rotation)
         z = z @ rotation
     problem = Likelihood(Rows(z, rows.offset), sizes, family, ridge)
     level = np.full(len(sizes), 1.0 if power else 0.0)
     start = basis.project(rows.x, level if rows.offset is None else level - rows.offset)
-    coordinates, converged = newton(problem, start, tolerance=1e-5)
+    coordinates, converged = best_coordinates(problem, start, tolerance=1e-5)
     model = LinearFit(basis, coordinates, family, converged)
     return Spread(model, typical, problem.loss(coordinates))
 
 
-def _shrinkage(z: Floats) -> Floats:
+def _shrinkage(z: Floats, leverage: Floats) -> Floats:
     """The matrix of a penalty on each row's squared distance from the mean log spread.
 
     A row counts by its squared leverage. That holds back rare levels, whose residuals are few and
     too small, and leaves a trend along many rows almost free.
     """
-    leverage = row_products(z, z) / len(z)
     centred = z - z.mean(axis=0)
     return _PRIOR_ROWS * (centred.T * leverage**2) @ centred

@@ -1,0 +1,154 @@
+"""Newton's method with a line search, for every likelihood that the package maximises."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from conformal_stats.arrays import Floats
+
+_MOST_MATRICES = 200
+# The limits of a line search, in whole steps.
+_SHORTEST_STEP = 1e-15
+_LONGEST_STEP = 64.0
+_BISECTIONS = 12
+# A step needs no line search if its typical and its largest change are under these.
+_SAFE_TYPICAL_CHANGE = 1e-4
+_SAFE_LARGEST_CHANGE = 0.1
+# Steps this small that have stopped shrinking are at the limit of the arithmetic.
+_STALLED_CHANGE = 1e-7
+
+
+class Curvature(NamedTuple):
+    """The lower Cholesky `factor` of an information matrix, and the rows' `total` information."""
+
+    factor: Floats
+    total: float
+
+
+class Point(ABC):
+    """A log likelihood at some `parameters`. A subclass should cache `loss` and `gradient`."""
+
+    parameters: Floats
+    # Where a matrix costs far more than a gradient, it is kept for this many further steps.
+    steps_per_matrix: ClassVar[int] = 0
+
+    @abstractmethod
+    def moved(self, step: Floats) -> Self: ...
+
+    @property
+    @abstractmethod
+    def loss(self) -> float:
+        """A multiple of minus the log likelihood. It is not finite at impossible parameters."""
+
+    @property
+    @abstractmethod
+    def gradient(self) -> Floats: ...
+
+    @abstractmethod
+    def curvature(self) -> Curvature: ...
+
+    def largest_change(self, other: Self) -> float:
+        """The most by which a linear predictor differs at another point, or a guess at it."""
+        return float(np.abs(other.parameters - self.parameters).max())
+
+
+P = TypeVar("P", bound=Point)
+
+
+class _Secant(NamedTuple):
+    """A step, and the fall in the gradient along it."""
+
+    step: Floats
+    fall: Floats
+
+
+def newton(start: P, tolerance: float = 1e-9) -> tuple[P, bool]:
+    """Step until the typical change in a linear predictor is under the tolerance.
+
+    It returns the last point, and whether it is the maximum.
+    """
+    point = start
+    if len(point.parameters) == 0:
+        return point, True
+    previous_size = np.inf
+    with np.errstate(all="ignore"):
+        for _ in range(_MOST_MATRICES):
+            curvature = point.curvature()
+            secants: list[_Secant] = []
+            while True:
+                step = _step(curvature.factor, secants, point.gradient)
+                size = float(np.sqrt(abs(point.gradient @ step) / curvature.total))
+                if not np.isfinite(size):
+                    return point, False
+                length, reached = line_search(point, step, is_small=size < _SAFE_TYPICAL_CHANGE)
+                has_stalled = length <= 1 and 0.9 * previous_size < size < _STALLED_CHANGE
+                is_done = size < tolerance or has_stalled
+                # An old matrix may understate the way that is left.
+                if not secants and (is_done or length == 0):
+                    return reached, bool(is_done)
+                before, point = point, reached
+                previous_size = size
+                if is_done or length != 1 or len(secants) == point.steps_per_matrix:
+                    break
+                secants.append(_Secant(step, before.gradient - point.gradient))
+                if not step @ secants[-1].fall > 0:
+                    break
+    return point, False
+
+
+def _step(factor: Floats, secants: list[_Secant], gradient: Floats) -> Floats:
+    """Newton's step, corrected by each secant: the two loops of limited-memory BFGS."""
+    from scipy.linalg import cho_solve
+
+    shares = []
+    for step, fall in reversed(secants):
+        shares.append(step @ gradient / (step @ fall))
+        gradient = gradient - shares[-1] * fall
+    found = cho_solve((factor.T, False), gradient, check_finite=False)
+    for (step, fall), share in zip(secants, reversed(shares), strict=True):
+        found += (share - fall @ found / (step @ fall)) * step
+    return found
+
+
+def line_search(point: P, step: Floats, *, is_small: bool = False) -> tuple[float, P]:
+    """How many steps to go, or 0 if any move does harm, and the point that is reached.
+
+    Near a plain optimum that is one step. Under separation the likelihood may go on rising for
+    many steps, or fall off a cliff within a tiny share of one.
+    """
+    reached = point.moved(step)
+    largest_change = point.largest_change(reached)
+    if is_small and largest_change <= _SAFE_LARGEST_CHANGE:
+        return 1.0, reached
+    acceptable = point.loss + 1e-9 * abs(point.loss)
+    length = 1.0
+    if not reached.loss <= acceptable:
+        length = _last_rise(point, step, shortest=0.01 / max(largest_change, 1.0))
+    elif largest_change > 0.5:
+        while length < _LONGEST_STEP and _is_rising(point, step, 2 * length):
+            length *= 2
+    if length == 1:
+        return length, reached
+    while not (reached := point.moved(length * step)).loss <= acceptable:
+        length /= 2
+        if length < _SHORTEST_STEP:
+            return 0.0, point
+    return length, reached
+
+
+def _is_rising(point: Point, step: Floats, length: float) -> bool:
+    return bool(point.moved(length * step).gradient @ step > 0)
+
+
+def _last_rise(point: Point, step: Floats, shortest: float) -> float:
+    """Bisect, on the log scale, for the length at which the likelihood turns down."""
+    rising = shortest
+    falling = 1.0
+    for _ in range(_BISECTIONS):
+        middle = np.sqrt(rising * falling)
+        if _is_rising(point, step, middle):
+            rising = middle
+        else:
+            falling = middle
+    return rising

@@ -1,0 +1,51 @@
+"""`fit.model`: the same model, as statsmodels fits it."""
+
+import copy
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from conformal_stats.core.learners.fit import Fit
+from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
+from conformal_stats.core.learners.quiet import quietly
+from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.inference.bridge.glm import glm_result
+from conformal_stats.inference.bridge.labels import multinomial_result, ordinal_result
+
+
+def model_of(fitted: Fitted) -> Any:
+    """statsmodels' result, or a copy of the estimator if one was given."""
+    coefficients = fitted.fit.coefficients
+    if coefficients is None:
+        return copy.deepcopy(fitted.learner.saved(fitted.fit))
+    if len(coefficients.values) == 0:
+        raise ConformalError(
+            f"{fitted.formula!r} has no coefficients, so there is no statsmodels model."
+        )
+    try:
+        with quietly():
+            return statsmodels_result(fitted.fit, fitted)
+    except ConformalError:
+        raise
+    except (ValueError, np.linalg.LinAlgError) as error:
+        raise ConformalError(
+            f"statsmodels could not fit {fitted.formula!r}: {str(error).rstrip('.')}. "
+            "Try the family's default link, or fewer terms."
+        ) from error
+
+
+@singledispatch
+def statsmodels_result(fit: Fit, fitted: Fitted) -> Any:
+    """A kind of fit that statsmodels has too registers the function that makes its result."""
+    raise ConformalError(
+        "statsmodels has no model with these penalties. Use fit.params and fit.summary(), or "
+        "ns() in place of s() and `cluster` in place of (1 | g)."
+    )
+
+
+statsmodels_result.register(LinearFit, glm_result)
+statsmodels_result.register(MultinomialFit, multinomial_result)
+statsmodels_result.register(OrdinalFit, ordinal_result)

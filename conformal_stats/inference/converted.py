@@ -1,0 +1,38 @@
+"""The standard errors of a fit that came from a statsmodels result with a covariance of its own."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.inference.estimates import Estimates, coefficients_of, estimates_of
+from conformal_stats.prediction.remembering import once_per_fit
+
+
+def reported_estimates(fitted: Fitted, asked: str) -> Estimates:
+    """The coefficients with the covariance that the user chose."""
+    coefficients_of(fitted.fit, asked)
+    if fitted.call.inference is None or fitted.fit.freedom_by_penalty:
+        return estimates_of(fitted)
+    return _as_statsmodels_has_them(fitted)
+
+
+@once_per_fit
+def _as_statsmodels_has_them(fitted: Fitted) -> Estimates:
+    from conformal_stats.inference.bridge.results import model_of
+
+    result = model_of(fitted)
+    covariance = np.asarray(result.cov_params())
+    errors = np.sqrt(covariance.diagonal())
+    values, vectors = np.linalg.eigh(covariance / np.outer(errors, errors))
+    df = getattr(result, "df_resid_inference", result.df_resid)
+    is_robust = result.cov_type.replace("_", " ") not in ("nonrobust", "fixed scale")
+    kind = "cluster-robust" if result.cov_type == "cluster" else result.cov_type
+    return replace(
+        estimates_of(fitted),
+        root=errors[:, None] * vectors * np.sqrt(np.maximum(values, 0.0)),
+        degrees=df if result.use_t else np.inf,
+        premise=f"with {kind} standard errors" if is_robust else "at the result's own scale",
+        is_robust=is_robust,
+        is_hotelling=False,
+    )

@@ -1,0 +1,183 @@
+"""Coefficients with their covariance: the one source of every table, limit and Wald test."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats, Ints, Mask, row_lengths
+from conformal_stats.core.learners.fit import Coefficients, Fit, Information
+from conformal_stats.core.linalg.sandwich import ClusterSandwich
+from conformal_stats.errors import ConformalError
+from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.prediction.classical import residuals_of
+from conformal_stats.prediction.remembering import once_per_fit
+
+
+class Test(NamedTuple):
+    """A test of `df` coefficients."""
+
+    df: int
+    statistic: float
+    pvalue: float
+
+    @classmethod
+    def of(cls, chi_squared: float, df: int, denominator_df: float) -> "Test":
+        """An F test or, where the denominator has no end of degrees of freedom, a chi-squared."""
+        from scipy import stats
+
+        if df == 0:
+            return cls(0, np.nan, np.nan)
+        if denominator_df == np.inf:
+            return cls(df, chi_squared, stats.chi2.sf(chi_squared, df))
+        return cls(df, chi_squared / df, stats.f.sf(chi_squared / df, df, denominator_df))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Estimates:
+    """The coefficients that have tests. Their covariance is `root @ root.T`."""
+
+    values: pd.Series
+    # The column of the design that each multiplies, or −1.
+    columns: Ints
+    root: Floats
+    # The same under the model at a dispersion of 1. It defines the coordinates of `degrees`.
+    model_root: Floats
+    # The denominator's degrees of freedom, or their function of orthonormal contrasts.
+    degrees: float | Callable[[Floats], float]
+    premise: str = "their tests assume the model"
+    # Whether no likelihood goes with the covariance, so that only Wald tests are right.
+    is_robust: bool = False
+    # Whether several contrasts are referred to Hotelling's law, as CR2 asks.
+    is_hotelling: bool = False
+
+    @cached_property
+    def std_errors(self) -> Floats:
+        return row_lengths(self.root)
+
+    @cached_property
+    def df(self) -> Floats:
+        """The degrees of freedom of each coefficient's t, which are infinite for a z."""
+        if not callable(self.degrees):
+            return np.full(len(self.values), self.degrees)
+        contrasts = self.model_root / row_lengths(self.model_root)[:, None]
+        return np.array([self.degrees(contrast[:, None]) for contrast in contrasts])
+
+    def law(self, place: int) -> Any:
+        """The confidence distribution of one coefficient, as a frozen scipy distribution."""
+        from scipy import stats
+
+        centre = self.values.iloc[place]
+        if self.df[place] == np.inf:
+            return stats.norm(centre, self.std_errors[place])
+        return stats.t(self.df[place], centre, self.std_errors[place])
+
+    def limits(self, tail: float) -> pd.DataFrame:
+        from scipy import stats
+
+        margins = stats.t.isf(tail, self.df) * self.std_errors
+        return pd.DataFrame({"lower": self.values - margins, "upper": self.values + margins})
+
+    def table(self) -> pd.DataFrame:
+        """Each coefficient with its standard error, and the test that it is 0."""
+        from scipy import stats
+
+        values = self.values.to_numpy()
+        # An exact fit has no errors to test against.
+        statistics = values / np.where(self.std_errors > 0, self.std_errors, np.nan)
+        columns = {"estimate": values, "std_error": self.std_errors}
+        if callable(self.degrees):
+            columns["df"] = self.df
+        columns["z" if self.degrees == np.inf else "t"] = statistics
+        columns["pvalue"] = 2 * stats.t.sf(np.abs(statistics), self.df)
+        return pd.DataFrame(columns, self.values.index)
+
+    def wald_test(self, tested: Mask, absent: Mask) -> Test:
+        """Test that some coefficients are 0, in the model that lacks the `absent` ones.
+
+        The contrasts are those of the tested coefficients, less what the absent ones explain.
+        """
+        df = int(tested.sum())
+        places = np.append(np.flatnonzero(absent), np.flatnonzero(tested))
+        if df == 0 or not np.isfinite(self.root).all():
+            return Test(df, np.nan, np.nan)
+        sizes = row_lengths(self.model_root[places])[:, None]
+        contrasts, triangle = np.linalg.qr((self.model_root[places] / sizes).T)
+        both = np.column_stack([self.values.to_numpy(), self.root])[places] / sizes
+        solved = np.linalg.solve(triangle.T, both)[-df:]
+        estimates = solved[:, 0]
+        covariance = solved[:, 1:] @ solved[:, 1:].T
+        # Few clusters cannot give the covariance of many coefficients.
+        if not np.linalg.cond(covariance) < 1e12:
+            return Test(df, np.nan, np.nan)
+        chi_squared = float(estimates @ np.linalg.solve(covariance, estimates))
+        degrees = self.degrees(contrasts[:, -df:]) if callable(self.degrees) else self.degrees
+        if self.is_hotelling:
+            return Test.of(chi_squared * (degrees - df + 1) / degrees, df, degrees - df + 1)
+        return Test.of(chi_squared, df, degrees)
+
+
+def coefficients_of(fit: Fit, asked: str) -> Coefficients:
+    """A fit's coefficients, without which what was `asked` is an error."""
+    if fit.coefficients is None:
+        raise ConformalError(
+            f"{asked} needs coefficients, and this fit's `learner` has none. Use "
+            "fit.update(learner=None), fit.importance(), or the estimator in fit.model."
+        )
+    return fit.coefficients
+
+
+def params_of(fitted: Fitted) -> pd.Series:
+    """All coefficients by name. Those of several labels are named by label and term."""
+    values = coefficients_of(fitted.fit, "`params`").values
+    index = pd.Index(fitted.fit.coefficient_names(fitted.design.names, fitted.design.labels))
+    if index.nlevels == 2:
+        index = index.set_names(["label", "term"])
+    return pd.Series(values, index, name="estimate")
+
+
+def scale_of(fitted: Fitted) -> float:
+    """The dispersion by which the model's covariance is multiplied."""
+    residuals = residuals_of(fitted)
+    if residuals.is_perfect:
+        return 0.0
+    return residuals.dispersion if fitted.family.has_free_scale else 1.0
+
+
+@once_per_fit
+def estimates_of(fitted: Fitted) -> Estimates:
+    """The coefficients of a fit that has some, with their covariance."""
+    rows = fitted.fitting.rows
+    params = params_of(fitted)
+    columns = coefficients_of(fitted.fit, "A test").columns
+    information = fitted.fit.information(rows, fitted.fitting.y)
+    premise = "their tests assume the model"
+    if information is None:
+        information = Information(np.full((len(params), 1), np.nan))
+        premise = "the learner gives no standard errors"
+    elif fitted.fit.freedom_by_penalty:
+        premise += ", and take the penalty as a prior"
+    tested = slice(None) if information.tested is None else information.tested
+    residual_df = residuals_of(fitted).df if fitted.family.has_free_scale else np.inf
+    estimates = Estimates(
+        values=params.iloc[tested],
+        columns=columns[tested],
+        root=information.root * np.sqrt(scale_of(fitted)),
+        model_root=information.root,
+        degrees=information.degrees or residual_df,
+        premise=premise,
+    )
+    if rows.clusters is None or information.by_row is None or len(params) == 0:
+        return estimates
+    sandwich = ClusterSandwich(*information.by_row(), rows.clusters)
+    return replace(
+        estimates,
+        root=information.root @ sandwich.root,
+        degrees=sandwich.degrees,
+        premise="with cluster-robust standard errors",
+        is_robust=True,
+        is_hotelling=True,
+    )
