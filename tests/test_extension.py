@@ -190,6 +190,8 @@ def test_equal_claims_are_an_error(monkeypatch):
 
 
 def test_the_order_of_registration_decides_nothing(monkeypatch):
-    monkeypatch.setitem(LEARNERS, "glm", LEARNERS.pop("glm"))
+    glm = LEARNERS["glm"]
+    monkeypatch.delitem(LEARNERS, "glm")
+    monkeypatch.setitem(LEARNERS, "glm", glm)
     fit = cs.conformal("y ~ x0", simulate("gaussian", 50, 1), penalty="ridge", seed=1)
     assert "ridge" in fit.summary().penalties.index

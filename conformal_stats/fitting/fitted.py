@@ -239,7 +239,11 @@ def restore_fitted(state: dict[str, Any]) -> Fitted:
     learned = learn_reader(call, frame, scope)
     _, procedure = settle(learned.reader, learned.cases.complete)
     procedure = procedure.with_trained(state["trained"])
-    fitted = _calibrated(learned, procedure, state["partition"], data, frame, tuple(state["lost"]))
+    partition = state["partition"]
+    if partition is None:
+        # Its method may have changed to one that divides the rows.
+        partition = procedure.method.partition(learned.cases.rows)
+    fitted = _calibrated(learned, procedure, partition, data, frame, tuple(state["lost"]))
     fitted.calibration.stored_draws = state["draws"]
     return replace(fitted, formula=state["shown"])
 

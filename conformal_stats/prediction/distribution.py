@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks, members
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.ranks import as_fraction, miscoverage
@@ -42,11 +42,18 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
     (0.2, 0.4, 0.8)
     """
 
-    def __init__(self, fit: HasSource, cases: Cases, back_transform: bool = False) -> None:
+    def __init__(
+        self,
+        fit: HasSource,
+        cases: Cases,
+        back_transform: bool = False,
+        held_out: Ints | None = None,
+    ) -> None:
         source = source_of(fit)
         self._fit = fit
         self._back_transform = back_transform
-        self._predicted = PredictedRows(source, cases, Units.of(source.fitted, back_transform))
+        units = Units.of(source.fitted, back_transform)
+        self._predicted = PredictedRows(source, cases, units, held_out)
 
     @property
     def _distribution(self) -> Distribution:
@@ -63,8 +70,8 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
             positions = np.arange(0)
         else:
             positions = np.arange(len(self))[np.asarray(rows)]
-        cases = self._predicted.cases.take(positions)
-        return PredictiveDistribution(self._fit, cases, self._back_transform)
+        taken = self._predicted.take(positions)
+        return PredictiveDistribution(self._fit, taken.cases, self._back_transform, taken.held_out)
 
     def __iter__(self) -> Iterator["PredictiveDistribution"]:
         return (self[row] for row in range(len(self)))
@@ -124,6 +131,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         medians = self._predicted.units.quantile(self._distribution, Fraction(1, 2))
         return self._predicted.cases.series(medians, "median")
 
+    @public
     def mean(self) -> pd.Series:
         """The mean of the distribution, also in a back-transformed one's units.
 
@@ -306,12 +314,17 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
 
     def _state(self) -> dict[str, Any]:
         cases = self._predicted.cases.state()
-        return {"source": self._fit, "cases": cases, "back_transform": self._back_transform}
+        return {
+            "source": self._fit,
+            "cases": cases,
+            "back_transform": self._back_transform,
+            "held_out": self._predicted.held_out,
+        }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "PredictiveDistribution":
         cases = Cases.from_state(state["cases"])
-        return cls(state["source"], cases, state.get("back_transform", False))
+        return cls(state["source"], cases, state["back_transform"], state["held_out"])
 
 
 def predicted_rows_of(distribution: PredictiveDistribution) -> PredictedRows:

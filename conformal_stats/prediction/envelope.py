@@ -109,7 +109,8 @@ class Envelope:
     def pvalue(self, y: Any, alternative: str = "two-sided") -> pd.Series:
         """Test that the new response is `y`.
 
-        With jackknife+ and cv+, the type I error of a test at α is bounded by about 2α.
+        With jackknife+ and cv+, the type I error of a test at α is bounded by about 2α. To test
+        fitted rows, ask `fit.distribution()` without rows, which holds each out.
 
         Parameters
         ----------

@@ -109,7 +109,8 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
         if repeats(cases, y, fitted.cases, fitted.y):
             warn(
                 "These are rows that the fit has seen, so the figures flatter it. Give new rows, "
-                "or none: evaluate() then judges each fitted row by a model that did not see it."
+                "or none: evaluate() then judges each fitted row by a model that did not see it, "
+                "as predict() and distribution() do."
             )
         positions = batch.start + np.flatnonzero(cases.complete)
         parts.append(judge.outcomes(cases, source.distribution(cases), y, positions))

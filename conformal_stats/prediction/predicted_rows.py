@@ -30,13 +30,20 @@ class PredictedRows:
     source: Source
     cases: Cases
     units: Units
+    # If they are calibration rows, each held out: the place of each among those, or −1.
+    held_out: Ints | None = None
 
     @cached_property
     def distribution(self) -> Distribution:
-        return self.source.distribution(self.cases)
+        if self.held_out is None:
+            return self.source.distribution(self.cases)
+        fitted = self.source.fitted
+        picks = self.held_out[self.cases.complete]
+        return fitted.calibration.distribution(None, fitted.rule, held_out=picks)
 
     def take(self, positions: Ints) -> "PredictedRows":
-        return PredictedRows(self.source, self.cases.take(positions), self.units)
+        held_out = None if self.held_out is None else self.held_out[positions]
+        return PredictedRows(self.source, self.cases.take(positions), self.units, held_out)
 
     def of_complete_rows(self, values: Any, argument: str) -> Any:
         """Reduce one value per row to those of the complete rows. A single value stays as it is."""

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
@@ -107,8 +108,10 @@ class CanPredict(HasSource):
 
         Parameters
         ----------
-        newdata : DataFrame
-            The rows to predict. A shifted fit takes its target by default.
+        newdata : DataFrame, optional
+            The rows to predict. Without it, a shifted fit takes its target, and a fit its own
+            calibration rows, each under a model that did not see it. Use that to screen fitted
+            rows for outliers: given as `newdata`, they would be scored by fits that saw them.
         back_transform : bool, default False
             Ask and answer in the units of the response's column, as in `predict`.
         unseen : {"error", "nan"}, default "error"
@@ -125,6 +128,12 @@ class CanPredict(HasSource):
         [-0.99, 2.99]
         """
         self._source.require_distribution("`distribution`")
+        if is_held_out(self._source, newdata):
+            cases = self._fitted.scored
+            # This refuses a method that has no held-out rows.
+            self._fitted.calibration.held_out(np.arange(0))
+            places = np.where(cases.complete, np.cumsum(cases.complete) - 1, -1)
+            return PredictiveDistribution(self, cases, back_transform, places)
         cases = self._source.read(frame_of(self._source, newdata), check_unseen(unseen))
         return PredictiveDistribution(self, cases, back_transform)
 

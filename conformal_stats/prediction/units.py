@@ -11,10 +11,9 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.distribution.numbers import Bounds, Distribution, Ranks
 from conformal_stats.data.values import as_numbers
-from conformal_stats.errors import ConformalError, did_you_mean, listing
+from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula import BackTransform
-from conformal_stats.prediction import masses
 
 # Less than any atom's share of the mass, and more than its rounding.
 _JUST_OVER = Fraction(1, 10**11)
@@ -84,7 +83,7 @@ class Units:
         return distribution.crps(y)
 
     def mean(self, distribution: Distribution) -> Floats:
-        return masses.mean(distribution)
+        return distribution.mean()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -121,10 +120,17 @@ class ColumnUnits(Units):
         return ranks if self.transform.increasing else MirroredRanks(ranks)
 
     def crps(self, distribution: Distribution, y: Floats) -> Floats:
-        return masses.crps(distribution, y, self.measured)
+        return distribution.crps(y, self.measured)
 
     def mean(self, distribution: Distribution) -> Floats:
-        return masses.mean(distribution, self.measured)
+        means = distribution.mean(self.measured)
+        if np.isinf(means).any():
+            warn(
+                f"The mean of {self.name!r} is infinite in {np.isinf(means).sum():,} of "
+                f"{len(means):,} rows, whose distribution on the model's scale reaches a value "
+                "that the transform sends to infinity, as 1 / y does 0. Use median(), or log(y)."
+            )
+        return means
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,4 +184,4 @@ class LabelUnits(Units):
     def mean(self, distribution: Distribution) -> Floats:
         if not self.are_numbers:
             raise ConformalError(f"The labels of {self.name!r} have no mean. Use pmf().")
-        return masses.mean(distribution, self.shown)
+        return distribution.mean(self.shown)

@@ -38,7 +38,7 @@ class Reader:
         coded = self.design.code(frame, unseen)
         sides = {name: design.code(frame, unseen) for name, design in self.sides.items()}
         readings = {role: role.read_new(frame) for role in self.roles_of_new_rows}
-        return assemble(frame.index, coded, sides, readings)
+        return assemble(frame.index, coded, sides, readings, self.family)
 
     def read_labelled(self, frame: pd.DataFrame, cases: Cases) -> tuple[Cases, Floats]:
         """Keep the cases that have a response, and return those responses."""
@@ -179,7 +179,7 @@ def learn_reader(
     readings = {role: readings.get(role) or role.read(frame) for role in roles.values()}
 
     reader = Reader(call, family.for_labels(design.labels), design, sides, roles)
-    cases = assemble(frame.index, coded, coded_sides, readings)
+    cases = assemble(frame.index, coded, coded_sides, readings, family)
     assert coded.y is not None
     reader.check_response(coded.y, cases)
     return Learned(reader, cases, coded.y)
@@ -220,7 +220,11 @@ def within(coded: Coded, complete: Mask) -> Rows:
 
 
 def assemble(
-    index: pd.Index, coded: Coded, sides: dict[str, Coded], readings: dict[Role, Reading]
+    index: pd.Index,
+    coded: Coded,
+    sides: dict[str, Coded],
+    readings: dict[Role, Reading],
+    family: Family,
 ) -> Cases:
     """Put together the rows that are complete in every formula and role."""
     complete = coded.complete
@@ -240,4 +244,4 @@ def assemble(
         rows = rows.with_roles(**parts)
     for role, reading in readings.items():
         rows = role.attach(rows, reading.values[complete])
-    return Cases(index, complete, rows)
+    return Cases(index, complete, family.completed(rows))

@@ -97,7 +97,7 @@ class Exposure(Role):
         return Reading.of_numbers(read_positive(frame, self.column, self.name))
 
     def attach(self, rows: Rows, values: Floats) -> Rows:
-        return replace(rows, offset=rows.plus_offset(np.log(values)))
+        return replace(rows.with_roles(exposure=values), offset=rows.plus_offset(np.log(values)))
 
 
 @ROLES.register

@@ -125,7 +125,11 @@ def _with_offsets(call: Call, model: Any, used: pd.DataFrame) -> Call:
     log_exposure = getattr(model, "exposure", None)
     if log_exposure is None:
         return call
-    return replace(call, exposure=_need_column(used, np.exp(log_exposure), "exposure"))
+    column = _need_column(used, np.exp(log_exposure), "exposure")
+    if call.family.discrete:
+        return replace(call, exposure=column)
+    # For an amount, `exposure` may also weigh the rows, which statsmodels' does not.
+    return replace(call, formula=f"{call.formula} + offset(log({quote(column)}))")
 
 
 def _with_covariance(call: Call, result: Any, used: pd.DataFrame) -> Call:

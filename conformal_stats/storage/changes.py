@@ -15,7 +15,21 @@ def changes_since_format_2(kind: str, state: State, call: State | None) -> list[
         return []
     arguments = call["arguments"]
     family = call["family"]["name"]
-    applies: dict[str, bool] = {}
+    applies = {
+        "Tweedie amounts now have a two-part working law, whose default method is cv+.": (
+            family == "tweedie" and arguments["score"] in (None, "quantile")
+        ),
+        "A Tweedie amount's variance now grows in proportion to its exposure.": (
+            family == "tweedie" and arguments["exposure"] is not None
+        ),
+        "Standard errors under `cluster` now have a correction for few clusters.": (
+            arguments.get("cluster") is not None and not arguments.get("inference")
+        ),
+        "The standard errors of a quasibinomial fit now allow for its trials.": (
+            family == "quasibinomial" or "X2" in str(arguments.get("inference"))
+        )
+        and (arguments.get("trials") is not None or call["formula"].startswith("cbind")),
+    }
     if not arguments.get("guards", True):
         # It was first saved in format 1.
         applies |= {

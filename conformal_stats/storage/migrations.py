@@ -70,6 +70,8 @@ def _in_format_3(kind: str, state: State) -> State:
         state = _with_todays_formulas(state, ("ratio", "debias", "propensity"), call["data"])
     if "cases" in state:
         state = state | {"cases": _cases_in_format_3(state["cases"])}
+    if kind == "distribution":
+        state = {"back_transform": False, "held_out": None} | state
     if kind == "table":
         names = state["frame"]["names"]
         kinds = (kind for column, kind in _KIND_OF_TABLE.items() if column in names)
@@ -79,6 +81,9 @@ def _in_format_3(kind: str, state: State) -> State:
 
 def _call_in_format_3(call: State) -> State:
     arguments = {name: value for name, value in call["arguments"].items() if name != "guards"}
+    if call["family"]["name"] == "tweedie" and arguments["seed"] is None:
+        # Its default method now has folds. They must be the same at each loading.
+        arguments["seed"] = 0
     call = call | {"arguments": arguments, "draws": None}
     if _is_read_as_format_1(call):
         call = call | {"data": _with_numeric_response(call)}

@@ -12,6 +12,7 @@ State = dict[str, Any]
 
 _ARITHMETIC = {"+", "-", "*", "/", "//", "%%", "%/%"}
 _LOOSER = {",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "%in%"}
+_READ_PERIODS_ALIKE = {*FACTOR_MAKERS, *LEARNERS, "as.numeric"}
 _KEYWORDS = {"and", "or", "not", "if", "else", "in"}
 
 
@@ -40,7 +41,7 @@ def _rewritten(formula: str, hidden: Collection[str], periods: Collection[str]) 
         is_called = words[place + 1 : place + 2] == ["("]
         if is_called and token.text in hidden:
             words[place] = words[place].replace(token.text, f"{token.text}_")
-        elif calls and token.is_name and calls[0] not in (*FACTOR_MAKERS, *LEARNERS, "as.numeric"):
+        elif token.is_name and (is_called or (calls and calls[0] not in _READ_PERIODS_ALIKE)):
             words[place] = words[place].replace(token.text, _in_days(token, periods))
         elif calls and token.text == "%in%":
             # It bound more loosely than arithmetic.

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import conformal_stats as cs
-from conformal_stats.fitting.source import source_of
 
 
 def inverse_link_fit(x, y):
@@ -93,21 +92,20 @@ def test_a_level_whose_amounts_are_all_zero_disturbs_no_other_row(power, unit):
     data["y"] = unit * rng.gamma(claims)
     family = sm.families.Tweedie(var_power=power)
     with pytest.warns(cs.ConformalWarning, match="a group with only zeros"):
-        fit = cs.conformal("y ~ x + g", data, family)
-    without = cs.conformal("y ~ x + g", data[data["g"] != "a"], family)
+        fit = cs.conformal("y ~ x + g", data, family, seed=1)
+    without = cs.conformal("y ~ x + g", data[data["g"] != "a"], family, seed=1)
     assert fit.params["x"] == pytest.approx(without.params["x"], abs=1e-5)
 
     new = data[:12]
     together = fit.distribution(new).pvalue(new["y"])
     alone = [fit.distribution(new[i : i + 1]).pvalue(new["y"][i]).item() for i in range(12)]
     assert_allclose(together, alone)
-    # A leave-out fit differs from the full one by a row's worth, as does its dispersion.
-    dispersions = source_of(fit).fitted.calibration.held.dispersion
-    assert np.ptp(dispersions) < 0.2 * dispersions.mean()
+    others = new[new["g"] != "a"]
+    assert_allclose(fit.predict(others, 0.8)["upper"], without.predict(others, 0.8)["upper"], 0.2)
 
 
 def test_an_absurd_row_leaves_the_crps_of_the_others_alone(monkeypatch):
-    monkeypatch.setattr("conformal_stats.core.atoms.crps.EXACT_CELLS", 0)
+    monkeypatch.setattr("conformal_stats.core.atoms.crps.closed.EXACT_CELLS", 0)
     x, noise = np.random.default_rng(1).normal(size=(2, 5300))
     data = pd.DataFrame({"x": x, "y": x + noise})
     fit = cs.conformal("y ~ x", data[:5000], method="cv+", seed=1)

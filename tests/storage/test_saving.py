@@ -5,6 +5,7 @@ import pickle
 import pickletools
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -79,17 +80,47 @@ def made():
     return results()
 
 
+# By format, the stored results whose numbers the changelog lists as changed.
+CHANGED = {1: {"fit", "cv+"}, 2: {"clusters"}, 3: set()}
+
+
+def load(version):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        stored = pickle.loads(Path(__file__).with_name(f"format_{version}.pickle").read_bytes())
+    return stored, " ".join(str(each.message) for each in caught)
+
+
 @pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_format_opens(version):
-    stored = pickle.loads(Path(__file__).with_name(f"format_{version}.pickle").read_bytes())
+    stored, _ = load(version)
     assert stored["results"].keys() == stored["numbers"].keys() != set()
     for name, result in stored["results"].items():
-        assert_allclose(numbers(result, stored["new"]), stored["numbers"][name], 1e-6, 1e-8)
+        found = numbers(result, stored["new"])
+        if name not in CHANGED[version]:
+            assert_allclose(found, stored["numbers"][name], 1e-6, 1e-8, err_msg=name)
         assert repr(result.summary() if hasattr(result, "summary") else result)
-        again = pickle.loads(pickle.dumps(result))
-        assert_allclose(numbers(again, stored["new"]), stored["numbers"][name], 1e-6, 1e-8)
+        assert_allclose(numbers(pickle.loads(pickle.dumps(result)), stored["new"]), found, 1e-9)
     assert len(stored["results"]["homeostasis"].plot()) == 2
+
+
+def test_loading_says_what_has_changed():
+    assert "floor" in load(1)[1]
+    assert "two-part working law" in load(2)[1]
+
+
+def test_loading_checks_the_stored_answers(monkeypatch):
+    stored = pickle.dumps(cs.conformal("y ~ x0", DATA, "poisson"))
+    with monkeypatch.context() as patch:
+        # The draws are stored, so another way to draw them changes nothing.
+        patch.setattr("conformal_stats.core.scores.base.draws_for", lambda *_: np.full(120, 0.5))
+        pickle.loads(stored)
+    monkeypatch.setattr(
+        "conformal_stats.core.scores.quantile.moves.floor_of_means", lambda _, rows: 0 * rows + 3.0
+    )
+    with pytest.warns(cs.ConformalWarning, match="'scores' and 'intervals' differ") as caught:
+        pickle.loads(stored)
+    assert len(caught) == 1
 
 
 @pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
-from conformal_stats.blocks import blocks, progress
-from conformal_stats.core.atoms import crps
+from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.families.support import Support
+from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Side, Sign, Tail
 
 # Sums of masses that differ by less than this share are equal but for rounding.
-ROUNDING = 1e-12
+SAME_MASS = 1e-12
 
 
 class Atoms(ABC):
@@ -58,10 +58,6 @@ class Atoms(ABC):
         """The mean of each row's atoms."""
 
     @abstractmethod
-    def crps(self, y: Floats, support: Support) -> Floats:
-        """The CRPS of the atoms, each moved to the nearest point of the support."""
-
-    @abstractmethod
     def by_pool(self, ask: Callable[["PooledAtoms", Picks], Floats | float]) -> Floats:
         """Put a question to each set of rows that share a pool, and gather the answers."""
 
@@ -74,11 +70,12 @@ class PooledAtoms(Atoms):
 
     count: int
     total: float
-    # Listing this many atoms costs about as much as a step of the distribution function.
-    atoms_per_step = 40
+    # The map of a model that puts the atoms where they are, or near it.
+    map: ScoreMap
 
-    def __init__(self, centre: Floats, pool: Pool, own: float | Floats = 1.0) -> None:
-        self.centre = centre
+    def __init__(self, score_map: ScoreMap, pool: Pool, own: float | Floats = 1.0) -> None:
+        self.map = score_map
+        self.centre = score_map.fit
         self.pool = pool
         self.own = own
         self.count = len(pool)
@@ -111,7 +108,7 @@ class PooledAtoms(Atoms):
         if self.pool.masses is None and isinstance(tail, Fraction):
             return math.floor(tail * (self.count + 1)) - 1
         share = tail if isinstance(tail, np.ndarray) else np.float64(tail)
-        spare = share * (1 + ROUNDING) * (self.total + self.own) - self.own
+        spare = share * (1 + SAME_MASS) * (self.total + self.own) - self.own
         return np.floor(spare).astype(np.intp) if self.pool.masses is None else spare
 
     def _mass_before(self, spare: Any, side: Side) -> Any:
@@ -119,7 +116,7 @@ class PooledAtoms(Atoms):
         if self.pool.masses is None:
             spare = np.minimum(spare, self.count - 1)
             return spare if side is Side.LOWER else self.count - 1 - spare
-        margin = ROUNDING * self.total
+        margin = SAME_MASS * self.total
         mass = spare + margin if side is Side.LOWER else self.total - spare - margin
         return np.clip(mass, 0.0, self.total - margin)
 
@@ -130,11 +127,16 @@ class PooledAtoms(Atoms):
         if self.pool.masses is None:
             mass = max(math.ceil(probability * self.count) - 1, 0)
         else:
-            mass = np.multiply(float(probability) * (1 - ROUNDING), self.total)
+            mass = np.multiply(float(probability) * (1 - SAME_MASS), self.total)
         return self.first_past(mass, Side.MIDDLE, Sign.KEPT)
 
     def by_pool(self, ask: Callable[["PooledAtoms", Picks], Floats | float]) -> Floats:
         return np.broadcast_to(ask(self, EVERY_ROW), len(self.centre))
+
+    @property
+    def has_closed_average(self) -> bool:
+        """Whether `average` is exact without listing the atoms."""
+        return False
 
     def average(self) -> Floats:
         return self.listed_average()
@@ -162,41 +164,6 @@ class PooledAtoms(Atoms):
         """The entries of `matrix` at a line of `picks` for each row."""
         return np.take_along_axis(self.matrix(rows), picks, axis=1)
 
-    def crps(self, y: Floats, support: Support) -> Floats:
-        if self.total == 0:
-            return np.full(len(y), np.nan)
-        inside = support.clip(y)
-        if support.discrete:
-            values = self._crps_on_integers(inside, support)
-        else:
-            values = self.quick_crps(inside, support)
-        rest = np.flatnonzero(np.isnan(values))
-        for block in blocks(len(rest), self.count, "CRPS"):
-            rows = rest[block]
-            atoms = support[rows, None].nearest(self.matrix(rows), self.centre[rows, None])
-            values[rows] = crps.of_matrix(atoms, self.masses_of(rows), inside[rows])
-        return values + np.abs(inside - y)
-
     def quick_crps(self, y: Floats, support: Support) -> Floats:
         """A continuous CRPS without listing the atoms. NaN for rows that need the list."""
         return np.full(len(y), np.nan)
-
-    def _crps_on_integers(self, y: Floats, support: Support) -> Floats:
-        """The CRPS from the distribution function. NaN where listing the atoms is cheaper."""
-        values = np.full(len(y), np.nan)
-        if self.count < 100:
-            return values
-        top = support.nearest(self.quantile(Fraction(1)), self.centre)
-        high = np.minimum(self.quantile(Fraction(99, 100)), top)
-        span = high - self.quantile(Fraction(1, 100))
-        chosen = np.flatnonzero((span * self.atoms_per_step < self.count) & (top < 1e15))
-
-        def cdf(rows: Ints, at: Floats) -> Floats:
-            edge = at + 0.5
-            edge -= support.tolerance(edge, self.centre[rows])
-            return self.below(rows, edge) / self.total
-
-        batches = np.array_split(chosen, 1 + len(chosen) // 100_000)
-        for rows in progress(batches, len(batches), "CRPS"):
-            values[rows] = crps.on_integers(cdf, rows, top[rows], y[rows])
-        return values

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.atoms.crps import Integrals
+from conformal_stats.core.atoms.crps.closed import Integrals
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.pool import Pool, rank_among, running_total
 from conformal_stats.core.families.support import Support
@@ -42,14 +42,17 @@ class _OwnScores:
 
 
 class HeldOutClusterAtoms(FixedAtoms):
-    """The atoms of the calibration rows themselves: each sees all clusters but its own."""
+    """The atoms of some `members` of the pool itself: each sees all clusters but its own."""
 
-    def __init__(self, score_map: ScoreMap, pool: Pool) -> None:
+    has_closed_average = False
+
+    def __init__(self, score_map: ScoreMap, pool: Pool, members: Ints) -> None:
         super().__init__(score_map, pool)
         assert pool.clusters is not None
         assert pool.masses is not None
         self.masses = pool.masses
         self.codes = np.unique(pool.clusters, return_inverse=True)[1]
+        self.own_codes = self.codes[members]
         self.total = self.independent = pool.independent - 1
 
     @cached_property
@@ -68,14 +71,22 @@ class HeldOutClusterAtoms(FixedAtoms):
             is_enough = cumulative[middle] - own.mass(clusters, middle) > mass
             enough = np.where(is_enough, middle, enough)
             too_few = np.where(is_enough, too_few, middle)
-        return self.map.response(self.pool.ordered(sign)[too_few][self.codes])
+        return self.map.response(self.pool.ordered(sign)[too_few][self.own_codes])
 
     def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
         ranks = rank_among(self.pool.ordered(), self.map[rows].threshold(y))
-        return self.pool.cumulative()[ranks] - self._own.mass(self.codes[rows], ranks)
+        return self.pool.cumulative()[ranks] - self._own.mass(self.own_codes[rows], ranks)
 
     def masses_of(self, rows: Ints) -> Floats:
-        return np.where(self.codes == self.codes[rows, None], 0.0, self.masses)
+        return np.where(self.codes == self.own_codes[rows, None], 0.0, self.masses)
+
+    def drawn(self, rows: Ints, uniforms: Floats) -> Floats:
+        cumulative = self.masses_of(rows).cumsum(axis=1)
+        picks = [
+            line.searchsorted(each * line[-1], "right")
+            for line, each in zip(cumulative, uniforms, strict=True)
+        ]
+        return self.at(rows, np.array(picks))
 
     def average(self) -> Floats:
         return self.listed_average()
@@ -98,20 +109,24 @@ class HeldOutClusterAtoms(FixedAtoms):
         ordered = self.pool.ordered().clip(least, most)
         integrals = Integrals(self.pool)
         # Each pair within a cluster is met from both of its ends, and must leave only once.
-        to_all = integrals.distance(scores, floor, ceiling)
-        to_own = self._distance_to_own(scores, ordered)
+        to_all = integrals.distance(
+            scores, *(None if np.isinf(end) else np.array([end]) for end in (least, most))
+        )
+        to_own = self._distance_to_own(scores, self.codes, ordered)
         pairs_with_own = np.bincount(self.codes, (to_all - to_own / 2) * self.masses)
-        distance = integrals.distance(t, floor, ceiling) - self._distance_to_own(t, ordered)
-        return distance, integrals.spread(floor, ceiling) - pairs_with_own[self.codes]
+        distance = integrals.distance(t, floor, ceiling) - self._distance_to_own(
+            t, self.own_codes, ordered
+        )
+        return distance, integrals.spread(floor, ceiling) - pairs_with_own[self.own_codes]
 
-    def _distance_to_own(self, t: Floats, ordered: Floats) -> Floats:
+    def _distance_to_own(self, t: Floats, codes: Ints, ordered: Floats) -> Floats:
         """The mean distance of each row's t from its own cluster's part of the sorted scores."""
         own = self._own
         middle = ordered[len(ordered) // 2]
         sums = running_total(ordered[own.ranks] - middle)
-        start = own.starts[self.codes]
-        size = own.sizes[self.codes]
-        under = own.count(self.codes, rank_among(ordered, t))
+        start = own.starts[codes]
+        size = own.sizes[codes]
+        under = own.count(codes, rank_among(ordered, t))
         sum_under = sums[start + under] - sums[start]
         sum_over = sums[start + size] - sums[start + under]
         return (sum_over - sum_under + (2 * under - size) * (t - middle)) / size

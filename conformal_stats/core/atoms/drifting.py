@@ -7,7 +7,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask, row_products
 from conformal_stats.blocks import blocks
-from conformal_stats.core.atoms import crps
+from conformal_stats.core.atoms.crps import closed
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.moving import CROWDED, MovingAtoms
 from conformal_stats.core.atoms.pool import Window, by_magnitude, rank_among, running_total
@@ -16,7 +16,9 @@ from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.ranks import Side, Sign
 
 # Atoms that differ by less than this share of their size differ by rounding alone.
-_ROUNDING = 1e-13
+_SAME_ATOM = 1e-13
+# The most by which atoms that pass each other may change a CRPS, in mean absolute scores.
+_REORDERING = 1e-5
 
 
 class DriftingAtoms(MovingAtoms):
@@ -35,12 +37,16 @@ class DriftingAtoms(MovingAtoms):
             with np.errstate(over="ignore", invalid="ignore"):
                 lower, upper = self.pool.limits(self.reach[rows].max(), window.picks, sign)
                 spans = self.map.unit[rows] * (upper.max() - lower.min())
-            if (spans <= _ROUNDING * np.abs(self.centre[rows])).all():
+            if (spans <= _SAME_ATOM * np.abs(self.centre[rows])).all():
                 return self.values(rows[:, None], window.picks[:1], side, sign)[:, 0]
         return super().select(rows, window, masses, side, sign)
 
+    @property
+    def has_closed_average(self) -> bool:
+        return self.is_linear
+
     def average(self) -> Floats:
-        if not self.is_linear and len(self.centre) * self.count <= crps.EXACT_CELLS // 10:
+        if not self.is_linear and len(self.centre) * self.count <= closed.EXACT_CELLS // 10:
             return self.listed_average()
         of_atoms, of_rows = self.drift()
         mean_score = self.pool.mean(self.pool.scores) + of_rows @ self.pool.mean(of_atoms.T)
@@ -48,7 +54,7 @@ class DriftingAtoms(MovingAtoms):
 
     def quick_crps(self, y: Floats, support: Support) -> Floats:
         """With the atoms left in their scores' order, the CRPS is linear in their drift."""
-        if len(y) * self.count <= crps.EXACT_CELLS:
+        if len(y) * self.count <= closed.EXACT_CELLS:
             return super().quick_crps(y, support)
         # In the order of their scores, the rows' searches stay in the cache.
         rows = np.argsort(self.map.threshold(y))
@@ -95,7 +101,7 @@ class DriftingAtoms(MovingAtoms):
         is_sure = np.zeros(len(reach), dtype=bool)
         if not np.isfinite(self.pool.slack).all():
             return is_sure
-        allowed = crps.shortcut_allowance(self.pool.scores)
+        allowed = _REORDERING * np.abs(self.pool.scores - np.median(self.pool.scores)).mean()
         for bound, _ in by_magnitude(reach):
             # What holds at one reach holds at every shorter one.
             rows = np.flatnonzero((reach < bound) & ~is_sure)

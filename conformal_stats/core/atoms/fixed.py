@@ -4,7 +4,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.atoms.base import PooledAtoms
-from conformal_stats.core.atoms.crps import Integrals
+from conformal_stats.core.atoms.crps.closed import Integrals
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.families.support import Support
 from conformal_stats.core.maps import Piece, ScoreMap
@@ -13,10 +13,6 @@ from conformal_stats.core.ranks import Side, Sign
 
 class FixedAtoms(PooledAtoms):
     """The atoms of split conformal prediction: sort once, then search."""
-
-    def __init__(self, score_map: ScoreMap, pool: Pool, own: float | Floats = 1.0) -> None:
-        super().__init__(score_map.fit, pool, own)
-        self.map = score_map
 
     def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
         return self.map.response(self.pool.score_past(mass, sign))
@@ -29,6 +25,10 @@ class FixedAtoms(PooledAtoms):
 
     def at(self, rows: Ints, picks: Ints) -> Floats:
         return self.map[rows, None].response(self.pool.scores[picks])
+
+    @property
+    def has_closed_average(self) -> bool:
+        return bool(self.map.pieces)
 
     def average(self) -> Floats:
         if not self.map.pieces:
@@ -47,17 +47,24 @@ class FixedAtoms(PooledAtoms):
     def quick_crps(self, y: Floats, support: Support) -> Floats:
         if not self.map.pieces:
             return super().quick_crps(y, support)
+        to_y, among = self.mean_distances(y, support)
+        return to_y - among / 2
+
+    def mean_distances(self, y: Floats, support: Support) -> tuple[Floats, Floats]:
+        """The mean distance of the atoms from y, and from each other, for a map of lines."""
         floor, ceiling = self.edges(support)
         scores = self.map.threshold(y)
-        values = np.zeros(len(y))
+        to_y = np.zeros(len(y))
+        among = np.zeros(len(y))
         for piece in self.map.pieces:
             distance, spread = self.distances(
                 scores.clip(piece.least, piece.most),
                 _within(piece, floor, piece.least, len(y)),
                 _within(piece, ceiling, piece.most, len(y)),
             )
-            values += piece.unit * (distance / self.total - spread / self.total**2)
-        return values
+            to_y += piece.unit * distance / self.total
+            among += piece.unit * 2 * spread / self.total**2
+        return to_y, among
 
     def distances(
         self, t: Floats, floor: Floats | None, ceiling: Floats | None
@@ -75,32 +82,36 @@ def _within(piece: Piece, edge: Floats | None, end: float, rows: int) -> Floats 
 
 
 class HeldOutAtoms(FixedAtoms):
-    """The atoms of the calibration rows themselves: each sees all scores but its own."""
+    """The atoms of some `members` of the pool itself: each sees all scores but its own."""
 
-    def __init__(self, score_map: ScoreMap, pool: Pool) -> None:
+    has_closed_average = False
+
+    def __init__(self, score_map: ScoreMap, pool: Pool, members: Ints) -> None:
         super().__init__(score_map, pool)
+        self.members = members
         self.total = self.count = self.independent = len(pool) - 1
-        if score_map.is_discrete:
-            # Each row has a dispersion of its own, so that each of its atoms takes a search.
-            self.atoms_per_step = 2
 
     def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
         first = self.pool.score_past(mass, sign)
         second = self.pool.score_past(mass + 1, sign)
-        return self.map.response(np.where(self.pool.signed(sign) <= first, second, first))
+        own = self.pool.signed(sign, self.members)
+        return self.map.response(np.where(own <= first, second, first))
 
     def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
         thresholds = self.map[rows].threshold(y)
-        return self.pool.mass_below(thresholds) - (self.pool.scores[rows] < thresholds)
+        own = self.pool.scores[self.members[rows]]
+        return self.pool.mass_below(thresholds) - (own < thresholds)
 
     def matrix(self, rows: Ints) -> Floats:
-        is_other = np.arange(len(self.pool)) != rows[:, None]
-        return super().matrix(rows)[is_other].reshape(len(rows), self.count)
+        return self.at(rows, np.arange(self.count))
+
+    def at(self, rows: Ints, picks: Ints) -> Floats:
+        return super().at(rows, picks + (picks >= self.members[rows, None]))
 
     def distances(
         self, t: Floats, floor: Floats | None, ceiling: Floats | None
     ) -> tuple[Floats, Floats]:
-        own = self.pool.scores
+        own = self.pool.scores[self.members]
         if floor is not None or ceiling is not None:
             own = np.clip(own, floor, ceiling)
         integrals = Integrals(self.pool)

@@ -7,13 +7,11 @@ import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import CELLS, blocks
-from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.atoms.crps import closed
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
-from conformal_stats.core.atoms.mixture import mixture_crps
 from conformal_stats.core.atoms.moving import MovingAtoms
-from conformal_stats.core.atoms.pairs import paired_crps
 from conformal_stats.core.atoms.pool import Pool, Window
 from conformal_stats.core.atoms.search.aiming import aimed_searches
 from conformal_stats.core.atoms.search.selection import SortedLists
@@ -27,7 +25,6 @@ Locate = Callable[[int, Rows], ScoreMap]
 
 # The most predictions, over rows and folds, that are held at once.
 _HELD_CELLS = 12 * 10**6
-_MOST_PAIRED_FOLDS = 30
 _SWAMPING = 1e3
 # With fewer atoms than this in each fold, listing a window is quicker than searching it.
 _SHORT_LIST = 15
@@ -118,6 +115,10 @@ class FoldAtoms(MovingAtoms):
     def _farthest_mean(self) -> Floats:
         return np.abs(self.maps.fit).max(axis=1)
 
+    @property
+    def has_closed_average(self) -> bool:
+        return bool(self.map.pieces)
+
     def average(self) -> Floats:
         parts = [part for part in self._by_fold() if part.total > 0]
         return np.sum([part.average() * part.total for part in parts], axis=0) / self.total
@@ -133,7 +134,7 @@ class FoldAtoms(MovingAtoms):
         pools = self.pool.take(window.picks).parts(self._folds)
         lists = SortedLists(list(pools.values()), sign)
         remaining = masses - window.mass_below
-        if self.pool.masses is None and not self.map.is_discrete:
+        if self.pool.masses is None and self.map.pieces:
             for search in aimed_searches(lists, int(remaining[0]), len(rest)):
                 for block, maps in self._maps_in_blocks(rows[rest], list(pools)):
                     found[rest[block]] = search.atoms(maps)
@@ -156,10 +157,10 @@ class FoldAtoms(MovingAtoms):
     def _agreed_atoms(self, rows: Ints, masses: Floats, sign: Sign) -> Floats:
         """An atom lies between the least and the greatest response that the folds give its score.
 
-        Those can agree only where a map is flat, as for counts or exact zeros. Elsewhere it is NaN.
+        Those can agree only where a map is flat, as for counts. Elsewhere it is NaN.
         """
         found = np.full(len(rows), np.nan)
-        if self.map.pieces:
+        if not self.map.is_discrete:
             return found
         scores = self.pool.score_past(masses, sign)
         for block, maps in self._maps_in_blocks(rows, list(self.parts)):
@@ -175,10 +176,11 @@ class FoldAtoms(MovingAtoms):
             yield block, maps
 
     def quick_crps(self, y: Floats, support: Support) -> Floats:
-        values = super().quick_crps(y, support)
-        is_small = len(y) * self.count <= crps.EXACT_CELLS
-        if is_small or len(self.parts) > _MOST_PAIRED_FOLDS:
-            return values
-        if not isinstance(self.maps, LocationScale):
-            return mixture_crps(self._by_fold(), self.map, self.pool, y, support)
-        return paired_crps(self.maps, list(self.parts.values()), self.pool, y, support)
+        """Among many rows the folds' models hardly differ, and the main one can stand for them."""
+        if len(y) * self.count <= closed.EXACT_CELLS or not self.map.pieces:
+            return super().quick_crps(y, support)
+        to_y, among = FixedAtoms(self.map, self.pool).mean_distances(y, support)
+        least_unit = np.min([piece.unit for piece in self.map.pieces], axis=0)
+        # The CRPS changes by at most twice the mean distance that the atoms move.
+        moved = self.reach * least_unit * self.pool.mean(self.pool.slack)
+        return np.where(2 * moved <= closed.TOLERANCE * (to_y - moved), to_y - among / 2, np.nan)

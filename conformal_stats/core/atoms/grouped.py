@@ -8,7 +8,6 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Picks
 from conformal_stats.blocks import members, progress
 from conformal_stats.core.atoms.base import Atoms, PooledAtoms
-from conformal_stats.core.families.support import Support
 from conformal_stats.core.ranks import Side, Sign, Tail
 
 
@@ -68,9 +67,6 @@ class GroupedAtoms(Atoms):
 
     def average(self) -> Floats:
         return self.by_pool(lambda part, _: part.average() if np.any(part.total) else np.nan)
-
-    def crps(self, y: Floats, support: Support) -> Floats:
-        return self._gather(lambda part, rows: part.crps(y[rows], support[rows]))
 
     def below(self, rows: Ints, y: Floats, side: Side = Side.MIDDLE) -> Floats:
         masses = np.empty(len(rows))

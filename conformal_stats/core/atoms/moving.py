@@ -12,8 +12,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask, row_products
 from conformal_stats.blocks import CELLS, blocks, members
 from conformal_stats.core.atoms.base import PooledAtoms
-from conformal_stats.core.atoms.pool import Pool, Window, by_magnitude
-from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.atoms.pool import Window, by_magnitude
 from conformal_stats.core.ranks import Side, Sign
 
 # With more candidates than this the scores are probably tied, and so may the new rows be.
@@ -28,10 +27,6 @@ class MovingAtoms(PooledAtoms):
     reach: Floats
     # Arrays with one entry per new row, such that rows which agree in all have the same atoms.
     determinants: tuple[Floats, ...]
-
-    def __init__(self, score_map: ScoreMap, pool: Pool, own: float | Floats = 1.0) -> None:
-        super().__init__(score_map.fit, pool, own)
-        self.map = score_map
 
     @abstractmethod
     def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:

@@ -242,13 +242,8 @@ class Pool:
         self, window: Window, least: float, most: float, sign: Sign, reach: float
     ) -> Window:
         """Keep the atoms that can be the first past some mass from `least` to `most`."""
-        return self.narrowed_by(window, least, most, *self.limits(reach, window.picks, sign))
-
-    def narrowed_by(
-        self, window: Window, least: float, most: float, lower: Floats, upper: Floats
-    ) -> Window:
-        """The same, given the least and the most that each of the window's atoms can score."""
         picks = window.picks
+        lower, upper = self.limits(reach, picks, sign)
         is_below = upper < self._first_past(lower, picks, least - window.mass_below)
         is_above = lower > self._first_past(upper, picks, most - window.mass_below)
         passed = is_below.sum() if self.masses is None else self.masses[picks] @ is_below

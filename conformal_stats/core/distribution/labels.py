@@ -8,6 +8,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.core.atoms.crps.general import Convert
 from conformal_stats.core.distribution.numbers import Bounds, Distribution, Ranks
 from conformal_stats.core.ranks import Tail
 from conformal_stats.errors import ConformalError
@@ -27,7 +28,7 @@ class LabelSets(Bounds):
     order: Ints
 
     def covers(self, y: Floats) -> Mask:
-        return self.members[np.arange(len(y)), y.astype(np.intp)]
+        return self.members[np.arange(len(y)), y.astype(np.intp)] & (y >= 0)
 
     @property
     def widths(self) -> Floats:
@@ -125,15 +126,25 @@ class LabelDistribution(Distribution):
     def ranks(self, rows: Ints, y: Floats) -> Ranks:
         return LabelRanks(self, rows, y)
 
-    def crps(self, y: Floats) -> Floats:
+    @cached_property
+    def shares(self) -> Floats:
+        """The probability of each label in each row."""
+        offset = 0.5 if self.is_ordered else BESIDE
+        masses = self._by_label(self.atoms, offset) - self._by_label(self.atoms, -offset)
+        with np.errstate(invalid="ignore"):
+            return masses / np.reshape(self.atoms.total, (-1, 1))
+
+    def crps(self, y: Floats, convert: Convert | None = None) -> Floats:
         """Without an order, any two labels are 1 apart. That gives half the Brier score."""
         if self.is_ordered:
-            return super().crps(y)
-        masses = self._by_label(self.atoms, BESIDE) - self._by_label(self.atoms, -BESIDE)
-        with np.errstate(invalid="ignore"):
-            errors = masses / np.reshape(self.atoms.total, (-1, 1))
-        errors -= y[:, None] == np.arange(errors.shape[1])
-        return (errors**2).sum(axis=1) / 2
+            return super().crps(y, convert)
+        observed = y[:, None] == np.arange(self.shares.shape[1])
+        # A label that no fitted row had is an outcome of its own, of probability 0.
+        return (((self.shares - observed) ** 2).sum(axis=1) + ~observed.any(axis=1)) / 2
+
+    def mean(self, convert: Convert | None = None) -> Floats:
+        codes = np.arange(self.shares.shape[1], dtype=float)
+        return self.shares @ (codes if convert is None else convert(codes))
 
 
 class LabelRanks(Ranks):

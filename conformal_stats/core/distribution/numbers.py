@@ -1,20 +1,20 @@
 """Intervals, envelopes, p-values and quantiles, written once for all atoms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core.atoms.base import Atoms
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Mask, Picks
+from conformal_stats.core.atoms.base import Atoms, PooledAtoms
+from conformal_stats.core.atoms.crps import general
+from conformal_stats.core.atoms.crps.general import Convert
 from conformal_stats.core.distribution.rank_rule import Rule
-from conformal_stats.core.families.support import Support
+from conformal_stats.core.families.support import COUNTING_MARGIN, Support
 from conformal_stats.core.ranks import INTERVALS, Side, Sign, Tail, rows_needed
 from conformal_stats.core.rows import Rows
-
-# Counting takes in slightly more than a bound does, so that a bound lies in its own set.
-_COUNTING_MARGIN = 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,8 @@ class Distribution:
     about_fit: bool = False
     # What warnings call the things that are too few for a level.
     units_name: str = "calibration rows"
+    # Which of the calibration rows it speaks of, if `rows` is None.
+    held_out: Picks = field(default_factory=lambda: EVERY_ROW)
 
     @property
     def is_held_out(self) -> bool:
@@ -143,10 +145,22 @@ class Distribution:
     def ranks(self, rows: Ints, y: Floats) -> "Ranks":
         return Ranks(self, rows, y)
 
-    def crps(self, y: Floats) -> Floats:
+    def crps(self, y: Floats, convert: Convert | None = None) -> Floats:
+        """At y, of the response or of a monotone function of it."""
         is_finite = np.isfinite(y)
-        values = self.atoms.crps(np.where(is_finite, y, self.atoms.centre), self.support)
+        known = np.where(is_finite, y, 0.0)
+        values = self._by_pool(
+            lambda atoms, rows: general.crps(atoms, self.support[rows], known[rows], convert)
+        )
         return np.where(is_finite, values, np.abs(y))
+
+    def mean(self, convert: Convert | None = None) -> Floats:
+        return self._by_pool(lambda atoms, rows: general.mean(atoms, self.support[rows], convert))
+
+    def _by_pool(self, ask: Callable[[PooledAtoms, Picks], Floats]) -> Floats:
+        """Rows without atoms get NaN."""
+        found = self.atoms.by_pool(lambda atoms, rows: ask(atoms, rows) if atoms.total else np.nan)
+        return np.array(found)
 
 
 class Ranks:
@@ -164,7 +178,7 @@ class Ranks:
 
     def _margin(self, y: Floats) -> Floats:
         centre = self.distribution.atoms.centre[self.rows]
-        return _COUNTING_MARGIN * self.distribution.support.tolerance(y, centre)
+        return COUNTING_MARGIN * self.distribution.support.tolerance(y, centre)
 
     def _share(self, mass: Floats) -> Floats:
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -213,11 +227,7 @@ class Ranks:
 
     def cdf(self) -> Floats:
         support = self.distribution.support[self.rows]
-        if support.discrete:
-            edge = np.floor(self.y) + 0.5
-            edge -= self._margin(edge)
-        else:
-            edge = self.y + self._margin(self.y)
+        edge = support.just_past(self.y, self.distribution.atoms.centre[self.rows])
         share = self._share(self.distribution.atoms.below(self.rows, edge))
         share[self.y < support.lowest] = 0.0
         share[self.y >= support.highest] = 1.0

@@ -8,8 +8,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import EDGE, FAMILIES, Family
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.laws.amounts import TweedieLaw
-from conformal_stats.core.laws.base import Law
+from conformal_stats.core.laws.amounts import TwoPartLaw
 from conformal_stats.core.rows import Rows
 
 # A gamma quantile is found by iteration, and ties with amounts that are within this share of it.
@@ -43,15 +42,17 @@ class Tweedie(Amounts):
 
     statsmodels_class = "Tweedie"
     default_score = "quantile"
-    law_type = TweedieLaw
+    law_type = TwoPartLaw
 
     @property
     def has_working_law(self) -> bool:
         return 1 < self.power < 2
 
-    def working_law(self, mean: Floats, rows: Rows) -> Law:
-        weights = 1.0 if rows.weights is None else rows.weights
-        return TweedieLaw(mean, weights=weights, power=self.power)
+    def completed(self, rows: Rows) -> Rows:
+        """An amount over an exposure t is a sum, so its rate has the weight t."""
+        if "exposure" not in rows.roles or not self.has_working_law:
+            return rows
+        return replace(rows, weights=rows.weighted(rows.roles["exposure"] ** (self.power - 1)))
 
     def support(self, magnitude: float, rows: Rows) -> Support:
         return replace(super().support(magnitude, rows), precision=_QUANTILE_PRECISION)

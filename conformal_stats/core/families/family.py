@@ -133,6 +133,10 @@ class Family:
         highest = min(self.highest, self.bounds[1])
         return Support(lowest, highest, self.discrete, precision, floor)
 
+    def completed(self, rows: Rows) -> Rows:
+        """Rows as they were read, with whatever the family derives from their roles."""
+        return rows
+
     def as_glm(self, rows: Rows, y: Floats) -> tuple[Rows, Floats]:
         """Rows and responses as a learner takes them, such as proportions for successes."""
         return rows, y

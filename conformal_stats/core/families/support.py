@@ -11,6 +11,9 @@ from conformal_stats.core.maps import PerRow
 from conformal_stats.core.ranks import Side
 from conformal_stats.errors import ConformalError
 
+# Counting takes in slightly more than a bound does, so that a bound lies in its own set.
+COUNTING_MARGIN = 1.25
+
 
 def read_bounds(bounds: Any) -> tuple[float, float]:
     """The two numbers of `bounds`, where None stands for no limit."""
@@ -57,6 +60,13 @@ class Support(PerRow):
         if self.discrete:
             values = np.floor(values + 0.5 + self.tolerance(values, centre))
         return self.clip(values)
+
+    def just_past(self, values: Floats, centre: Floats) -> Floats:
+        """A limit under which lie the atoms whose nearest possible response is at most a value."""
+        if not self.discrete:
+            return values + COUNTING_MARGIN * self.tolerance(values, centre)
+        edges = np.floor(values) + 0.5
+        return edges - COUNTING_MARGIN * self.tolerance(edges, centre)
 
     def outward(self, bound: Floats, side: Side, centre: Floats) -> Floats:
         """Move a bound outward to take in its ties, and then inward to a whole number."""

@@ -15,7 +15,7 @@ from conformal_stats.core.maps import ScoreMap
 # A tail under this is about to underflow, and is taken from its asymptotic form.
 FAR_TAIL = 1e-280
 # The most by which a computed `angle` is off.
-ROUNDING = 2e-7
+ANGLE_PRECISION = 2e-7
 _NEWTON_STEPS = 8
 
 
@@ -49,8 +49,8 @@ class Moments(NamedTuple):
     per_unit: Floats
 
 
-class Pace(NamedTuple):
-    """Bounds on the Fisher–Rao distance that a law travels per unit of each parameter."""
+class RootInformation(NamedTuple):
+    """Bounds on the square root of the Fisher information in each parameter."""
 
     mean: Floats
     dispersion: Floats
@@ -83,10 +83,6 @@ class Law(ScoreMap):
         """The same laws, broadcast to a shape and listed along one axis."""
         return self.changed(lambda array: flattened(array, shape))
 
-    def chosen(self, marks: Mask) -> Self:
-        """The laws that are marked, listed along one axis."""
-        return self.changed(lambda array: np.broadcast_to(array, marks.shape)[marks])
-
     def shape_with(self, values: Floats | float) -> tuple[int, ...]:
         return np.broadcast_shapes(np.shape(values), *(array.shape for array in self.arrays()))
 
@@ -102,10 +98,6 @@ class Law(ScoreMap):
     def moments(self, y: Floats) -> Moments:
         """What each response says of the dispersion. It is smooth in `fit`."""
 
-    @abstractmethod
-    def pace(self, other: Self) -> Pace:
-        """The greatest pace among the laws whose parameters lie between these two's."""
-
     def response(self, scores: Floats | float) -> Floats:
         """The quantile at each normal score."""
         shape = self.shape_with(scores)
@@ -114,26 +106,6 @@ class Law(ScoreMap):
     def score(self, y: Floats, draws: Floats | None = None) -> Floats:
         """The normal score of each response, placed within its step by a uniform draw."""
         return within(self.jump(y), draws)
-
-    def agreed_response(self, others: Self, scores: Floats) -> Floats:
-        place = self.place(scores)
-        radius = self[:, None].radius(others).max(axis=1)
-        angles = angle(scores)
-        return np.where(place.holds(angles - radius, angles + radius), place.value, np.nan)
-
-    def radius(self, other: Self) -> Floats:
-        """The `distance`, kept finite and with room for rounding."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.fmin(self.distance(other), np.pi) + ROUNDING
-
-    def distance(self, other: Self) -> Floats:
-        """A bound on how far the `angle` of any event's probability differs between two laws.
-
-        By the Cramér–Rao inequality, that is at most the length of any path between them.
-        """
-        pace = self.pace(other)
-        by_mean = pace.mean * np.abs(other.mean - self.mean)
-        return by_mean + pace.dispersion * np.abs(other.dispersion - self.dispersion)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +121,30 @@ class CountLaw(Law):
     @abstractmethod
     def guess(self, scores: Floats) -> Floats:
         """A cheap and rough quantile, not rounded."""
+
+    @abstractmethod
+    def root_information(self, other: Self) -> RootInformation:
+        """Its greatest value among the laws whose parameters lie between these two's."""
+
+    def agreed_response(self, others: Self, scores: Floats) -> Floats:
+        place = self.place(scores)
+        radius = self[:, None].radius(others).max(axis=1)
+        angles = angle(scores)
+        return np.where(place.holds(angles - radius, angles + radius), place.value, np.nan)
+
+    def radius(self, other: Self) -> Floats:
+        """The `distance`, kept finite and with room for rounding."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.fmin(self.distance(other), np.pi) + ANGLE_PRECISION
+
+    def distance(self, other: Self) -> Floats:
+        """A bound on how far the `angle` of any event's probability differs between two laws.
+
+        By the Cramér–Rao inequality, that is at most the length of any path between them.
+        """
+        root_information = self.root_information(other)
+        by_mean = root_information.mean * np.abs(other.mean - self.mean)
+        return by_mean + root_information.dispersion * np.abs(other.dispersion - self.dispersion)
 
     def threshold(self, y: Floats | float) -> Floats:
         shape = self.shape_with(y)

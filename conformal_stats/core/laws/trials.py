@@ -12,16 +12,14 @@ from conformal_stats.core.laws.base import (
     CountLaw,
     Jump,
     Moments,
-    Pace,
     Place,
+    RootInformation,
     normal_score,
     skewed_quantile,
 )
 
 _LEAST_FLOOR = 1e-12
 _MOST_CORRELATION = 0.95
-# The bounds on the pace are the beta-binomial's, and leave this much room for its stand-in.
-_ROOM = 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +69,9 @@ class BernoulliLaw(CountLaw):
         nothing = np.zeros(self.shape_with(y))
         return Moments(nothing, nothing)
 
-    def pace(self, other: Self) -> Pace:
+    def root_information(self, other: Self) -> RootInformation:
         variance = _least_variance(self.mean, other.mean)
-        return Pace(1 / np.sqrt(variance), np.zeros_like(variance))
+        return RootInformation(1 / np.sqrt(variance), np.zeros_like(variance))
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,15 +148,24 @@ class BetaBinomialLaw(CountLaw):
         damping = 1 + self.trials * variance
         return Moments(pairs / (self._divisor * damping), (self._divisor - 1) * variance / damping)
 
-    def pace(self, other: Self) -> Pace:
-        # Add up the information in each draw from Pólya's urn, given the draws before it.
-        contagion = np.maximum(np.minimum(self.contagion, other.contagion), 1e-100)
-        later = self._divisor - 1
-        draws = 1 + np.log1p(later * contagion) / contagion
-        by_chance = np.sqrt(draws / _least_variance(self.chance, other.chance))
-        by_contagion = np.sqrt(draws * later / (1 + later * contagion))
-        stretch = (1 + np.maximum(self.contagion, other.contagion)) ** 2
-        return Pace(_ROOM * by_chance / self._divisor, _ROOM * by_contagion * stretch)
+    def root_information(self, other: Self) -> RootInformation:
+        """Each probability is that one gamma variable exceeds another, so their laws bound it.
+
+        With chance p = 1 − q, contagion c and n trials, the log of the ratio of their means is
+        logit p and a constant. The reciprocals of their shapes are c/p and c/q, plus two terms of
+        at least 1/n that add up to at least 4/(n + 1). The log of a shape has information under 1.
+        """
+        n = self._divisor
+        least = np.minimum(self.contagion, other.contagion)
+        most = np.maximum(self.contagion, other.contagion)
+        variance = _least_variance(self.chance, other.chance)
+        chances = np.minimum(self.chance, other.chance), 1 - np.maximum(self.chance, other.chance)
+        in_chance = 1 / (variance * least + 4 * variance**2 / (n + 1))
+        in_chance += sum((most / (p * (most + p / n))) ** 2 for p in chances)
+        # Without contagion it is the binomial law.
+        in_chance = np.where(most == 0, n / variance, in_chance)
+        in_contagion = sum((least + p / n) ** -2.0 for p in chances)
+        return RootInformation(np.sqrt(in_chance) / n, np.sqrt(in_contagion) * (1 + most) ** 2)
 
 
 def _least_variance(first: Floats, second: Floats) -> Floats:

@@ -70,7 +70,7 @@ def _logistic_odds(x: Floats, labels: Mask) -> Callable[[Floats], Floats]:
     basis = find_basis(x)
     ridge = np.append(0.0, np.full(basis.rank - 1, PENALTY))
     problem = Likelihood(Rows(basis.whiten(x)), labels.astype(float), FAMILIES["binomial"], ridge)
-    overall_log_odds = np.log(labels.sum() / (~labels).sum())
+    overall_log_odds = np.log(labels.mean() / (1 - labels.mean()))
     start = basis.project(x, np.full(len(x), overall_log_odds))
     coordinates, _ = best_coordinates(problem, start, tolerance=1e-5)
 

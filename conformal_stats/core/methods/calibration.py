@@ -167,22 +167,33 @@ class Calibration(ABC):
 
         return self.within_groups(new.groups, weights.applied_to(self.search_pool), make)
 
-    def held_out(self) -> Atoms:
-        """The atoms of the calibration rows themselves."""
-        return self.held_out_around(self.held, self.pool)
+    def held_out(self, picks: Picks = EVERY_ROW) -> Atoms:
+        """The atoms of the calibration rows themselves, or of some of them."""
+        return self.held_out_around(self.held, self.pool, picks)
 
-    def held_out_around(self, held: ScoreMap, pool: Pool) -> Atoms:
+    def held_out_around(self, held: ScoreMap, pool: Pool, picks: Picks = EVERY_ROW) -> Atoms:
         kind = HeldOutAtoms if pool.clusters is None else HeldOutClusterAtoms
-        return self.within_groups(self.groups, pool, lambda rows, pool: kind(held[rows], pool))
+        held = held[picks]
+        positions = pool.positions[picks]
+
+        def make(rows: Picks, part: Pool) -> Atoms:
+            members = positions if part is pool else part.positions.searchsorted(positions[rows])
+            return kind(held[rows], part, members)
+
+        return self.within_groups(None if self.groups is None else self.groups[picks], pool, make)
 
     @property
     def units_name(self) -> str:
         return "calibration rows" if self.rows.clusters is None else "calibration clusters"
 
     def distribution(
-        self, new: Rows | None, rule: Rule, atoms_of: Callable[[Self], Atoms] | None = None
+        self,
+        new: Rows | None,
+        rule: Rule,
+        atoms_of: Callable[[Self], Atoms] | None = None,
+        held_out: Picks = EVERY_ROW,
     ) -> Distribution:
-        """The distributions at new rows, or else the held-out ones of the calibration rows.
+        """The distributions at new rows, or else those of the `held_out` calibration rows.
 
         `atoms_of` gives a calibration's atoms at those rows, if they are not its plain ones.
         """
@@ -191,10 +202,11 @@ class Calibration(ABC):
             if atoms_of is not None:
                 atoms = atoms_of(calibration)
             else:
-                atoms = calibration.held_out() if new is None else calibration.atoms(new)
+                atoms = calibration.held_out(held_out) if new is None else calibration.atoms(new)
             return Distribution(
                 atoms=atoms,
-                support=calibration.support(new),
+                support=calibration.support(new)[held_out],
+                held_out=held_out,
                 rows=new,
                 rule=rule,
                 about_fit=rule.about_fit or self.family.sets_about_fit,

@@ -32,7 +32,7 @@ class MovedCalibration(Calibration):
         return self.moved.search_pool(self.pool)
 
     def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
-        return self.moved.atoms(new, pool, own)
+        return self.moved.atoms(new, self.pool, pool, own)
 
 
 @METHODS.register

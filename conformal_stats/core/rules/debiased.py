@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask, Picks
-from conformal_stats.core.atoms.base import ROUNDING, Atoms, PooledAtoms
+from conformal_stats.core.atoms.base import SAME_MASS, Atoms, PooledAtoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.pool import Pool, running_total
 from conformal_stats.core.families.family import FAMILIES
@@ -88,7 +88,7 @@ class DebiasedRule(RobustRule):
 
     def end(self, atoms: Atoms, rows: Rows | None, tail: Tail, side: Side, sign: Sign) -> Floats:
         assert not isinstance(tail, np.ndarray)
-        level = 1 - float(tail) - ROUNDING
+        level = 1 - float(tail) - SAME_MASS
 
         def end_of(part: PooledAtoms, picks: Picks) -> Floats | float:
             assert isinstance(part, FixedAtoms)

@@ -55,8 +55,8 @@ class MovedScores(ABC):
         """The pool as `atoms` searches it, with the slack of each atom."""
 
     @abstractmethod
-    def atoms(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
-        """The atoms that some of the search pool's rows give at new rows."""
+    def atoms(self, new: Rows, scored: Pool, pool: Pool, own: float | Floats) -> Atoms:
+        """The atoms at new rows, of a `pool` that is part of the search pool of `scored`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -120,7 +120,7 @@ class LabelScore(MappedScore):
         plain.rule.require_distribution("sets of labels")
         ranked = plain if set_map == RankedLaw.of else build(self._under(calibration, set_map))
         if plain.rows is None:
-            chances = self._under(calibration, Complement.of).held.chances
+            chances = self._under(calibration, Complement.of).held.chances[plain.held_out]
         else:
             chances = chances_of(calibration.fit, plain.rows)
         return LabelDistribution(

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
@@ -152,7 +152,7 @@ class RollingCalibration(Calibration):
     def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
         raise ConformalError("A fit with `time` ranks each forecast among those at its horizon.")
 
-    def held_out(self) -> Atoms:
+    def held_out(self, picks: Picks = EVERY_ROW) -> Atoms:
         raise ConformalError(
             "A fit with `time` needs `newdata`, with rows that lie in the future. "
             "For its forecasts of past rows, use fit.backtest()."

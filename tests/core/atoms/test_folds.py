@@ -1,17 +1,18 @@
 """The searches and the CRPS of cv+, on made-up folds, against the listed atoms."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from conformal_stats.core.atoms import crps
+from conformal_stats.core.atoms.crps import closed, general
 from conformal_stats.core.atoms.folds import fold_atoms
-from conformal_stats.core.atoms.pairs import merged
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.atoms.search.aiming import aimed_searches
 from conformal_stats.core.atoms.search.selection import SortedLists
 from conformal_stats.core.families.support import Support
-from conformal_stats.core.laws.amounts import TweedieLaw
+from conformal_stats.core.laws.amounts import TwoPartLaw
 from conformal_stats.core.laws.counts import NegativeBinomialLaw
 from conformal_stats.core.maps import LocationScale, side_by_side
 from conformal_stats.core.ranks import Side, Sign
@@ -84,7 +85,11 @@ def test_the_searches_together_answer_every_row(kind, is_weighted):
 
 @pytest.mark.parametrize(
     ("law", "size", "dispersion"),
-    [(TweedieLaw, 1, 2.0), (NegativeBinomialLaw, 3, 0.0), (NegativeBinomialLaw, 300, 0.2)],
+    [
+        (partial(TwoPartLaw, zero=0.4), 1, 2.0),
+        (NegativeBinomialLaw, 3, 0.0),
+        (NegativeBinomialLaw, 300, 0.2),
+    ],
 )
 def test_amounts_with_exact_zeros_and_counts(law, size, dispersion):
     rng = np.random.default_rng(3)
@@ -97,33 +102,23 @@ def test_amounts_with_exact_zeros_and_counts(law, size, dispersion):
 
 
 @pytest.mark.parametrize("kind", ["normal", "heavy tails", "heavy ties", "clumps"])
-def test_merging_scores_lowers_no_distance_by_more_than_is_allowed(kind):
-    rng = np.random.default_rng(4)
-    pool = Pool(np.arange(5000), SCORES[kind](rng, 5000), masses=rng.integers(0, 4, 5000) / 2)
-    fewer = merged(pool, allowed=1e-4)
-    points = np.append(pool.scores, fewer.scores)
-    losses = crps.Integrals(pool).distance(points) - crps.Integrals(fewer).distance(points)
-    assert len(fewer) < 1000
-    assert losses.min() / pool.total > -1e-10
-    assert losses.max() / pool.total <= 1e-4
-
-
-@pytest.mark.parametrize("kind", ["normal", "heavy tails", "heavy ties", "clumps"])
-@pytest.mark.parametrize(("stretch", "is_weighted"), [(0, False), (0.3, True)])
-def test_the_crps_keeps_its_tolerance(kind, stretch, is_weighted, monkeypatch):
-    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
+@pytest.mark.parametrize(("gap", "stretch", "is_weighted"), [(1e-3, 0, False), (0.1, 0.3, True)])
+@pytest.mark.parametrize("convert", [None, np.cbrt, lambda values: -np.arcsinh(values)])
+def test_the_crps_and_the_mean_keep_their_tolerance(
+    kind, gap, stretch, is_weighted, convert, monkeypatch
+):
+    monkeypatch.setattr(closed, "EXACT_CELLS", 0)
     rng = np.random.default_rng(5)
     # The mass of the last fold is 0.
-    masses = np.append(rng.uniform(size=11_999), 0) if is_weighted else None
-    atoms = atoms_of(rng, SCORES[kind](rng, 12_000), draw_maps(rng, 40, 0.002, stretch), masses)
-    y = atoms.centre + rng.normal(size=40)
-    listed = crps.of_matrix(atoms.matrix(np.arange(40)), masses, y)
-    errors = np.abs(atoms.quick_crps(y, REAL_LINE) - listed)
-    assert (errors <= crps.shortcut_allowance(atoms.pool.scores) * atoms.map.unit).all()
+    masses = np.append(rng.uniform(size=4999), 0) if is_weighted else None
+    atoms = atoms_of(rng, SCORES[kind](rng, 5000), draw_maps(rng, 20, gap, stretch), masses)
+    y = (convert or np.array)(atoms.centre + rng.normal(size=20))
+    listed = (convert or np.array)(atoms.matrix(np.arange(20)))
 
+    def tolerance(centres):
+        return closed.TOLERANCE * np.average(np.abs(listed.T - centres), 0, masses)
 
-def test_infinite_scores_take_no_shortcut(monkeypatch):
-    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
-    rng = np.random.default_rng(6)
-    atoms = atoms_of(rng, SCORES["infinite"](rng, 100), draw_maps(rng, 10, 0.01, 0))
-    assert np.isnan(atoms.quick_crps(atoms.centre, REAL_LINE)).all()
+    errors = general.crps(atoms, REAL_LINE, y, convert) - general.of_matrix(listed, masses, y)
+    assert (np.abs(errors) <= tolerance(y)).all()
+    means = np.average(listed, 1, masses)
+    assert (np.abs(general.mean(atoms, REAL_LINE, convert) - means) <= tolerance(means)).all()

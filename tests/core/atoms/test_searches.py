@@ -9,7 +9,8 @@ from oracle import simulate
 from sklearn.tree import DecisionTreeRegressor
 
 import conformal_stats as cs
-from conformal_stats.core.atoms import crps, folds, moving
+from conformal_stats.core.atoms import folds, moving
+from conformal_stats.core.atoms.crps import closed as crps
 from conformal_stats.core.ranks import Side, Sign
 
 PROBIT = sm.families.Binomial(sm.families.links.Probit())
@@ -76,7 +77,7 @@ def test_crps(case):
 
 @pytest.mark.parametrize(
     "case",
-    ["gaussian", "weights", "gamma", "gamma residual", "full", "tree", "cv+ spread", "cv+ gamma"],
+    ["gaussian", "weights", "gamma", "gamma residual", "full"],
 )
 def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     dist, y = build(case, 30_000, far=1)
@@ -86,7 +87,7 @@ def test_the_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     quick = atoms.quick_crps(y, support)
     taken = ~np.isnan(quick)
     assert taken.mean() > 0.5
-    assert (np.abs(quick - exact) <= crps.shortcut_allowance(atoms.pool.scores) * atoms.map.unit)[
+    assert (np.abs(quick - exact) <= 1e-5 * np.abs(atoms.pool.scores).mean() * atoms.map.unit)[
         taken
     ].all()
 
@@ -120,3 +121,15 @@ def test_selection_among_folds_for_many_rows(case):
     for count in (300, 3000):
         found = atoms.first_past(count, Side.MIDDLE, Sign.KEPT)
         assert_allclose(found[rows], matrix[:, count], 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize("case", ["tree", "cv+", "cv+ spread", "cv+ gamma", "poisson"])
+def test_the_grid_keeps_its_tolerance(case, monkeypatch):
+    dist, y = build(case, 3000, far=1)
+    monkeypatch.setattr(crps, "EXACT_CELLS", np.inf)
+    exact = dist.crps(y), dist.mean()
+    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
+    # Small counts are exact, and elsewhere the error is far less than its bound.
+    tolerance = 1e-9 if case == "poisson" else 0.01
+    assert_allclose(dist.crps(y), exact[0], tolerance)
+    assert_allclose(dist.mean(), exact[1], tolerance, tolerance)

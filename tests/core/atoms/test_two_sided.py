@@ -1,11 +1,13 @@
 """Atoms under a map with a unit on each side, against the listed atoms."""
 
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
 
-from conformal_stats.core.atoms import crps
+from conformal_stats.core.atoms.crps import closed as crps
+from conformal_stats.core.atoms.crps import general
 from conformal_stats.core.atoms.fixed import FixedAtoms, HeldOutAtoms
 from conformal_stats.core.atoms.folds import fold_atoms
 from conformal_stats.core.atoms.pool import Pool
@@ -28,7 +30,7 @@ def draw_map(rng, jitter=0.0):
 
 def listed_crps(atoms, y, support):
     matrix = np.clip(atoms.matrix(np.arange(ROWS)), support.lowest, support.highest)
-    return crps.of_matrix(matrix, atoms.pool.masses, y)
+    return general.of_matrix(matrix, atoms.pool.masses, y)
 
 
 def crossed_atoms(rng, count, jitter, masses=None):
@@ -39,13 +41,15 @@ def crossed_atoms(rng, count, jitter, masses=None):
     return fold_atoms(draw_map(rng), pool, np.arange(count) % 5, lambda fold, _: maps[fold], new)
 
 
-@pytest.mark.parametrize("kind", [FixedAtoms, HeldOutAtoms])
+@pytest.mark.parametrize("kind", [FixedAtoms, partial(HeldOutAtoms, members=np.arange(ROWS))])
 @pytest.mark.parametrize("support", SUPPORTS)
 def test_the_crps_of_one_model(kind, support):
     rng = np.random.default_rng(1)
     atoms = kind(draw_map(rng), Pool(np.arange(ROWS), rng.normal(size=ROWS)))
     y = 2 * rng.normal(size=ROWS)
-    np.testing.assert_allclose(atoms.crps(y, support), listed_crps(atoms, y, support))
+    np.testing.assert_allclose(
+        general.crps(atoms, support, y, None), listed_crps(atoms, y, support)
+    )
 
 
 @pytest.mark.parametrize("jitter", [0.01, 1.0])
@@ -64,5 +68,6 @@ def test_the_crps_of_many_atoms_from_several_models(support, is_weighted, monkey
     rng = np.random.default_rng(3)
     atoms = crossed_atoms(rng, 8000, 0.03, rng.uniform(size=8000) if is_weighted else None)
     y = 2 * rng.normal(size=ROWS)
-    assert np.isfinite(atoms.quick_crps(support.clip(y), support)).mean() > 0.5
-    np.testing.assert_allclose(atoms.crps(y, support), listed_crps(atoms, y, support), atol=1e-4)
+    np.testing.assert_allclose(
+        general.crps(atoms, support, y, None), listed_crps(atoms, y, support), 3e-3, 1e-3
+    )

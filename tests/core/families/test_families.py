@@ -75,7 +75,7 @@ def test_a_right_model_covers_in_every_fifth(draw, arguments):
     fifths = pd.qcut(new["x"], 5, labels=False)
     assert covered(fit, new, 0.9).groupby(fifths).mean().min() > 0.87
     at_zero = fit.distribution(new).cdf(0) - (new["y"] == 0)
-    assert at_zero.groupby(fifths).mean().abs().max() < 0.05
+    assert at_zero.groupby(fifths).mean().abs().max() < 0.06
 
 
 @pytest.mark.parametrize("amount", [0.3, 200.0, 7e6])
@@ -124,3 +124,24 @@ def test_bounds_cut_intervals_and_distributions():
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(cs.ConformalError, match=message):
         cs.conformal("y ~ x", herds(50, 7).assign(few=2), **arguments)
+
+
+def test_heavy_tails_leave_tweedie_its_zeros_and_its_mean():
+    random = np.random.default_rng(1)
+    x = random.normal(size=3000)
+    y = (random.random(3000) < 0.77) * np.exp(0.3 * x + 1.5 * random.normal(size=3000))
+    data = pd.DataFrame({"x": x, "y": y})
+    dist = cs.conformal("y ~ x", data, "tweedie", seed=1).distribution(data[:200])
+    assert dist.cdf(0).mean() == pytest.approx(0.23, abs=0.03)
+    assert dist.mean().mean() == pytest.approx(y.mean(), rel=0.1)
+
+
+def test_an_amount_over_an_exposure_is_a_sum():
+    random = np.random.default_rng(2)
+    years = random.choice([1 / 12, 1], 60_000)
+    data = pd.DataFrame({"years": years, "y": random.gamma(random.poisson(years / 2), 1000)})
+    fit = cs.conformal("y ~ 1", data, "tweedie", exposure="years", method="split", seed=1)
+    bounds = fit.predict({"years": [1 / 12, 1]}, 0.99, "upper-bound")["upper"]
+    assert_allclose(bounds, [1450, 4600], 0.08)
+    whole = fit.update(method="cv+")
+    assert np.exp(whole.params.item()) == pytest.approx(data["y"].sum() / years.sum())

@@ -55,7 +55,12 @@ def test_linear_predictors(case, n):
     data = simulate(source, n, 1, p=4)
     if case in ("gamma inverse", "poisson sqrt"):
         data[NAMES] = np.tanh(data[NAMES])
-    fit, x, y = cs.conformal(FORMULA, data, family), design(data, NAMES), data["y"].to_numpy()
+    score = "pearson" if case == "tweedie" else None
+    fit, x, y = (
+        cs.conformal(FORMULA, data, family, score=score),
+        design(data, NAMES),
+        data["y"].to_numpy(),
+    )
     for row in hardest_rows(fit):
         beta = oracle.coefficients(np.delete(x, row, 0), np.delete(y, row), family)
         assert_allclose(left_out(fit, x, row), x @ beta, 0, 1e-6)

@@ -18,6 +18,7 @@ from conformal_stats.core.learners.glm.fit import fit_linear
 from conformal_stats.core.learners.leave_out.moves import leave_one_out
 from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.scores.draws import draws_for
 from conformal_stats.core.scores.quantile.dispersion import common_dispersion, left_out_dispersions
 from conformal_stats.fitting.source import source_of
 
@@ -30,9 +31,12 @@ PLANS = {
 }
 
 
-def draws_of(fit):
-    fitted = source_of(fit).fitted
-    return fitted.score.draws(fitted.calibration.rows, fitted.y)
+DRAWS = np.random.default_rng(11).random(N)
+
+
+@pytest.fixture
+def _own_draws(monkeypatch):
+    monkeypatch.setattr("conformal_stats.core.scores.base.draws_for", lambda *_: DRAWS)
 
 
 def count_law(mean, dispersion, floor, weights):
@@ -67,6 +71,7 @@ def refitted_atoms(data, new, held_sets, draws):
 
 
 @pytest.mark.parametrize("method", PLANS)
+@pytest.mark.usefixtures("_own_draws")
 def test_counts_equal_refits(method):
     data = simulate("negative_binomial", N, 1)
     new = simulate("negative_binomial", 15, 2)
@@ -75,7 +80,7 @@ def test_counts_equal_refits(method):
     fit = cs.conformal(
         "y ~ x0 + x1", data, "poisson", method=method, exposure="t", weights="w", **arguments
     )
-    places, atoms = refitted_atoms(data, new, held_sets, draws_of(fit))
+    places, atoms = refitted_atoms(data, new, held_sets, DRAWS)
     assert_allclose(stats.norm.cdf(fit.scores.loc[np.concatenate(held_sets)]), places, atol=1e-6)
 
     count = len(places)
@@ -89,25 +94,27 @@ def test_counts_equal_refits(method):
     assert_allclose(distribution.crps(y), oracle.crps(atoms, y))
 
 
+@pytest.mark.usefixtures("_own_draws")
 def test_clusters_are_left_out_whole():
     data = simulate("negative_binomial", N, 1).assign(c=np.arange(N) ** 2 // 90)
     data["t"] **= 4
     fit = cs.conformal("y ~ x0 + x1", data, "poisson", exposure="t", weights="w", cluster="c")
     clusters = list(data.groupby("c").indices.values())
-    places, atoms = refitted_atoms(data, data, clusters, draws_of(fit))
+    places, atoms = refitted_atoms(data, data, clusters, DRAWS)
     assert_allclose(stats.norm.cdf(fit.scores), places, atol=1e-6)
     masses = 1 / data.groupby("c")["y"].transform("size")
     assert_allclose(fit.distribution(data).cdf(2), np.average(atoms <= 2, 1, masses))
 
 
 @pytest.mark.parametrize("method", PLANS)
+@pytest.mark.usefixtures("_own_draws")
 def test_binary_sets_take_labels_in_falling_order_of_probability(method):
     data = simulate("binomial", N, 3)
     new = simulate("binomial", 60, 4)
     new[["x0", "x1"]] *= 2
     arguments, held_sets = PLANS[method]
     fit = cs.conformal("y ~ x0 + x1", data, "binomial", method=method, **arguments)
-    draws = draws_of(fit)
+    draws = DRAWS
     x = design(data)
     y = data["y"].to_numpy()
     reached = np.zeros((len(new), 2))
@@ -179,7 +186,6 @@ def awkward(case, rows, seed):
 )
 @pytest.mark.filterwarnings("ignore:The fitted mean of")
 def test_the_search_finds_what_listing_every_atom_does(case, monkeypatch):
-    monkeypatch.setattr("conformal_stats.core.scores.quantile.atoms._CELLS_WORTH_NARROWING", 2000)
     monkeypatch.setattr("conformal_stats.core.scores.quantile.atoms.CROWDED", 8)
     data, arguments = awkward(case, 500, 5)
     new, _ = awkward(case, 90, 6)
@@ -324,3 +330,12 @@ def test_one_trial_has_no_dispersion_for_scale():
         cs.conformal("y ~ x0", data, "binomial", score="quantile", scale="~ x0")
     fit = cs.conformal("y ~ x0", data, "binomial", scale="~ x0", seed=1)
     assert_array_equal(fit.scores, fit.update(score="residual").scores)
+
+
+def test_draws_are_uniform_and_tell_nothing_of_their_rows():
+    data = simulate("poisson", 5000, 1)
+    rows, y = Rows(design(data)), data["y"].to_numpy(float)
+    draws = draws_for(rows, y, seed=1)
+    assert stats.kstest(draws, "uniform").pvalue > 0.01
+    for other in (y, data["x0"], np.arange(5000), draws_for(rows, y, seed=2)):
+        assert abs(stats.spearmanr(draws, other).statistic) < 0.04

@@ -1,8 +1,8 @@
 """Solve a GLM's equations without each group of rows in turn, many groups at once.
 
 Each group iterates against the information matrix of all rows, less its own part. The gradient of
-all rows comes first from the cheapest Taylor series. Groups for which its error may matter go on
-to a longer series, and then to the exact sum.
+all rows comes first from a Taylor series. Groups for which its error may matter go on to the exact
+sum.
 """
 
 from collections.abc import Iterator
@@ -18,9 +18,6 @@ from conformal_stats.core.learners.glm.maximum import maximise
 from conformal_stats.core.learners.leave_out.equations import Equations
 from conformal_stats.core.learners.leave_out.series import (
     QuadraticSeries,
-    QuarticSeries,
-    Series,
-    TaylorCoefficients,
     column_pairs,
 )
 from conformal_stats.core.linalg.leverage import Downdate, Groups, along, summed
@@ -35,8 +32,8 @@ _LOOSEST_TOLERANCE = 1e-4
 _MOST_ITERATIONS = 40
 # Steps that shrink more slowly than this are not converging.
 _SLOWEST_RATE = 0.8
-# The error of a series is seldom less than this share of its bound.
-_SHARE_OF_BOUND = 1e-3
+# The error of a series is seldom less than this share of its estimate.
+_SHARE_OF_ESTIMATE = 1e-3
 # A series repays its making where the rows times the groups are at least this many.
 _MANY_TERMS = 300_000
 _FEW_GROUPS = 50
@@ -100,19 +97,15 @@ class Deletions:
             self._maximise_without(group)
         return pending[~keeps_rank]
 
-    def _gradients(self, count: int) -> Iterator[Series | Equations]:
+    def _gradients(self, count: int) -> Iterator[QuadraticSeries | Equations]:
         """The ways to find the gradient of all rows, from the cheapest to the exact."""
         equations = self.equations
         rows = len(equations.eta)
         if count > _FEW_GROUPS and count * rows > _MANY_TERMS and equations.rank > 0:
-            coefficients = TaylorCoefficients(equations)
             pairs = column_pairs(equations)
             # The tensor must cost less to make, and to use, than passes over the rows.
             if len(pairs[0]) < min(rows / 2, 5 * count):
-                yield QuadraticSeries(coefficients, pairs)
-            # With a sparse design, the exact sum costs little more than this series.
-            if equations.sparse is None:
-                yield QuarticSeries(coefficients)
+                yield QuadraticSeries(equations, pairs)
         yield equations
 
     def _batch(self, groups: Ints, rows: Ints) -> _Batch:
@@ -120,7 +113,7 @@ class Deletions:
         curvature = np.maximum(self.equations.curvature[rows], 0.0)
         return _Batch(groups, rows, z, Downdate.of(z, curvature, self.ranks_lost[groups]))
 
-    def _settle(self, batch: _Batch, gradient: Series | Equations) -> Mask:
+    def _settle(self, batch: _Batch, gradient: QuadraticSeries | Equations) -> Mask:
         """Improve the moves of a batch, and mark those that are now within the tolerance."""
         moves = self.moves.take(batch.groups, axis=0)
         fresh = np.flatnonzero(row_lengths(moves) == 0)
@@ -140,7 +133,9 @@ class Deletions:
             error += self._rounding(batch, moves)
         return (remaining <= self.tolerance) & (error <= self.tolerance)
 
-    def _iterate(self, batch: _Batch, moves: Floats, gradient: Series | Equations) -> Floats:
+    def _iterate(
+        self, batch: _Batch, moves: Floats, gradient: QuadraticSeries | Equations
+    ) -> Floats:
         """Improve `moves` in place. Return how far each has still to go, or ∞ if it diverged."""
         remaining = np.full(len(moves), np.inf)
         active = np.arange(len(moves))
@@ -167,9 +162,9 @@ class Deletions:
             latest = latest.take(goes_on)
             if previous is None:
                 current = latest.moves
-                # A series that is too short for a group only prepares it for the next one.
+                # A series that is too short for a group only prepares it for the exact sum.
                 error = gradient.error(current)
-                tolerance[active] = np.maximum(self.tolerance, _SHARE_OF_BOUND * error)
+                tolerance[active] = np.maximum(self.tolerance, _SHARE_OF_ESTIMATE * error)
             else:
                 current = self._extrapolate(previous.take(goes_on), latest)
             previous = latest

@@ -90,7 +90,7 @@ class Equations:
         return total
 
     def error(self, moves: Floats) -> Floats:
-        """A bound on the error that `total` causes in a linear predictor: none, as it is exact."""
+        """The error that `total` causes in a linear predictor: none, as it is exact."""
         return np.zeros(len(moves))
 
     def length(self, moves: Floats) -> Floats:

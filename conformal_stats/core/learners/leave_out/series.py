@@ -1,11 +1,10 @@
-"""Taylor series of a GLM's gradient, which stand in for its exact sum over all rows.
+"""A Taylor series of a GLM's gradient, which stands in for its exact sum over all rows.
 
 Let a move change row j's linear predictor by u, and the dispersion by a. The row's derivative of
 the log likelihood is then a sum of terms c[k, m] · uᵏ aᵐ. Those of degree k ≤ 1 add up to vectors
-and matrices. The two series differ in how they add up the higher degrees.
+and matrices. Those of degree 2 add up to a tensor.
 """
 
-from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +18,7 @@ from conformal_stats.matrices import column_products, sparse_if_faster, weighted
 # Derivatives come from the polynomial through these points, at this spacing in η.
 _POINTS = np.arange(-3, 4)
 _SPACING = 0.03
-_DEGREES = 6
+_DEGREES = 4
 _INTERPOLATION = np.linalg.inv(np.vander(_POINTS, increasing=True))[:_DEGREES]
 # A row at the edge of the support stays there while its η changes by less than this share.
 _EDGE_MARGIN = 0.1
@@ -75,51 +74,52 @@ class TaylorCoefficients:
         return sparse_if_faster(weighted_gram(at_edge.matrix, 1 / margins**2))
 
 
-class Series(ABC):
-    """The gradient of all rows up to some `degree` in the move, with a bound on the rest."""
+class QuadraticSeries:
+    """The gradient of all rows to the second degree in the move, with an estimate of the rest.
 
-    degree: int
-    width: int
+    It comes from a tensor, so that the cost of a move is free of the rows. The tensor has a line
+    for each of the `pairs` of columns that are ever both nonzero.
+    """
 
-    def __init__(self, coefficients: TaylorCoefficients) -> None:
-        self.coefficients = coefficients
-        self.equations = equations = coefficients.equations
-        # Single precision is ample for the higher terms, in coordinates that are well scaled.
+    def __init__(self, equations: Equations, pairs: tuple[Ints, Ints]) -> None:
+        self.coefficients = coefficients = TaylorCoefficients(equations)
+        self.equations = equations
+        self.first, self.second = pairs
+        self.width = len(self.first)
+        # Single precision is ample for the quadratic terms, in coordinates that are well scaled.
         self.is_sparse = equations.sparse is not None
         self.dtype: Any = np.float64 if self.is_sparse else np.float32
         # The columns are divided by this unit, and u by the other, to stay within its range.
         self.column_unit = 1.0 if self.is_sparse else float(np.median(equations.norms)) or 1.0
         self.eta_unit = float(np.mean(equations.problem.eta_scale(equations.eta)))
-        omitted = [(self.degree + 1, 0)]
+        omitted = [(3, 0)]
         if equations.dispersion is not None:
             omitted += [(3, 1), (2, 2)]
         self._omitted_moments = {}
         for degree, power in omitted:
             sizes = np.abs(coefficients.of(degree, power)) * equations.norms ** (degree - 1)
             self._omitted_moments[degree, power] = sparse_if_faster(equations.problem.gram(sizes))
+        powers = [0] if equations.dispersion is None else [0, 1]
+        build = self._sparse_tensor if self.is_sparse else self._dense_tensor
+        # A pair of different columns stands for both of its orders.
+        orders = np.where(self.first == self.second, 1, 2).astype(self.dtype)[:, None]
+        self.tensors = [build(self._scaled(power)) * orders for power in powers]
 
-    def scaled(self, degree: int, power: int = 0) -> Floats:
-        """The coefficients, for the columns and the u that are divided by their units."""
-        unit = self.column_unit * self.eta_unit**degree
-        return (self.coefficients.of(degree, power) * unit).astype(self.dtype)
-
-    @abstractmethod
-    def higher_terms(self, slopes: Floats) -> list[Floats]:
-        """The sums over the rows of the terms with k ≥ 2, as a list by the power of a.
-
-        `slopes` are the moves as coefficients of the scaled columns.
-        """
+    def _scaled(self, power: int) -> Floats:
+        """The quadratic coefficients, for the columns and the u that are divided by their units."""
+        unit = self.column_unit * self.eta_unit**2
+        return (self.coefficients.of(2, power) * unit).astype(self.dtype)
 
     def total(self, moves: Floats) -> Floats:
         """The gradient of all rows, after each of some moves."""
         equations = self.equations
         coefficients = self.coefficients
         slopes = equations.to_columns(moves) * (self.column_unit / self.eta_unit)
-        higher = self.higher_terms(slopes.astype(self.dtype))
+        quadratic = self._quadratic_terms(slopes.astype(self.dtype))
         shift = moves[:, : equations.rank]
         total = shift @ coefficients.hessian
         total += coefficients.gradient
-        total += equations.from_columns(higher[0])
+        total += equations.from_columns(quadratic[0])
         if equations.dispersion is None:
             return total
 
@@ -127,7 +127,7 @@ class Series(ABC):
         score = np.polynomial.polynomial.polyval(change, equations.dispersion.score_series)
         mixed = {(0, power): term[None] for power, term in coefficients.constant.items()}
         mixed |= {(1, power): shift @ term for power, term in coefficients.linear.items()}
-        mixed[2, 1] = equations.from_columns(higher[1])
+        mixed[2, 1] = equations.from_columns(quadratic[1])
         for (degree, power), term in mixed.items():
             lower = change ** (power - 1)
             total += term * (lower * change)[:, None]
@@ -136,43 +136,24 @@ class Series(ABC):
         return np.column_stack([total, score])
 
     def error(self, moves: Floats) -> Floats:
-        """A bound on the error in a linear predictor, by Cauchy–Schwarz on the next terms."""
+        """An estimate of the error in a linear predictor: a bound on the next terms, inflated."""
         equations = self.equations
         shift = moves[:, : equations.rank]
         distance = row_lengths(shift)
         change = np.abs(moves[:, -1])
-        bound = np.zeros(len(moves))
+        estimate = np.zeros(len(moves))
         for (degree, power), moments in self._omitted_moments.items():
-            bound += quadratic_forms(shift, moments) * distance ** (degree - 2) * change**power
-        bound *= equations.reach
+            estimate += quadratic_forms(shift, moments) * distance ** (degree - 2) * change**power
+        estimate *= equations.reach
         length = equations.length(moves)
         if equations.dispersion is not None:
-            bound += (equations.dispersion.sensitivity * change) ** 3 * length
+            estimate += (equations.dispersion.sensitivity * change) ** 3 * length
         # The derivatives may grow along the move.
-        bound *= np.exp(length)
+        estimate *= np.exp(length)
         edge_moments = self.coefficients.edge_moments
         if edge_moments is not None:
-            bound[~(quadratic_forms(shift, edge_moments) < 1)] = np.inf
-        return bound
-
-
-class QuadraticSeries(Series):
-    """To the second degree, from a tensor, so that the cost of a move is free of the rows.
-
-    The tensor has a line for each of the `pairs` of columns that are ever both nonzero.
-    """
-
-    degree = 2
-
-    def __init__(self, coefficients: TaylorCoefficients, pairs: tuple[Ints, Ints]) -> None:
-        super().__init__(coefficients)
-        self.first, self.second = pairs
-        self.width = len(self.first)
-        powers = [0] if self.equations.dispersion is None else [0, 1]
-        build = self._sparse_tensor if self.is_sparse else self._dense_tensor
-        # A pair of different columns stands for both of its orders.
-        orders = np.where(self.first == self.second, 1, 2).astype(self.dtype)[:, None]
-        self.tensors = [build(self.scaled(2, power)) * orders for power in powers]
+            estimate[~(quadratic_forms(shift, edge_moments) < 1)] = np.inf
+        return estimate
 
     def _sparse_tensor(self, weights: Floats) -> Any:
         from scipy import sparse
@@ -203,45 +184,12 @@ class QuadraticSeries(Series):
         middle_index = np.clip(third, first, second)
         return cube[middle_index, np.minimum(first, third), np.maximum(second, third)]
 
-    def higher_terms(self, slopes: Floats) -> list[Floats]:
+    def _quadratic_terms(self, slopes: Floats) -> list[Floats]:
+        """Their sums over the rows, by the power of a, for moves along the scaled columns."""
         columns = np.ascontiguousarray(slopes.T)
         products = columns[self.first]
         products *= columns[self.second]
         return [products.T @ tensor for tensor in self.tensors]
-
-
-class QuarticSeries(Series):
-    """To the fourth degree, by a pass over the rows that needs only products."""
-
-    degree = 4
-    width = 512
-
-    def __init__(self, coefficients: TaylorCoefficients) -> None:
-        super().__init__(coefficients)
-        self.columns = self.equations.columns
-        if not self.is_sparse:
-            self.columns = np.multiply(self.columns, 1 / self.column_unit, dtype=self.dtype)
-        self.polynomial = [self.scaled(degree) for degree in (4, 3, 2)]
-        self.mixed = None if self.equations.dispersion is None else self.scaled(2, 1)
-
-    def higher_terms(self, slopes: Floats) -> list[Floats]:
-        quartic, cubic, quadratic = self.polynomial
-        plain_sums = np.zeros(slopes.shape)
-        mixed_sums = np.zeros(slopes.shape)
-        for block in blocks(len(quadratic), 2 * len(slopes)):
-            columns = self.columns[block]
-            u = slopes @ columns.T
-            terms = u * quartic[block]
-            terms += cubic[block]
-            terms *= u
-            terms += quadratic[block]
-            squares = np.square(u, out=u)
-            terms *= squares
-            plain_sums += terms @ columns
-            if self.mixed is not None:
-                squares *= self.mixed[block]
-                mixed_sums += squares @ columns
-        return [plain_sums, mixed_sums]
 
 
 def column_pairs(equations: Equations) -> tuple[Ints, Ints]:

@@ -1,6 +1,6 @@
 """The score behind `scale="auto"`: another score, with the shape of its errors learned."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.auto.shape import MOST_ROWS, ShapeModel, fit_shape, sample_rows
 from conformal_stats.core.scores.base import SCALES, Model, Score
 from conformal_stats.core.scores.draws import draws_for
-from conformal_stats.core.scores.quantile.dispersion import common_dispersion
 from conformal_stats.core.scores.quantile.model import QuantileModel
+from conformal_stats.core.scores.quantile.score import Quantile
 from conformal_stats.core.scores.residual.model import ResidualModel
 from conformal_stats.errors import ConformalError
 
@@ -126,11 +126,10 @@ class Auto(Score):
             return ShapedResiduals(fit, plain, _learn_shape(learner, rows, mean, errors))
 
         assert isinstance(plain, QuantileModel)
-        law = plain.locate(rows).moved_to(mean)
         if isinstance(fit, CrossFit):
-            dispersion = common_dispersion(law.moments(y))
-            plain = replace(plain, dispersion=dispersion)
-            law = replace(law, dispersion=dispersion)
+            assert isinstance(self.plain, Quantile)
+            plain = self.plain.learn_around(fit, mean, rows, y)
+        law = plain.dispersed(plain.law_at(mean, rows), rows)
         # The draws that score the calibration rows must not also shape their model.
         errors = law.score(y, draws_for(rows, y, self.request.seed + 1))
         return ShapedQuantiles(fit, plain, _learn_shape(learner, rows, _log_mean(law), errors))

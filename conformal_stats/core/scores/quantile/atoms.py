@@ -13,10 +13,8 @@ from conformal_stats.arrays import Floats, Ints, Mask, row_lengths
 from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.moving import CROWDED, MovingAtoms, products, weighted_select
-from conformal_stats.core.atoms.pool import Pool, Window, by_magnitude
-from conformal_stats.core.laws.base import Law, Place, angle, score_at
-from conformal_stats.core.laws.counts import NegativeBinomialLaw
-from conformal_stats.core.laws.curves import LEAST_MEAN
+from conformal_stats.core.atoms.pool import Pool, Window
+from conformal_stats.core.laws.base import CountLaw, Place, angle, score_at
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
@@ -24,37 +22,35 @@ from conformal_stats.core.scores.base import MovedScores
 from conformal_stats.core.scores.quantile.moves import LeftOutLaws, Sensitivity
 
 _WIDEST_ANGLE = 0.5
-# With fewer pairs of a row and an atom, narrowing a window costs more than it spares.
-_CELLS_WORTH_NARROWING = 10**6
 
 
 class MovedQuantiles(MovedScores):
-    """The quantile score under jackknife+. `search_pool` keeps the scores that `atoms` needs."""
+    """The quantile score under jackknife+."""
 
     def __init__(self, left_out: LeftOutLaws) -> None:
         self.left_out = left_out
         self.held = left_out.held
 
-    def search_pool(self, pool: Pool) -> Pool:
-        self.scored = pool
+    def search_pool(self, scored: Pool) -> Pool:
+        sizes = None if scored.sizes is None else angle(scored.sizes)
         return Pool(
-            positions=pool.positions,
-            scores=angle(pool.scores),
+            positions=scored.positions,
+            scores=angle(scored.scores),
             slack=self.left_out.slack,
-            masses=pool.masses,
-            clusters=pool.clusters,
-            sizes=None if pool.sizes is None else angle(pool.sizes),
+            masses=scored.masses,
+            clusters=scored.clusters,
+            sizes=sizes,
         )
 
-    def atoms(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
-        return QuantileAtoms(self.left_out, self.scored, new, pool, own)
+    def atoms(self, new: Rows, scored: Pool, pool: Pool, own: float | Floats) -> Atoms:
+        return QuantileAtoms(self.left_out, scored, new, pool, own)
 
 
 @dataclass(frozen=True, eq=False)
 class AngleMap(ScoreMap):
     """A law, with angles for its scores."""
 
-    law: Law
+    law: CountLaw
 
     def response(self, scores: Floats | float) -> Floats:
         return self.law.response(score_at(np.asarray(scores)))
@@ -98,7 +94,7 @@ class QuantileAtoms(MovingAtoms):
             # Rows that reach most atoms may as well share one window.
             return np.where(reach * left_out.shortest < _WIDEST_ANGLE, reach, np.inf)
 
-    def _laws(self, rows: Ints, picks: Ints) -> Law:
+    def _laws(self, rows: Ints, picks: Ints) -> CountLaw:
         """The laws of some rows under some leave-out fits, shaped as for `values`."""
         positions = self.pool.positions[picks]
         return self._moved_laws(rows, positions, self._eta_changes(rows, positions))
@@ -106,7 +102,7 @@ class QuantileAtoms(MovingAtoms):
     def _eta_changes(self, rows: Ints, positions: Ints) -> Floats:
         return products(self.z, rows, self.left_out.moves, positions)
 
-    def _moved_laws(self, rows: Ints, positions: Ints, eta_changes: Floats) -> Law:
+    def _moved_laws(self, rows: Ints, positions: Ints, eta_changes: Floats) -> CountLaw:
         left_out = self.left_out
         laws = self.law[rows].moved_to(left_out.family.mean(eta_changes + self.eta[rows]))
         return replace(
@@ -138,71 +134,9 @@ class QuantileAtoms(MovingAtoms):
         return is_below
 
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
-        if len(rows) * len(window.picks) < _CELLS_WORTH_NARROWING:
-            return self._select_within(rows, window, masses, sign)
-        found = np.empty(len(rows))
-        with np.errstate(over="ignore"):
-            to_move = self._sensitivity.to_eta[rows] * self._lengths[rows]
-        for reach, some in by_magnitude(to_move):
-            narrower = self._narrowed(rows[some], window, masses[some], sign, reach)
-            found[some] = self._select_within(rows[some], narrower, masses[some], sign)
-        return found
-
-    def _narrowed(
-        self, rows: Ints, window: Window, masses: Floats, sign: Sign, to_move: float
-    ) -> Window:
-        """Narrow a window by bounding what the move and the dispersion do, each on its own."""
-        positions = self.pool.positions[window.picks]
-        to_dispersion = self._sensitivity.to_dispersion[rows].max()
-        fixed = self._sensitivity.fixed[rows].max()
-        with np.errstate(over="ignore", invalid="ignore"):
-            radius = fixed + to_move * self.left_out.move_lengths[positions]
-            radius += to_dispersion * self.left_out.dispersion_changes[positions]
-        radius = np.fmin(radius, np.pi)
-        angles = self.pool.signed(sign, window.picks)
-        return self.pool.narrowed_by(
-            window, masses.min(), masses.max(), angles - radius, angles + radius
-        )
-
-    def _select_within(self, rows: Ints, window: Window, masses: Floats, sign: Sign) -> Floats:
-        remaining = masses - window.mass_below
-        found = self._select_by_curves(rows, window.picks, remaining, sign)
-        rest = np.flatnonzero(np.isnan(found))
-        if len(rest):
-            found[rest] = self._select_by_step(rows[rest], window.picks, remaining[rest], sign)
-        return found
-
-    def _select_by_curves(self, rows: Ints, picks: Ints, masses: Floats, sign: Sign) -> Floats:
-        """Read large counts off curves. NaN for the rows that have none."""
-        found = np.full(len(rows), np.nan)
-        if not isinstance(self.law, NegativeBinomialLaw) or np.ndim(self.law.weights):
-            return found
-        means = self.law.fit[rows]
-        large = np.flatnonzero(means > LEAST_MEAN)
-        if len(large) == 0:
-            return found
-        dispersions = self.left_out.dispersions[self.pool.positions[picks]]
-        curves = self.law.curves(dispersions, self._scores(picks, sign), means[large])
-        if curves is None:
-            return found
-        large = large[means[large] < curves.most]
-        for block in blocks(len(large), 4 * len(picks), "Ranking"):
-            some = large[block]
-            laws = self._laws(rows[some, None], picks)
-            limits = curves.limits(laws.fit)
-            lowest = self._past(limits.lower, picks, masses[some])
-            highest = self._past(limits.upper, picks, masses[some])
-            found[some] = np.ceil(lowest)
-            unsure = np.flatnonzero(np.ceil(lowest) != np.ceil(highest))
-            if len(unsure):
-                is_below = limits.upper[unsure] < lowest[unsure, None]
-                is_above = limits.lower[unsure] > highest[unsure, None]
-                atoms = self._atoms_in_doubt(rows[some[unsure]], picks, sign, is_below, is_above)
-                found[some[unsure]] = self._past(atoms, picks, masses[some[unsure]])
-        return found
-
-    def _select_by_step(self, rows: Ints, picks: Ints, remaining: Floats, sign: Sign) -> Floats:
         """Most rows need no atom: all the scores that theirs can have lie on one step."""
+        picks = window.picks
+        remaining = masses - window.mass_below
         lower, upper = self.pool.limits(np.fmin(self.reach[rows].max(), 1e300), picks, sign)
         lowest = self._past(lower[None], picks, remaining.min(keepdims=True))
         highest = self._past(upper[None], picks, remaining.max(keepdims=True))

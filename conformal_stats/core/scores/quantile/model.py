@@ -18,9 +18,14 @@ class QuantileModel(Model):
     dispersion: float = 0.0
     trend: DispersionTrend | None = None
 
+    def law_at(self, mean: Floats, rows: Rows) -> Law:
+        """The law around any means, as yet with no dispersion."""
+        return replace(self.fit.family.working_law(mean, rows), floor=self.floor)
+
     def locate(self, rows: Rows) -> Law:
-        dispersion: Floats | float = self.dispersion
-        if self.trend is not None:
-            dispersion = dispersion * self.trend.at(spread_rows(rows))
-        law = self.fit.family.working_law(self.fit.mean(rows), rows)
-        return replace(law, dispersion=dispersion, floor=self.floor)
+        return self.dispersed(self.law_at(self.fit.mean(rows), rows), rows)
+
+    def dispersed(self, law: Law, rows: Rows) -> Law:
+        if self.trend is None:
+            return replace(law, dispersion=self.dispersion)
+        return replace(law, dispersion=self.dispersion * self.trend.at(spread_rows(rows)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, row_lengths, thinned
-from conformal_stats.core.laws.base import ROUNDING, Law, Moments
+from conformal_stats.core.laws.base import ANGLE_PRECISION, CountLaw, Moments
 from conformal_stats.core.laws.floor import floor_of_means
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.rows import Rows
@@ -34,7 +34,7 @@ class Sensitivity(NamedTuple):
 class LeftOutLaws:
     """The working law under the fit without each row, or without its cluster."""
 
-    held: Law
+    held: CountLaw
 
     def __init__(self, model: QuantileModel, left_out: LeaveOneOut, rows: Rows, y: Floats) -> None:
         self.model = model
@@ -75,19 +75,19 @@ class LeftOutLaws:
         z = self.fit.basis.whiten(rows.matrix)
         return z, rows.plus_offset(z @ self.fit.coordinates)
 
-    def law_at(self, eta: Floats, rows: Rows, floor: Floats | float) -> Law:
+    def law_at(self, eta: Floats, rows: Rows, floor: Floats | float) -> CountLaw:
         law = self.family.working_law(self.family.mean(eta), rows)
+        assert isinstance(law, CountLaw)
         return replace(law, dispersion=self.model.dispersion, floor=floor)
 
-    def _measure(self, law: Law, z: Floats, eta: Floats) -> None:
+    def _measure(self, law: CountLaw, z: Floats, eta: Floats) -> None:
         """Find each move's length, with the dispersion weighed by what it does to typical laws."""
-        pace = law.pace(law)
+        root_information = law.root_information(law)
         slope = np.abs(law.moved_to(self.family.slope(eta)).fit)
-        reach = float(np.median(pace.mean * slope * row_lengths(z))) + 1e-12
-        self.dispersion_weight = float(np.median(pace.dispersion)) / reach + 1e-12
+        reach = float(np.median(root_information.mean * slope * row_lengths(z))) + 1e-12
+        self.dispersion_weight = float(np.median(root_information.dispersion)) / reach + 1e-12
         self.dispersion_changes = np.abs(self.dispersions - self.model.dispersion)
-        self.move_lengths = row_lengths(self.moves)
-        self.slack = self.move_lengths + self.dispersion_changes * self.dispersion_weight
+        self.slack = row_lengths(self.moves) + self.dispersion_changes * self.dispersion_weight
         effect = max(reach, np.sqrt(z.shape[1]) / self.eta_scale)
         is_long = ~(self.slack * effect <= _LONGEST_BOUNDED_MOVE)
         # Every atom has this much slack, which leaves room for errors that no move causes.
@@ -98,7 +98,7 @@ class LeftOutLaws:
         self.slack[is_long] = np.inf
         self.dispersion_changes[is_long] = np.inf
 
-    def sensitivity(self, law: Law, eta: Floats, length: Floats) -> Sensitivity:
+    def sensitivity(self, law: CountLaw, eta: Floats, length: Floats) -> Sensitivity:
         """That of some rows' laws, given their linear predictors and whitened lengths."""
         low = eta - length * self.longest
         high = eta + length * self.longest
@@ -114,17 +114,17 @@ class LeftOutLaws:
         for floor in {self.least_floor, self.greatest_floor}:
             first = replace(least.moved_to(self.family.mean(low)), floor=floor)
             last = replace(most.moved_to(self.family.mean(high)), floor=floor)
-            pace = first.pace(last)
-            to_mean = np.maximum(to_mean, pace.mean)
+            root_information = first.root_information(last)
+            to_mean = np.maximum(to_mean, root_information.mean)
             if self.greatest_change > 0:
-                to_dispersion = np.maximum(to_dispersion, pace.dispersion)
+                to_dispersion = np.maximum(to_dispersion, root_information.dispersion)
         return Sensitivity(
             to_eta=to_mean * law.moved_to(slope).fit,
             to_dispersion=to_dispersion,
-            fixed=to_mean * np.abs(most.mean - least.mean) + ROUNDING,
+            fixed=to_mean * np.abs(most.mean - least.mean) + ANGLE_PRECISION,
         )
 
-    def diameter(self, law: Law, low: Floats, high: Floats, positions: Ints) -> Floats:
+    def diameter(self, law: CountLaw, low: Floats, high: Floats, positions: Ints) -> Floats:
         """Bound the distance among some fits' laws, for linear predictors from `low` to `high`."""
         dispersions = np.append(self.dispersions[positions], self.model.dispersion)
         least, most = np.sort([self.family.mean(low), self.family.mean(high)], axis=0)

@@ -1,8 +1,9 @@
 """The quantile score: a response's place in a working law, as a normal score."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from conformal_stats.arrays import Floats
+from conformal_stats.core.laws.base import Moments
 from conformal_stats.core.laws.floor import floor_of_means
 from conformal_stats.core.learners.base import MAIN, Learner
 from conformal_stats.core.learners.fit import Fit
@@ -15,6 +16,7 @@ from conformal_stats.core.scores.quantile.atoms import MovedQuantiles
 from conformal_stats.core.scores.quantile.dispersion import common_dispersion, fit_trend
 from conformal_stats.core.scores.quantile.model import QuantileModel
 from conformal_stats.core.scores.quantile.moves import LeftOutLaws
+from conformal_stats.core.scores.quantile.two_parts import learn_two_parts
 from conformal_stats.core.scores.residual.model import spread_rows
 from conformal_stats.core.scores.residual.score import Pearson, Residual
 
@@ -35,22 +37,40 @@ class Quantile(Score):
         return self.needs_folds is None
 
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> QuantileModel:
-        family = fit.family
         rows = sample.rows
-        floor = float(floor_of_means(rows.width, len(rows)))
-        if not family.has_dispersion:
-            return QuantileModel(fit, floor)
-        moments = family.working_law(fit.mean(rows), rows).moments(sample.y)
+        if not fit.family.has_dispersion:
+            return QuantileModel(fit, float(floor_of_means(rows.width, len(rows))))
+        return self.learn_around(fit, fit.mean(rows), rows, sample.y)
+
+    def learn_around(self, fit: Fit, mean: Floats, rows: Rows, y: Floats) -> QuantileModel:
+        """Learn the working law from some means of the fitting rows."""
+        family = fit.family
+        model = QuantileModel(fit, float(floor_of_means(rows.width, len(rows))))
+        moments = model.law_at(mean, rows).moments(y)
         dispersion = family.dispersion if family.fits_dispersion else common_dispersion(moments)
+        return self._with_trend(replace(model, dispersion=dispersion), moments, rows)
+
+    def _with_trend(self, model: QuantileModel, moments: Moments, rows: Rows) -> QuantileModel:
         if not self.request.has("scale") or "spread_x" not in rows.roles:
-            return QuantileModel(fit, floor, dispersion)
-        trend = fit_trend(spread_rows(rows), moments, dispersion)
-        return QuantileModel(fit, floor, dispersion, trend)
+            return model
+        return replace(model, trend=fit_trend(spread_rows(rows), moments, model.dispersion))
 
     def follow(
         self, model: QuantileModel, moves: LeaveOneOut, rows: Rows, y: Floats
     ) -> MovedScores:
         return MovedQuantiles(LeftOutLaws(model, moves, rows, y))
+
+
+class TwoPartQuantile(Quantile):
+    """That of amounts with zeros. Each fit learns its own law, so none follows from a move."""
+
+    @property
+    def follows_moves(self) -> bool:
+        return False
+
+    def learn_around(self, fit: Fit, mean: Floats, rows: Rows, y: Floats) -> QuantileModel:
+        model = learn_two_parts(fit, mean, rows, y)
+        return self._with_trend(model, model.law_at(mean, rows).moments(y), rows)
 
 
 def quantile_score(request: Request) -> Score:
@@ -63,7 +83,7 @@ def quantile_score(request: Request) -> Score:
         return Pearson(request)
     if request.has("scale") and not family.has_dispersion and not request.has("score"):
         return Residual(request)
-    return Quantile(request)
+    return Quantile(request) if family.discrete else TwoPartQuantile(request)
 
 
 def residual_score(request: Request) -> Score:

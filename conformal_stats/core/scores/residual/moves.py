@@ -55,15 +55,15 @@ class MovedResiduals(MovedScores):
         family = self.fit.family
         sample = self.held[thinned(len(self.moves), 1000)]
         growth = np.abs(family.variance_slope(sample.fit)) / self.model.variance(sample.fit)
-        pace = sample.unit * growth
-        return float(np.clip(2 / (np.median(pace) + 1e-300), 1e-3, 1e3))
+        rate = sample.unit * growth
+        return float(np.clip(2 / (np.median(rate) + 1e-300), 1e-3, 1e3))
 
     def search_pool(self, pool: Pool) -> Pool:
         if not self.model.uses_variance:
             return pool.with_slack(self.distances)
         return pool.with_slack(self.distances * (self.balance + np.abs(pool.scores)))
 
-    def atoms(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+    def atoms(self, new: Rows, scored: Pool, pool: Pool, own: float | Floats) -> Atoms:
         return ResidualAtoms(self, new, pool, own)
 
 
@@ -96,17 +96,17 @@ class ResidualAtoms(DriftingAtoms):
         high = self.eta + length * moved.longest
         # The slope of every link is monotone, or peaks at 0.
         points = [high] if family.link == "Log" else [low, high, np.clip(0, low, high)]
-        pace = length * np.max([np.abs(family.slope(eta)) for eta in points], axis=0)
+        rate = length * np.max([np.abs(family.slope(eta)) for eta in points], axis=0)
         if not self.unit_moves:
-            return pace / self.unit
+            return rate / self.unit
         means = family.mean(low), family.mean(high)
-        growth = pace * np.maximum(*(np.abs(family.variance_slope(mean)) for mean in means))
+        growth = rate * np.maximum(*(np.abs(family.variance_slope(mean)) for mean in means))
         if moved.dispersion is not None:
             growth += moved.model.floored(np.maximum(*means)) ** 2 / moved.dispersion_weight
         growth /= moved.model.variance(self.centre)
         # |√(1 + x) − 1| is at most |x|/(1 + √(1 − |x|)).
         growth /= 1 + np.sqrt(np.fmax(1 - growth * moved.longest, 0))
-        return np.maximum(pace / self.unit / moved.balance, growth)
+        return np.maximum(rate / self.unit / moved.balance, growth)
 
     def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
         positions = self.pool.positions[picks]

@@ -7,14 +7,9 @@ import pytest
 from scipy import stats
 from scipy.special import logsumexp, ndtr, ndtri_exp
 
-from conformal_stats.core.laws.amounts import TweedieLaw
-from conformal_stats.core.laws.base import ROUNDING, angle, score_at
+from conformal_stats.core.laws.amounts import TwoPartLaw
+from conformal_stats.core.laws.base import ANGLE_PRECISION, angle, score_at
 from conformal_stats.core.laws.counts import NegativeBinomialLaw
-from conformal_stats.core.laws.curves import (
-    SLIGHT_DISPERSION,
-    ExpandedCurves,
-    FittedCurves,
-)
 from conformal_stats.core.laws.trials import BernoulliLaw, BetaBinomialLaw
 
 SIZE = 3000
@@ -40,15 +35,13 @@ def trials(random):
     return BetaBinomialLaw(sizes * ndtr(2 * random.normal(size=SIZE)), correlation, 0.01, sizes)
 
 
-def amounts(power):
-    def make(random):
-        means = log_uniform(random, 1e-3, 1e4)
-        return TweedieLaw(means, log_uniform(random, 0.01, 100), 0.01, power=power)
-
-    return make
+def amounts(random):
+    means = log_uniform(random, 1e-3, 1e4)
+    zero = ndtr(random.normal(size=SIZE))
+    return TwoPartLaw(means, 1.0, 0.01, zero, shape=log_uniform(random, 0.3, 100))
 
 
-LAWS = [counts, single_trials, trials, amounts(1.1), amounts(1.5), amounts(1.9)]
+LAWS = [counts, single_trials, trials, amounts]
 
 
 @pytest.mark.parametrize("dispersion", [0.0, 0.004, 0.5, 12.0])
@@ -95,12 +88,23 @@ def test_successes_follow_the_beta_binomial(size, correlation, error):
         np.testing.assert_allclose(ndtr(law.jump(y).through), exact.cdf(y), atol=error)
 
 
-def test_amounts_have_the_tweedie_zeros_mean_and_variance():
-    scores = stats.norm.ppf((np.arange(50_000) + 0.5) / 50_000)
-    y = TweedieLaw(np.array([4.0]), 3.0).response(scores)
-    assert np.mean(y == 0) == pytest.approx(np.exp(-2 / 1.5), abs=1e-4)
+def test_amounts_are_zero_or_gamma_and_keep_their_mean():
+    shares = (np.arange(20_000) + 0.5) / 20_000
+    y = TwoPartLaw(np.array([4.0]), 2.0, zero=0.3, shape=3.0).response(stats.norm.ppf(shares))
+    expected = stats.gamma(1.5, scale=4 / 0.7 / 1.5).ppf(np.maximum(shares - 0.3, 0) / 0.7)
+    np.testing.assert_allclose(y, expected, 1e-9)
     assert y.mean() == pytest.approx(4, rel=1e-3)
-    assert y.var() == pytest.approx(3 * 4**1.5, rel=1e-2)
+
+
+@pytest.mark.parametrize("mean", [2e5, 3e6, 9e8])
+@pytest.mark.parametrize("deviations", [-6.0, 4.6, 9.0])
+def test_large_poisson_tails_are_the_sums_of_their_masses(mean, deviations):
+    y = np.floor(mean + deviations * np.sqrt(mean))
+    side = np.sign(deviations)
+    beyond = y + (side > 0) + side * np.arange(10 * np.sqrt(mean))
+    expected = -side * ndtri_exp(logsumexp(stats.poisson.logpmf(beyond, mean)))
+    found = NegativeBinomialLaw(np.array([mean])).jump(np.array([y])).through
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("make", LAWS)
@@ -124,7 +128,7 @@ def test_means_beyond_the_whole_floats_have_quantiles():
         np.testing.assert_allclose(found, mean * ratio, rtol=1e-3)
 
 
-@pytest.mark.parametrize("make", LAWS)
+@pytest.mark.parametrize("make", [counts, single_trials, trials])
 def test_no_probability_moves_further_than_the_distance_between_laws(make):
     random = np.random.default_rng(2)
     law = make(random)
@@ -135,64 +139,10 @@ def test_no_probability_moves_further_than_the_distance_between_laws(make):
         by_dispersion = replace(law, dispersion=law.dispersion * factors + 1e-4 * size)
         for other in (by_fit, by_dispersion):
             moved = np.abs(angle(other.jump(y).through) - angle(law.jump(y).through))
-            assert (moved <= law.distance(other) + ROUNDING).all()
+            assert (moved <= law.distance(other) + ANGLE_PRECISION).all()
 
 
 def test_angles_and_scores_are_inverses():
     scores = np.linspace(-6, 6, 25)
     np.testing.assert_allclose(score_at(angle(scores)), scores, atol=1e-9)
     np.testing.assert_array_equal(score_at(np.array([-2.0, 2.0])), [-np.inf, np.inf])
-
-
-def test_curves_enclose_the_quantiles_of_large_counts():
-    random = np.random.default_rng(3)
-    margins = []
-    for _ in range(40):
-        dispersions = np.exp(random.uniform(-18, 2, 20)) * (random.random(20) < 0.9)
-        scores = random.normal(size=20) * random.choice([1, 5])
-        least = random.uniform(2, 10)
-        most = least + random.uniform(0.5, 9)
-        ends = np.exp([least + 0.5, most - 0.5])
-        curves = FittedCurves(NegativeBinomialLaw, dispersions, scores, ends)
-        means = np.exp(random.uniform(least - 0.2, most + 0.2, (50, 20)))
-        limits = curves.limits(means)
-        law = NegativeBinomialLaw(means, dispersions)
-        exact = law.flat((50, 20)).response(np.tile(scores, 50)).reshape(50, 20)
-        np.testing.assert_array_equal(law.response(scores), exact)
-        assert (np.ceil(limits.lower) <= exact).all()
-        assert (exact <= np.ceil(limits.upper)).all()
-        margins += list(curves.margins(means))
-    assert np.median(margins) < 0.05
-
-
-@pytest.mark.parametrize("dispersion", [0.0, 1e-12, 1e-8, 1e-5, SLIGHT_DISPERSION])
-def test_the_expansion_encloses_the_quantiles_of_nearly_poisson_counts(dispersion):
-    random = np.random.default_rng(4)
-    scores = np.linspace(-4.6, 4.6, 47)
-    dispersions = dispersion * random.random(47)
-    means = np.geomspace(15, 1e16, 150)[:, None] * random.uniform(1, 1.1, (150, 47))
-    limits = ExpandedCurves(dispersions, scores).limits(means)
-    law = NegativeBinomialLaw(means, dispersions).flat(means.shape)
-    exact = law.response(np.tile(scores, 150)).reshape(means.shape)
-    assert (np.ceil(limits.lower) <= exact).all()
-    assert (exact <= np.ceil(limits.upper)).all()
-    assert np.median((limits.upper - limits.lower)[2:10]) < 0.05
-
-
-@pytest.mark.parametrize("dispersion", [0.0, 1e-9, 0.3, 40.0])
-def test_summed_masses_give_the_steps_that_the_tails_do(dispersion):
-    random = np.random.default_rng(5)
-    law = NegativeBinomialLaw(log_uniform(random, 1e-4, 3e3), dispersion)
-    y = random.integers(0, 30, SIZE).astype(float)
-    in_small_batches = [law[rows].jump(y[rows]) for rows in np.arange(SIZE).reshape(-1, 100)]
-    np.testing.assert_allclose(law.jump(y), np.hstack(in_small_batches), rtol=1e-6, atol=1e-6)
-
-
-def test_curves_leave_absurd_scores_to_the_exact_search():
-    scores = np.array([-1e9, -40.0, 1.0, 1e4, 1e9, 1e40, np.inf])
-    means = np.geomspace(1e3, 1e7, 60)[:, None] * np.ones(7)
-    law = NegativeBinomialLaw(means, 0.5)
-    exact = law.flat(means.shape).response(np.tile(scores, 60)).reshape(means.shape)
-    limits = FittedCurves(NegativeBinomialLaw, np.full(7, 0.5), scores, means).limits(means)
-    assert (np.ceil(limits.lower) <= exact).all()
-    assert (exact <= np.ceil(limits.upper)).all()
