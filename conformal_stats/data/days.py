@@ -91,12 +91,18 @@ def as_datetimes(values: Any) -> pd.DatetimeIndex:
     return dates
 
 
+def period_starts(periods: pd.PeriodIndex) -> pd.DatetimeIndex:
+    """The first moment of each period, in any year."""
+    microseconds = periods.asfreq("us", how="start").asi8
+    return pd.DatetimeIndex(microseconds.view("datetime64[us]"))
+
+
 def read_time_labels(labels: Sequence[Any], name: Hashable) -> Times | None:
     """Read Python objects, if all are times of one kind."""
     if all(isinstance(label, dt.date) for label in labels):
         return Times(_days(pd.to_datetime(labels, utc=True)), _kind_of_dates(labels, name))
     if all(isinstance(label, pd.Period) for label in labels):
-        starts = pd.DatetimeIndex([label.start_time for label in labels])
+        starts = period_starts(pd.PeriodIndex([label.asfreq("us", "start") for label in labels]))
         frequencies = {label.freq for label in labels}
         frequency = frequencies.pop() if len(frequencies) == 1 else None
         return Times(_days(starts), TimeKind("periods", frequency=frequency))

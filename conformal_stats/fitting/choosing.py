@@ -41,6 +41,8 @@ def settle(
 
 def _request(reader: Reader, call: Call, complete: Mask) -> Request:
     arguments = {name: _over_rows(value, complete) for name, value in call.given.items()}
+    for role in reader.roles.values():
+        arguments |= role.arguments(reader.design, complete)
     if "by" in reader.sides:
         arguments[BY_FORMULA] = arguments.pop("by")
     if reader.is_by_class:

@@ -265,7 +265,7 @@ def _calibrated(
     return Fitted(
         formula=learned.reader.call.formula,
         data=data,
-        frame=frame,
+        frame=learned.reader.extended(frame),
         reader=learned.reader,
         cases=learned.cases,
         scope=FitScope(learned.reader.constants, lost),

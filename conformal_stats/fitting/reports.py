@@ -9,7 +9,17 @@ from conformal_stats.display.numbers import percent
 from conformal_stats.fitting.fitted import Fitted
 
 _TRAINED_ELSEWHERE = "It assumes that the offset was not learned from these rows."
-_SHOWN_ARGUMENTS = ("exposure", "weights", "trials", "bounds", "scale", "by", "cluster", "time")
+_SHOWN_ARGUMENTS = (
+    "exposure",
+    "weights",
+    "trials",
+    "bounds",
+    "scale",
+    "by",
+    "cluster",
+    "time",
+    "series",
+)
 
 
 def describe_call(fitted: Fitted) -> dict[str, str]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Mask
 from conformal_stats.data.frames import name_rows
-from conformal_stats.data.times import Clock, read_times
+from conformal_stats.data.times_before import Clock, read_times
 from conformal_stats.errors import ConformalError
 from conformal_stats.reading.roles import ROLES, Reading, Role
 

@@ -7,7 +7,7 @@ import pandas as pd
 from conformal_stats.arrays import Ints
 from conformal_stats.core.sequential.errors import Origins
 from conformal_stats.core.sequential.rule import RollingRule
-from conformal_stats.data.times import Clock, read_times
+from conformal_stats.data.times_before import Clock, read_times
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.forecasting.role import Time

@@ -123,10 +123,7 @@ class Estimates:
 def coefficients_of(fit: Fit, asked: str) -> Coefficients:
     """A fit's coefficients, without which what was `asked` is an error."""
     if fit.coefficients is None:
-        raise ConformalError(
-            f"{asked} needs coefficients, and this fit's `learner` has none. Use "
-            "fit.update(learner=None), fit.importance(), or the estimator in fit.model."
-        )
+        raise ConformalError(f"{asked} needs coefficients, and {fit.lack_of_coefficients}.")
     return fit.coefficients
 
 

@@ -33,6 +33,7 @@ class Shortfall:
     groups: Ints | None
     # Why they are unbounded, if the calibration rows were enough.
     other_cause: str
+    other_remedy: str
 
     @classmethod
     def of(
@@ -54,6 +55,7 @@ class Shortfall:
             held_out=unit if distribution.is_held_out else None,
             groups=None if rows.groups is None else np.unique(rows.groups[affected]),
             other_cause=_other_cause(distribution),
+            other_remedy=distribution.rule.remedy_for_unbounded,
         )
 
     def joined(self, other: "Shortfall") -> "Shortfall":
@@ -79,7 +81,7 @@ class Shortfall:
         if self.fewest >= needed:
             return (
                 f"{self.count:,} of {total:,} intervals at level {level} are unbounded: "
-                f"{self.other_cause}. Lower the level, or get data like those rows."
+                f"{self.other_cause}. {self.other_remedy}."
             )
 
         besides = f" besides the {self.held_out} held out" if self.held_out else ""

@@ -53,6 +53,7 @@ class Call:
     penalty: str | None = None
     cluster: Hashable | None = None
     time: Hashable | None = None
+    series: Any = None
     learner: Any = None
     n_jobs: int = 1
     # No argument: the options with which statsmodels fits, if the call came from its result.

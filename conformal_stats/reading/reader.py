@@ -40,6 +40,12 @@ class Reader:
         readings = {role: role.read_new(frame) for role in self.roles_of_new_rows}
         return assemble(frame.index, coded, sides, readings, self.family)
 
+    def extended(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The fitted table as the formulas read it."""
+        for role in self.roles.values():
+            frame = role.extended(frame)
+        return frame
+
     def read_labelled(self, frame: pd.DataFrame, cases: Cases) -> tuple[Cases, Floats]:
         """Keep the cases that have a response, and return those responses."""
         y = self.design.response(frame)
@@ -140,12 +146,15 @@ def learn_reader(
 ) -> Learned:
     """Learn a call's designs and roles from the `usable` rows. A dot leaves out `reserved`."""
     family = call.family.for_arguments(call.given)
-    roles = {name: ROLES[name].learn(frame, column) for name, column in call.columns.items()}
+    roles = {}
+    for name, column in call.columns.items():
+        roles[name] = ROLES[name].learn(frame, column).for_call(call, frame)
+        frame = roles[name].extended(frame)
     readings = {role: role.read(frame) for role in roles.values()}
     usable = np.ones(len(frame), dtype=bool) if usable is None else usable
     for reading in readings.values():
         usable = usable & reading.known
-    reserved += tuple(role.column for role in roles.values() if role.is_reserved)
+    reserved += tuple(name for role in roles.values() for name in role.reserved)
 
     # Each formula is learned from the rows that are complete in all of them.
     while True:

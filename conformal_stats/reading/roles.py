@@ -15,6 +15,7 @@ from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.base import SCALES
 from conformal_stats.data.columns import read_labels, read_positive
 from conformal_stats.errors import ConformalError
+from conformal_stats.formula import FormulaDesign
 from conformal_stats.registry import Registry
 
 ROLES: Registry[type["Role"]] = Registry("role")
@@ -62,6 +63,18 @@ class Role(ABC):
         """Learn from the fitted table what is needed to read any other."""
         return cls(column)
 
+    def for_call(self, call: Any, frame: pd.DataFrame) -> Self:
+        """Learn what depends on the rest of the call, before any formula is learned."""
+        return self
+
+    def extended(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The fitted table, with any columns that it adds or converts for the formulas."""
+        return frame
+
+    def arguments(self, design: FormulaDesign, complete: Mask) -> dict[str, Any]:
+        """What the core is given in place of the column's name, if anything."""
+        return {}
+
     def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:
         """Learn what depends on which fitted rows are complete."""
         return self
@@ -79,6 +92,11 @@ class Role(ABC):
     @property
     def columns(self) -> tuple[Hashable, ...]:
         return (self.column,)
+
+    @property
+    def reserved(self) -> tuple[Hashable, ...]:
+        """The columns that a dot in a formula leaves out."""
+        return (self.column,) if self.is_reserved else ()
 
 
 @ROLES.register

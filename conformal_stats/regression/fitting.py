@@ -37,6 +37,7 @@ def conformal(
     penalty: str | None = None,
     cluster: Hashable | None = None,
     time: Hashable | None = None,
+    series: Hashable | list[Hashable] | None = None,
     learner: Any = None,
     n_jobs: int = 1,
 ) -> ConformalFit:
@@ -97,10 +98,14 @@ def conformal(
         are left out whole, and standard errors are cluster-robust.
     time : str, optional
         A column of dates, periods or numbers, for forecasts of later rows.
+    series : str or list of str, optional
+        With `time`: the columns that tell many series apart. The formula is fitted to each, and
+        all share their calibration.
     learner : estimator, optional
         A scikit-learn style estimator, cloned and fitted on the design in place of the GLM.
     n_jobs : int, default 1
-        Workers for the refits of cv+, or of jackknife+ with a learner or a penalty.
+        Workers for the refits of cv+, or of jackknife+ with a learner or a penalty, and for
+        `series`.
 
     Returns
     -------
@@ -137,6 +142,7 @@ def conformal(
         penalty=penalty,
         cluster=cluster,
         time=time,
+        series=series,
         learner=learner,
         n_jobs=n_jobs,
     )

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from conformal_stats import ConformalError
-from conformal_stats.data.times import Clock, read_times
+from conformal_stats.data.times_before import Clock, read_times
 
 MONTHS = pd.date_range("2001-01-01", periods=230, freq="MS")
 DAYS = pd.date_range("2020-01-01", periods=230)

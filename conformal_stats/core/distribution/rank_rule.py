@@ -22,6 +22,7 @@ class Rule:
     cause_of_unbounded: str = (
         "they share a level with a single fitted row, or the model has too many terms"
     )
+    remedy_for_unbounded: str = "Lower the level, or get data like those rows"
     # Where the ends of its intervals can cross, if users should be warned when they do.
     cause_of_crossing: str | None = None
 

@@ -73,6 +73,11 @@ class Fit(ABC):
     magnitude: float = 0.0
     # The basis in which it is a plain GLM, if it is one. Textbook intervals need that.
     basis: Basis | None = None
+    # Why it has no coefficients, if it has none, and what to do instead.
+    lack_of_coefficients: str = (
+        "this fit's `learner` has none. Use fit.update(learner=None), fit.importance(), or the "
+        "estimator in fit.model"
+    )
 
     @abstractmethod
     def mean(self, rows: Rows) -> Floats: ...

@@ -23,7 +23,7 @@ def draws_for(rows: Rows, y: Floats, seed: int) -> Floats:
     if "times" not in rows.roles:
         order = _order_by_value(rows, y)
     else:
-        order = np.lexsort((*rows.x.T, y, rows.roles["times"]))
+        order = np.lexsort((*rows.x.T, y, rows.roles.get("tracks", y), rows.roles["times"]))
     draws = np.empty(len(y))
     draws[order] = np.random.default_rng([_STREAM, seed]).random(len(y))
     return np.maximum(draws, np.finfo(float).epsneg)

@@ -10,6 +10,8 @@ from conformal_stats.data.columns import Values, to_levels
 from conformal_stats.data.frames import column_values
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels
+from conformal_stats.errors import ConformalError
+from conformal_stats.formula.functions.time import Lagged
 
 
 class InputTable:
@@ -24,6 +26,7 @@ class InputTable:
     def values(self, name: Hashable) -> Values:
         """Return a column as numbers or as a factor."""
         if name not in self._read:
+            self._check_is_there(name)
             if name in self.inputs:
                 self._read[name] = self.inputs[name].read(self.frame)
             else:
@@ -33,6 +36,12 @@ class InputTable:
     def levels(self, name: Hashable) -> Levels:
         """Return a column as a factor, whatever it holds."""
         return to_levels(column_values(self.frame, name), name)
+
+    def _check_is_there(self, name: Hashable) -> None:
+        if isinstance(name, Lagged) and name not in self.frame.columns:
+            raise ConformalError(
+                f"lag({name.column}) needs `time`, the column that puts the rows in order."
+            )
 
     def assume(self, name: Hashable, values: Values) -> None:
         """Take these values for a column, whether or not the table has it."""

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from conformal_stats.formula.functions import factors, splines, transforms
+from conformal_stats.formula.functions import factors, splines, time, transforms
 from conformal_stats.formula.functions.operators import number, sequence
 
 
@@ -93,6 +93,9 @@ ROW_WISE: dict[str, Any] = {
     **LEARNERS,
     **{name: getattr(patsy, name) for name in _PATSY_SPLINES + CONTRASTS},
     "cut": factors.cut,
+    "season": time.season,
+    "fourier": time.fourier,
+    "lag": time.lag,
 }
 KNOWN: dict[str, Any] = {
     **ROW_WISE,

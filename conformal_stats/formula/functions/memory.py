@@ -9,7 +9,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Picks
 from conformal_stats.data.columns import is_clean
-from conformal_stats.formula.functions import factors
+from conformal_stats.formula.functions import factors, time
 from conformal_stats.formula.functions.known import KNOWN, LEARNERS
 from conformal_stats.formula.functions.operators import OPERATORS, number
 from conformal_stats.formula.functions.transforms import Transform, from_patsy
@@ -45,7 +45,7 @@ class Memory:
     def _call(self, site: int, function: Any, /, *arguments: Any, **options: Any) -> Any:
         if function is factors.factor:
             options["remember"] = functools.partial(_remember, self._levels, site)
-        elif function is factors.cut:
+        elif any(function is each for each in (factors.cut, time.season, time.fourier)):
             options["remember"] = functools.partial(_remember, self._statistics, site)
         elif _patsy_state(function) or any(function is each for each in LEARNERS.values()):
             return self._transform(site, function, arguments, options)

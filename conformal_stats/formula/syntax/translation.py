@@ -9,6 +9,8 @@ import pandas as pd
 from conformal_stats.data.frames import unknown_column
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula.functions.known import KNOWN
+from conformal_stats.formula.functions.time import Lagged
+from conformal_stats.formula.syntax.lags import lags_of_tokens
 from conformal_stats.formula.syntax.precedence import r_brackets
 from conformal_stats.formula.syntax.tree import FormulaPiece
 
@@ -39,6 +41,8 @@ class Translation:
         self.spelling: dict[str, str] = {}
         self._piece = piece
         self._known = known
+        # By how many steps the token at hand is lagged.
+        self._lag = 0
         tokens = piece.tokens
         if piece.is_random_effect:
             self.source = self._column(piece.group)
@@ -47,9 +51,11 @@ class Translation:
             self.source = self._column(tokens[0].text)
             return
         brackets = r_brackets(tokens)
+        lags = lags_of_tokens(piece)
         words = []
         position = 0
         while position < len(tokens):
+            self._lag = lags[position]
             words.append(brackets.before.get(position, ""))
             if tokens[position].text == "Q" and self._text_at(position + 1) == "(":
                 words.append(self._quoted_column(position))
@@ -89,7 +95,11 @@ class Translation:
         if name not in self._known:
             raise unknown_column(name, self._known)
         identifier = "_column_" + name.encode(errors="surrogatepass").hex()
-        self.columns[identifier] = self._known[name]
+        column = self._known[name]
+        if self._lag:
+            identifier += f"_{self._lag}"
+            column = Lagged(column, self._lag)
+        self.columns[identifier] = column
         return identifier
 
     def _name(self, name: str, *, is_called: bool) -> str:

@@ -14,13 +14,14 @@ from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.inference.bridge.glm import glm_result
 from conformal_stats.inference.bridge.labels import multinomial_result, ordinal_result
+from conformal_stats.inference.estimates import coefficients_of
 
 
 def model_of(fitted: Fitted) -> Any:
     """statsmodels' result, or a copy of the estimator if one was given."""
-    coefficients = fitted.fit.coefficients
-    if coefficients is None:
+    if fitted.fit.coefficients is None and fitted.call.series is None:
         return copy.deepcopy(fitted.learner.saved(fitted.fit))
+    coefficients = coefficients_of(fitted.fit, "`model`")
     if len(coefficients.values) == 0:
         raise ConformalError(
             f"{fitted.formula!r} has no coefficients, so there is no statsmodels model."
