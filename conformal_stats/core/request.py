@@ -2,25 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
+from conformal_stats.core.penalties import Grouping, Penalty, groupings_among
 from conformal_stats.errors import ConformalError, listing
 
 # The names under which a request holds `by`, where that is not a column of groups.
 BY_FORMULA = "by=<formula>"
 BY_CLASS = "by=<response>"
-
-
-class Penalty(NamedTuple):
-    """A term's quadratic penalty: `matrix` acts on the coefficients of its `columns`."""
-
-    name: str
-    columns: slice
-    matrix: Floats
-    # If not, it is a smooth.
-    is_random_effect: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +25,10 @@ class Request:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     penalties: tuple[Penalty, ...] = ()
     seed: int = 0
+
+    @property
+    def groupings(self) -> list[Grouping]:
+        return groupings_among(self.penalties)
 
     def has(self, argument: str) -> bool:
         return argument in self.arguments

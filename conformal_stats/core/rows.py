@@ -45,6 +45,13 @@ class Rows:
         """The codes of a `by` column, with −1 for a group that was not fitted."""
         return self.roles.get("groups")
 
+    @property
+    def predictors(self) -> Floats:
+        """The design with the levels and slopes of any random effects, which tells rows apart."""
+        if "levels" not in self.roles:
+            return self.x
+        return np.hstack([self.x, self.roles["levels"], self.roles["slopes"]])
+
     def with_roles(self, **changes: Floats | None) -> "Rows":
         """The same rows with some roles added or replaced. None takes one away."""
         roles = {**self.roles, **changes}

@@ -8,6 +8,7 @@ from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import blocks
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.penalties import Grouping
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.cautions import is_saturated
@@ -98,7 +99,8 @@ def _aliases_of(calibration: Calibration) -> Aliases | None:
     learner = calibration.learner
     free = np.ones(x.shape[1], dtype=bool)
     for penalty in learner.request.penalties:
-        free[penalty.columns] = False
+        if not isinstance(penalty, Grouping):
+            free[penalty.columns] = False
     if fit.basis is not None and fit.basis.rank == x.shape[1]:
         return None
     # Nearly every row would break a relation of a saturated design, of which the fit has warned.

@@ -144,12 +144,12 @@ class Fitted:
 
     @cached_property
     def new_levels(self) -> NewLevels | None:
-        """What calibrates new levels of random intercepts, where the fit itself does not."""
-        terms = [term for term in self.design.terms if term.is_random_effect]
+        """What calibrates new levels of random terms, where the fit itself does not."""
+        groupings = self.learner.request.groupings
         rows = self.cases.rows
-        if not terms or rows.clusters is not None or "times" in rows.roles:
+        if not groupings or rows.clusters is not None or "times" in rows.roles:
             return None
-        return NewLevels(terms, self.method, self.calibration)
+        return NewLevels(groupings, self.method, self.calibration)
 
     @cached_property
     def estimability(self) -> Estimability:

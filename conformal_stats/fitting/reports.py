@@ -69,7 +69,7 @@ def describe_guarantee(fitted: Fitted, alpha: Fraction) -> str:
         text += " from a new one."
     if fitted.new_levels is not None:
         text += (
-            " A row at a fitted level of a random intercept is calibrated by rows. One at a new "
+            " A row at a fitted level of a random term is calibrated by rows. One at a new "
             "level gets the effect 0, and is calibrated by leaving out whole levels."
         )
     return f"{text} {guarantee.premise}".strip()

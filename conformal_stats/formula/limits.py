@@ -10,6 +10,9 @@ MOST_DEPTH = 50
 MOST_IN_SEQUENCE = 10**6
 # In one interaction. The time to choose its contrasts grows sevenfold with each factor.
 MOST_FACTORS = 8
+# Of the random effects of one level, and of the columns of all smooths together.
+MOST_SLOPES = 20
+MOST_SMOOTH_COLUMNS = 1_000
 
 
 def check_length(formula: str, subject: str) -> None:

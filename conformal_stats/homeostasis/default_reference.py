@@ -16,8 +16,7 @@ _KNOT_ROWS = 5000
 def with_splines(fitted: Fitted) -> str:
     """An update that lets each numeric predictor bend, as far as the rows can pay for it."""
     design = fitted.design
-    penalised = [term for term in design.terms if term.penalty is not None]
-    smoothed = {name for term in penalised for name in term.predictors}
+    smoothed = {name for term in design.terms if term.penalties for name in term.predictors}
     names = [name for name in design.numeric_predictors if name not in smoothed]
     budget = min(len(fitted.y) // _ROWS_PER_DEGREE, _MOST_DEGREES)
     degrees = int(np.clip(budget // max(len(names), 1), 2, 4))

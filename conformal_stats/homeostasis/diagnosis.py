@@ -16,7 +16,6 @@ from conformal_stats.core.scores.residual.model import ResidualModel
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.formula import Term
 from conformal_stats.homeostasis.adequacy import check_model
 from conformal_stats.homeostasis.checks import FEWEST_ROWS, Check, effective_rows
 from conformal_stats.homeostasis.covariates import (
@@ -56,7 +55,7 @@ class Diagnosis:
         self.has_new = frame is not None
         self.frame = fitted.frame if frame is None else frame
         cases = fitted.cases if frame is None else fitted.reader.read(frame)
-        _refuse_new_levels(fitted.design.terms, cases.rows)
+        _refuse_new_levels(cases.rows)
         if self.has_new:
             _warn_if_inestimable(fitted, cases)
         with held_warnings() as messages:
@@ -66,7 +65,7 @@ class Diagnosis:
         if self.reference.is_given:
             for message in messages:
                 warn(message)
-        _refuse_new_levels(self.reference.terms, its_cases.rows)
+        _refuse_new_levels(its_cases.rows)
         self.new_for_reference = its_cases.rows
         self.cases = cases.narrowed(its_cases.complete)
         self.new = self.cases.rows
@@ -270,14 +269,12 @@ class Diagnosis:
         )
 
 
-def _refuse_new_levels(terms: tuple[Term, ...], rows: Rows) -> None:
-    for term in terms:
-        if term.is_random_effect and not rows.x[:, term.columns].any(axis=1).all():
-            raise ConformalError(
-                f"`homeostasis` cannot judge rows at new levels of the random intercept "
-                f"{term.name}, whose effects no reference knows. Leave those rows out, or fit "
-                f"with cluster={term.group!r} in place of that term."
-            )
+def _refuse_new_levels(rows: Rows) -> None:
+    if "levels" in rows.roles and (rows.roles["levels"] < 0).any():
+        raise ConformalError(
+            "`homeostasis` cannot judge rows at new levels of a random term, whose effects no "
+            "reference knows. Leave those rows out, or fit with `cluster` in place of that term."
+        )
 
 
 def _warn_if_inestimable(fitted: Fitted, cases: Cases) -> None:

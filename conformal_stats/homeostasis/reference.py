@@ -16,13 +16,13 @@ from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.maps import LocationScale
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.methods.cv import CrossValidation
-from conformal_stats.core.request import Penalty
+from conformal_stats.core.penalties import Penalty, with_dummies
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.formula import Term, is_update, update_formula
+from conformal_stats.formula import is_update, update_formula
 from conformal_stats.homeostasis.default_reference import with_splines
 from conformal_stats.reading.cases import Cases
 from conformal_stats.reading.reader import learn_reader
@@ -38,7 +38,6 @@ class Reference(ABC):
     is_given = True
     # The columns that it reads, or None if that is not known.
     variables: list[Any] | None = None
-    terms: tuple[Term, ...] = ()
     # The fit's arguments that its learner is not to have.
     unused: tuple[str, ...] = ("learner",)
 
@@ -99,7 +98,7 @@ class Reference(ABC):
 
     def added_columns(self, own: Rows) -> Floats:
         """What it would add to a fit whose rows are `own`."""
-        x = self.rows.x
+        x = with_dummies(self.rows, self.learner.request.groupings).x
         basis = self.fit.basis or find_basis(x)
         z = basis.whiten(x)
         zero = np.zeros(len(x))
@@ -128,7 +127,6 @@ class FormulaReference(Reference):
             )
         self.name = design.expanded
         self.variables = list(design.predictors)
-        self.terms = design.terms
         super().__init__(fitted, cases, self.reader.penalties)
 
     def read(self, frame: pd.DataFrame, cases: Cases) -> Cases:

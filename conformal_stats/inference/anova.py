@@ -39,7 +39,7 @@ def anova(fitted: Fitted, kind: int | None) -> pd.DataFrame:
             "R's drop1."
         )
     design = fitted.design
-    terms = [term for term in design.terms if term.variables and term.penalty is None]
+    terms = [term for term in design.terms if term.variables and not term.is_penalised]
 
     def columns_of(some: list[Term]) -> Mask:
         marks = np.zeros(len(design.names), dtype=bool)
@@ -74,6 +74,11 @@ def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
             "tested within the other. Make the second with update(), on rows that are complete in "
             "both, or use cs.compare()."
         )
+    if _penalised_terms(smaller) != _penalised_terms(larger):
+        raise ConformalError(
+            "The fits differ in their smooths or random terms, which have no test here. Use "
+            "cs.compare(), or importance() of the larger."
+        )
     zero = np.zeros(len(large))
     offset = small.plus_offset(zero) - large.plus_offset(zero)
     rank = find_basis(large.x).rank
@@ -94,6 +99,10 @@ def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
         )
     added = ~np.isin(larger.design.names, smaller.design.names)
     return _table(larger, {name: Hypothesis(added, np.zeros_like(added))})
+
+
+def _penalised_terms(fitted: Fitted) -> set[str]:
+    return {term.name for term in fitted.design.terms if term.is_penalised}
 
 
 def _needs_wald(fitted: Fitted) -> bool:

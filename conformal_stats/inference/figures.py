@@ -14,6 +14,7 @@ from conformal_stats.errors import held_warnings, listing
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.inference.converted import reported_estimates
 from conformal_stats.inference.estimates import Estimates
+from conformal_stats.inference.variances import variance_blocks
 from conformal_stats.prediction.classical import residuals_of
 
 # Beyond this dispersion, a 5% test rejects about 8% of true hypotheses.
@@ -31,6 +32,7 @@ def model_blocks(fitted: Fitted) -> list[Block]:
             fitted.fit.explain_coefficients(fitted.design.labels),
             _dispersion(fitted, estimates),
             _aliased(fitted),
+            *variance_blocks(fitted),
             *_penalties(fitted),
         ]
         figures = _textbook_figures(fitted, estimates)
@@ -107,12 +109,11 @@ def _aliased(fitted: Fitted) -> str:
 def _penalties(fitted: Fitted) -> list[Block]:
     if not fitted.fit.freedom_by_penalty:
         return []
-    terms = fitted.design.terms
-    widths = {term.name: term.columns.stop - term.columns.start for term in terms}
+    widths: dict[str, int] = {}
+    for penalty in fitted.reader.penalties:
+        widths |= penalty.widths
     table = pd.DataFrame({"edf": fitted.fit.freedom_by_penalty}).rename_axis("term")
-    # Ridge acts on all columns that have no penalty of their own, but for the intercept.
-    plain = sum(widths[term.name] for term in terms if term.variables and term.penalty is None)
-    table["columns"] = [widths.get(name, plain) for name in table.index]
+    table["columns"] = pd.Series(widths)
     return [Table("penalties", "Effective degrees of freedom of the penalised terms", table)]
 
 

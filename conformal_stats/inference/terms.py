@@ -14,6 +14,7 @@ from conformal_stats.inference.anova import anova, nested_anova
 from conformal_stats.inference.converted import reported_estimates
 from conformal_stats.inference.estimates import params_of
 from conformal_stats.inference.importance import importance
+from conformal_stats.inference.variances import random_effects, variance_components
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
 
@@ -26,8 +27,47 @@ class Terms(HasSource):
         """The coefficients, by term and in the user's units. Aliased columns are left out.
 
         A multinomial fit has them by label and term. An ordinal one adds its thresholds.
+        The effects of a random term are in `random_effects`.
         """
         return params_of(self._fitted)
+
+    @property
+    def variance_components(self) -> pd.DataFrame:
+        """The standard deviations of the random effects, and last that of the residuals.
+
+        Returns
+        -------
+        DataFrame
+            `group`, `term`, `sd`, and the `correlation` with the first effect of the same random
+            term. A term of three or more adds `correlation_2` for its second, and so on.
+
+        Examples
+        --------
+        >>> from statsmodels.datasets import grunfeld
+        >>> firms = grunfeld.load_pandas().data
+        >>> fit = cs.conformal("log(invest) ~ log(value) + (1 | firm)", firms)
+        >>> fit.variance_components.round(1)
+              group       term   sd  correlation
+        0      firm  Intercept  0.7          NaN
+        1  Residual             0.4          NaN
+        """
+        return variance_components(self._fitted)
+
+    @property
+    def random_effects(self) -> dict[str, pd.DataFrame]:
+        """For each grouping, the predicted effects as a frame of levels by terms.
+
+        Examples
+        --------
+        >>> from statsmodels.datasets import grunfeld
+        >>> fit = cs.conformal("log(invest) ~ year + (1 | firm)", grunfeld.load_pandas().data)
+        >>> fit.random_effects["firm"].head(2).round(2)
+                           Intercept
+        firm
+        American Steel         -2.08
+        Atlantic Refining       0.18
+        """
+        return random_effects(self._fitted)
 
     @cached_property
     def model(self) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,14 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.request import Penalty
+from conformal_stats.core.penalties import Penalty, Ridge
 from conformal_stats.core.rows import Rows
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Coded, FormulaDesign, learn_design
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.penalties import penalties_of
 from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, Reading, Role
 from conformal_stats.reading.trials import BoundTrials
 
@@ -110,13 +112,10 @@ class Reader:
     def constants(self) -> dict[str, Any]:
         return {name: value for design in self.designs for name, value in design.constants.items()}
 
-    @property
+    @cached_property
     def penalties(self) -> tuple[Penalty, ...]:
-        return tuple(
-            Penalty(term.name, term.columns, term.penalty, term.is_random_effect)
-            for term in self.design.terms
-            if term.penalty is not None
-        )
+        has_ridge = isinstance(self.call.penalty, str) and self.call.penalty == Ridge.name
+        return penalties_of(self.design, has_ridge=has_ridge)
 
     @property
     def is_by_class(self) -> bool:
@@ -223,7 +222,7 @@ def _refuse_response(main: FormulaDesign, columns: tuple[Any, ...], argument: st
 
 def within(coded: Coded, complete: Mask) -> Rows:
     """The coded rows that are also `complete`."""
-    rows = Rows(coded.matrix, coded.offset)
+    rows = Rows(coded.matrix, coded.offset, roles=coded.roles)
     kept = complete[coded.complete]
     return rows if kept.all() else rows.take(kept)
 

@@ -19,10 +19,13 @@ def repeats(new: Cases, y: Floats, old: Cases, old_y: Floats) -> bool:
     guesses = [positions_in(old.labels, new.labels)]
     if len(y) == len(old_y):
         guesses.append(np.arange(len(y)))
-    if any(_match_at(positions, new.rows.x, y, old.rows.x, old_y) for positions in guesses):
+    if any(
+        _match_at(positions, new.rows.predictors, y, old.rows.predictors, old_y)
+        for positions in guesses
+    ):
         return True
     sample = thinned(len(y), _ROWS_COMPARED)
-    return _match_beyond_chance(new.rows.x[sample], y[sample], old.rows.x, old_y)
+    return _match_beyond_chance(new.rows.predictors[sample], y[sample], old.rows.predictors, old_y)
 
 
 def _match_at(positions: Ints, x: Floats, y: Floats, old_x: Floats, old_y: Floats) -> bool:

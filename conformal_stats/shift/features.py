@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.penalties import Grouping, with_dummies
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import FormulaDesign
 from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.penalties import groupings_of
 from conformal_stats.reading.reader import learn_side, within
 from conformal_stats.reading.repeats import hash_rows
 
@@ -34,8 +36,9 @@ class Features:
         scope: Mapping[str, Any],
         reserved: tuple[Hashable, ...] = (),
     ) -> None:
+        self.groupings = groupings_of(main)
         if formula is None:
-            self.values = _own_terms(cases)
+            self.values = _own_terms(cases, self.groupings)
             return
         design, coded = learn_side(formula, frame, scope, main, reserved, cases.complete, argument)
         missing = cases.complete & ~coded.complete
@@ -64,14 +67,14 @@ class Features:
     ) -> tuple[Cases, Floats]:
         """The new cases that have these features, and their values."""
         if self.design is None:
-            return cases, _own_terms(cases)
+            return cases, _own_terms(cases, self.groupings)
         coded = self.design.code(frame, unseen)
         cases = cases.narrowed(coded.complete)
         return cases, within(coded, cases.complete).x
 
 
-def _own_terms(cases: Cases) -> Floats:
-    rows = cases.rows
+def _own_terms(cases: Cases, groupings: list[Grouping]) -> Floats:
+    rows = with_dummies(cases.rows, groupings)
     return rows.x if rows.offset is None else np.column_stack([rows.x, rows.offset])
 
 
@@ -92,4 +95,4 @@ class KnownRows:
 
 def _keys(cases: Cases) -> Ints:
     labels = pd.util.hash_pandas_object(cases.labels).to_numpy(copy=True)
-    return hash_rows(cases.rows.x, labels)
+    return hash_rows(cases.rows.predictors, labels)

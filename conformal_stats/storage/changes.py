@@ -1,7 +1,10 @@
 """The kinds of stored result whose numbers have changed, as the changelog lists them."""
 
 import datetime
+from itertools import pairwise
 from typing import Any
+
+from conformal_stats.formula.syntax.tokens import tokenize
 
 State = dict[str, Any]
 
@@ -15,6 +18,9 @@ def changes_since_format_2(kind: str, state: State, call: State | None) -> list[
         return []
     arguments = call["arguments"]
     family = call["family"]["name"]
+    words = [token.text for token in tokenize(call["formula"])]
+    has_levels = ("(", "1", "|") in zip(words, words[1:], words[2:], strict=False)
+    has_smooths = ("s", "(") in pairwise(words)
     applies = {
         "Tweedie amounts now have a two-part working law, whose default method is cv+.": (
             family == "tweedie" and arguments["score"] in (None, "quantile")
@@ -29,6 +35,20 @@ def changes_since_format_2(kind: str, state: State, call: State | None) -> list[
             family == "quasibinomial" or "X2" in str(arguments.get("inference"))
         )
         and (arguments.get("trials") is not None or call["formula"].startswith("cbind")),
+        "Smooths, random effects and ridge are now fitted to REML's highest maximum, by Laplace's "
+        "approximation where that is needed, and ridge treats all levels of a factor alike.": (
+            call["learner"] is None
+            and (has_levels or has_smooths or arguments.get("penalty") == "ridge")
+        ),
+        "Scores now allow for the variance of random effects, whose levels are no columns.": (
+            has_levels
+            and (
+                call["learner"] is None
+                or family != "gaussian"
+                or call["scale"] == "auto"
+                or arguments["score"] == "cqr"
+            )
+        ),
     }
     if not arguments.get("guards", True):
         # It was first saved in format 1.

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from conformal_stats.storage.changes import changes_since_format_2
-from conformal_stats.storage.old_formulas import in_todays_syntax
+from conformal_stats.storage.old_formulas import in_todays_syntax, with_patsys_te
+from conformal_stats.storage.old_levels import with_level_codes
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 
 State = dict[str, Any]
@@ -69,7 +70,10 @@ def _in_format_3(kind: str, state: State) -> State:
         assert call is not None
         state = _with_todays_formulas(state, ("ratio", "debias", "propensity"), call["data"])
     if "cases" in state:
-        state = state | {"cases": _cases_in_format_3(state["cases"])}
+        cases = _cases_in_format_3(state["cases"])
+        if "source" in state:
+            cases = with_level_codes(cases, state["source"]._fitted.design)
+        state = state | {"cases": cases}
     if kind == "distribution":
         state = {"back_transform": False, "held_out": None} | state
     if kind == "table":
@@ -84,6 +88,8 @@ def _call_in_format_3(call: State) -> State:
     if call["family"]["name"] == "tweedie" and arguments["seed"] is None:
         # Its default method now has folds. They must be the same at each loading.
         arguments["seed"] = 0
+    if isinstance(arguments.get("by"), str) and arguments["by"].lstrip().startswith("~"):
+        arguments["by"] = with_patsys_te(arguments["by"])
     call = call | {"arguments": arguments, "draws": None}
     if _is_read_as_format_1(call):
         call = call | {"data": _with_numeric_response(call)}
@@ -99,6 +105,7 @@ def _with_todays_formulas(state: State, keys: tuple[str, ...], data: State) -> S
     formulas = {key: state[key] for key in keys if isinstance(state.get(key), str)}
     if _is_read_as_format_1(state):
         formulas, constants = in_todays_syntax(formulas, constants, data)
+    formulas = {key: with_patsys_te(formula) for key, formula in formulas.items()}
     return state | formulas | {"constants": constants}
 
 

@@ -1,4 +1,4 @@
-"""Formulas of format 1, rewritten so that today's rules give them the meaning that they had."""
+"""Formulas of earlier formats, rewritten so that they keep their meaning under today's rules."""
 
 from collections.abc import Collection
 from typing import Any
@@ -27,6 +27,21 @@ def in_todays_syntax(
     rewritten = {key: _rewritten(text, hidden, periods) for key, text in formulas.items()}
     renamed = {f"{name}_" if name in hidden else name: each for name, each in constants.items()}
     return rewritten, renamed
+
+
+def with_patsys_te(formula: str) -> str:
+    """Up to format 2, te() was the plain product of its arguments, as it still is of matrices."""
+    tokens = tokenize(formula)
+    insertions = []
+    for place, token in enumerate(tokens[:-3]):
+        is_call = token.text == "te" and tokens[place + 1].text == "("
+        if is_call and tokens[place + 2].text not in ("cr", "cc", "bs", "ns"):
+            ends = (each for each in tokens[place + 2 :] if each.depth <= token.depth + 1)
+            end = next(each for each in ends if each.depth == token.depth or each.text == ",")
+            insertions += [(tokens[place + 2].start, "np.c_["), (end.start, "]")]
+    for position, text in sorted(insertions, reverse=True):
+        formula = formula[:position] + text + formula[position:]
+    return formula
 
 
 def _hides_ours(name: str, value: Any) -> bool:

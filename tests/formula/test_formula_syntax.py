@@ -169,8 +169,8 @@ def test_terms_come_in_r_order_and_once(data):
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        ("y ~ x + 1 | g", "random intercept in brackets"),
-        ("y ~ (x || g)", "Random slopes"),
+        ("y ~ x + 1 | g", "random term in brackets"),
+        ("y ~ (x > 0 || z > 0)", "inside I"),
         ("y - z ~ x", r"I\(y - z\)"),
         ("y ~ x + y", "response 'y' is also on the right"),
         ("log(y) ~ ns(y, 2)", "response 'y' is also on the right"),

@@ -55,7 +55,9 @@ def test_a_smooth_has_the_basis_and_penalty_of_mgcv():
         [0.268438877, -0.22157024, 0.119155668],
     ]
     np.testing.assert_allclose(design.code(pd.DataFrame({"u": [-3, 4, 15]})).x, basis, atol=1e-8)
-    np.testing.assert_allclose(design.terms[0].penalty, penalty, atol=1e-8)
+    ((directions, roughness, _),) = design.terms[0].penalties
+    ours = directions * roughness @ directions.T
+    np.testing.assert_allclose(ours / ours[0, 0] * penalty[0][0], penalty, atol=1e-8)
     np.testing.assert_allclose(coded.x.sum(axis=0), 0, atol=1e-12)
 
 
@@ -64,16 +66,29 @@ def test_few_distinct_values_lower_the_knots_of_a_smooth(data):
     assert len(learn("y ~ 0 + s(h)", data)[0].names) == 3
 
 
-def test_a_random_intercept_has_every_dummy_and_none_for_a_new_level(data):
-    design, coded = learn("y ~ (1|h) + 0 + g", data)
-    term = design.terms[-1]
-    assert (term.name, term.group, term.is_random_effect) == ("(1 | h)", "h", True)
-    assert design.names[:3] == ["g[a]", "g[b]", "g[c]"]
-    np.testing.assert_array_equal(term.penalty, np.eye(4))
-    np.testing.assert_array_equal(coded.x[:, term.columns], pd.get_dummies(data.h))
-    new = design.code(pd.DataFrame({"g": "a", "h": [30.0, np.nan, 99.0]}))
+def test_a_random_term_has_codes_and_slopes_but_no_columns(data):
+    design, coded = learn("y ~ (x|h) + 0 + g", data)
+    assert (design.terms[-1].name, design.terms[-1].groups) == ("(x | h)", ("h",))
+    assert design.names == ["g[a]", "g[b]", "g[c]"]
+    np.testing.assert_array_equal(coded.roles["levels"][:, 0], pd.Categorical(data.h).codes)
+    new = design.code(pd.DataFrame({"g": "a", "x": 7, "h": [30.0, np.nan, 99.0]}))
     assert new.complete.tolist() == [True, False, True]
-    assert new.x[:, term.columns].tolist() == [[0, 0, 1, 0], [0, 0, 0, 0]]
+    assert new.roles["levels"].tolist() == [[2], [-1]]
+    assert new.roles["slopes"].tolist() == [[1, 7], [1, 7]]
+
+
+@pytest.mark.parametrize(
+    ("written", "expanded"),
+    [
+        ("(1 + x | factor(h)) + (x | h)", "(x | h)"),
+        ("(x + z || g)", "(1 | g) + (0 + x | g) + (0 + z | g)"),
+        ("(x - 1 || g)", "(0 + x | g)"),
+        ("(x | g/h)", "(x | g) + (x | g:h)"),
+        ("(1 | g/h) - (1 | g)", "(1 | g:h)"),
+    ],
+)
+def test_random_terms_are_written_out_as_lme4_does(data, written, expanded):
+    assert learn(f"y ~ {written}", data)[0].expanded == f"y ~ {expanded}"
 
 
 def test_the_dot_leaves_out_the_groups_of_a_random_intercept(data):
@@ -83,13 +98,20 @@ def test_the_dot_leaves_out_the_groups_of_a_random_intercept(data):
 @pytest.mark.parametrize(
     ("right", "message"),
     [
-        ("(1 + x | g)", "Random slopes"),
-        ("x * (1 | g)", "random slopes"),
-        ("(1 | g/h)", "one column"),
+        ("x * (1 | g)", "crosses a random term"),
+        ("(1 | log(h))", "columns of groups"),
+        ("(1 | 1)", "columns of groups"),
+        ("(1 | )", "both sides"),
+        ("(0 | g)", "1 or predictors"),
+        ("((1 | h) | g)", "1 or predictors"),
+        ("(offset(x) | g)", "1 or predictors"),
+        ("(s(x) | g)", "smooth as a slope"),
+        ("(poly(x, 21, raw=TRUE) | g)", "limit is 20"),
+        ("te(x, z, k=c(3, 4, 5))", "takes variables"),
+        ("te(x, z, k=32)", "limit is 1,000"),
         ("s(x):g", "term of its own"),
         ("I(2 * s(x))", "outermost"),
         ("s(x, z)", "one variable"),
-        ("s(x, by=g)", "one variable"),
         ("s(x > 0)", "three distinct"),
     ],
 )

@@ -122,7 +122,7 @@ def test_labels_get_the_checks_that_have_a_meaning():
 
 def test_new_levels_of_a_random_intercept_are_refused():
     fit = cs.conformal("grouped ~ x + (1 | g)", DATA, seed=1)
-    with pytest.raises(cs.ConformalError, match="new levels of the random intercept"):
+    with pytest.raises(cs.ConformalError, match="new levels of a random term"):
         fit.homeostasis(NEW.assign(g=99))
 
 

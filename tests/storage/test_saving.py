@@ -81,7 +81,7 @@ def made():
 
 
 # By format, the stored results whose numbers the changelog lists as changed.
-CHANGED = {1: {"fit", "cv+"}, 2: {"clusters"}, 3: set()}
+CHANGED = {1: {"fit", "cv+"}, 2: {"clusters", "auto", "ridge", "random"}, 3: set()}
 
 
 def load(version):

@@ -1,7 +1,8 @@
 """The working law of amounts with exact zeros."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -36,6 +37,10 @@ class TwoPartLaw(Law):
     @cached_property
     def _scale(self) -> Floats:
         return self.mean / ((1 - self.zero) * self._shape)
+
+    def widened(self, variances: Floats) -> Self:
+        added = (self.shape + self.dispersion) * variances / self.mean**2
+        return replace(self, dispersion=self.dispersion + added)
 
     def jump(self, y: Floats) -> Jump:
         x = y / self._scale

@@ -79,6 +79,10 @@ class Law(ScoreMap):
         """The same laws around other values of the inverse link."""
         return replace(self, fit=means)
 
+    def widened(self, variances: Floats) -> Self:
+        """The laws when the inverse link is not known, but has about these variances."""
+        return self
+
     def flat(self, shape: tuple[int, ...]) -> Self:
         """The same laws, broadcast to a shape and listed along one axis."""
         return self.changed(lambda array: flattened(array, shape))

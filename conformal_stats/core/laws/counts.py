@@ -1,6 +1,6 @@
 """The working law of counts: negative binomial, or Poisson where there is no extra variance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -39,6 +39,10 @@ class NegativeBinomialLaw(CountLaw):
     def extra(self) -> Floats:
         """The variance over the mean, less 1."""
         return np.maximum((self.dispersion * self.mean + (1 - self.weights)) / self.weights, 0.0)
+
+    def widened(self, variances: Floats) -> Self:
+        added = self.weights * variances / self.mean**2
+        return replace(self, dispersion=self.dispersion + added)
 
     def guess(self, scores: Floats) -> Floats:
         spread = np.sqrt(self.mean * (1 + self.extra))

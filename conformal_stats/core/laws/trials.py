@@ -101,6 +101,10 @@ class BetaBinomialLaw(CountLaw):
     def moved_to(self, means: Floats) -> Self:
         return replace(self, fit=means * self.trials)
 
+    def widened(self, variances: Floats) -> Self:
+        odds = variances / (self.chance * (1 - self.chance))
+        return replace(self, dispersion=(self.dispersion + odds) / (1 + odds))
+
     @property
     def _divisor(self) -> Floats:
         return np.maximum(self.trials, 1.0)

@@ -71,6 +71,8 @@ class Fit(ABC):
     family: Family
     # The size of the terms that add up to a mean, which sets its rounding.
     magnitude: float = 0.0
+    # The multiple of the family's variance that goes with `effect_variance`.
+    scale: float = 1.0
     # The basis in which it is a plain GLM, if it is one. Textbook intervals need that.
     basis: Basis | None = None
     # Why it has no coefficients, if it has none, and what to do instead.
@@ -85,6 +87,10 @@ class Fit(ABC):
     def has_no_mean(self, rows: Rows) -> Mask:
         """Mark the rows that lie past a pole of the link."""
         return np.zeros(len(rows), dtype=bool)
+
+    def effect_variance(self, rows: Rows) -> Floats | None:
+        """The variance that unknown random effects give each mean."""
+        return None
 
     @property
     def coefficients(self) -> Coefficients | None:

@@ -58,7 +58,7 @@ class QuantileRegression(Residual):
     def quantile(self, model: ResidualModel, sample: Sample, probability: float) -> FittedQuantile:
         estimator = self.request.get("learner")
         has_quantiles = quantile_learner(estimator, probability) is not None
-        is_direct = has_quantiles and sample.rows.offset is None
+        is_direct = has_quantiles and sample.rows.offset is None and not self.request.groupings
         x, base = _features(model, sample.rows, is_direct=is_direct)
         predict = fit_quantile(x, sample.y - base.fit, probability, estimator, self.request.seed)
         return FittedQuantile(model, is_direct, predict)

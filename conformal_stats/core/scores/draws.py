@@ -12,7 +12,7 @@ from conformal_stats.matrices import Matrix, each_column
 # Sets the draws apart from the other uses of the fit's seed, such as its folds.
 _STREAM = 0x51DE
 _DECIMALS = 9
-_TIE_BREAKERS = ("groups", "by_x", "spread_x", "spread_offset", "clusters")
+_TIE_BREAKERS = ("groups", "by_x", "spread_x", "spread_offset", "clusters", "levels", "slopes")
 
 
 def draws_for(rows: Rows, y: Floats, seed: int) -> Floats:

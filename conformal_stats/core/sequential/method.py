@@ -200,9 +200,8 @@ class Rolling(Method):
             raise _refusal("`by`", "Fit each group's series on its own.")
         if request.has("cluster"):
             raise _refusal("`cluster`", "Rows may share a time, so a panel needs only `time`.")
-        for penalty in request.penalties:
-            if penalty.is_random_effect:
-                raise _refusal(f"the random intercept {penalty.name}", "Use an ordinary factor.")
+        for grouping in request.groupings:
+            raise _refusal(f"the random intercept {grouping.name}", "Use an ordinary factor.")
 
     def check_question(self, asked: str) -> None:
         raise _refusal(asked, "To see how the forecasts have fared, use fit.backtest().")

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,20 +77,17 @@ def lay_out(
     terms: Sequence[tuple[int, ...]],
     labels: Sequence[str],
     shapes: Sequence[Shape],
-    groups: Collection[int],
     rows: int,
 ) -> Layout:
-    """Choose the columns. A term lists variables, of which `groups` are random intercepts."""
+    """Choose the columns. A term lists the positions of its variables."""
     blocks: list[Block] = []
     names: list[str] = []
     known_parts: dict[tuple[int, bool], BlockPart] = {}
-    for coding in _codings(terms, labels, shapes, groups, rows):
+    for coding in _codings(terms, labels, shapes, rows):
         parts = []
         for i, keeps_all in coding.keeps_all.items():
             if (i, keeps_all) not in known_parts:
-                known_parts[i, keeps_all] = _part(
-                    i, shapes[i], labels[i], keeps_all=keeps_all, is_random_effect=i in groups
-                )
+                known_parts[i, keeps_all] = _part(i, shapes[i], labels[i], keeps_all=keeps_all)
             parts.append(known_parts[i, keeps_all])
         start = len(names)
         names += _column_names(parts, labels)
@@ -102,12 +99,10 @@ def _codings(
     terms: Sequence[tuple[int, ...]],
     labels: Sequence[str],
     shapes: Sequence[Shape],
-    groups: Collection[int],
     rows: int,
 ) -> list[_Coding]:
     """Choose which factors lose a level, so that no column repeats what earlier ones span."""
-    # A random intercept keeps every level and takes none from other terms, as numbers do.
-    numeric = {i for i, shape in enumerate(shapes) if i in groups or shape.levels is None}
+    numeric = {i for i, shape in enumerate(shapes) if shape.levels is None}
     widths = [shape.width for shape in shapes]
     cause = _check_terms(terms, labels, widths, numeric, rows)
     spanned: dict[frozenset[int], set[Any]] = defaultdict(set)
@@ -151,17 +146,11 @@ def _check_terms(
     return advice
 
 
-def _part(
-    variable: int, shape: Shape, label: str, *, keeps_all: bool, is_random_effect: bool
-) -> BlockPart:
+def _part(variable: int, shape: Shape, label: str, *, keeps_all: bool) -> BlockPart:
     width = shape.width
     if shape.levels is None:
         suffixes = [f"[{j}]" for j in range(width)] if width > 1 else [""]
         return BlockPart(variable, None, suffixes)
-    if is_random_effect:
-        # One more entry, of zeros, serves every new level.
-        dummies = np.eye(width, width + 1)
-        return BlockPart(variable, dummies, [f"[{level}]" for level in shape.levels])
     try:
         coded = contrast_matrix(list(shape.levels), shape.contrast, keeps_all=keeps_all)
         contrast = np.ascontiguousarray(coded.matrix.T, float)

@@ -20,6 +20,7 @@ from conformal_stats.formula.design.back_transform import (
 )
 from conformal_stats.formula.design.coding import Layout, fill
 from conformal_stats.formula.design.complete import check_finite, evaluate_complete, one_column
+from conformal_stats.formula.design.groupings import GroupingCoder, among_fitted, random_roles
 from conformal_stats.formula.design.planning import Term
 from conformal_stats.formula.design.responses import Response
 from conformal_stats.formula.design.sparse_coding import fill_sparse, is_mostly_zeros
@@ -43,6 +44,8 @@ class Coded:
     matrix: Matrix
     offset: Floats | None
     y: Floats | None
+    # The levels and the slopes of any random effects.
+    roles: dict[str, Floats]
 
     @property
     def x(self) -> Floats:
@@ -59,9 +62,8 @@ class Coder:
     offsets: int
     # The labels of each factor, by its position among the variables.
     levels: dict[int, list[Any]]
-    # The positions of the random intercepts.
-    groups: tuple[int, ...]
     layout: Layout
+    groupings: list[GroupingCoder]
 
     def code(self, table: InputTable, unseen: str, usable: Mask | None = None) -> Coded:
         """Code the `usable` rows of a table."""
@@ -91,10 +93,9 @@ class Coder:
         if not len(value):
             return Levels(np.empty(0, np.intp), labels)
         found = as_levels(value)
-        if position not in self.groups:
-            return found.matched(labels, label)
-        # Every new level takes the code after the last.
-        return Levels(found.positions_in(labels, unseen=len(labels)), labels)
+        if self.variables[position].expression.is_random_effect:
+            return among_fitted(found, labels, label)
+        return found.matched(labels, label)
 
     def assemble(
         self, values: Sequence[Any], complete: Mask, frame: pd.DataFrame, y: Floats | None
@@ -107,7 +108,7 @@ class Coder:
             offset = np.zeros(count)
             for value in values[-self.offsets :]:
                 offset += to_numbers(one_column(value, "offset()"), "offset()")
-        return Coded(complete, matrix, offset, y)
+        return Coded(complete, matrix, offset, y, random_roles(self.groupings, values, count))
 
     def _matrix(self, values: Sequence[Any], complete: Mask, frame: pd.DataFrame) -> Matrix:
         count = int(np.count_nonzero(complete))
@@ -148,6 +149,10 @@ class FormulaDesign:
     def back_transform(self) -> BackTransform | None:
         """The way back to the response's column, if the response is a monotone function of one."""
         return None if self.extremes is None else find_back_transform(self.extremes)
+
+    @property
+    def groupings(self) -> list[GroupingCoder]:
+        return self.coder.groupings
 
     @property
     def numeric_predictors(self) -> tuple[Any, ...]:

@@ -19,12 +19,14 @@ from conformal_stats.errors import ConformalError, listing, warn
 from conformal_stats.formula.design.back_transform import Extremes
 from conformal_stats.formula.design.coding import shape_of
 from conformal_stats.formula.design.complete import learn_complete
+from conformal_stats.formula.design.groupings import learn_groupings
 from conformal_stats.formula.design.learned import Coded, Coder, FormulaDesign
 from conformal_stats.formula.design.planning import Term, plan
 from conformal_stats.formula.design.responses import Response
-from conformal_stats.formula.design.scope import Scope
+from conformal_stats.formula.design.scope import ACCEPTED_KEY, Scope
 from conformal_stats.formula.design.table import InputTable
 from conformal_stats.formula.design.variables import Computed, Variable, make_variable
+from conformal_stats.formula.limits import MOST_SMOOTH_COLUMNS
 from conformal_stats.formula.syntax.parsing import Parsed, parse
 from conformal_stats.formula.syntax.tokens import check_text
 
@@ -44,7 +46,7 @@ def learn_design(
 
     `response` is "numeric", "binary", "labels", "ordered", or None for a one-sided formula.
     `.` leaves out the `reserved` columns. Rows that are not `usable` count as incomplete.
-    `s(x)` and `(1 | g)` are refused unless the caller applies their `penalties`.
+    `s(x)` and `(x | g)` are refused unless the caller applies their `penalties`.
     """
     names = tuple(frame.columns.tolist())
     meanings = Scope(scope, names)
@@ -77,9 +79,11 @@ def learn_design(
         count = int(np.count_nonzero(complete.rows))
         levels = _learn_factors(parsed, variables, values, dropped=table.count - count)
         layout, terms = plan(parsed, tuple(map(shape_of, values)), count)
-        coder = Coder(variables, parsed.offsets, levels, parsed.groups, layout)
+        terms = _with_penalties(terms, parsed, variables, is_stored=ACCEPTED_KEY in scope)
+        coder = Coder(
+            variables, parsed.offsets, levels, layout, learn_groupings(parsed, values, count)
+        )
         coded = coder.assemble(values, complete.rows, frame, y)
-    terms = _with_penalties(terms, parsed, variables)
     if not penalties:
         _refuse_penalties(terms, argument)
     design = FormulaDesign(
@@ -136,32 +140,39 @@ def _learn_levels(values: Levels, variable: Variable, dropped: int) -> Levels:
 
 
 def _with_penalties(
-    terms: tuple[Term, ...], parsed: Parsed, variables: Sequence[Variable]
+    terms: tuple[Term, ...], parsed: Parsed, variables: Sequence[Variable], *, is_stored: bool
 ) -> tuple[Term, ...]:
-    """Give the smooths and the random intercepts their penalties."""
-    penalties = [variable.penalty for variable in variables]
-    smooths = {i: penalty for i, penalty in enumerate(penalties) if penalty is not None}
-    if not smooths and not parsed.groups:
+    """Give the smooths their penalties."""
+    smooths = {i: smooth for i, each in enumerate(variables) if (smooth := each.smooth) is not None}
+    if not smooths:
         return terms
-    penalised = []
-    for term, positions in zip(terms, parsed.terms, strict=True):
-        penalty = None
-        if term.is_random_effect:
-            penalty = np.eye(term.columns.stop - term.columns.start)
-        elif smooths.keys() & positions:
+    width = sum(smooth.width for smooth in smooths.values())
+    if width > MOST_SMOOTH_COLUMNS and not is_stored:
+        raise ConformalError(
+            f"The smooths have {width:,} columns, and the limit is {MOST_SMOOTH_COLUMNS:,}. Lower "
+            "k: it only caps how much a curve can bend, and a few dozen is usually ample."
+        )
+    for random in parsed.random:
+        if any(smooths.keys() & positions for positions in random.slopes):
+            raise ConformalError(
+                f"{random.name!r} has a smooth as a slope. Use ns(x, df=2) there, or s(x, by=g)."
+            )
+    penalised = list(terms)
+    for place, positions in enumerate(parsed.terms):
+        if smooths.keys() & positions:
             if len(positions) > 1:
                 raise ConformalError(
-                    f"{term.name!r} crosses a smooth with another variable, but s() must be a term "
-                    "of its own. For a curve in each group, use ns(), as in ns(x, df=4) * g."
+                    f"{terms[place].name!r} crosses a smooth with another variable, but a smooth "
+                    "must be a term of its own. For a curve in each group, write g + s(x, by=g)."
                 )
-            penalty = smooths[positions[0]]
-        penalised.append(replace(term, penalty=penalty))
+            penalties = tuple(smooths[positions[0]].penalties())
+            penalised[place] = replace(terms[place], penalties=penalties)
     return tuple(penalised)
 
 
 def _refuse_penalties(terms: Sequence[Term], argument: str) -> None:
     for term in terms:
-        if term.penalty is not None:
+        if term.is_penalised:
             raise ConformalError(
                 f"`{argument}` cannot hold the penalised term {term.name!r}. Use ns(x, df=4) for a "
                 "curve, and factor(g) for groups."

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from conformal_stats.arrays import Floats
 from conformal_stats.formula.design.coding import Layout, Shape, lay_out
+from conformal_stats.formula.functions.smooths import SmoothPenalty
 from conformal_stats.formula.syntax.expressions import Expression, columns_of
-from conformal_stats.formula.syntax.parsing import Parsed
+from conformal_stats.formula.syntax.parsing import Parsed, RandomTerm
 
 # A plan holds each factor's contrasts, so only those of small factors are kept for the next fit.
 _MOST_LEVELS_KEPT = 100
@@ -26,14 +26,18 @@ class Term:
     predictors: tuple[Hashable, ...]
     # As formula text, so that ". ~ . - " + text drops it.
     text: str
-    # The matrix S of the penalty b'Sb on its coefficients b, if it has one.
-    penalty: Floats | None = None
-    # For a random intercept, the column that holds the groups.
-    group: Hashable | None = None
+    # A smooth has one, or one for each level of its `by`.
+    penalties: tuple[SmoothPenalty, ...] = ()
+    # For a random term, which has no columns in the design matrix, those that hold its groups.
+    groups: tuple[Hashable, ...] = ()
 
     @property
     def is_random_effect(self) -> bool:
-        return self.group is not None
+        return bool(self.groups)
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.penalties or self.groups)
 
 
 class DesignPlan(NamedTuple):
@@ -52,7 +56,7 @@ def plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> DesignPlan:
 
 def _new_plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> DesignPlan:
     labels = [expression.label for expression in parsed.variables]
-    layout = lay_out(parsed.terms, labels, shapes, parsed.groups, rows)
+    layout = lay_out(parsed.terms, labels, shapes, rows)
     widths = dict.fromkeys(range(len(parsed.terms)), 0)
     for block in layout.blocks:
         widths[block.term] += block.stop - block.start
@@ -62,6 +66,7 @@ def _new_plan(parsed: Parsed, shapes: tuple[Shape, ...], rows: int) -> DesignPla
         expressions = [parsed.variables[i] for i in positions]
         terms.append(_term(expressions, slice(start, start + width)))
         start += width
+    terms += [_random_term(parsed, term, slice(start, start)) for term in parsed.random]
     return DesignPlan(layout, tuple(terms))
 
 
@@ -70,13 +75,23 @@ _kept_plan = functools.lru_cache(maxsize=16)(_new_plan)
 
 def _term(expressions: Sequence[Expression], columns: slice) -> Term:
     labels = tuple(expression.label for expression in expressions)
-    predictors = columns_of(*expressions)
-    is_random_effect = any(expression.is_random_effect for expression in expressions)
     return Term(
         name=":".join(labels) or "Intercept",
         columns=columns,
         variables=labels,
-        predictors=predictors,
+        predictors=columns_of(*expressions),
         text=":".join(expression.text for expression in expressions) or "1",
-        group=predictors[0] if is_random_effect else None,
+    )
+
+
+def _random_term(parsed: Parsed, term: RandomTerm, columns: slice) -> Term:
+    slopes = [parsed.variables[i] for positions in term.slopes for i in positions]
+    groups = [parsed.variables[i] for i in term.groups]
+    return Term(
+        name=term.name,
+        columns=columns,
+        variables=(term.name,),
+        predictors=columns_of(*slopes, *groups),
+        text=term.text,
+        groups=columns_of(*groups),
     )

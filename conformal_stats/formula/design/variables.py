@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask, Picks
+from conformal_stats.arrays import Mask, Picks
 from conformal_stats.data.columns import Values, is_clean, missing_in, normalise
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels, UnseenLevelError
@@ -24,7 +24,7 @@ from conformal_stats.formula.design.scope import (
 from conformal_stats.formula.design.table import InputBatch, InputTable
 from conformal_stats.formula.functions.known import KNOWN
 from conformal_stats.formula.functions.memory import Memory, scatter
-from conformal_stats.formula.functions.splines import Smooth
+from conformal_stats.formula.functions.smooths import Smooth
 from conformal_stats.formula.syntax.expressions import Expression
 
 
@@ -39,7 +39,7 @@ class Evaluated(NamedTuple):
 
 
 class Variable:
-    """A bare column, or the groups of a random intercept."""
+    """A bare column, or the groups of a random term."""
 
     def __init__(self, expression: Expression) -> None:
         self.expression = expression
@@ -52,8 +52,8 @@ class Variable:
         return False
 
     @property
-    def penalty(self) -> Floats | None:
-        """The penalty on its columns, if it is a smooth."""
+    def smooth(self) -> Smooth | None:
+        """Its basis, if it is a smooth."""
         return None
 
     def learn(self, table: InputTable, scope: Scope) -> Evaluated:
@@ -64,6 +64,12 @@ class Variable:
         """Evaluate any table."""
         values: Values
         if self.expression.is_random_effect:
+            if self.columns[0] not in table.frame.columns:
+                raise ConformalError(
+                    f"The data has no column {self.columns[0]!r}, which holds the groups of a "
+                    "random term. To predict for a new level, add the column with a label that was "
+                    'not fitted, such as "new".'
+                )
             values = replace(table.levels(self.columns[0]), declared=True)
         else:
             values = table.values(self.columns[0])
@@ -99,13 +105,15 @@ class Computed(Variable):
         return self._memory.has_learned_numbers
 
     @property
-    def penalty(self) -> Floats | None:
+    def smooth(self) -> Smooth | None:
         smooths = [each for each in self._memory.transforms.values() if isinstance(each, Smooth)]
         if not smooths:
             return None
-        if len(smooths) > 1 or not self.expression.piece.is_call_of("s"):
-            raise ConformalError(f"In {self.label!r}, s() must be outermost, as in s(log(x)).")
-        return smooths[0].penalty
+        if len(smooths) > 1 or not any(map(self.expression.piece.is_call_of, ("s", "te"))):
+            raise ConformalError(
+                f"In {self.label!r}, the smooth must be outermost, as in s(log(x))."
+            )
+        return smooths[0]
 
     def learn(self, table: InputTable, scope: Scope) -> Evaluated:
         """Evaluate the fitted table, and check that other rows can be treated alike."""

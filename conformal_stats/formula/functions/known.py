@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from conformal_stats.formula.functions import factors, splines, time, transforms
+from conformal_stats.formula.functions import factors, smooths, splines, time, transforms
 from conformal_stats.formula.functions.operators import number, sequence
 
 
@@ -62,7 +62,8 @@ LEARNERS: dict[str, Callable[..., transforms.Transform]] = {
     "poly": transforms.poly,
     "bs": splines.bs,
     "ns": splines.ns,
-    "s": splines.smooth,
+    "s": smooths.smooth,
+    "te": smooths.tensor,
 }
 _ELEMENTWISE: dict[str, Any] = {
     **{name: _on_numbers(getattr(np, name)) for name in [*NUMPY_ROW_WISE, "tan", "floor", "sign"]},
@@ -84,7 +85,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "pmin": lambda *values: functools.reduce(np.minimum, map(number, values)),
     "pmax": lambda *values: functools.reduce(np.maximum, map(number, values)),
 }
-_PATSY_SPLINES = ("cr", "cc", "te", "standardize")
+_PATSY_SPLINES = ("cr", "cc", "standardize")
 CONTRASTS = ("Treatment", "Sum", "Poly", "Helmert", "Diff", "ContrastMatrix")
 # Each row of the result comes from the same row of the arguments, and from nothing else.
 ROW_WISE: dict[str, Any] = {

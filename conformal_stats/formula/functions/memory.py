@@ -9,6 +9,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Picks
 from conformal_stats.data.columns import is_clean
+from conformal_stats.data.levels import Levels, as_levels
 from conformal_stats.formula.functions import factors, time
 from conformal_stats.formula.functions.known import KNOWN, LEARNERS
 from conformal_stats.formula.functions.operators import OPERATORS, number
@@ -51,6 +52,17 @@ class Memory:
             return self._transform(site, function, arguments, options)
         return function(*arguments, **options)
 
+    def _by(self, site: int, by: Any) -> tuple[Floats, dict[int, Any] | None]:
+        """A smooth's `by` as numbers, or as codes with the levels that get a curve."""
+        if not isinstance(by, Levels) and np.asarray(by).dtype.kind in "fiu":
+            return by, None
+        found = as_levels(by)
+        fitted = _remember(self._levels, site, lambda: found.used()[:0])
+        codes = found.matched(fitted.labels).codes
+        # As in mgcv, the first level of an ordered factor has no curve of its own.
+        levels = dict(list(enumerate(fitted.labels))[fitted.ordered :])
+        return np.where(codes < 0, np.nan, codes), levels
+
     def _transform(
         self, site: int, learner: Any, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
@@ -58,7 +70,11 @@ class Memory:
         if not arguments:
             raise TypeError("its first argument must be the variable, without a name")
         count = _count_variables(learner, arguments)
-        variables = [np.asarray(number(value), float) for value in arguments[:count]]
+        given = list(arguments[:count])
+        if "by" in options and learner in (KNOWN["s"], KNOWN["te"]):
+            by, options["levels"] = self._by(site, options.pop("by"))
+            given.append(by)
+        variables = [np.asarray(number(value), float) for value in given]
         settings = list(arguments[count:])
         rows = len(variables[0])
         finite: Picks = slice(None)

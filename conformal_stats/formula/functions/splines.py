@@ -1,7 +1,6 @@
 """Spline bases, whose knots are learned from the fitted rows."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -91,17 +90,17 @@ def ns(
     spline = _spline(sequence, degree=3, has_intercept=intercept)
     # Keep the combinations that have no curvature at either end.
     curvatures = spline(sequence[[0, -1]], nu=2)
-    spline.c = spline.c @ _null_space(curvatures)
-    return _linear_beyond(spline, np.unique(sequence))
+    spline.c = spline.c @ null_space(curvatures)
+    return linear_beyond(spline, np.unique(sequence))
 
 
-def _null_space(constraints: Floats) -> Floats:
+def null_space(constraints: Floats) -> Floats:
     """Return orthonormal columns that each row of `constraints` sends to zero, as R picks them."""
     orthogonal, _ = np.linalg.qr(constraints.T, mode="complete")
     return orthogonal[:, len(constraints) :]
 
 
-def _linear_beyond(spline: Any, breaks: Floats) -> Transform:
+def linear_beyond(spline: Any, breaks: Floats) -> Transform:
     """Return cubic splines that go on as straight lines beyond their first and last break."""
     # Taylor coefficients of each piece are quicker to evaluate, and the outer two are lines.
     origins = np.append(breaks[0], breaks)
@@ -119,46 +118,3 @@ def _linear_beyond(spline: Any, breaks: Floats) -> Transform:
         return columns.T
 
     return basis
-
-
-@dataclass(frozen=True, eq=False)
-class Smooth:
-    """A spline basis, with the penalty on its coefficients."""
-
-    basis: Transform
-    penalty: Floats
-
-    def __call__(self, new: Floats) -> Floats:
-        return self.basis(new)
-
-
-def smooth(x: Floats, *others: Any, k: Any = 10, bs: str = "cr", **options: Any) -> Smooth:
-    """The cubic regression spline of mgcv: its coefficients are its heights at the knots."""
-    from scipy.interpolate import CubicSpline
-
-    if others or options or bs != "cr" or x.ndim > 1:
-        raise ValueError("s() takes one variable and the number of knots, as in s(x, k=10)")
-    distinct = np.unique(x)
-    if len(distinct) < 3:
-        raise ValueError("a smooth needs three distinct values. Enter the variable without s()")
-    count = min(column_count(k, "k", least=3, rows=len(x)), len(distinct))
-    knots = np.quantile(distinct, np.linspace(0, 1, count))
-    spline = CubicSpline(knots, np.eye(count), bc_type="natural")
-    columns = _linear_beyond(spline, knots)(x)
-    penalty = _curvature_penalty(spline(knots, nu=2), np.diff(knots))
-    # As in mgcv, so that the strength of the penalty does not depend on the units of x.
-    penalty *= np.linalg.norm(columns, np.inf) ** 2 / np.linalg.norm(penalty, 1)
-    # Keep the combinations that sum to zero over the rows, which leaves the level to the intercept.
-    centred = _null_space(columns.mean(axis=0, keepdims=True))
-    basis = _linear_beyond(CubicSpline(knots, centred, bc_type="natural"), knots)
-    penalty = centred.T @ penalty @ centred
-    return Smooth(basis, (penalty + penalty.T) / 2)
-
-
-def _curvature_penalty(curvatures: Floats, gaps: Floats) -> Floats:
-    """Integrate the products of second derivatives, which are linear between the knots."""
-    left = curvatures[:-1]
-    right = curvatures[1:]
-    middle = (left + right) / 2
-    # Simpson's rule is exact for these quadratics.
-    return (left.T * gaps @ left + 4 * middle.T * gaps @ middle + right.T * gaps @ right) / 6

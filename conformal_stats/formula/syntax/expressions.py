@@ -20,7 +20,7 @@ class Expression:
     # The columns that it uses, by their identifiers in the code.
     columns: dict[str, Hashable]
     uses: Uses
-    # None for a bare column, and for a random intercept.
+    # None for a bare column, and for the groups of a random term.
     code: CodeType | None
     # A dotted name in full, by its first part, for messages.
     spelling: dict[str, str]
@@ -41,7 +41,7 @@ class Expression:
     def label(self) -> str:
         """The variable's name in tables and messages."""
         if self.is_random_effect:
-            return f"(1 | {self.piece.group})"
+            return self.piece.group
         return self.piece.tokens[0].name if len(self.piece.tokens) == 1 else self.text
 
 

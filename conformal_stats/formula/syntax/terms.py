@@ -11,6 +11,10 @@ from conformal_stats.formula.syntax.tree import FormulaPiece, Operation, Parser
 
 # Products of products can take long to find few terms, so the work has a bound of its own.
 _MOST_WORK = 100 * MOST_COLUMNS
+_NOT_GROUPS = (
+    "Put columns of groups after the bar, as in (1 | g), (1 | a/b) or (1 | a:b). "
+    "For a logical 'or', use I()"
+)
 
 # The variables that one term multiplies.
 Product = tuple[FormulaPiece, ...]
@@ -41,6 +45,10 @@ def _too_many_terms() -> ConformalError:
     )
 
 
+def piece_of(text: str) -> FormulaPiece:
+    return FormulaPiece.cut(text, tokenize(text))
+
+
 def _text(term: Product) -> str:
     return ":".join(piece.text for piece in term)
 
@@ -57,6 +65,8 @@ class RightSide:
         # Every variable as it was first written, even if it is removed again.
         self.mentioned: dict[FormulaPiece, FormulaPiece] = {}
         self.warnings: list[str] = []
+        # Each random term, in its one spelling, with its slopes and the columns of its groups.
+        self.random: dict[FormulaPiece, tuple[RightSide, list[str]]] = {}
         self._formula = formula
         self._work = 0
         parser = Parser(formula, tokens)
@@ -65,7 +75,7 @@ class RightSide:
         total = self._expand(tree)
         for term in total.terms.values():
             _check_random_is_alone(term)
-        # R's order: main effects, then interactions of two, and so on. Random intercepts go last.
+        # R's order: main effects, then interactions of two, and so on. Random terms go last.
         terms = sorted(total.terms.values(), key=lambda term: (term[0].is_random_effect, len(term)))
         self.intercept = total.intercept is not False
         self.terms = [term for term in terms if not term[0].is_offset]
@@ -80,7 +90,7 @@ class RightSide:
 
     @functools.cached_property
     def _dot_pieces(self) -> list[FormulaPiece]:
-        return [FormulaPiece.cut(text, tokenize(text)) for text in map(quote, self._dot)]
+        return [piece_of(quote(name)) for name in self._dot]
 
     def _expand(self, tree: FormulaPiece | Operation) -> _Sum:
         # A loop down the left operands, since a long sum would be too deep for recursion.
@@ -104,10 +114,42 @@ class RightSide:
             problem = "A number is not a term. Put arithmetic inside I(), as I(2*x)"
             raise self._error(piece.tokens[0], problem)
         pieces = self._dot_pieces if piece.text == "." else [piece]
+        if piece.is_random_effect:
+            pieces = self._random_terms(piece)
         self._spend(2 * len(pieces))
         total = _Sum()
         total.add((self.mentioned.setdefault(each, each),) for each in pieces)
         return total
+
+    def _random_terms(self, piece: FormulaPiece) -> list[FormulaPiece]:
+        """As in lme4, (x || a/b) is (1 | a) + (0 + x | a) + (1 | a:b) + (0 + x | a:b)."""
+        left, bar, right = piece.halves
+        if not left or not right:
+            raise self._error(bar, "A random term needs both sides of its bar, as in (1 | g)")
+        slopes = RightSide(self._formula, left, dot=())
+        groups = RightSide(self._formula, right, dot=())
+        self.warnings += slopes.warnings
+        if slopes.offsets or slopes.random or not (slopes.intercept or slopes.terms):
+            raise self._error(bar, "Put 1 or predictors before the bar, as in (1 + x | g)")
+        if groups.offsets or not groups.terms:
+            raise self._error(right[0], _NOT_GROUPS)
+        texts = [str(slopes)]
+        if bar.text == "||":
+            texts = ["1"] * slopes.intercept + [f"0 + {_text(term)}" for term in slopes.terms]
+        pieces = []
+        for term in groups.terms:
+            columns = [self._column_of_groups(each) for each in term]
+            for text in texts:
+                pieces.append(piece_of(f"({text} | {':'.join(map(quote, columns))})"))
+                self.random[pieces[-1]] = RightSide(text, tokenize(text), dot=()), columns
+        return pieces
+
+    def _column_of_groups(self, piece: FormulaPiece) -> str:
+        is_factor = any(map(piece.is_call_of, ("factor", "as.factor", "C")))
+        tokens = piece.tokens[2:-1] if is_factor else piece.tokens
+        if len(tokens) != 1 or not tokens[0].is_name:
+            raise self._error(piece.tokens[0], _NOT_GROUPS)
+        return tokens[0].name
 
     def _combine(self, total: _Sum, operator: Token, right: _Sum) -> None:
         if operator.text == "-":
@@ -178,6 +220,6 @@ class RightSide:
 def _check_random_is_alone(term: Product) -> None:
     if len(term) > 1 and any(piece.is_random_effect for piece in term):
         raise ConformalError(
-            f"{_text(term)!r} crosses a random intercept with another variable, and random slopes "
-            "are not supported. Add (1 | g) as a term of its own."
+            f"{_text(term)!r} crosses a random term with another variable. For a slope in each "
+            "group, write (x | g)."
         )

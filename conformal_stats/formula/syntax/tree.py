@@ -42,12 +42,26 @@ class FormulaPiece:
 
     @property
     def is_random_effect(self) -> bool:
-        return self.key[:3] == ("(", "1", "|")
+        return self.key[0] == "(" and _bar(self.tokens) is not None
+
+    @property
+    def halves(self) -> tuple[Sequence[Token], Token, Sequence[Token]]:
+        """What a random term has before its bar, the bar, and what it has after."""
+        bar = _bar(self.tokens)
+        assert bar is not None
+        return self.tokens[1:bar], self.tokens[bar], self.tokens[bar + 1 : -1]
 
     @property
     def group(self) -> str:
-        """The column that holds the groups of a random intercept."""
+        """The column of a piece `(1 | g)`, which as a variable stands for that column's labels."""
         return self.tokens[3].name
+
+
+def _bar(bracket: Sequence[Token]) -> int | None:
+    """The place of the bar of a random term."""
+    depth = bracket[0].depth + 1
+    bars = (i for i, token in enumerate(bracket) if token.text in _BARS and token.depth == depth)
+    return next(bars, None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +86,7 @@ class Parser:
     """Reads the tokens of a right side from left to right."""
 
     def __init__(self, formula: str, tokens: Sequence[Token]) -> None:
-        # The columns that hold the groups of random intercepts.
+        # The columns that hold the groups of random terms.
         self.groups: set[str] = set()
         self._formula = formula
         self._tokens = tokens
@@ -124,8 +138,11 @@ class Parser:
         if text != "(":
             return self._piece()
         bracket = self._bracket()
-        if any(token.text in _BARS and token.depth == bracket[0].depth + 1 for token in bracket):
-            return self._random_intercept(bracket)
+        if _bar(bracket) is not None:
+            piece = FormulaPiece.cut(self._formula, bracket)
+            self.groups.update(token.name for token in piece.halves[2] if token.is_name)
+            self._next += len(bracket)
+            return piece
         self._take()
         tree = self._operation(tighter_than=0, depth=depth + 1)
         if self._peek() != ")":
@@ -140,25 +157,6 @@ class Parser:
             last += 1
         return self._tokens[self._next : last + 1]
 
-    def _random_intercept(self, bracket: Sequence[Token]) -> FormulaPiece:
-        """Read `(1 | g)`, the one random effect that can be fitted."""
-        piece = FormulaPiece.cut(self._formula, bracket)
-        if not piece.is_random_effect:
-            problem = (
-                "Random slopes are not supported, only a random intercept such as (1 | g). "
-                "For a slope in each group write x:g, and for a logical 'or' use I()"
-            )
-            raise self._error(self._next + 1, problem)
-        if len(bracket) != 5 or not bracket[3].is_name:
-            problem = (
-                "The groups of a random intercept must be one column, of numbers or labels. "
-                "For nested groups, join the two labels in a new column"
-            )
-            raise self._error(self._next + 3, problem)
-        self.groups.add(piece.group)
-        self._next += len(bracket)
-        return piece
-
     def _piece(self) -> FormulaPiece:
         tokens = self._tokens
         first = self._next
@@ -167,7 +165,7 @@ class Parser:
             self._next += 1
         outer = {tokens[i].text: i for i in range(first, self._next) if tokens[i].depth == depth}
         for bar in outer.keys() & _BARS:
-            problem = "Put a random intercept in brackets, as (1 | g). For a logical 'or', use I()"
+            problem = "Put a random term in brackets, as (1 | g). For a logical 'or', use I()"
             raise self._error(outer[bar], problem)
         if not outer.keys() & _LOGIC or self._next - first == 1:
             return FormulaPiece.cut(self._formula, tokens[first : self._next])

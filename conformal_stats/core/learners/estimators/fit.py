@@ -1,7 +1,7 @@
 """Any scikit-learn style estimator, as a learner of the mean."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.estimators import wrappers
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm.dispersion import DispersionScore
+from conformal_stats.core.penalties import Grouping, with_dummies
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, warn
 
@@ -30,12 +31,15 @@ class EstimatorFit(Fit):
     estimator: Any
     family: Family
     floor: float
+    # It was given a dummy for each of their levels.
+    groupings: Sequence[Grouping]
 
     def mean(self, rows: Rows) -> Floats:
         if len(rows) == 0:
             return np.empty(0)
         family = self.family
-        mean = predict_mean(self.estimator, _features(rows, family), binary=_is_binary(family))
+        features = _features(with_dummies(rows, self.groupings), family)
+        mean = predict_mean(self.estimator, features, binary=_is_binary(family))
         if rows.offset is not None and family.link == "Identity":
             mean = mean + rows.offset
         mean = np.clip(mean, self.floor, family.highest - max(self.floor, 0))
@@ -151,9 +155,10 @@ def fit_estimator(
     family: Family,
     seed: int,
     trained: Any = None,
+    groupings: Sequence[Grouping] = (),
 ) -> EstimatorFit:
     """Fit an estimator on the design, unless it is given already `trained` on these rows."""
-    examples = _without_offset(rows, y, family)
+    examples = _without_offset(with_dummies(rows, groupings), y, family)
     floor = -np.inf
     if family.power:
         floor = _LEAST_SHARE_OF_MEAN * max(examples.y.mean(), 1e-8)
@@ -168,7 +173,7 @@ def fit_estimator(
         # Under the identity link, the floor applies after the offset is put back.
         shift = y - examples.y if family.link == "Identity" else 0.0
         floor = max(floor, _least_mean(predicted + shift, examples.y + shift))
-    fit = EstimatorFit(trained, family, floor)
+    fit = EstimatorFit(trained, family, floor, groupings)
     if not family.learns_dispersion:
         return fit
     dispersion = DispersionScore(y, rows.weights).maximise(fit.mean(rows))

@@ -29,6 +29,7 @@ class EstimatorLearner(Learner):
             self.family,
             seed=self.request.seed,
             trained=self.trained.get(key),
+            groupings=self.request.groupings,
         )
 
     def saved(self, fit: EstimatorFit) -> Any:

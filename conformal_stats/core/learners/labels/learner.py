@@ -12,6 +12,7 @@ from conformal_stats.core.learners.estimators.fit import check_not_frozen, train
 from conformal_stats.core.learners.estimators.learner import EstimatorLearner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.labels.fit import LabelFit, MultinomialFit, OrdinalFit
+from conformal_stats.core.penalties import Grouping, with_dummies
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
@@ -57,17 +58,19 @@ class ClassifierFit(Fit):
 
     estimator: Any
     family: Family
+    groupings: list[Grouping]
 
     def mean(self, rows: Rows) -> Floats:
         probabilities = np.zeros((len(rows), int(self.family.highest) + 1))
         if len(rows):
             seen = np.asarray(self.estimator.classes_, dtype=np.intp)
-            probabilities[:, seen] = self.estimator.predict_proba(_features(rows))
+            probabilities[:, seen] = self.estimator.predict_proba(_features(rows, self.groupings))
         return probabilities
 
 
-def _features(rows: Rows) -> Floats:
+def _features(rows: Rows, groupings: list[Grouping]) -> Floats:
     """A copy of the design, with any offset as one more column."""
+    rows = with_dummies(rows, groupings)
     return np.array(rows.x) if rows.offset is None else np.column_stack([rows.x, rows.offset])
 
 
@@ -81,8 +84,9 @@ class ClassifierLearner(EstimatorLearner):
         return request.family.fit_is_label and request.has("learner")
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> ClassifierFit:  # type: ignore[override]
+        groupings = self.request.groupings
         if key in self.trained:
-            return ClassifierFit(self.trained[key], self.family)
+            return ClassifierFit(self.trained[key], self.family, groupings)
         estimator = self.request.get("learner")
         check_not_frozen(estimator)
         if not hasattr(estimator, "predict_proba"):
@@ -90,5 +94,6 @@ class ClassifierLearner(EstimatorLearner):
                 f"The {self.family.name} family needs the probability of each label, and "
                 f"{type(estimator).__name__} has no predict_proba. Use a classifier that has."
             )
-        trained = train(estimator, _features(rows), y.astype(np.intp), None, self.request.seed)
-        return ClassifierFit(trained, self.family)
+        features = _features(rows, groupings)
+        trained = train(estimator, features, y.astype(np.intp), None, self.request.seed)
+        return ClassifierFit(trained, self.family, groupings)

@@ -1,210 +1,167 @@
-"""A design with quadratic penalties, rewritten as a mixed model.
+"""A design with penalties, rewritten as a mixed model whose coordinates have comparable units.
 
-In the new coordinates, the directions that no penalty touches are whitened, and each penalty is
-a plain sum of squares. The widest set of dummies is kept as codes, since its Gram is diagonal.
+The coordinates are the effects of each grouping's levels, and then the dense ones: first the
+directions that no penalty touches, and then those of the smooths and of ridge.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core.linalg.basis import find_basis
-from conformal_stats.core.request import Penalty
-from conformal_stats.core.rows import Rows, take
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.learners.penalised.levels import RandomDesign, random_design
+from conformal_stats.core.linalg.basis import ALIAS_TOLERANCE, find_basis
+from conformal_stats.core.penalties import Grouping, Penalty, Ridge, Smooth
+from conformal_stats.core.rows import Rows
 
-# The name of the penalty that ridge adds to those of the formula's terms.
-RIDGE = "ridge"
-# The owner of coordinates that have no penalty.
-FREE = 0
 _ROUNDING = 1e-14
+_TINY = 1e-300
 
 
-@dataclass(frozen=True, eq=False)
-class Eigenpenalty:
-    """A penalty on `columns`: 0 along `free`, and the sum of squares along `penalised`."""
+class _Part(NamedTuple):
+    """A penalty's directions among its `columns`, and the values `z` of the `penalised` ones."""
 
-    name: str
     columns: Ints
     free: Floats
     penalised: Floats
-
-
-@dataclass(frozen=True, eq=False)
-class Dummies:
-    """A penalised set of dummies. `codes` counts them from 1, with 0 for a row that has none."""
-
-    name: str
-    columns: slice
-    codes: Ints
-
-    @property
-    def count(self) -> int:
-        return self.columns.stop - self.columns.start
-
-    def sums(self, values: Floats) -> Floats:
-        return np.bincount(self.codes, values, self.count + 1)[1:]
-
-    def spread_over_rows(self, effects: Floats) -> Floats:
-        return np.append(0.0, effects)[self.codes]
-
-
-@dataclass(frozen=True, eq=False)
-class PenalisedRows:
-    """Rows whose design holds only the `dense` columns of the whole: all but the `dummies`."""
-
-    rows: Rows
-    dense: Ints
-    dummies: Dummies | None
-    penalties: tuple[Eigenpenalty, ...]
-
-    @property
-    def width(self) -> int:
-        return len(self.dense) + (0 if self.dummies is None else self.dummies.count)
-
-    def take(self, picks: Ints) -> "PenalisedRows":
-        dummies = self.dummies
-        if dummies is not None:
-            dummies = replace(dummies, codes=take(dummies.codes, picks))
-        return replace(self, rows=self.rows.take(picks), dummies=dummies)
-
-
-def penalised_rows(rows: Rows, penalties: Sequence[Penalty]) -> PenalisedRows:
-    """Do the work that fits to any of these rows have in common."""
-    dummies = _widest_dummies(rows.x, penalties)
-    x = rows.x
-    dense = np.arange(x.shape[1])
-    if dummies is not None:
-        dense = np.delete(dense, dummies.columns)
-        x = x[:, dense]
-        penalties = [penalty for penalty in penalties if penalty.name != dummies.name]
-    return PenalisedRows(
-        rows=Rows(x, offset=rows.offset, weights=rows.weights),
-        dense=dense,
-        dummies=dummies,
-        penalties=tuple(_diagonalised(penalty, dense) for penalty in penalties),
-    )
-
-
-def _widest_dummies(x: Floats, penalties: Sequence[Penalty]) -> Dummies | None:
-    effects = [penalty for penalty in penalties if penalty.is_random_effect]
-    if not effects:
-        return None
-    widest = max(effects, key=lambda penalty: len(penalty.matrix))
-    codes = x[:, widest.columns] @ np.arange(1.0, len(widest.matrix) + 1)
-    return Dummies(widest.name, widest.columns, codes.astype(int))
-
-
-def _diagonalised(penalty: Penalty, dense: Ints) -> Eigenpenalty:
-    values, vectors = np.linalg.eigh(penalty.matrix)
-    is_penalised = values > _ROUNDING * len(values) * values[-1]
-    return Eigenpenalty(
-        name=penalty.name,
-        columns=np.searchsorted(dense, penalty.columns.start) + np.arange(len(values)),
-        free=vectors[:, ~is_penalised],
-        penalised=vectors[:, is_penalised] / np.sqrt(values[is_penalised]),
-    )
+    z: Floats
+    roughness: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class MixedDesign:
-    """The design z = (x − centre) @ transform, followed by the dummies.
+    """The `random` design, and the dense one: z = (x − centre) @ transform.
 
-    `owners` gives each coordinate's penalty: `FREE`, or its place in `names` counted from 1. The
-    free ones come first. `free_counts` is the number of them that each penalty's term has.
+    `roughness` has a line for each strength λ, so that the prior precisions of the dense
+    coordinates are λ @ roughness. At λ = 1 the best informed of them is shrunk by half, and at
+    the `middling` strengths a typical one is. `owners` marks each penalty's dense coordinates.
     """
 
+    random: RandomDesign
     z: Floats
     centre: Floats
     transform: Floats
-    dummies: Dummies | None
-    owners: Ints
-    names: tuple[str, ...]
-    free_counts: Ints
+    free_rank: int
+    roughness: Floats
+    middling: Floats
+    owners: dict[str, Ints]
 
     @property
-    def free_rank(self) -> int:
-        return int(np.count_nonzero(self.owners == FREE))
+    def size(self) -> int:
+        return self.random.size + self.z.shape[1]
 
     def combine(self, coordinates: Floats) -> Floats:
-        width = self.z.shape[1]
-        values = self.z @ coordinates[:width]
-        if self.dummies is not None:
-            values += self.dummies.spread_over_rows(coordinates[width:])
-        return values
+        """The linear predictor, without any offset."""
+        effects, dense = np.split(coordinates, [self.random.size])
+        return self.z @ dense + self.random.matrix @ effects
+
+    def sums(self, values: Floats) -> Floats:
+        """The design's transpose times a value for each row."""
+        return np.concatenate([self.random.transposed @ values, values @ self.z])
 
 
-def mixed_design(data: PenalisedRows, has_ridge: bool) -> MixedDesign:
-    """Rewrite the design from these rows alone."""
-    x = data.rows.x
+def mixed_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -> MixedDesign:
+    """Rewrite the design from these rows alone. Their rough `precisions` set the units."""
+    x = rows.x
     width = x.shape[1]
-    weights = data.rows.weighted(np.ones(len(x)))
+    weights = rows.weighted(np.ones(len(x)))
     shares = weights / weights.sum()
     centre = np.zeros(width)
     if width and (x[:, 0] == 1).all():
         centre[1:] = shares @ x[:, 1:]
-    centred = x - centre
 
+    parts = {}
     is_plain = np.ones(width, bool)
-    for penalty in data.penalties:
-        is_plain[penalty.columns] = False
-    penalties = list(data.penalties)
-    if has_ridge:
-        penalties.append(_ridge(centred, centre, shares, is_plain))
-        is_plain[penalties[-1].columns] = False
+    for penalty in penalties:
+        if not isinstance(penalty, Grouping):
+            centred = x[:, penalty.columns] - centre[penalty.columns]
+            if isinstance(penalty, Smooth):
+                part = _smooth(penalty, centred)
+            else:
+                part = _ridge(penalty, centred, centre[penalty.columns], shares)
+            parts[penalty.name] = part
+            is_plain[part.columns] = False
 
-    directions = [np.eye(width)[:, is_plain]]
-    directions += [_embedded(each.free, each.columns, width) for each in penalties]
-    sources = np.repeat(np.arange(len(directions)), [each.shape[1] for each in directions])
+    plain = np.flatnonzero(is_plain)
+    directions = [_embedded(np.eye(len(plain)), plain, width)]
+    directions += [_embedded(part.free, part.columns, width) for part in parts.values()]
     free = np.hstack(directions)
     # The basis sees the columns uncentred, so as to tell which of them vary by rounding alone.
-    basis = find_basis(x @ free, data.rows.weights)
-    parts = [free @ basis.transform]
-    parts += [_embedded(each.penalised, each.columns, width) for each in penalties]
-    transform = np.hstack(parts)
+    basis = find_basis(x @ free, rows.weights)
+    sources = np.repeat(np.arange(len(directions)), [each.shape[1] for each in directions])
 
-    names = [each.name for each in penalties]
-    counts = [part.shape[1] for part in parts]
-    if data.dummies is not None:
-        names.append(data.dummies.name)
-        counts.append(data.dummies.count)
+    transforms = [free @ basis.transform]
+    columns = [(x - centre) @ transforms[0]]
+    count = basis.rank + sum(part.z.shape[1] for part in parts.values())
+    roughness = [np.empty((0, count))]
+    owners = {}
+    start = basis.rank
+    for source, (name, part) in enumerate(parts.items(), 1):
+        own = start + np.arange(part.z.shape[1])
+        transforms.append(_embedded(part.penalised, part.columns, width))
+        columns.append(part.z)
+        roughness.append(_embedded(part.roughness.T, own, count).T)
+        owners[name] = np.append(np.flatnonzero(sources[basis.kept] == source), own)
+        start += len(own)
+    z = np.hstack(columns)
+    scaled, middling = _in_units(np.vstack(roughness), np.einsum("i,ij,ij->j", precisions, z, z))
     return MixedDesign(
-        z=_transformed(centred, transform),
+        random=random_design(rows, penalties, precisions),
+        z=z,
         centre=centre,
-        transform=transform,
-        dummies=data.dummies,
-        owners=np.repeat(np.arange(len(counts)), counts),
-        names=tuple(names),
-        free_counts=np.bincount(sources[basis.kept], minlength=len(counts))[1:],
+        transform=np.hstack(transforms),
+        free_rank=basis.rank,
+        roughness=scaled,
+        middling=middling,
+        owners=owners,
     )
 
 
-def _ridge(centred: Floats, centre: Floats, shares: Floats, is_plain: Mask) -> Eigenpenalty:
-    """The sum of the squared coefficients of the plain columns that vary, once standardised."""
-    squares = shares @ centred**2
-    variances = squares - (shares @ centred) ** 2
-    varies = variances > 100 * _ROUNDING * squares + (_ROUNDING * centre) ** 2
-    columns = np.flatnonzero(is_plain & varies)
-    factors = 1 / np.sqrt(variances[columns])
-    if len(columns) <= len(centred):
-        directions = np.diag(factors)
-    else:
+def _smooth(smooth: Smooth, centred: Floats) -> _Part:
+    is_rough = smooth.roughness.any(axis=0)
+    penalised = smooth.directions[:, is_rough]
+    return _Part(
+        columns=smooth.columns,
+        free=smooth.directions[:, ~is_rough],
+        penalised=penalised,
+        z=centred @ penalised,
+        roughness=smooth.roughness[:, is_rough],
+    )
+
+
+def _ridge(ridge: Ridge, centred: Floats, centre: Floats, shares: Floats) -> _Part:
+    """Standardise the features. One that does not vary has no effect."""
+    features = centred @ ridge.features
+    squares = shares @ features**2
+    variances = squares - (shares @ features) ** 2
+    spreads = np.sqrt(shares @ centred**2)
+    rounding = (_ROUNDING * np.abs(centre) + ALIAS_TOLERANCE * spreads) @ abs(ridge.features)
+    varies = variances > rounding**2
+    factors = np.sqrt(ridge.variances[varies] / variances[varies])
+    z = features[:, varies] * factors
+    directions = ridge.features.toarray()[:, varies] * factors
+    if z.shape[1] > len(z):
         # The coefficients lie in the span of the rows.
-        directions = factors[:, None] * np.linalg.qr((centred[:, columns] * factors).T)[0]
-    return Eigenpenalty(RIDGE, columns, np.empty((len(columns), 0)), directions)
+        span = np.linalg.qr(z.T)[0]
+        z = z @ span
+        directions = directions @ span
+    # A constant column may be the intercept by another name.
+    free = np.eye(len(ridge.columns))[:, (centred == centred[0]).all(axis=0)]
+    return _Part(ridge.columns, free, directions, z, np.ones((1, z.shape[1])))
 
 
-def _transformed(x: Floats, transform: Floats) -> Floats:
-    """The product x @ transform, which may overwrite x."""
-    factors = transform.diagonal()
-    # Ridge alone only rescales the columns.
-    if len(factors) == len(transform) and np.count_nonzero(transform) == np.count_nonzero(factors):
-        return np.multiply(x, factors, out=x)
-    return (transform.T @ x.T).T
+def _in_units(roughness: Floats, information: Floats) -> tuple[Floats, Floats]:
+    """Rescale each line of roughness, and give its middling strength."""
+    is_informed = (roughness > 0) & (information > _TINY)
+    ratios = np.where(is_informed, information / np.maximum(roughness, _TINY), 1.0)
+    units = np.where(is_informed.any(axis=1), ratios.max(axis=1, initial=0, where=is_informed), 1)
+    logs = np.log(np.maximum(ratios / units[:, None], _ROUNDING)).sum(axis=1, where=is_informed)
+    return roughness * units[:, None], np.exp(logs / np.maximum(is_informed.sum(axis=1), 1))
 
 
-def _embedded(directions: Floats, columns: Ints, width: int) -> Floats:
-    whole = np.zeros((width, directions.shape[1]))
-    whole[columns] = directions
+def _embedded(directions: Any, places: Ints, count: int) -> Floats:
+    whole = np.zeros((count, directions.shape[1]))
+    whole[places] = directions
     return whole

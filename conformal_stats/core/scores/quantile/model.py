@@ -26,6 +26,7 @@ class QuantileModel(Model):
         return self.dispersed(self.law_at(self.fit.mean(rows), rows), rows)
 
     def dispersed(self, law: Law, rows: Rows) -> Law:
-        if self.trend is None:
-            return replace(law, dispersion=self.dispersion)
-        return replace(law, dispersion=self.dispersion * self.trend.at(spread_rows(rows)))
+        trend = 1.0 if self.trend is None else self.trend.at(spread_rows(rows))
+        law = replace(law, dispersion=self.dispersion * trend)
+        effects = self.fit.effect_variance(rows)
+        return law if effects is None else law.widened(effects)

@@ -20,10 +20,12 @@ class ResidualModel(Model):
     spread: Spread | None = None
     # The least mean that a count's variance is taken at.
     floor: float | None = None
+    # Whether the unit holds the variance of unknown random effects.
+    has_effects: bool = False
 
     @property
     def has_fixed_unit(self) -> bool:
-        return not self.uses_variance and self.spread is None
+        return not (self.uses_variance or self.has_effects) and self.spread is None
 
     def with_spread(self, spread: Spread | None) -> "ResidualModel":
         return replace(self, spread=spread)
@@ -41,6 +43,8 @@ class ResidualModel(Model):
             unit = np.broadcast_to(1.0, len(rows))
         if self.uses_weights and rows.weights is not None:
             unit = unit / np.sqrt(rows.weights)
+        if self.has_effects and (effects := self.fit.effect_variance(rows)) is not None:
+            unit = np.sqrt(unit**2 + effects / self.fit.scale)
         if self.spread is not None:
             unit = unit * self.spread.at(spread_rows(rows))
         return unit

@@ -37,6 +37,8 @@ class Residual(Score):
 
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> ResidualModel:
         plain = ResidualModel(fit, self.uses_variance and fit.family.power > 0, self.uses_weights)
+        if self.uses_variance and self.request.groupings:
+            plain = replace(plain, has_effects=True)
         if plain.uses_variance and fit.family.is_count:
             floor = floor_of_means(sample.rows.width, len(sample.y))
             plain = replace(plain, floor=float(floor))
