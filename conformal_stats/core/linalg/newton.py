@@ -7,7 +7,6 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 
-_MOST_MATRICES = 200
 # The limits of a line search, in whole steps.
 _SHORTEST_STEP = 1e-15
 _LONGEST_STEP = 64.0
@@ -32,6 +31,7 @@ class Point(ABC):
     parameters: Floats
     # Where a matrix costs far more than a gradient, it is kept for this many further steps.
     steps_per_matrix: ClassVar[int] = 0
+    most_matrices: ClassVar[int] = 200
 
     @abstractmethod
     def moved(self, step: Floats) -> Self: ...
@@ -73,7 +73,7 @@ def newton(start: P, tolerance: float = 1e-9) -> tuple[P, bool]:
         return point, True
     previous_size = np.inf
     with np.errstate(all="ignore"):
-        for _ in range(_MOST_MATRICES):
+        for _ in range(start.most_matrices):
             curvature = point.curvature()
             secants: list[_Secant] = []
             while True:

@@ -67,6 +67,8 @@ class ByLevel(Factor):
         identity = np.broadcast_to(np.eye(width)[..., None], matrices.shape)
         both = np.concatenate([matrices, identity], axis=1)
         for row in range(width):
+            if not (both[row, row] > 0).all():
+                raise np.linalg.LinAlgError("A level's matrix is not positive definite.")
             self.log_determinant += np.log(both[row, row]).sum()
             both[row] /= np.sqrt(both[row, row])
             both[row + 1 :] -= both[row, row + 1 : width, None] * both[row]

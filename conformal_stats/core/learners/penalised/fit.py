@@ -20,7 +20,7 @@ from conformal_stats.core.learners.penalised.reweighting import Outcome, maximis
 from conformal_stats.core.penalties import Grouping, Penalty, Smooth
 from conformal_stats.core.rows import Rows
 
-# A parameter under this stands for a variance of 0.
+# A standard deviation under this share of a typical level's standard error stands for 0.
 _NEGLIGIBLE = 2e-3
 
 
@@ -156,12 +156,12 @@ def _random_effects(outcome: Outcome) -> list[RandomEffects]:
     reml = outcome.reml
     prior = reml.prior
     scale = reml.solution.scale
-    triangle = np.where(np.abs(reml.triangle) < _NEGLIGIBLE, 0.0, reml.triangle)
+    roots = reml.root * (np.linalg.norm(reml.root, axis=0) > _NEGLIGIBLE)
     coordinates = by_grouping(outcome.coordinates, prior.shapes)
     found = []
     for place, each in enumerate(reml.equations.design.random.effects):
         own = prior.places[place]
-        root = each.transform @ triangle[own, own]
+        root = each.transform @ roots[own, own]
         covariance = scale * root @ root.T
         effects = np.zeros((each.grouping.count + 1, len(root)))
         effects[each.present] = (each.transform @ coordinates[place]).T * root.any(axis=1)

@@ -28,7 +28,7 @@ from conformal_stats.core.learners.penalised.reml import (
     highest_maximum,
     nearest_maximum,
 )
-from conformal_stats.core.linalg.newton import Curvature, Point, line_search
+from conformal_stats.core.linalg.newton import Curvature, Point, newton
 from conformal_stats.core.penalties import Penalty
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
@@ -103,11 +103,13 @@ def _reweighted(problem: Likelihood, penalties: Sequence[Penalty]) -> Outcome:
         weights = np.maximum(problem.expected_curvature(eta), 1e-8 * np.abs(gradients))
         target = eta - base_eta + gradients / np.maximum(weights, 1e-300)
         equations = NormalEquations(design, weights, target, None if family.has_free_scale else 1.0)
-        if reml is None:
+        if reml is not None:
+            reml = Reml(equations, reml.layout, reml.parameters)
+        if reml is None or not np.isfinite(reml.loss):
             reml = nearest_maximum(first_guess(equations))
             variances = np.zeros(len(eta))
         else:
-            variances = Reml(equations, reml.layout, reml.parameters).solution.fitted_variances()
+            variances = reml.solution.fitted_variances()
             equations.tilt = design.sums(variances * _weight_slopes(problem, eta))
             reml = Reml(equations, reml.layout, reml.parameters)
             if turn < _TURNS_WITH_REML:
@@ -158,6 +160,8 @@ class _OnTheWay(Point):
     penalised: tuple[Floats, Floats]
     parameters: Floats
 
+    most_matrices = 10
+
     def moved(self, step: Floats) -> Self:
         return replace(self, parameters=self.parameters + step)
 
@@ -176,7 +180,11 @@ class _OnTheWay(Point):
         return np.array([rise - self._here(self.penalised) @ self.penalised[1]])
 
     def curvature(self) -> Curvature:
-        raise NotImplementedError("The working model gives the step.")
+        curvatures = np.abs(self.problem.curvature(self._here(self.etas)))
+        information = (
+            curvatures @ self.etas[1] ** 2 + self.penalised[1] @ self.penalised[1] + 1e-300
+        )
+        return Curvature(np.sqrt([[information]]), total=information)
 
 
 def _toward(
@@ -187,6 +195,5 @@ def _toward(
     is_penalised = np.append(np.ones(prior.cut, bool), prior.is_penalised)
     here, change = prior.spherical(np.column_stack([start, step]))[is_penalised].T
     etas = problem.rows.plus_offset(design.combine(start)), design.combine(step)
-    with np.errstate(all="ignore"):
-        length, _ = line_search(_OnTheWay(problem, etas, (here, change), np.zeros(1)), np.ones(1))
-    return start + length * step
+    lowest, _ = newton(_OnTheWay(problem, etas, (here, change), np.zeros(1)), tolerance=0.1)
+    return start + lowest.parameters * step
