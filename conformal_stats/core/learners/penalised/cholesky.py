@@ -81,13 +81,7 @@ class ByLevel(Factor):
     @cached_property
     def sparse_root(self) -> Any:
         """L⁻¹ as a sparse matrix."""
-        from scipy import sparse
-
-        width, _, count = self.roots.shape
-        places = np.arange(self.size).reshape(width, count)
-        rows, columns = np.tril_indices(width)
-        entries = self.roots[rows, columns].ravel(), (places[rows].ravel(), places[columns].ravel())
-        return sparse.csr_array(entries, shape=(self.size, self.size))
+        return from_level_blocks([self.roots])
 
     def _times(self, subscripts: str, columns: Floats) -> Floats:
         by_level = columns.reshape(*self.roots.shape[1:], columns.shape[1])
@@ -210,6 +204,22 @@ def level_blocks(matrix: Any, shape: Shape) -> Floats:
         start = min(a, b) * count
         found[a, b] = matrix.diagonal(abs(a - b) * count)[start : start + count]
     return found
+
+
+def from_level_blocks(groupings: Sequence[Floats]) -> Any:
+    """A sparse matrix from each grouping's lower triangular blocks, of q by q by m."""
+    from scipy import sparse
+
+    entries = []
+    size = 0
+    for matrices in groupings:
+        width, _, count = matrices.shape
+        places = size + np.arange(width * count).reshape(width, count)
+        for a in range(width):
+            entries += [(matrices[a, b], places[a], places[b]) for b in range(a + 1)]
+        size += width * count
+    values, rows, columns = map(np.concatenate, zip(*entries, strict=True))
+    return sparse.csr_array((values, (rows, columns)), shape=(size, size))
 
 
 def by_grouping(columns: Floats, shapes: Sequence[Shape]) -> list[Floats]:

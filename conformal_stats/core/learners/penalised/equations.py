@@ -21,9 +21,9 @@ from conformal_stats.core.learners.penalised.cholesky import (
     Dense,
     Factor,
     Partitioned,
-    Shape,
     by_grouping,
     factorise,
+    from_level_blocks,
     gram_by_column,
     level_blocks,
 )
@@ -80,11 +80,10 @@ class Prior:
 
     def sparse(self) -> Any:
         """The part of Λ that acts on the random effects."""
-        from scipy import sparse
-
         pairs = zip(self.blocks, self.shapes, strict=True)
-        parts = [sparse.kron(block, sparse.identity(shape.levels), "coo") for block, shape in pairs]
-        return sparse.csr_array(sparse.block_diag(parts))
+        return from_level_blocks(
+            [block[..., None] * np.ones(shape.levels) for block, shape in pairs]
+        )
 
     def like_root(self, blocks: list[Floats], dense: Floats) -> Floats:
         """Lay out a block for each grouping, and the sums of a value for each dense coordinate."""
@@ -204,7 +203,7 @@ class Solution:
     @cached_property
     def level_freedom(self) -> list[Floats]:
         """For each grouping, I − Var(u) summed over its levels. Its trace is their freedom."""
-        shapes: list[Shape] = self.prior.shapes
+        shapes = self.prior.shapes
         own = self.factor.first.inverse_sums(shapes)
         shared = gram_by_column(self.dense_root, self.dense_root, shapes)
         parts = zip(shapes, own, shared, strict=True)

@@ -33,7 +33,7 @@ from conformal_stats.core.penalties import Penalty
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 
-_TOLERANCE = 1e-6
+_TOLERANCE = 1e-5
 # The working model is near enough at this turn to search it for other maxima.
 _TURN_OF_SEARCH = 2
 # The variances can cycle, as under separation, so after this many turns they are held.
