@@ -111,7 +111,7 @@ def differences(data, formula, family):
 
 
 def percent(share):
-    return "<0.01%" if share < 1e-4 else f"{100 * share:.2g}%"
+    return "<0.01%" if share < 1e-4 else f"{float(f'{100 * share:.2g}'):g}%"
 
 
 def report(only=""):

@@ -1,5 +1,6 @@
 """Rows at a new level of a random term, which are calibrated by leaving out whole levels."""
 
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -81,6 +82,8 @@ class NewLevels:
             levels = self.groupings[place].levels(self.by_rows.rows)
             rows = self.by_rows.rows.with_roles(clusters=levels)
             method = self.method.for_clusters(len(np.unique(levels)))
+            # A loaded fit holds the estimators of its own folds, which saw these levels.
+            method = replace(method, learner=method.learner.afresh())
             # The fit has already said all there is to say.
             with held_warnings():
                 calibration = method.calibrate(rows, self.by_rows.y, method.partition(rows))

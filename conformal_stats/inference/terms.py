@@ -75,7 +75,7 @@ class Terms(HasSource):
 
         It knows the formula's terms, so `anova_lm` and `wald_test_terms` work, and its `predict`
         takes a DataFrame. For split, it has seen only the fitting rows. A least squares model
-        holds the response less any offset.
+        holds the response less any offset. A Gaussian fit with one grouping is a `MixedLM`.
         """
         from conformal_stats.inference.bridge.results import model_of
 

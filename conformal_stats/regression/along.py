@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, thinned
+from conformal_stats.core.penalties import is_nested
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import chances_of
 from conformal_stats.display import bands
@@ -19,11 +20,13 @@ from conformal_stats.prediction.intervals import label_members, warned_bounds
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.cases import Cases
 from conformal_stats.regression.axis import (
+    Axis,
     commonest_value,
     factor_axis,
     middle_value,
     numeric_axis,
     row_axis,
+    sorted_axis,
 )
 
 _MOST_POINTS = 5000
@@ -38,21 +41,13 @@ def plot_along(
     ax: Any,
 ) -> Any:
     """Draw bands at each α along `x`, with the other predictors at `at` or at typical values."""
-    x = _chosen(fitted, x)
     frame = fitted.frame.loc[fitted.cases.complete, fitted.reader.predictors]
-    held = _held_values(fitted, frame, x, at)
-    if x is None:
-        axis = row_axis(len(frame))
-    elif x in fitted.reader.numeric_predictors:
-        axis = numeric_axis(frame, x)
-    else:
-        axis = factor_axis(frame, x)
-
-    grid = _read(fitted, held, x, axis.values)
+    axis, held = _axis(fitted, frame, _chosen(fitted, x), at)
+    grid = _read(fitted, held, axis.values)
     shown = np.arange(len(frame))[thinned(len(frame), _MOST_POINTS)]
     y = fitted.y[shown]
     if held:
-        shown, y = _moved_points(fitted, frame, held, x, min(alphas))
+        shown, y = _moved_points(fitted, frame[axis.values.columns], held, min(alphas))
     scene = bands.Scene(
         x_name=axis.name,
         y_name=units.name,
@@ -82,6 +77,46 @@ def plot_along(
     return bands.draw_label_sets(scene, units.labels, chances, members, ax)
 
 
+def _axis(
+    fitted: Fitted, frame: pd.DataFrame, x: Hashable | None, at: Mapping[Hashable, Any] | None
+) -> tuple[Axis, dict[Hashable, Any]]:
+    """The axis, and the values at which all predictors that do not move along it are held."""
+    place = _grouping_named(fitted, x)
+    if place is None:
+        if x is None:
+            axis = row_axis(len(frame))
+        else:
+            axis = (numeric_axis if x in fitted.reader.numeric_predictors else factor_axis)(
+                frame, x
+            )
+        return axis, _held_values(fitted, frame, list(axis.values), at)
+    groupings = fitted.design.groupings
+    levels = fitted.cases.rows.roles["levels"].T
+    # A room stays in its own school.
+    outer = [
+        each
+        for each, codes in zip(groupings, levels, strict=True)
+        if is_nested(levels[place], codes)
+    ]
+    moving = list(dict.fromkeys(name for each in outer for name in each.columns))
+    held = _held_values(fitted, frame, moving, at)
+    present, firsts, codes = np.unique(levels[place], return_index=True, return_inverse=True)
+    values = frame[moving].iloc[firsts]
+    cases = _read(fitted, held, values)
+    fit = cases.expand(fitted.calibration.model.locate(cases.rows).fit)
+    grouping = groupings[place]
+    return sorted_axis(grouping.name, codes, grouping.index[present], values, fit), held
+
+
+def _grouping_named(fitted: Fitted, x: Hashable | None) -> int | None:
+    """The place of the grouping that `x` names, as "b" names a:b unless it is one itself."""
+    groupings = fitted.design.groupings
+    if x in fitted.reader.numeric_predictors or fitted.family.fit_is_label:
+        return None
+    places = [place for place, each in enumerate(groupings) if x in (each.name, each.columns[-1])]
+    return min(places, key=lambda place: len(groupings[place].columns), default=None)
+
+
 def _by_label(cases: Cases, values: Floats) -> Floats:
     return np.column_stack([cases.expand(column) for column in values.T])
 
@@ -89,7 +124,8 @@ def _by_label(cases: Cases, values: Floats) -> Floats:
 def _chosen(fitted: Fitted, x: Hashable | None) -> Hashable | None:
     """The predictor that the user named, or else the formula's first numeric one."""
     if x is not None:
-        _check_predictor(fitted, x, f"x={x!r}")
+        if not any(x == each.name for each in fitted.design.groupings if len(each.columns) > 1):
+            _check_predictor(fitted, x, f"x={x!r}")
         return x
     numeric = fitted.reader.numeric_predictors
     in_terms = [name for term in fitted.design.terms for name in term.predictors]
@@ -105,32 +141,42 @@ def _check_predictor(fitted: Fitted, name: Hashable, subject: str) -> None:
 
 
 def _held_values(
-    fitted: Fitted, frame: pd.DataFrame, x: Hashable | None, at: Mapping[Hashable, Any] | None
+    fitted: Fitted, frame: pd.DataFrame, moving: list[Any], at: Mapping[Hashable, Any] | None
 ) -> dict[Hashable, Any]:
-    """A value for each predictor but `x`: the user's, the median, or the commonest level."""
+    """A value for each other predictor: the user's, the median, or the commonest level."""
     at = {} if at is None else at
     if not isinstance(at, Mapping):
         raise ConformalError('`at` must map predictors to values, as in at={"age": 40}.')
     for name, value in at.items():
         _check_predictor(fitted, name, f"{name!r} in `at`")
-        if name == x:
-            raise ConformalError(f"The plot runs along {x!r}, so `at` cannot hold it. Change `x`.")
+        if name in moving:
+            raise ConformalError(
+                f"The plot runs along {name!r}, so `at` cannot hold it. Change `x`."
+            )
         if pd.api.types.is_list_like(value) or pd.isna(value):
             raise ConformalError(f"`at` needs one value for {name!r}, and has {value!r}.")
     held = {}
+    # Groups are those of one row, since the commonest of each may never occur together.
+    groups = {name for each in fitted.design.groupings for name in each.columns}
+    typical_row = 0
+    if groups:
+        finest = max(fitted.cases.rows.roles["levels"].T, key=np.max)
+        typical_row = int(np.argmax(finest == np.bincount(finest).argmax()))
     for name in fitted.reader.predictors:
         if name in at:
             held[name] = at[name]
-        elif name != x:
+        elif name in groups.difference(moving, fitted.reader.numeric_predictors):
+            held[name] = frame[name].iloc[typical_row]
+        elif name not in moving:
             is_numeric = name in fitted.reader.numeric_predictors
             typical = middle_value if is_numeric else commonest_value
             held[name] = typical(frame, name)
     return held
 
 
-def _read(fitted: Fitted, held: dict[Hashable, Any], x: Hashable | None, values: Any) -> Cases:
-    """Rows with these values of `x`. One that the fit cannot estimate is incomplete."""
-    columns = held if x is None else held | {x: values}
+def _read(fitted: Fitted, held: dict[Hashable, Any], values: pd.DataFrame) -> Cases:
+    """Rows with these further values. One that the fit cannot estimate is incomplete."""
+    columns = held | {name: column.array for name, column in values.items()}
     frame = pd.DataFrame(columns, index=range(len(values)))
     cases = fitted.read(frame, unseen="nan")
     # Where another predictor is tied to `x`, no curve along `x` alone can be estimated.
@@ -151,17 +197,15 @@ def _as_text(value: Any) -> str:
 
 def _moved_points(
     fitted: Fitted,
-    frame: pd.DataFrame,
+    moving: pd.DataFrame,
     held: dict[Hashable, Any],
-    x: Hashable | None,
     alpha: Fraction,
 ) -> tuple[Ints, Floats]:
     """Some calibration rows, and the responses that would be as unusual at the held values."""
     scored = fitted.calibration.scored
     picks = np.arange(len(scored))[thinned(len(scored), _MOST_POINTS)]
-    values = picks if x is None else frame[x].iloc[scored[picks]].array
     with held_warnings():
-        cases = _read(fitted, held, x, values)
+        cases = _read(fitted, held, moving.iloc[scored[picks]])
         picks = picks[cases.complete]
         if fitted.rule.has_distribution:
             y = _with_the_same_score(fitted, picks, cases.rows)

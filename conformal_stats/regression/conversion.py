@@ -19,11 +19,13 @@ from conformal_stats.fitting.fitted import Fitted, carry_out
 from conformal_stats.formula import caller_scope, quote
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.reader import learn_reader
+from conformal_stats.regression.random_terms import check_same_model, random_term
 
 # The family of each model that does not carry one.
 _FAMILY_OF_MODEL = {
     "OLS": "gaussian",
     "WLS": "gaussian",
+    "MixedLM": "gaussian",
     "Logit": "binomial",
     "Poisson": "poisson",
     "NegativeBinomial": "negative_binomial",
@@ -50,6 +52,11 @@ def from_statsmodels(result: Any, call: Call, scope: Mapping[str, Any]) -> Fitte
     dropped = getattr(model.data, "missing_row_idx", [])
     used = data.iloc[np.delete(np.arange(len(data)), dropped)]
     call = _with_weights(replace(call, formula=model.formula, family=_family(model)), model, used)
+    if type(model).__name__ == "MixedLM":
+        term = random_term(result, _cluster_column(used, model.groups))
+        fitted = carry_out(replace(call, formula=f"{call.formula} + {term}"), data, scope)
+        check_same_model(result, fitted)
+        return fitted
     call = _with_offsets(call, model, used)
     call = _with_covariance(call, result, used)
     fitted = carry_out(call, data, scope)
@@ -70,8 +77,8 @@ def _check(model: Any) -> None:
     if name not in _MODELS or not isinstance(getattr(model, "formula", None), str):
         raise ConformalError(
             f"This statsmodels {name} result cannot be used. Give one from smf.ols, wls, glm, "
-            "logit, probit, poisson, negativebinomial or mnlogit, or give the formula and the "
-            "data themselves."
+            "logit, probit, poisson, negativebinomial, mnlogit or mixedlm, or give the formula "
+            "and the data themselves."
         )
     if model.endog is None:
         raise ConformalError(

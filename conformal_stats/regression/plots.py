@@ -38,7 +38,8 @@ class Plots(CanPredict):
         Parameters
         ----------
         x : str, optional
-            By default, the first numeric predictor.
+            By default, the first numeric predictor. For the grouping of a random term, such as
+            "g" or "a:b", the levels are sorted by their fit.
         levels : sequence of float, default (0.5, 0.8, 0.95)
         ax : Axes, optional
         at : dict, optional

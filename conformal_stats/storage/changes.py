@@ -40,6 +40,9 @@ def changes_since_format_2(kind: str, state: State, call: State | None) -> list[
             call["learner"] is None
             and (has_levels or has_smooths or arguments.get("penalty") == "ridge")
         ),
+        "A loaded `learner` now calibrates new levels as it did before it was saved.": (
+            has_levels and call["learner"] is not None
+        ),
         "Scores now allow for the variance of random effects, whose levels are no columns.": (
             has_levels
             and (

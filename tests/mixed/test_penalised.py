@@ -63,9 +63,42 @@ def test_ridge_covers_with_more_columns_than_rows():
     [
         ({"formula": "y ~ x", "penalty": "lasso"}, "ridge"),
         ({"formula": "y ~ x", "penalty": "ridge", "learner": Ridge()}, "penalty"),
+        ({"formula": "y ~ te(x, z, k=40)"}, "limit is 1,000"),
         ({"formula": "y ~ s(x)", "method": "full"}, "full"),
     ],
 )
 def test_what_does_not_combine_is_refused(arguments, message):
     with pytest.raises(cs.ConformalError, match=message):
         cs.conformal(data=draw(50, seed=4), **arguments)
+
+
+@pytest.mark.parametrize("terms", ["x + f", "x * f + h", "f * h", "0 + f + h", "x:f + x:h"])
+def test_ridge_treats_all_levels_alike(terms):
+    data = draw(60, seed=5)
+    # One level is missing from a fold, and so are some cells.
+    data["f"] = ["a", *np.array(["b", "c", "d"])[data["g"][1:] % 3]]
+    data["h"] = np.where(data["z"] > 4, "p", "q")
+    renamed = data.replace({"f": {"a": "z", "b": "y"}, "h": {"p": "r"}})
+    first, second = (
+        cs.conformal(f"y ~ {terms}", each, penalty="ridge", seed=1).predict(each, 0.8)
+        for each in (data, renamed)
+    )
+    np.testing.assert_allclose(first, second, atol=1e-5)
+
+
+def test_ridge_treats_two_levels_as_one_number():
+    data = draw(60, seed=6).assign(f=lambda rows: rows["x"] > 3)
+    as_factor = cs.conformal("y ~ z + f", data, penalty="ridge", seed=1)
+    as_number = as_factor.update("y ~ z + as.numeric(f)")
+    np.testing.assert_allclose(as_factor.predict(data), as_number.predict(data), atol=1e-5)
+
+
+def test_a_smooth_by_a_factor_reads_new_rows_by_label():
+    data = draw(200, seed=7).assign(f=lambda rows: np.where(rows["g"] < 6, "a", "b"))
+    fit = cs.conformal("y ~ f + s(x, by=f)", data, folds=3, seed=1)
+    later = data[data["f"] == "b"]
+    np.testing.assert_allclose(fit.predict(later), fit.predict(data).loc[later.index])
+    with pytest.raises(cs.ConformalError, match="'c'"):
+        fit.predict(later.assign(f="c"))
+    ordered = fit.update("y ~ f + s(x) + s(x, by=factor(f, ordered=TRUE))")
+    assert [name[-3:] for name in ordered.summary().penalties.index] == ["(x)", "[b]"]

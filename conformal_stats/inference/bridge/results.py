@@ -9,11 +9,13 @@ import numpy as np
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
+from conformal_stats.core.learners.penalised.fit import PenalisedFit
 from conformal_stats.core.learners.quiet import quietly
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.inference.bridge.glm import glm_result
 from conformal_stats.inference.bridge.labels import multinomial_result, ordinal_result
+from conformal_stats.inference.bridge.mixed import mixed_result
 from conformal_stats.inference.estimates import coefficients_of
 
 
@@ -42,11 +44,11 @@ def model_of(fitted: Fitted) -> Any:
 def statsmodels_result(fit: Fit, fitted: Fitted) -> Any:
     """A kind of fit that statsmodels has too registers the function that makes its result."""
     raise ConformalError(
-        "statsmodels has no model with these penalties. Use fit.params and fit.summary(), or "
-        "ns() in place of s() and `cluster` in place of (1 | g)."
+        "statsmodels has no model with these penalties. Use fit.params and fit.summary()."
     )
 
 
 statsmodels_result.register(LinearFit, glm_result)
 statsmodels_result.register(MultinomialFit, multinomial_result)
 statsmodels_result.register(OrdinalFit, ordinal_result)
+statsmodels_result.register(PenalisedFit, mixed_result)
