@@ -64,7 +64,9 @@ def test_a_mixed_model_of_statsmodels_is_converted(slopes, free, term):
     result = smf.mixedlm("y ~ x", ROWS, slopes, groups=ROWS["g"]).fit(free=free)
     fit = cs.conformal(result, folds=2)
     assert f"y ~ x + {term}" in repr(fit)
-    assert_allclose(fit.params, result.fe_params, atol=0.02)
+    # statsmodels can stop short of the maximum.
+    assert fit.model.llf > result.llf - 1e-6
+    assert_allclose(fit.params, result.fe_params, atol=0.03)
 
 
 @pytest.mark.parametrize(
