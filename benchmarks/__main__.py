@@ -12,7 +12,17 @@ from pathlib import Path
 os.environ["MPLBACKEND"] = "Agg"
 
 # Each is a module with `report(only)`, which yields the lines of its tables.
-PARTS = ("targets", "calls", "shapes", "sweep", "quality", "dependence", "papers")
+PARTS = (
+    "targets",
+    "calls",
+    "shapes",
+    "sweep",
+    "quality",
+    "dependence",
+    "shifts",
+    "sizes",
+    "papers",
+)
 PACKAGES = (
     "numpy scipy pandas statsmodels patsy scikit-learn mapie crepes crepes-weighted online-cp"
 )

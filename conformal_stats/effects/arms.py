@@ -33,6 +33,7 @@ from conformal_stats.reading.call import Call
 from conformal_stats.reading.cases import Cases
 from conformal_stats.reading.reader import learn_reader
 from conformal_stats.shift.features import Features, KnownRows
+from conformal_stats.shift.odds import truncated
 
 _FEWEST_IN_ARM = 4
 
@@ -173,7 +174,8 @@ class Arms:
     def weights(self, half: int, arm: int, population: str) -> Weights:
         """What makes an arm's calibration rows stand for a population."""
         is_scored = (self.treated == arm) & (self.halves == half)
-        return Weights(density_ratios(self.odds[is_scored], arm, population))
+        ratios = density_ratios(self.odds[is_scored], arm, population)
+        return Weights(ratios if self.propensity.is_known else truncated(ratios))
 
     def distributions(
         self, cases: Cases, arm: int, population: str, ball: Ball

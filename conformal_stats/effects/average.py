@@ -12,7 +12,6 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.glm.fit import LinearFit
-from conformal_stats.core.learners.odds import PENALTY
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.effects.arms import Arms
 from conformal_stats.effects.populations import (
@@ -26,6 +25,7 @@ from conformal_stats.effects.populations import (
 )
 from conformal_stats.effects.propensity import HALVES
 from conformal_stats.matrices import weighted_gram
+from conformal_stats.shift.classifier import PENALTY, BoundedFeatures
 
 # A combination of coefficients with less than this share of the most information is not estimated.
 _NO_INFORMATION = 1e-8
@@ -41,12 +41,12 @@ class Estimate(NamedTuple):
 class FitInfluence:
     """How the noise in a GLM's fit reaches an estimate that is computed from it.
 
-    Each row has a `score`, the derivative of its log likelihood in its linear predictor, and an
+    `z` is its design, well scaled. Each row has a `score`, the derivative of its log likelihood in its linear predictor, and an
     `information` on that predictor.
     """
 
-    def __init__(self, x: Floats, score: Floats, information: Floats, ridge: float = 0.0) -> None:
-        self.z = find_basis(x).whiten(x)
+    def __init__(self, z: Floats, score: Floats, information: Floats, ridge: float = 0.0) -> None:
+        self.z = z
         self.score = score
         matrix = weighted_gram(self.z, information) + ridge * np.eye(self.z.shape[1])
         self.inverse = np.linalg.pinv(matrix, _NO_INFORMATION, hermitian=True)
@@ -80,7 +80,8 @@ class MeanOutcome:
         slopes = family.slope(eta)
         self.slopes = family.expected(slopes, rows)
         gain = self.in_arm * slopes / family.variance(family.mean(eta))
-        self.outcome_fit = FitInfluence(rows.x, gain * self.residuals, gain * self.slopes)
+        z = find_basis(rows.x).whiten(rows.x)
+        self.outcome_fit = FitInfluence(z, gain * self.residuals, gain * self.slopes)
 
     def among(self, population: str) -> Estimate:
         """The mean prediction, corrected by the weighted mean of the arm's residuals."""
@@ -105,10 +106,10 @@ def _propensity_influence(arms: Arms) -> FitInfluence | None:
     if not arms.propensity.is_logistic:
         return None
     features = arms.propensity.features
-    x = np.column_stack([np.ones(len(arms.y)), features.values])
+    z = BoundedFeatures.of(features.values).at(features.values)
     chances = arms.odds / (1 + arms.odds)
     # Each half's fit has the whole penalty.
-    return FitInfluence(x, arms.treated - chances, chances * (1 - chances), ridge=2 * PENALTY)
+    return FitInfluence(z, arms.treated - chances, chances * (1 - chances), ridge=2 * PENALTY)
 
 
 def average_effects(arms: Arms, alpha: Fraction) -> pd.DataFrame:

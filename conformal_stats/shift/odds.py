@@ -13,9 +13,9 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import members, progress
 from conformal_stats.core.learners.estimators.fit import own_estimator
-from conformal_stats.core.learners.odds import OddsLearner
 from conformal_stats.errors import ConformalError
 from conformal_stats.reading.cases import Cases
+from conformal_stats.shift.classifier import OddsLearner
 from conformal_stats.shift.features import Features
 
 
@@ -111,3 +111,23 @@ class LearnedOdds(Odds):
 
     def at(self, key: int, inputs: Floats) -> Floats:
         return self._versions[key](inputs)
+
+
+def truncated(ratios: Floats) -> Floats:
+    """Estimated ratios of calibration rows, cut so that none holds over 1/√n of their mass.
+
+    A new row's own ratio is never cut, so one that the source does not overlap stays unbounded.
+
+    References
+    ----------
+    Ionides (2008), "Truncated importance sampling", Journal of Computational and Graphical
+    Statistics 17.
+    """
+    share = 1 / np.sqrt(max(len(ratios), 1))
+    if ratios.max(initial=0) <= share * ratios.sum():
+        return ratios
+    # With the k largest cut, the ceiling is that share of them and of the sum of the others.
+    ordered = np.sort(ratios)[::-1]
+    cut = np.arange(int(np.ceil(1 / share)))
+    ceilings = share * ordered[::-1].cumsum()[::-1][cut] / (1 - share * cut)
+    return np.minimum(ratios, ceilings[np.argmax(ordered[cut] <= ceilings * (1 + 1e-9))])

@@ -25,7 +25,7 @@ from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import Source
 from conformal_stats.reading.cases import Cases
 from conformal_stats.shift.features import Features, KnownRows
-from conformal_stats.shift.odds import KnownOdds, LearnedOdds, Odds, is_function
+from conformal_stats.shift.odds import KnownOdds, LearnedOdds, Odds, is_function, truncated
 from conformal_stats.storage import Answers
 
 FOLDS = 5
@@ -150,9 +150,9 @@ class Reweighting(Source):
         subsets = {key: folds != key for key in range(MAIN, FOLDS)}
         odds.learn(x, is_target, subsets, self.shift.seed, self.drawn.setdefault("classifiers", {}))
         if not calibrates_apart:
-            return {MAIN: Weights(odds.by_key(source_folds, source))}
+            return {MAIN: Weights(truncated(odds.by_key(source_folds, source)))}
         scored = source[calibration.scored]
-        return {key: Weights(odds.at(key, scored)) for key in subsets}
+        return {key: Weights(truncated(odds.at(key, scored))) for key in subsets}
 
     def _model_scores(self) -> None:
         """Learn the law of the score given x, with which `debias` corrects each cutoff."""
