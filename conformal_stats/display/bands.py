@@ -14,6 +14,10 @@ from conformal_stats.display.numbers import percent
 _BAR_WIDTH = 0.7
 
 
+# Outlying points may stretch the axis to this many times the range of the rest.
+_MOST_STRETCH = 3
+
+
 @dataclass(frozen=True, eq=False)
 class Scene:
     """The points `x` and `y`, and the `grid` along which a fit is drawn.
@@ -34,6 +38,21 @@ def draw_bands(scene: Scene, fit: Floats, ends: dict[float, tuple[Floats, Floats
     """Draw the fit, the lower and upper `ends` of each level's band, and the points."""
     (ax,) = canvas.panels(ax, height=4.2)
     limits = canvas.finite_range(scene.y, fit, *ends.values())
+    bulk = canvas.finite_range(np.quantile(scene.y, [0.02, 0.98]), fit, *ends.values())
+    if np.ptp(limits) > _MOST_STRETCH * np.ptp(bulk):
+        # A few huge responses would flatten the bands, so they are marked at the edge.
+        limits = bulk
+        is_beyond = (scene.y < bulk[0]) | (scene.y > bulk[1])
+        beyond = int(is_beyond.sum())
+        edge = np.clip(scene.y[is_beyond], *bulk)
+        ax.plot(
+            scene.x[is_beyond],
+            edge,
+            "x",
+            color="C3",
+            clip_on=False,
+            label=f"{beyond:,} off the scale",
+        )
     for level, colour in _shades(ax, list(ends)).items():
         lower, upper = np.clip(ends[level], *limits)
         _fill(ax, scene, lower, upper, colour, percent(level))

@@ -19,11 +19,12 @@ def draw_scores(
     level: float,
     response: str,
     labels: tuple[Any, ...] | None,
+    calibration: dict[Any, pd.DataFrame],
     ax: Any,
 ) -> Any:
     """Draw scores against `fits` and against the normal law, and the coverage in some `bins`.
 
-    If there are `labels`, the fits are their codes.
+    If there are `labels`, the fits are their codes. Any `calibration` takes the normal law's place.
     """
     axes = canvas.panels(ax, 3, height=3.4)
     left, middle, right = axes
@@ -35,7 +36,10 @@ def draw_scores(
     left.axhline(np.median(scores), color=ORANGE, linewidth=1.5, zorder=4)
     canvas.label(left, f"fitted {response}", "held-out score", "Is the spread even?")
 
-    _draw_against_normal(middle, scores)
+    if calibration:
+        _draw_calibration(middle, calibration)
+    else:
+        _draw_against_normal(middle, scores)
 
     coverage = bins["coverage"].to_numpy()
     reach = [coverage - bins["coverage_lower"], bins["coverage_upper"] - coverage]
@@ -47,6 +51,18 @@ def draw_scores(
         canvas.name_columns(left, list(labels))
         canvas.name_columns(right, list(labels))
     return axes
+
+
+def _draw_calibration(ax: Any, calibration: dict[Any, pd.DataFrame]) -> None:
+    """For each label, the share of the rows that have it, in bins of its held-out probability."""
+    for label, bins in calibration.items():
+        shares = bins["coverage"].to_numpy()
+        reach = np.array([shares - bins["coverage_lower"], bins["coverage_upper"] - shares])
+        style = {"fmt": "o-", "markersize": 4, "elinewidth": 0.6, "label": plain(label)}
+        ax.errorbar(bins["chance"].to_numpy(), shares, yerr=reach, **style)
+    ax.axline((0, 0), (0.01, 0.01), linestyle="--", color=GREY, linewidth=1)
+    canvas.label(ax, "held-out probability", "observed share", "Are the probabilities right?")
+    canvas.legend(ax)
 
 
 def _draw_against_normal(ax: Any, scores: Floats) -> None:

@@ -41,8 +41,8 @@ class Estimate(NamedTuple):
 class FitInfluence:
     """How the noise in a GLM's fit reaches an estimate that is computed from it.
 
-    `z` is its design, well scaled. Each row has a `score`, the derivative of its log likelihood in its linear predictor, and an
-    `information` on that predictor.
+    `z` is its design, well scaled. Each row has a `score`, the derivative of its log likelihood in
+    its linear predictor, and an `information` on that predictor.
     """
 
     def __init__(self, z: Floats, score: Floats, information: Floats, ridge: float = 0.0) -> None:

@@ -14,6 +14,9 @@ from conformal_stats.reading.repeats import repeats
 # With more independent columns than this share of the rows, leaving one row out changes the fit
 # so much that coverage can fall far below the level.
 _MOST_COLUMNS_PER_ROW = 0.9
+_MOST_LABELS = 100
+_MOST_ORDERED_LABELS = 500
+_MOST_LABEL_COEFFICIENTS = 2000
 
 
 def is_saturated(x: Matrix) -> bool:
@@ -77,4 +80,23 @@ def warn_of_fit(calibration: Calibration, design: FormulaDesign) -> None:
             f"The fitting rows say nothing of {listing([design.names[i] for i in lost])}, as when "
             "a level falls wholly among the calibration rows. Those columns are dropped, and "
             'coverage holds. method="jackknife+" would use every row.'
+        )
+
+
+def check_label_count(method: Method, width: int) -> None:
+    """Refuse a regression on so many labels that it would run for minutes."""
+    family = method.request.family
+    if not family.fit_is_label or method.request.has("learner"):
+        return
+    labels = int(family.highest) + 1
+    most = _MOST_ORDERED_LABELS if family.is_ordered else _MOST_LABELS
+    if labels > most:
+        raise ConformalError(
+            f"The response has {labels:,} labels, and the limit of the {family.name} family is "
+            f"{most:,}. Merge rare labels, or use a family for numbers. An id is no response."
+        )
+    if not family.is_ordered and (labels - 1) * width > _MOST_LABEL_COEFFICIENTS:
+        raise ConformalError(
+            f"{labels:,} labels and {width:,} columns make more coefficients than the limit of "
+            f"{_MOST_LABEL_COEFFICIENTS:,}. Merge labels, drop terms, or use a `learner`."
         )

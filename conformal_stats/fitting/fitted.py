@@ -24,6 +24,7 @@ from conformal_stats.data.frames import stack_frames
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.cautions import (
     check_cluster_is_no_label,
+    check_label_count,
     check_saturation,
     check_separate_rows,
     warn_of_fit,
@@ -225,6 +226,7 @@ def carry_out(
         raise ConformalError("Only one row is complete, and a fit needs at least two.")
     check_cluster_is_no_label(learned.reader)
     check_saturation(learned.cases.rows.matrix, procedure.method)
+    check_label_count(procedure.method, learned.cases.rows.width)
     partition = procedure.method.partition(learned.cases.rows)
     learned = learned._replace(reader=replace(learned.reader, call=settled))
     fitted = _calibrated(learned, procedure, partition, data, frame, lost)

@@ -1,5 +1,6 @@
 """A running test that arriving rows are like the fitted ones."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -7,9 +8,12 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.methods.split import Split
 from conformal_stats.core.sequential.martingale import sequential_pvalues, simple_jumper
-from conformal_stats.errors import ConformalError, warn
+from conformal_stats.errors import ConformalError, held_warnings, warn
 from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.prediction.remembering import once_per_fit
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.reading.repeats import repeats
 
@@ -22,13 +26,12 @@ _DIGITS = 9
 def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTable:
     """The p-value, the martingale and the alarm after each complete row of `frame`."""
     fitted.method.check_question("`monitor`")
-    calibration = fitted.calibration
-    if calibration.rows.clusters is not None:
+    if fitted.cases.rows.clusters is not None:
         raise ConformalError(
             "`monitor` does not combine with clusters, whose rows are alike and would raise false "
             "alarms. Fit and monitor one row from each cluster."
         )
-    cases, y = fitted.reader.read_labelled(frame, fitted.read(frame))
+    cases, y = fitted.reader.read_labelled(frame, fitted.read(frame), new_labels=True)
     if fitted.new_levels is not None and fitted.new_levels.are_new(cases.rows).any():
         raise ConformalError(
             "`monitor` does not combine with new levels of a random intercept, whose rows are "
@@ -39,17 +42,16 @@ def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTabl
 
     # Each arrival takes the next draws, so that later ones change nothing before them.
     rng = np.random.default_rng([_STREAM, fitted.call.seed or 0])
-    tie_draws, step_draws, twin_draws = np.maximum(rng.random((len(y), 3)), 1e-16).T
+    tie_draws, step_draws = np.maximum(rng.random((len(y), 2)), 1e-16).T
+    calibration = _split_calibration(fitted)
     reference = _sizes(calibration.held, calibration.scores)
     arrived = calibration.model.locate(cases.rows)
-    sizes = _sizes(arrived, arrived.score(y, step_draws))
+    is_new_label = fitted.family.has_labels & (y < 0)
+    sizes = _sizes(arrived, arrived.score(np.where(is_new_label, 0.0, y), step_draws))
+    sizes[is_new_label] = np.inf
     unit = float(np.mean(reference[np.isfinite(reference)])) or 1.0
     reference = np.round(reference / unit, _DIGITS)
     sizes = np.round(sizes / unit, _DIGITS)
-    if not (fitted.method.has_one_model or arrived.is_discrete):
-        seen = calibration.model.locate(calibration.rows.take(calibration.scored))
-        in_sample = np.round(_sizes(seen, seen.score(fitted.scored_y)) / unit, _DIGITS)
-        sizes = _as_their_twins(sizes, in_sample, reference, twin_draws)
 
     pvalues = sequential_pvalues(reference, sizes, tie_draws)
     martingale = simple_jumper(pvalues)
@@ -58,20 +60,23 @@ def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTabl
     return PlottedTable.of("monitor", pd.DataFrame(columns, cases.labels.view()), float(1 - alpha))
 
 
+@once_per_fit
+def _split_calibration(fitted: Fitted) -> Calibration:
+    """One model, and scores that it did not see, so that arrivals are exchangeable with those.
+
+    A held-out score of any other method differs a little from the same row's as an arrival. Where
+    responses tie, or nearly do, that decides every rank.
+    """
+    if fitted.method.has_one_model:
+        return fitted.calibration
+    request = replace(fitted.method.request, arguments={})
+    method = Split(request, fitted.learner.afresh(), fitted.score)
+    rows = fitted.cases.rows
+    # The fit has already said all there is to say.
+    with held_warnings():
+        return method.calibrate(rows, fitted.y, method.partition(rows))
+
+
 def _sizes(maps: ScoreMap, scores: Floats) -> Floats:
     sizes = maps.sizes(scores)
     return np.abs(scores) if sizes is None else sizes
-
-
-def _as_their_twins(sizes: Floats, in_sample: Floats, held_out: Floats, draws: Floats) -> Floats:
-    """Give an arrival the held-out size of a fitted row that the fit cannot tell from it.
-
-    A held-out score is a little larger than the same row's score under the whole fit. Where rows
-    repeat, as with ratings by group, an arrival would otherwise lose every tie.
-    """
-    order = np.lexsort((held_out, in_sample))
-    ordered = in_sample[order]
-    first = ordered.searchsorted(sizes)
-    twins = ordered.searchsorted(sizes, side="right") - first
-    chosen = np.minimum(first + (draws * twins).astype(np.intp), len(order) - 1)
-    return np.where(twins > 0, held_out[order[chosen]], sizes)

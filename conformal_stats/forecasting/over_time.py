@@ -95,7 +95,7 @@ class OverTime(CanPredict):
         """Test, as each row arrives, whether the errors are still like the fit's.
 
         If they are, the chance that the alarm ever rings is at most 1 − `level`, however long
-        the watch. That is exact for split, and approximate for the other methods.
+        the watch. For that, a fit by any method but split is repeated on a random half of its rows.
 
         Parameters
         ----------

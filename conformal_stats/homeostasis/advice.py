@@ -1,15 +1,18 @@
-"""What to do next, and what the call to `under_shift` that is advised would give."""
+"""What to do next, and what the calls that are advised would give."""
 
-from typing import NamedTuple
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from conformal_stats.core.distribution.numbers import Bounds
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, held_warnings, listing
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import source_of
+from conformal_stats.fitting.updating import update
 from conformal_stats.formula import quote
 from conformal_stats.homeostasis.findings import RESPONSE_SHIFTED, RIGHT_MODEL, Findings
 from conformal_stats.shift.result import under_shift
@@ -17,6 +20,18 @@ from conformal_stats.shift.result import under_shift
 _SEED = 1
 # With more rows than this, fitted and new, the call takes too long to try for a summary.
 _MOST_ROWS = 250_000
+
+
+class Rescaling(NamedTuple):
+    """A call that fits again with `scale="auto"`, and how its intervals would do on the new rows.
+
+    `coverage` is that of its held-out rows, once they are weighted to match the new ones. `width`
+    is its median width over that of the reweighted intervals.
+    """
+
+    call: str
+    coverage: float
+    width: float
 
 
 class Remedy(NamedTuple):
@@ -27,6 +42,14 @@ class Remedy(NamedTuple):
 
     call: str
     unbounded: float
+    rescaling: Rescaling | None = None
+
+    def state(self) -> tuple[Any, ...]:
+        return self.call, self.unbounded, *(self.rescaling or ())
+
+    @classmethod
+    def from_state(cls, call: str, unbounded: float, *rescaling: Any) -> "Remedy":
+        return cls(call, unbounded, Rescaling(*rescaling) if rescaling else None)
 
 
 def wants_reweighting(findings: Findings) -> bool:
@@ -68,7 +91,30 @@ def _reweight(fitted: Fitted, new: pd.DataFrame, ratio: str | None, level: float
         reweighting = source_of(shifted)
         distribution = reweighting.distribution(reweighting.read(reweighting.default_frame))
         bounds = distribution.interval(miscoverage(level), None)
-    return Remedy(call, float(bounds.unbounded.mean()))
+        rescaling = _rescale(reweighting, new, bounds, miscoverage(level), seed)
+    return Remedy(call, float(bounds.unbounded.mean()), rescaling)
+
+
+def _rescale(
+    reweighting: Any, new: pd.DataFrame, reweighted: Bounds, alpha: Fraction, seed: int
+) -> Rescaling | None:
+    fitted = reweighting.fitted
+    if fitted.call.scale == "auto" or fitted.call.learner is not None or fitted.family.has_labels:
+        return None
+    changes: dict[str, Any] = {"scale": "auto"}
+    if fitted.call.method is not None and fitted.calibration.partition is None:
+        changes["method"] = "cv+"
+    if fitted.call.seed is None:
+        changes["seed"] = seed
+    rescaled = update(fitted, None, changes)
+    covered = rescaled.distribution(None).interval(alpha, None).covers(rescaled.scored_y)
+    widths = rescaled.distribution(rescaled.read(new).rows).interval(alpha, None).widths
+    arguments = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+    return Rescaling(
+        call=f"fit.update({arguments})".replace("'", '"'),
+        coverage=float(np.average(covered, weights=reweighting.relative_ratios())),
+        width=float(np.median(widths) / (np.median(reweighted.widths) + 1e-300)),
+    )
 
 
 def next_steps(fitted: Fitted, findings: Findings, remedy: Remedy | None) -> str:
@@ -94,6 +140,8 @@ def next_steps(fitted: Fitted, findings: Findings, remedy: Remedy | None) -> str
     if wants_reweighting(findings):
         steps += _better_fits(fitted, findings)
         steps.append(_reweighting(remedy))
+        if remedy is not None and remedy.rescaling is not None:
+            steps.append(_rescaling(remedy.rescaling, remedy.unbounded, findings.level))
     return " ".join(["Next:", *steps]) if steps else ""
 
 
@@ -125,3 +173,15 @@ def _reweighting(remedy: Remedy | None) -> str:
     if remedy.unbounded == 0:
         return f"{text}."
     return f"{text}, and leaves {share} of them unbounded."
+
+
+def _rescaling(rescaling: Rescaling, unbounded: float, level: float) -> str:
+    text = f"{rescaling.call} would cover about {percent(rescaling.coverage, 2)} of them"
+    if unbounded > 0.5:
+        return f"{rescaling.call} gives bounded intervals, but only responses can check them."
+    if rescaling.coverage < level - (1 - level) / 3:
+        return f"{text}, so reweighting would do better."
+    if rescaling.width > 1 and unbounded < 0.05:
+        return f"{text}, but with wider intervals, so reweighting would do better."
+    gain = "narrower" if rescaling.width <= 1 else "bounded"
+    return f"{text}, with {gain} intervals, so it would do better. It can be reweighted too."

@@ -268,12 +268,12 @@ class Homeostasis(Stored, kind="homeostasis"):
             "columns": self._columns,
             "facts": self._findings.state(),
             "truth": tuple(self._truth),
-            "remedy": None if self._remedy is None else tuple(self._remedy),
+            "remedy": None if self._remedy is None else self._remedy.state(),
         }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "Homeostasis":
-        remedy = Remedy(*state["remedy"]) if state.get("remedy") else None
+        remedy = Remedy.from_state(*state["remedy"]) if state.get("remedy") else None
         return cls(
             restore_fitted(state["fit"]),
             Cases.from_state(state["cases"]),

@@ -56,8 +56,8 @@ def _textbook_figures(fitted: Fitted, estimates: Estimates) -> dict[str, float]:
         null_df = residuals.count - fitted.design.has_intercept
         figures = {
             "residual_sd": np.sqrt(residuals.dispersion),
-            "r_squared": 1 - unexplained,
-            "adjusted": 1 - unexplained * null_df / (residuals.df or np.nan),
+            "r2": 1 - unexplained,
+            "adjusted_r2": 1 - unexplained * null_df / (residuals.df or np.nan),
         }
         slopes = estimates.columns >= fitted.design.has_intercept
         if fitted.learner.is_likelihood and slopes.any():
@@ -65,7 +65,7 @@ def _textbook_figures(fitted: Fitted, estimates: Estimates) -> dict[str, float]:
             is_chi_squared = estimates.degrees == np.inf
             figures["F"] = test.statistic / test.df if is_chi_squared else test.statistic
             figures["pvalue"] = test.pvalue
-    figures["residual_df"] = residuals.df
+    figures["df"] = residuals.df
     if fitted.learner.is_likelihood and not fit.family.is_quasi:
         has_scale = fit.family.has_free_scale or fitted.family.learns_dispersion
         figures["aic"] = 2 * (fit.freedom + has_scale - fit.log_likelihood(rows, y))
@@ -92,7 +92,7 @@ def _held_out_r_squared(fitted: Fitted) -> dict[str, float]:
     weights = fitted.scored.rows.weighted(np.ones(len(y)))
     errors = y - fitted.calibration.held.fit
     deviations = y - np.average(y, weights=weights)
-    return {"held_out_r_squared": 1 - float(weights @ errors**2 / (weights @ deviations**2))}
+    return {"held_out_r2": 1 - float(weights @ errors**2 / (weights @ deviations**2))}
 
 
 def _aliased(fitted: Fitted) -> str:

@@ -105,7 +105,7 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
         # It is an error only if no batch at all has a response.
         if (parts or not is_last) and not _has_responses(fitted, batch):
             continue
-        cases, y = fitted.reader.read_labelled(batch.frame, batch.cases)
+        cases, y = fitted.reader.read_labelled(batch.frame, batch.cases, new_labels=True)
         if repeats(cases, y, fitted.cases, fitted.y):
             warn(
                 "These are rows that the fit has seen, so the figures flatter it. Give new rows, "
@@ -120,7 +120,7 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
 
 
 def _has_responses(fitted: Fitted, batch: Batch) -> bool:
-    y = fitted.design.response(batch.frame)
+    y = fitted.design.response(batch.frame, new_labels=True)
     return not np.isnan(y[batch.cases.complete]).all()
 
 
@@ -152,6 +152,11 @@ class _Judge:
         bounds = units.bounds(bounds)
         y = units.measured(y)
         self._rows += len(y)
+        scores = interval_scores(bounds, y, self.question.alpha)
+        if units.labels is not None and (is_new_label := y < 0).any():
+            # It has no place among the others, so it is 1 away from any set.
+            scores[is_new_label] = bounds.widths[is_new_label] - 1 + 2 / float(self.question.alpha)
+            y = np.where(is_new_label, np.nan, y) if self.fitted.family.is_ordered else y
 
         unknown = np.broadcast_to(np.nan, len(y))
         crps = unknown
@@ -164,7 +169,7 @@ class _Judge:
             positions=positions,
             covered=covered,
             width=bounds.widths,
-            interval_score=interval_scores(bounds, y, self.question.alpha),
+            interval_score=scores,
             crps=crps,
             error=unknown if self.fitted.family.fit_is_label else error,
         )

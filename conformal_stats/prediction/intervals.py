@@ -14,6 +14,7 @@ from conformal_stats.display.numbers import percent
 from conformal_stats.errors import ConformalError, check_choice, warn
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.far_rows import ROWS_JUDGED, vast_rows, warn_of_vast_intervals
+from conformal_stats.prediction.remembering import once_per_fit
 from conformal_stats.prediction.shortfall import Shortfall
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.cases import Cases
@@ -27,6 +28,11 @@ def check_interval(distribution: Distribution, interval: str | None) -> str | No
     if distribution.rule.kinds is not None and interval not in distribution.rule.kinds:
         distribution.rule.require_distribution(f"interval={interval!r}")
     return interval
+
+
+@once_per_fit
+def _already_said(fitted: Fitted) -> set[str]:
+    return set()
 
 
 class IntervalBuilder:
@@ -48,8 +54,7 @@ class IntervalBuilder:
         self._total += len(cases.rows)
         self._crossed += bounds.crossed
         if bounds.fell_back.any() or bounds.unbounded.any():
-            kind = self.interval or distribution.usual_kind
-            found = Shortfall.of(distribution, cases, bounds, self.alpha, kind)
+            found = Shortfall.of(distribution, cases, bounds, self.alpha, self.interval)
             self._shortfall = found if self._shortfall is None else self._shortfall.joined(found)
         return bounds
 
@@ -72,7 +77,11 @@ class IntervalBuilder:
                 f"where {cause}, and now meet in the middle. Do not rely on those rows."
             )
         if self._shortfall is not None:
-            warn(self._shortfall.explain(self.fitted.reader, self._total))
+            message = self._shortfall.explain(self.fitted.reader, self._total)
+            # Intervals that are bounded and valid need explaining only once.
+            if self._shortfall.is_unbounded or message not in _already_said(self.fitted):
+                warn(message)
+            _already_said(self.fitted).add(message)
         if self._vast_labels:
             first, *later = self._vast_labels
             warn_of_vast_intervals(self.fitted, first.append(later), np.vstack(self._vast_x))

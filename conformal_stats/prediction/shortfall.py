@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from conformal_stats.arrays import Ints
+from conformal_stats.core.distribution.labels import LabelDistribution
 from conformal_stats.core.distribution.numbers import Bounds, Distribution
 from conformal_stats.core.ranks import INTERVALS, rows_needed
 from conformal_stats.display.numbers import percent
@@ -22,6 +23,8 @@ class Shortfall:
     count: int
     is_unbounded: bool
     kind: str
+    # Whether the user named that kind.
+    is_named: bool
     alpha: Fraction
     working_alpha: Fraction | float
     # The fewest calibration rows, or other units, that one of them had.
@@ -33,21 +36,34 @@ class Shortfall:
     groups: Ints | None
     # Why they are unbounded, if the calibration rows were enough.
     other_cause: str
+    # The codes of the classes that are short of rows, if each is covered on its own.
+    classes: Ints | None = None
     other_remedy: str
 
     @classmethod
     def of(
-        cls, distribution: Distribution, cases: Cases, bounds: Bounds, alpha: Fraction, kind: str
+        cls,
+        distribution: Distribution,
+        cases: Cases,
+        bounds: Bounds,
+        alpha: Fraction,
+        kind: str | None,
     ) -> "Shortfall":
         is_unbounded = bool(bounds.unbounded.any())
         affected = bounds.unbounded if is_unbounded else bounds.fell_back
         available = np.broadcast_to(distribution.atoms.independent, len(affected))
         rows = cases.rows
+        classes = None
+        if isinstance(distribution, LabelDistribution) and distribution.by_class:
+            sizes = distribution.class_sizes.min(axis=0)
+            classes = np.flatnonzero(sizes < rows_needed(alpha))
+            available = np.full(len(affected), sizes.min())
         unit = "row" if rows.clusters is None else "cluster"
         return cls(
             count=int(affected.sum()),
             is_unbounded=is_unbounded,
-            kind=kind,
+            kind=kind or distribution.usual_kind,
+            is_named=kind is not None,
             alpha=alpha,
             working_alpha=distribution.rule.working_alpha(alpha),
             fewest=int(available[affected].min()),
@@ -55,6 +71,7 @@ class Shortfall:
             held_out=unit if distribution.is_held_out else None,
             groups=None if rows.groups is None else np.unique(rows.groups[affected]),
             other_cause=_other_cause(distribution),
+            classes=classes,
             other_remedy=distribution.rule.remedy_for_unbounded,
         )
 
@@ -85,20 +102,32 @@ class Shortfall:
             )
 
         besides = f" besides the {self.held_out} held out" if self.held_out else ""
+        who_has = _who_has(reader, self.groups)
+        if self.classes is not None and len(self.classes):
+            labels = listing([reader.design.labels[code] for code in self.classes])
+            return (
+                f"At level {level}, each class needs {needed:,} {self.units_name}, and {labels} "
+                f"{'has' if len(self.classes) == 1 else 'have as few as'} {self.fewest:,}. No set "
+                "rules such a class out. Add rows, merge it with another, or lower the level."
+            )
         need = (
             f"At level {level}, {self.kind} intervals need {needed:,} {self.units_name}, "
-            f"and {_who_has(reader, self.groups)} {self.fewest:,}{besides}."
+            f"and {who_has} {self.fewest:,}{besides}."
         )
         if not self.is_unbounded:
-            outcome = 'Symmetric intervals are given instead; interval="symmetric" asks for them'
-            return f"{need} {outcome}."
+            return (
+                f"{need} So both tails share the misses, and one may get them all: the ends come "
+                'from the sizes of the scores. interval="symmetric" asks for that.'
+            )
         has_labels = reader.family.has_labels
         outcome = "The sets rule out no label" if has_labels else "The bounds are infinite"
         return f"{need} {outcome}. {self._remedies()}."
 
     def _remedies(self) -> str:
         tails = INTERVALS[self.kind].tails
-        highest_level = np.floor(1e4 * (1 - tails / (self.fewest + 1)) + 1e-9) / 1e4
+        # Unless a kind is named, one tail's worth of rows gives a symmetric interval.
+        needed_tails = tails if self.is_named else 1
+        highest_level = np.floor(1e4 * (1 - needed_tails / (self.fewest + 1)) + 1e-9) / 1e4
         remedies = ["Add rows"]
         if highest_level > 0 and self.working_alpha == self.alpha:
             remedies.append(f"lower the level to {highest_level:g} or less")

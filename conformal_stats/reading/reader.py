@@ -48,15 +48,21 @@ class Reader:
             frame = role.extended(frame)
         return frame
 
-    def read_labelled(self, frame: pd.DataFrame, cases: Cases) -> tuple[Cases, Floats]:
-        """Keep the cases that have a response, and return those responses."""
-        y = self.design.response(frame)
+    def read_labelled(
+        self, frame: pd.DataFrame, cases: Cases, *, new_labels: bool = False
+    ) -> tuple[Cases, Floats]:
+        """Keep the cases that have a response, and return those responses.
+
+        With `new_labels`, a label that no fitted row had is coded −1.
+        """
+        y = self.design.response(frame, new_labels)
         cases = cases.narrowed(~np.isnan(y))
         if len(cases.rows) == 0:
             raise ConformalError(
                 f"No row has both the response {self.design.response_name!r} and all predictors."
             )
-        self.check_response(y[cases.complete], cases)
+        if self.design.labels is None:
+            self.check_response(y[cases.complete], cases)
         return cases, y[cases.complete]
 
     def check_response(self, y: Floats, cases: Cases) -> None:

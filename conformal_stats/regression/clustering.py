@@ -14,6 +14,8 @@ _MOST_COLUMNS = 200
 _SIZE = 0.001
 # With less of the scores' variance between clusters than this, coverage hardly suffers.
 _LEAST_SHARE = 0.05
+_TREND_BINS = 50
+_CLUSTERS_PER_BIN = 20
 
 
 def notice_of_clusters(fitted: Fitted) -> str:
@@ -71,6 +73,11 @@ def _explained(column: pd.Series, scores: Floats, size: float) -> float:
     means = np.bincount(codes, scores) / counts
     if is_number and _is_a_quantity(means, counts):
         return 0.0
+    if is_number:
+        # A trend along the numbers is no cluster effect, as with days of follow-up.
+        bins = codes * min(_TREND_BINS, len(counts) // _CLUSTERS_PER_BIN + 1) // len(counts)
+        scores = scores - (np.bincount(bins, scores) / np.bincount(bins))[bins]
+        means = np.bincount(codes, scores) / counts
     between_df = len(counts) - 1
     within_df = len(scores) - len(counts)
     between = counts @ (means - scores.mean()) ** 2 / between_df

@@ -1,14 +1,19 @@
 """Held-out coverage along the fit, which the summary tabulates and `plot_scores` draws."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core import coverage
 from conformal_stats.core.distribution.numbers import Bounds
+from conformal_stats.core.scores.labels import held_out_chances
 from conformal_stats.display.numbers import number
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.evaluation import Averages, Grouping
+
+_MOST_LABELS = 6
 
 
 def fitted_values(fitted: Fitted) -> Floats:
@@ -24,10 +29,14 @@ def along_the_fit(fitted: Fitted, values: Floats, most_bins: int = 5) -> Groupin
     """Group the calibration rows by the size of their fitted value, or by their fitted label."""
     if fitted.family.fit_is_label:
         return Grouping(values.astype(np.intp), pd.Index(fitted.design.labels, name="fitted label"))
+    return by_size(values, "fitted value", most_bins)
+
+
+def by_size(values: Floats, name: str, most_bins: int = 5) -> Grouping:
     bins = coverage.bins_by_size(values, most_bins)
     parts = [values[bins == each] for each in range(bins.max() + 1)]
     names = [f"{number(part.min())} to {number(part.max())}" for part in parts]
-    return Grouping(bins, pd.Index(names, name="fitted value"))
+    return Grouping(bins, pd.Index(names, name=name))
 
 
 def coverage_table(
@@ -37,3 +46,19 @@ def coverage_table(
     y = fitted.scored_y
     averages = Averages(len(y), fitted.scored.rows.clusters, groups)
     return averages.table(averages.columns(bounds.covers(y), width=bounds.widths, **others))
+
+
+def calibration_of_labels(fitted: Fitted, most_bins: int) -> dict[Any, pd.DataFrame]:
+    """For the commonest labels: how often rows have one, in bins of its held-out probability."""
+    labels = fitted.design.labels
+    if labels is None:
+        return {}
+    y = fitted.scored_y
+    chances = held_out_chances(fitted.calibration)
+    commonest = np.argsort(-np.bincount(y.astype(np.intp)), kind="stable")[:_MOST_LABELS]
+    tables = {}
+    for code in [1] if len(labels) == 2 else np.sort(commonest):
+        bins = by_size(chances[:, code], "probability", most_bins)
+        averages = Averages(len(y), fitted.scored.rows.clusters, bins)
+        tables[labels[code]] = averages.table(averages.columns(y == code, chance=chances[:, code]))
+    return tables

@@ -77,6 +77,7 @@ class Plots(CanPredict):
 
         A trend or a funnel in the first panel makes the coverage in the third uneven. The second
         shows how far a classical interval is from being right; conformal ones do not need it.
+        For labels it is a calibration plot: how often each occurs, against its probability.
 
         Parameters
         ----------
@@ -103,4 +104,5 @@ class Plots(CanPredict):
         table = held_out.coverage_table(fitted, bounds, groups, fit=values)
         labels = fitted.design.labels if fitted.family.fit_is_label else None
         scores = fitted.rule.scores(alpha)
-        return draw_scores(values, scores, table, level, fitted.response, labels, ax)
+        calibration = held_out.calibration_of_labels(fitted, _BINS)
+        return draw_scores(values, scores, table, level, fitted.response, labels, calibration, ax)

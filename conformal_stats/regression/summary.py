@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import thinned
+from conformal_stats.arrays import Mask, thinned
 from conformal_stats.core import coverage
 from conformal_stats.core.distribution.numbers import Bounds
 from conformal_stats.display.numbers import percent
@@ -42,6 +42,8 @@ def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
         _scores(fitted, alpha),
         _widths(fitted, bounds, alpha),
         *_coverage(fitted, bounds, float(1 - alpha)),
+        *_along_weights(fitted, bounds, float(1 - alpha)),
+        _uninformative_sets(fitted, bounds),
         notice_of_clusters(fitted),
     ]
 
@@ -80,11 +82,53 @@ def _coverage(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
     return [Table("coverage", heading, table.rename_axis(groups.names.name)), text]
 
 
-def _evenness(fitted: Fitted, parts: pd.DataFrame, level: float) -> str:
+def _along_weights(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
+    """Weights that are no precisions leave the heaviest rows short."""
+    if fitted.call.weights is None:
+        return []
+    weights = fitted.reader.roles["weights"].read(fitted.frame).values[fitted.scored_positions]
+    parts = held_out.coverage_table(fitted, bounds, held_out.by_size(weights, "weight"))
+    text = (
+        "The weights are taken as precisions: a row of twice the weight has half the variance. For "
+        "survey weights use `sampling`, and for counts of like rows `frequency`."
+    )
+    if not _is_short(parts, level).any():
+        return [text]
+    heading = f"Held-out coverage at {percent(level)}, along the weights"
+    return [Table("weights", heading, parts), f"Coverage falls short along the weights. {text}"]
+
+
+def _uninformative_sets(fitted: Fitted, bounds: Bounds) -> str:
+    labels = fitted.design.labels
+    if labels is None or len(labels) != 2 or (share := np.mean(bounds.widths == 2)) < 0.5:
+        return ""
+    text = (
+        f"{percent(share, 2)} of the sets hold both labels, and so say nothing: the predictors "
+        "seldom make either label unlikely enough to rule out."
+    )
+    if fitted.score.name == fitted.family.default_score and not fitted.reader.is_by_class:
+        text += (
+            ' score="residual" rules one out more often. Its price is that those sets miss far '
+            "more than the level allows, since only the average is covered."
+        )
+    return text
+
+
+def _is_short(parts: pd.DataFrame, level: float) -> Mask:
     counts = parts.get("clusters", parts["n"])
-    is_short = coverage.plainly_short((parts["coverage"] * counts).round(), counts, level)
+    return coverage.plainly_short((parts["coverage"] * counts).round(), counts, level)
+
+
+def _evenness(fitted: Fitted, parts: pd.DataFrame, level: float) -> str:
+    is_short = _is_short(parts, level)
     if not is_short.any():
-        return "The other lines show whether it is even: none falls clearly short."
+        is_under = parts["coverage_upper"] < level
+        if not is_under.any():
+            return "The other lines show whether it is even: all their limits reach the level."
+        return (
+            f"The limits for {parts.index.name}s of {parts.index[is_under.argmax()]} lie under the "
+            f"level. Among {len(parts)} lines that can be chance, but watch those rows."
+        )
     short = parts["coverage"][is_short]
     where = f"{parts.index.name}s of {short.index[short.argmin()]}"
     return f"Coverage is uneven: it falls short for {where}. {_remedy(fitted)}"

@@ -95,7 +95,7 @@ class Replicate:
 
     def _coverage_and_width(self, source: Source, new: pd.DataFrame) -> tuple[float, float]:
         fitted = source.fitted
-        cases, y = fitted.reader.read_labelled(new, source.read(new))
+        cases, y = fitted.reader.read_labelled(new, source.read(new), new_labels=True)
         alpha = miscoverage(self.level)
         bounds = warned_bounds(fitted, source.distribution(cases), cases, alpha, self.interval)
         return float(bounds.covers(y).mean()), float(bounds.widths.mean())

@@ -72,6 +72,11 @@ class LabelDistribution(Distribution):
         through = self._by_label(self.ranked, 0.5)
         return np.diff(through, axis=1, prepend=0), through - under
 
+    @property
+    def class_sizes(self) -> Floats:
+        """By row and label, the mass that it is ranked in."""
+        return self._rivals[0]
+
     def _pvalue_of(self, mass: Floats | float) -> Floats:
         own = np.reshape(self.ranked.own, (-1, 1))
         with np.errstate(invalid="ignore"):

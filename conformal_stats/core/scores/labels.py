@@ -146,3 +146,11 @@ def label_score(request: Request, name: str) -> LabelScore:
     law_of = OrderedLaw.of if request.family.is_ordered else RankedLaw.of
     map_of = law_of if name == request.family.default_score else Complement.of
     return LabelScore(request, map_of=map_of, law_of=law_of, name=name)
+
+
+def held_out_chances(calibration: Any) -> Floats:
+    """Each calibration row's probability of each label, under the fit that did not see it."""
+    request = calibration.score.request
+    if scores_labels(request):
+        return calibration.rescored(MappedScore(request, Complement.of)).held.chances
+    return np.column_stack([1 - calibration.held.fit, calibration.held.fit])

@@ -199,11 +199,11 @@ class FormulaDesign:
         with np.errstate(all="ignore"):
             return self.coder.code(table, unseen)
 
-    def response(self, frame: pd.DataFrame) -> Floats:
+    def response(self, frame: pd.DataFrame, new_labels: bool = False) -> Floats:
         """Return the response of every row, with NaN where it is missing."""
         assert self.outcome is not None
         with np.errstate(all="ignore"):
-            return self.outcome.read(InputTable(frame, self.inputs))
+            return self.outcome.read(InputTable(frame, self.inputs), new_labels)
 
     def trials(self, frame: pd.DataFrame) -> Floats:
         """Return the trials of a `cbind` response for every row, with NaN where unknown."""

@@ -12,7 +12,7 @@ from conformal_stats.data.columns import Values, binary_labels, normalise, to_nu
 from conformal_stats.data.frames import column_values, name_rows
 from conformal_stats.data.levels import MOST_LEVELS, Levels, as_levels
 from conformal_stats.data.spelling import looks_like_number, warn_of_lookalikes
-from conformal_stats.errors import ConformalError, listing
+from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
 from conformal_stats.formula.design.complete import evaluate_complete, one_column
 from conformal_stats.formula.design.table import InputTable
 from conformal_stats.formula.design.variables import Variable
@@ -51,23 +51,38 @@ class Response:
             )
         return cls(side, variables, labels=None)
 
-    def code(self, values: Sequence[Values], index: pd.Index, complete: Mask) -> Floats:
-        """Turn the values of the complete rows into numbers."""
+    def code(
+        self, values: Sequence[Values], index: pd.Index, complete: Mask, new_labels: bool = False
+    ) -> Floats:
+        """Turn the values of the complete rows into numbers.
+
+        A label that was not fitted is an error or, with `new_labels`, is coded −1.
+        """
         if self.side.has_trials:
             successes, _ = self._counts(values, index, complete)
             return successes.copy()
         observed = one_column(values[0], self.side.label)
         if self.labels is None:
             return to_numbers(observed, self.side.label).copy()
-        return as_levels(observed).matched(self.labels, self.side.label).codes.astype(float)
+        levels = as_levels(observed)
+        unknown = [label for label in levels.used().labels if label not in self.labels]
+        # With several labels, of which none is known, the column has been recoded.
+        is_recoded = len(unknown) == len(levels.used().labels) > 1
+        if not (new_labels and unknown) or is_recoded:
+            return levels.matched(self.labels, self.side.label).codes.astype(float)
+        warn(
+            f"{self.side.label!r} has {listing(unknown)}, which no fitted row had. No set holds "
+            f"such a label, so its rows count as misses.{did_you_mean(unknown[0], self.labels)}"
+        )
+        return levels.positions_in(self.labels, unseen=-1).astype(float)
 
-    def read(self, table: InputTable) -> Floats:
+    def read(self, table: InputTable, new_labels: bool = False) -> Floats:
         """Return the response of every row, with NaN where it is missing."""
         complete = evaluate_complete(self.variables, table)
         if complete.unseen:
             raise ConformalError(f"{complete.unseen[0]} Correct the value, or leave out such rows.")
         y = np.full(table.count, np.nan)
-        y[complete.rows] = self.code(complete.values, table.frame.index, complete.rows)
+        y[complete.rows] = self.code(complete.values, table.frame.index, complete.rows, new_labels)
         return y
 
     @property

@@ -6,19 +6,25 @@ import numpy as np
 from statsmodels.discrete.discrete_model import MNLogit
 from statsmodels.miscmodels.ordinal_model import OrderedModel, OrderedResultsWrapper
 
+from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.inference.bridge.formula import formula_of, frame_of
 from conformal_stats.inference.bridge.options import fit_options, with_our_covariance
 
-# It starts at the optimum, which it leaves only for a higher likelihood.
-_FROM_THE_OPTIMUM = {"method": "bfgs", "maxiter": 2, "disp": False}
+
+def _fitted_from(model: Any, start: Floats, **options: Any) -> Any:
+    """Let statsmodels go on from the optimum. With badly scaled columns it may stray from it."""
+    result = model.fit(start, method="bfgs", maxiter=2, disp=False, **options)
+    if result.llf >= model.loglike(start):
+        return result
+    return model.fit(start, method="bfgs", maxiter=0, disp=False, **options)
 
 
 def multinomial_result(fit: MultinomialFit, fitted: Fitted) -> Any:
     model = MNLogit.from_formula(formula_of(fitted), frame_of(fitted), check_rank=False)
     options = {} if fitted.call.inference is None else fit_options(fitted)
-    result = model.fit(fit.coefficients.values, **_FROM_THE_OPTIMUM, **options)
+    result = _fitted_from(model, fit.coefficients.values, **options)
     return with_our_covariance(result, fitted)
 
 
@@ -36,7 +42,7 @@ def ordinal_result(fit: OrdinalFit, fitted: Fitted) -> Any:
     start = np.concatenate([slopes, thresholds[:1], np.log(steps)])
     jacobian = np.eye(len(start))
     jacobian[len(slopes) + 1 :] = np.diff(jacobian[len(slopes) :], axis=0) / steps[:, None]
-    result = OrdinalResults(model.fit(start, **_FROM_THE_OPTIMUM, skip_hessian=True)._results)
+    result = OrdinalResults(_fitted_from(model, start, skip_hessian=True)._results)
     model.labels = [fitted.design.labels[code] for code in fit.seen]
     return with_our_covariance(result, fitted, jacobian)
 

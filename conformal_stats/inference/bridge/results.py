@@ -1,10 +1,13 @@
 """`fit.model`: the same model, as statsmodels fits it."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import singledispatch
 from typing import Any
 
 import numpy as np
+import statsmodels.formula
 
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm.fit import LinearFit
@@ -29,7 +32,7 @@ def model_of(fitted: Fitted) -> Any:
             f"{fitted.formula!r} has no coefficients, so there is no statsmodels model."
         )
     try:
-        with quietly():
+        with quietly(), _under_patsy():
             return statsmodels_result(fitted.fit, fitted)
     except ConformalError:
         raise
@@ -38,6 +41,20 @@ def model_of(fitted: Fitted) -> Any:
             f"statsmodels could not fit {fitted.formula!r}: {str(error).rstrip('.')}. "
             "Try the family's default link, or fewer terms."
         ) from error
+
+
+@contextmanager
+def _under_patsy() -> Iterator[None]:
+    """The design is in patsy's form, and statsmodels 0.15 may have been set to expect another."""
+    options = getattr(statsmodels.formula, "options", None)
+    if options is None or options.formula_engine == "patsy":
+        yield
+        return
+    chosen, options.formula_engine = options.formula_engine, "patsy"
+    try:
+        yield
+    finally:
+        options.formula_engine = chosen
 
 
 @singledispatch

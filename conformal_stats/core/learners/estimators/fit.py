@@ -19,6 +19,7 @@ from conformal_stats.errors import ConformalError, warn
 
 # An estimator may predict a mean of 0, at which a Pearson score is undefined.
 _LEAST_SHARE_OF_MEAN = 1e-3
+_MOST_SINGLE_TRIALS = 10**6
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,25 +59,27 @@ class _Examples(NamedTuple):
 
 def own_estimator(estimator: Any, argument: str) -> Any:
     """Check an estimator, and return a clone that the caller cannot change."""
-    predicts = hasattr(estimator, "predict") or hasattr(estimator, "predict_proba")
-    if isinstance(estimator, type) or not (hasattr(estimator, "fit") and predicts):
-        raise ConformalError(
-            f"`{argument}` must be a scikit-learn style estimator, such as "
-            f"RandomForestRegressor(), not {reprlib.repr(estimator)}."
-        )
-    try:
-        from sklearn.base import clone
-    except ImportError as error:
-        raise ConformalError(
-            f"An estimator as `{argument}` needs scikit-learn. Run: pip install scikit-learn"
-        ) from error
-    return clone(estimator, safe=False)
+    if not isinstance(estimator, type) and hasattr(estimator, "fit"):
+        try:
+            from sklearn.base import clone
+        except ImportError as error:
+            raise ConformalError(
+                f"An estimator as `{argument}` needs scikit-learn. Run: pip install scikit-learn"
+            ) from error
+        copy = clone(estimator, safe=False)
+        wrappers.complete_stacks(copy)
+        if hasattr(copy, "predict") or hasattr(copy, "predict_proba"):
+            return copy
+    raise ConformalError(
+        f"`{argument}` must be a scikit-learn style estimator, such as "
+        f"RandomForestRegressor(), not {reprlib.repr(estimator)}."
+    )
 
 
 def check_not_frozen(estimator: Any) -> None:
     """Refuse a predictor that cannot be refitted: the rows that score it may have trained it."""
     for part in wrappers.parts_of(estimator):
-        if wrappers.is_frozen(part) and hasattr(part, "predict") and not hasattr(part, "transform"):
+        if wrappers.is_frozen(part) and wrappers.has_seen_responses(part):
             raise ConformalError(
                 f"`learner` holds a {type(part).__name__}, which cannot be fitted again without "
                 "the rows that score it, so the intervals could be far too narrow. For a model "
@@ -238,9 +241,26 @@ def _as_labels(classifier: Any, examples: _Examples, seed: int) -> _Examples:
     x, chances, weights = examples
     if np.isin(chances, (0, 1)).all():
         return _Examples(x, chances.astype(int), weights)
-    if wrappers.weight_keyword(classifier) is None:
+    if weights is not None and wrappers.validates_itself(classifier):
+        return _as_single_trials(classifier, examples)
+    if wrappers.weight_keyword(classifier) is None or wrappers.validates_itself(classifier):
         return _Examples(x, np.random.default_rng(seed).binomial(1, chances), weights)
     shares = np.append(chances, 1 - chances)
     if weights is not None:
         shares *= np.tile(weights, 2)
     return _Examples(np.vstack([x, x]), np.repeat([1, 0], len(x)), shares)
+
+
+def _as_single_trials(classifier: Any, examples: _Examples) -> _Examples:
+    """A row for each trial. Weights would not reach all of a classifier's own validation."""
+    x, chances, trials = examples
+    assert trials is not None
+    if trials.sum() > _MOST_SINGLE_TRIALS:
+        raise ConformalError(
+            f"{type(classifier).__name__} validates itself, so it needs a row for each trial, and "
+            f"the limit is {_MOST_SINGLE_TRIALS:,}. Tune the classifier first, and give it alone."
+        )
+    successes = np.rint(chances * trials)
+    counts = np.column_stack([successes, np.rint(trials) - successes]).astype(np.intp).ravel()
+    labels = np.tile([1, 0], len(x)).repeat(counts)
+    return _Examples(x.repeat(2, axis=0).repeat(counts, axis=0), labels, None)

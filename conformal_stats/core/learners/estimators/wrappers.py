@@ -113,3 +113,26 @@ def seed_parts(estimator: Any, seed: int) -> None:
             part.set_params(**unseeded)
         elif hasattr(part, "get_n_splits") and getattr(part, "random_state", seed) is None:
             part.random_state = seed
+
+
+def has_seen_responses(frozen: Any) -> bool:
+    """Whether a frozen part was trained on responses, as a predictor or a selector is."""
+    if hasattr(frozen, "predict") and not hasattr(frozen, "transform"):
+        return True
+    return hasattr(frozen, "__sklearn_tags__") and frozen.__sklearn_tags__().target_tags.required
+
+
+def validates_itself(estimator: Any) -> bool:
+    """Whether some part holds out rows of its own: a search, a calibrator, or an early stop."""
+    settings = map(parameters_of, parts_of(estimator))
+    return any("cv" in each or each.get("early_stopping") is True for each in settings)
+
+
+def complete_stacks(estimator: Any) -> None:
+    """Give each stack its default final estimator, in place. Without one it shows no `predict`."""
+    for part in parts_of(estimator):
+        if parameters_of(part).get("final_estimator", part) is None:
+            from sklearn.base import is_classifier
+            from sklearn.linear_model import LogisticRegression, RidgeCV
+
+            part.final_estimator = LogisticRegression() if is_classifier(part) else RidgeCV()

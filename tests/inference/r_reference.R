@@ -1,0 +1,93 @@
+# Writes r_data.csv and r_values.csv. Run it in this folder: Rscript r_reference.R
+suppressMessages({library(MASS); library(nnet); library(car); library(statmod); library(survey); library(survival)})
+set.seed(1)
+n <- 150
+d <- data.frame(x = round(rnorm(n), 3), h = sample(c("p", "q", "r"), n, TRUE),
+                year = sample(1990:2020, n, TRUE), w = round(runif(n, 0.5, 3), 2),
+                t = round(runif(n, 0.5, 2), 2), n = sample(5:30, n, TRUE), c = rep(1:30, 5))
+eta <- 0.4 * d$x + 0.3 * (d$h == "q") + (d$year - 2005)^2 / 500
+d$number <- round(eta + rnorm(n), 3)
+d$amount <- round(rgamma(n, 4, 4 / exp(eta)), 3)
+d$count <- rnbinom(n, 2, mu = 3 * exp(eta) * d$t)
+d$claims <- round(rgamma(n, rpois(n, exp(eta))), 3)
+d$event <- rbinom(n, 1, plogis(eta))
+d$successes <- rbinom(n, d$n, plogis(eta + rnorm(n, 0, 0.5)))
+d$grade <- findInterval(eta + rlogis(n), c(-0.5, 0.5, 1.5))
+write.csv(d, "r_data.csv", row.names = FALSE)
+
+values <- NULL
+note <- function(family, response, variant, figure, numbers) {
+  values <<- rbind(values, data.frame(family, response, variant, figure,
+                                      numbers = paste(signif(numbers, 9), collapse = " ")))
+}
+tight <- glm.control(1e-13, 200)
+# The raw cube is the product's task. R is given orthogonal polynomials, whose last one has the same test.
+terms <- c(plain = "x * h", weights = "x * h", offset = "x * h + offset(log(t))", scaled = "x + poly(year, 3)")
+families <- list(
+  gaussian = list("number", gaussian()), gamma = list("amount", Gamma("log")),
+  inverse_gaussian = list("amount", inverse.gaussian("log")),
+  tweedie = list("claims", tweedie(var.power = 1.5, link.power = 0)),
+  poisson = list("count", poisson()), quasipoisson = list("count", quasipoisson()),
+  negative_binomial = list("count", NULL), binomial = list("event", binomial()),
+  quasibinomial = list("event", quasibinomial()),
+  binomial = list("cbind(successes, n - successes)", binomial()),
+  quasibinomial = list("cbind(successes, n - successes)", quasibinomial()))
+
+for (i in seq_along(families)) for (variant in names(terms)) {
+  name <- names(families)[i]
+  response <- families[[i]][[1]]
+  if (variant == "weights" && grepl("^(quasi)?binomial", name)) next
+  formula <- as.formula(paste(response, "~", terms[variant]))
+  d$prior <- if (variant == "weights") d$w else 1
+  family <- families[[i]][[2]]
+  aic <- NULL
+  if (is.null(family)) {
+    found <- glm.nb(formula, d, weights = prior, control = tight)
+    family <- negative.binomial(found$theta)
+    aic <- AIC(found)
+  }
+  fit <- glm(formula, family, d, weights = prior, control = tight)
+  is_known <- name %in% c("poisson", "binomial", "negative_binomial")
+  table <- coef(summary(fit, dispersion = if (is_known) 1))
+  add <- function(figure, numbers) note(name, response, variant, figure, numbers)
+  add("deviances", c(fit$null.deviance, fit$deviance))
+  if (!grepl("quasi|tweedie", name)) add("aic", if (is.null(aic)) AIC(fit) else aic)
+  if (variant == "scaled") {
+    add("tests", table[c(2, 5), 3:4])
+    next
+  }
+  add("table", table)
+  if (is_known) {
+    add("drop1", unlist(drop1(fit, test = "Chisq", scale = 1)[-1, 4:5]))
+    first <- anova(fit, test = "Chisq", dispersion = 1)[-1, ]
+    add("type 1", c(first$Deviance, first[[5]]))
+    if (name != "negative_binomial") add("type 2", unlist(Anova(fit, test.statistic = "LR")[, c(1, 3)]))
+  } else {
+    add("drop1", unlist(tail(t(suppressWarnings(drop1(fit, test = "F"))[-1, ]), 2)))
+    add("type 1", unlist(anova(fit, test = "F")[-1, 5:6]))
+    add("type 2", unlist(Anova(fit, test.statistic = "F")[1:3, 3:4]))
+  }
+}
+
+for (variant in c("plain", "weights")) {
+  d$prior <- if (variant == "weights") d$w else 1
+  s <- summary(lm(number ~ x * h, d, weights = prior))
+  note("gaussian", "number", variant, "lm", c(s$sigma, s$r.squared, s$adj.r.squared, s$fstatistic[1]))
+}
+
+for (variant in c("plain", "offset", "scaled")) {
+  formula <- as.formula(paste("factor(grade) ~", terms[variant]))
+  fit <- polr(formula, d, Hess = TRUE, control = list(reltol = 1e-15, ndeps = rep(1e-5, if (variant == "scaled") 7 else 8)))
+  table <- coef(summary(fit))
+  add <- function(figure, numbers) note("ordinal", "grade", variant, figure, numbers)
+  add("aic", AIC(fit))
+  if (variant == "scaled") add("statistics", table[c(1, 4), 3]) else add("errors", table[, 1:2])
+  if (variant == "offset") next
+  fit <- multinom(formula, d, Hess = TRUE, reltol = 1e-15, maxit = 1000, trace = FALSE)
+  s <- summary(fit)
+  add <- function(figure, numbers) note("multinomial", "grade", variant, figure, numbers)
+  add("aic", AIC(fit))
+  if (variant == "scaled") add("statistics", t((s$coefficients / s$standard.errors)[, c(2, 5)]))
+  else add("errors", c(t(s$coefficients), t(s$standard.errors)))
+}
+write.csv(values, "r_values.csv", row.names = FALSE)
