@@ -19,6 +19,7 @@ PARTS = (
     "sweep",
     "quality",
     "dependence",
+    "distributions",
     "shifts",
     "sizes",
     "papers",

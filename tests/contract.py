@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 from oracle import KINDS, ends
 from pandas.testing import assert_frame_equal
@@ -62,8 +63,16 @@ def check_distribution(dist, table, new):
 
 
 def check_reports(fit, new):
-    """`new` has thirty rows with responses."""
+    """`new` has 300 rows with responses, drawn like the fitted ones."""
     assert "Guarantee" in repr(fit.summary(LEVEL))
-    line = fit.evaluate(new, LEVEL)
-    assert line["n"].item() == len(new)
-    assert 0 < line["coverage"].item() <= 1
+    line = fit.evaluate(new, LEVEL).iloc[0]
+    table = fit.predict(new, LEVEL)
+    if "labels" in table:
+        covered = [y in labels for y, labels in zip(new["y"], table["labels"], strict=True)]
+    else:
+        covered = new["y"].between(table["lower"], table["upper"])
+    assert line["n"] == len(new)
+    assert line["coverage"] == pytest.approx(np.mean(covered))
+    # With 60 calibration rows, the coverage of one fit has a standard deviation of 0.065.
+    assert line["coverage"] > LEVEL - 0.2
+    assert "size" in table or line["coverage"] < LEVEL + 0.2

@@ -1,114 +1,55 @@
-"""One contract for every allowed combination, and an error for every forbidden one."""
+"""One contract for every family, method and score, alone and with many options at once."""
 
 import itertools
-import pickle
 
-import numpy as np
 import pytest
 import statsmodels.api as sm
-from numpy.testing import assert_allclose, assert_array_equal
-from oracle import KINDS, ends, simulate
+from combinations import build, choices, is_published_as_refused, merged, rows_for
+from contract import check_fit, check_reports
+from oracle import simulate
 from pandas.testing import assert_frame_equal
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.tree import DecisionTreeRegressor
 
 import conformal_stats as cs
 
-FAMILIES = ("gaussian", "poisson", "binomial", "negative_binomial", "gamma")
-METHODS = ("jackknife+", "split", "cv+", "full")
-SCORES = ("pearson", "residual", "cqr")
-OPTIONS = {"exposure": "t", "weights": "w", "scale": "~ x0", "by": "g", "learner": "tree"}
-N = 70
+CHOICES = choices()
+OPTIONS = ("exposure", "weights", 'scale="~ x"', 'by="g"', "learner")
 
 
-def forbidden(family, method, score, options):
-    plain = "scale" not in options and score != "cqr"
-    return (
-        (method == "full" and not (family == "gaussian" and plain and "learner" not in options))
-        or (method == "jackknife+" and not plain)
-        or ("exposure" in options and family in ("gaussian", "binomial"))
-        or ("weights" in options and family == "binomial")
-    )
+def named(argument):
+    return [name for name in CHOICES if name.startswith(argument) and "needs" not in CHOICES[name]]
 
 
-def combinations(allowed):
-    """Each family, method and score, with every subset of the options."""
-    subsets = [s for size in range(len(OPTIONS) + 1) for s in itertools.combinations(OPTIONS, size)]
-    for family, method, score in itertools.product(FAMILIES, METHODS, SCORES):
-        chosen = [s for s in subsets if forbidden(family, method, score, s) != allowed]
-        if chosen:
-            yield pytest.param(family, method, score, chosen, id=f"{family}-{method}-{score}")
+def combines(names):
+    pairs = itertools.permutations(names, 2)
+    return not any(is_published_as_refused(*pair) for pair in pairs)
 
 
-def build(data, family, method, score, options):
-    arguments = {name: OPTIONS[name] for name in options}
-    if "learner" in options:
-        tree = DecisionTreeClassifier if family == "binomial" else DecisionTreeRegressor
-        arguments["learner"] = tree(max_depth=2, min_samples_leaf=8)
-    if method == "cv+":
-        arguments["folds"] = 2
-    return cs.conformal("y ~ x0", data, family, method=method, score=score, seed=1, **arguments)
+def calls():
+    """Each family, method and score that the manual allows, and the options that it allows too."""
+    for names in itertools.product(named("family="), named("method="), named("score=")):
+        # Pairs are tried under the Gaussian family, which has no quantile score.
+        family, method, score = names
+        if combines([family, method]) and combines([family, score]):
+            if "quantile" in score or combines([method, score]):
+                yield pytest.param(names, id=" ".join(names))
 
 
-def check_distribution(dist, table, new, discrete):
-    lower, upper = ends(table).T
-    assert_array_equal(ends(dist.interval(0.7, "equal-tailed")), ends(table))
-    step = 1 if discrete else 1e-7
-    for y in (new["y"].to_numpy(), lower, upper, lower - step, upper + step):
-        possible = dist.cdf(y).between(0, 1) & (y >= dist._distribution.support.lowest)
-        possible &= y <= dist._distribution.support.highest
-        inside = (lower <= y) & (y <= upper)
-        assert_array_equal((dist.pv(y) > 0.3)[possible], inside[possible])
-    curve = dist[:2].curve([0, 1, 2.5])
-    assert ((curve["q_plus"] <= curve["q"]) & (curve["q"] <= curve["q_minus"])).all()
-
-
-@pytest.mark.parametrize(("family", "method", "score", "subsets"), list(combinations(True)))
-def test_allowed(family, method, score, subsets):
-    data, new = simulate(family, N, 1), simulate(family, 6, 2).set_axis(list("abcdea"))
-    new.iloc[3, 0] = np.nan
-    discrete = family not in ("gaussian", "gamma")
-    columns = ["fit", "lower", "upper"] + ["size"] * discrete + ["labels"] * (family == "binomial")
-    for options in subsets:
-        fit = build(data, family, method, score, options)
-        table = fit.predict(new, 0.7)
-        assert list(table) == columns
-        assert table.index.equals(new.index)
-        assert table.isna().all(axis=1).tolist() == table.isna().any(axis=1).tolist()
-        assert table["fit"].isna().tolist() == [row == 3 for row in range(6)]
-        assert not (table["lower"] > table["upper"]).any()
-        assert_frame_equal(pickle.loads(pickle.dumps(fit)).predict(new, 0.7), table)
-        if score == "cqr":
-            continue
-        for kind in KINDS:
-            inner, outer = (ends(fit.predict(new.dropna(), level, kind)) for level in (0.5, 0.7))
-            assert (outer[:, 0] <= inner[:, 0]).all()
-            assert (inner[:, 1] <= outer[:, 1]).all()
-        equal_tailed = fit.predict(new, 0.7, "equal-tailed")
-        check_distribution(fit.distribution(new), equal_tailed, new, discrete)
-
-
-@pytest.mark.parametrize(("family", "method", "score", "subsets"), list(combinations(True)))
-def test_reports_work(family, method, score, subsets):
-    data, new = simulate(family, N, 3), simulate(family, 30, 4)
-    for options in (subsets[0], subsets[-1]):
-        fit = build(data, family, method, score, options)
-        assert fit.summary(0.7).coverage["n"].iloc[-1] == len(fit.scores)
-        assert np.isnan(fit.evaluate(new, 0.7)["crps"].item()) == (score == "cqr")
-        assert len(fit.predict(new.head(0), 0.7)) == 0
-        assert_allclose(ends(fit.predict(new[2:3], 0.7)), ends(fit.predict(new, 0.7))[2:3])
-        if score == "cqr":
-            continue
-        assert np.isfinite(fit.homeostasis(new, "y ~ x0 + x1", 0.7).table).all(axis=None)
-        if method == "split" and "by" not in options:
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+@pytest.mark.parametrize("names", list(calls()))
+def test_every_family_method_and_score(names):
+    family, method, score = names
+    options = [each for each in OPTIONS if combines([family, each]) and combines([method, each])]
+    if "binomial" in family and "quantile" in score:
+        options = [each for each in options if "scale" not in each]
+    for chosen in (names, (*names, *options)):
+        arguments = merged(*(CHOICES[name] for name in chosen))
+        fit = build(arguments)
+        new = rows_for(arguments, 300, 3)
+        check_fit(fit, new[:6])
+        check_reports(fit, new)
+        if "split" in method and "cqr" not in score and "by" not in arguments:
             assert_frame_equal(fit.under_shift().predict(new, 0.7), fit.predict(new, 0.7))
-
-
-@pytest.mark.parametrize(("family", "method", "score", "subsets"), list(combinations(False)))
-def test_forbidden(family, method, score, subsets):
-    data = simulate(family, N, 1)
-    for options in subsets:
-        with pytest.raises(cs.ConformalError, match=r"does not combine|needs the log link"):
-            build(data, family, method, score, options)
 
 
 DATA = simulate("gaussian", 200, 5)

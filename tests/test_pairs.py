@@ -23,4 +23,4 @@ def test_pair(first, second, arguments):
         return
     fit = build(arguments)
     check_fit(fit, rows_for(arguments, 6, 2, first_day=ROWS))
-    check_reports(fit, rows_for(arguments, 30, 3, first_day=ROWS).assign(day=ROWS))
+    check_reports(fit, rows_for(arguments, 300, 3, first_day=ROWS).assign(day=ROWS))

@@ -58,7 +58,7 @@ def _draw_calibration(ax: Any, calibration: dict[Any, pd.DataFrame]) -> None:
     for label, bins in calibration.items():
         shares = bins["coverage"].to_numpy()
         reach = np.array([shares - bins["coverage_lower"], bins["coverage_upper"] - shares])
-        style = {"fmt": "o-", "markersize": 4, "elinewidth": 0.6, "label": plain(label)}
+        style = {"fmt": "o-", "markersize": 4, "elinewidth": 0.6, "label": canvas.plain(label)}
         ax.errorbar(bins["chance"].to_numpy(), shares, yerr=reach, **style)
     ax.axline((0, 0), (0.01, 0.01), linestyle="--", color=GREY, linewidth=1)
     canvas.label(ax, "held-out probability", "observed share", "Are the probabilities right?")

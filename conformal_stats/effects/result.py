@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from conformal_stats.arrays import thinned
 from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.core.rules.robust import Ball
@@ -15,7 +16,7 @@ from conformal_stats.display.summary import Summary
 from conformal_stats.effects.arms import Arms
 from conformal_stats.effects.average import average_effects
 from conformal_stats.effects.individual import Individuals, Outcome
-from conformal_stats.effects.populations import ARMS, POPULATIONS
+from conformal_stats.effects.populations import ARMS, CONTROL, POPULATIONS, TREATED
 from conformal_stats.effects.summary import summarise
 from conformal_stats.errors import ConformalError, check_choice, public
 from conformal_stats.fitting.saving import call_from_state, call_state
@@ -23,7 +24,7 @@ from conformal_stats.formula import caller_scope
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.roles import check_column_name
 from conformal_stats.shift.odds import own_choice
-from conformal_stats.storage import Stored
+from conformal_stats.storage import ANSWERED_ROWS, Answers, Stored
 from conformal_stats.storage.packing import pack_constants, unpack_constants
 
 
@@ -73,7 +74,7 @@ def treatment_effects(
     >>> effects = cs.treatment_effects("y ~ x", study, "t", rho=0.01, seed=1)
     >>> effects.predict(level=0.8).head(2).round(1)
        fit  lower  upper
-    0  3.0    1.6    4.5
+    0  3.0    1.5    4.5
     1  3.8    2.3    5.3
     """
     check_column_name("treatment", treatment)
@@ -149,9 +150,9 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         >>> study = cs.designs.confounded(1000, seed=1)
         >>> cs.treatment_effects("y ~ x", study, "t", seed=1).average().round(2)
                  estimate  std_error  lower  upper
-        all          1.96       0.09   1.79   2.14
-        treated      2.64       0.11   2.42   2.86
-        control      1.32       0.10   1.13   1.52
+        all          1.90       0.09   1.72   2.09
+        treated      2.53       0.13   2.29   2.78
+        control      1.32       0.10   1.13   1.50
         """
         return average_effects(self._arms, miscoverage(level))
 
@@ -259,7 +260,7 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         >>> study = cs.designs.confounded(1000, seed=1)
         >>> effects = cs.treatment_effects("y ~ x", study, "t", seed=1)
         >>> effects.sensitivity(level=0.8).head(3).round(3).tolist()
-        [0.596, 0.963, 0.0]
+        [0.582, 0.992, 0.0]
         """
         alpha = miscoverage(level)
         units = self._units(newdata)
@@ -323,6 +324,12 @@ class TreatmentEffects(Stored, kind="treatment effects"):
             "divergence": self._ball.divergence,
             "drawn": arms.drawn,
         }
+
+    def _answers(self) -> Answers:
+        arms = self._arms
+        sample = thinned(len(arms.y), ANSWERED_ROWS)
+        means = [arms.means(arms.cases, arm)[sample] for arm in (CONTROL, TREATED)]
+        return {"predictions": np.array(means), "propensities": 1 - 1 / (1 + arms.odds[sample])}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> "TreatmentEffects":

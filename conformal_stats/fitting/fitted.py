@@ -39,10 +39,7 @@ from conformal_stats.reading.cases import Cases
 from conformal_stats.reading.partition import own_calibration, own_folds
 from conformal_stats.reading.reader import Learned, Reader, learn_reader
 from conformal_stats.reading.scope import FitScope
-from conformal_stats.storage import Answers
-
-# A pickle holds answers for this many rows.
-_ANSWERS = 8
+from conformal_stats.storage import ANSWERED_ROWS, Answers
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,13 +183,13 @@ class Fitted:
     def answers(self) -> Answers:
         """A few numbers that would show any change in the learner, the score or the intervals."""
         calibration = self.calibration
-        sample = thinned(len(calibration.scores), _ANSWERS)
+        sample = thinned(len(calibration.scores), ANSWERED_ROWS)
         answers = {
             "scores": calibration.scores[sample],
             "predictions": calibration.held.fit[sample],
         }
         if self.rule.has_distribution and self.call.time is None:
-            rows = self.cases.rows.take(thinned(len(self.y), _ANSWERS))
+            rows = self.cases.rows.take(thinned(len(self.y), ANSWERED_ROWS))
             bounds = self.distribution(rows).interval(Fraction(1, 2), None)
             answers["intervals"] = np.array([bounds.lower, bounds.upper])
         return answers

@@ -149,10 +149,10 @@ class ShiftedFit(CanPredict, kind="shifted fit"):
                           z
         target_mean    0.26
         source_mean   -0.05
-        weighted_mean  0.21
+        weighted_mean  0.24
         target_sd      0.71
         source_sd      0.66
-        weighted_sd    0.69
+        weighted_sd    0.78
         """
         balance = _warned(self._balance or check_balance(self._source))
         return summarise(self._source, balance, miscoverage(level))

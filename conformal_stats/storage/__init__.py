@@ -17,6 +17,8 @@ from conformal_stats.storage.migrations import migrated
 FORMAT = 3
 # Stored answers must come out again to this share of their size.
 _AGREEMENT = 1e-6
+# A pickle holds answers for this many rows.
+ANSWERED_ROWS = 8
 # A few numbers that a result gives, by name.
 Answers = dict[str, Floats]
 # How to rebuild each kind of result from its state.

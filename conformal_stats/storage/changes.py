@@ -52,6 +52,13 @@ def changes_since_format_2(kind: str, state: State, call: State | None) -> list[
                 or arguments["score"] == "cqr"
             )
         ),
+        "Estimated density ratios and propensities now rest on bounded features, and no "
+        "calibration row may hold a large share of their mass.": (
+            "classifiers" in state.get("drawn", {})
+        ),
+        "The standard errors of an ordinal fit now come from its exact information.": (
+            family == "ordinal" and call["learner"] is None
+        ),
     }
     if not arguments.get("guards", True):
         # It was first saved in format 1.

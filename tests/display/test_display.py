@@ -92,6 +92,7 @@ def test_bands_hold_other_predictors_at_typical_values():
         study,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* intervals at level 95% are unbounded")
 def test_summaries_escape_users_text(result):
     result = result()
     summary = result.summary()

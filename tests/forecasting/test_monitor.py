@@ -72,3 +72,15 @@ def test_clusters_are_refused():
     data = draw(np.random.default_rng(5), 200).assign(g=np.arange(200) // 4)
     with pytest.raises(cs.ConformalError, match="clusters"):
         cs.conformal("y ~ x", data[:160], cluster="g").monitor(data[160:])
+
+
+@pytest.mark.parametrize("arguments", [{}, {"penalty": "ridge", "folds": 3}])
+def test_near_ties_raise_no_false_alarms(arguments):
+    rng = np.random.default_rng(21)
+    alarms = 0
+    for seed in range(25):
+        data = pd.DataFrame({"x": rng.normal(size=1200), "y": rng.exponential(size=1200)})
+        data["y"] *= rng.random(1200) > 0.7
+        fit = cs.conformal("y ~ x", data[:200], seed=seed, **arguments)
+        alarms += fit.monitor(data[200:])["alarm"].any()
+    assert alarms <= 1

@@ -187,7 +187,7 @@ def test_from_ols_and_what_cannot_be_carried_over():
 
 def test_too_few_rows():
     fit = FIT.update("y ~ x0", data=DATA[:25])
-    with pytest.warns(cs.ConformalWarning, match="Symmetric intervals are given") as caught:
+    with pytest.warns(cs.ConformalWarning, match="both tails share the misses") as caught:
         table = fit.predict(NEW)
     assert (len(caught), caught[0].filename) == (1, __file__)
     assert_frame_equal(table, fit.predict(NEW, interval="symmetric"))

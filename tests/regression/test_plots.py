@@ -114,7 +114,7 @@ def test_the_scores_and_their_coverage():
 def test_a_distribution_marks_the_set_that_predict_fell_back_to():
     data = simulate("gaussian", 32, 6)
     fit = cs.conformal("y ~ x0", data)
-    with pytest.warns(cs.ConformalWarning, match="Symmetric intervals are given") as caught:
+    with pytest.warns(cs.ConformalWarning, match="both tails share the misses") as caught:
         ax = fit.distribution(data[:1]).plot()
     assert len(caught) == 1
     assert ax.get_legend().get_texts()[0].get_text() == "95% symmetric set"

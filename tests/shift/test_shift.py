@@ -1,6 +1,7 @@
 """Weighted, robust and debiased intervals, against the definitions of Ai and Ren (2024)."""
 
 import math
+import warnings
 
 import numpy as np
 import oracle
@@ -216,16 +217,29 @@ def test_effective_size_and_divergence():
     )
     for shifted in (fit.under_shift(target), fit.under_shift(ratio=lambda d: np.exp(0.6 * d["x"]))):
         assert shifted.covariate_divergence == pytest.approx(0.18, abs=0.02)
-        assert shifted.effective_size == pytest.approx(10_000 * np.exp(-0.36), rel=0.05)
+        assert shifted.effective_size == pytest.approx(10_000 * np.exp(-0.36), rel=0.06)
 
 
-def test_a_gap_in_the_balance_names_the_ratio_that_closes_it():
+def test_a_change_of_spread_is_balanced_or_warned_of():
     fit = cs.conformal("y ~ x0", simulate("gaussian", 3000, 12), method="split", seed=1)
     target = simulate("gaussian", 1000, 13).eval("x0 = x0 / 2")
-    with pytest.warns(cs.ConformalWarning, match=r"ratio='~ x0 \+ I\(x0\^2\)'"):
-        fit.under_shift(target)
-    balance = fit.under_shift(target, ratio="~ x0 + I(x0^2)").summary().balance
+    balance = fit.under_shift(target).summary().balance
     assert balance.loc["x0", "weighted_sd"] == pytest.approx(0.5, abs=0.05)
+    with pytest.warns(cs.ConformalWarning, match=r"ratio='~ .*x0"):
+        fit.under_shift(target, ratio="~ x1")
+
+
+def test_a_far_row_of_a_skewed_predictor_does_not_take_all_the_mass():
+    rng = np.random.default_rng(14)
+    data = pd.DataFrame({"x": rng.lognormal(0, 1.2, 3000)})
+    data["y"] = data["x"] + np.sqrt(data["x"]) * rng.normal(size=3000)
+    chances = 1 / (1 + np.exp(-8 * (data["x"].rank(pct=True) - 0.65)))
+    is_target = rng.random(3000) < chances
+    fit = cs.conformal("y ~ x", data[~is_target])
+    with warnings.catch_warnings(action="ignore", category=cs.ConformalWarning):
+        found = fit.under_shift(data[is_target], seed=1).evaluate(data[is_target], 0.9)
+    assert fit.evaluate(data[is_target], 0.9)["coverage"].item() < 0.7
+    assert 0.86 < found["coverage"].item() < 0.97
 
 
 def test_poor_overlap_is_warned_of_and_left_unbounded():

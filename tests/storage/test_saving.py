@@ -81,7 +81,12 @@ def made():
 
 
 # By format, the stored results whose numbers the changelog lists as changed.
-CHANGED = {1: {"fit", "cv+"}, 2: {"clusters", "auto", "ridge", "random"}, 3: set()}
+_SHIFTED = {"distribution", "shifted", "debiased", "effects"}
+CHANGED = {
+    1: {"fit", "cv+", *_SHIFTED},
+    2: {*_SHIFTED, "weighted jackknife+", "clusters", "auto", "ridge", "random"},
+    3: set(),
+}
 
 
 def load(version):
@@ -106,6 +111,7 @@ def test_each_format_opens(version):
 
 def test_loading_says_what_has_changed():
     assert "floor" in load(1)[1]
+    assert all("bounded features" in load(version)[1] for version in (1, 2))
     assert "two-part working law" in load(2)[1]
 
 

@@ -175,7 +175,9 @@ class PatsyFormula(tuple[patsy.DesignInfo, patsy.DesignInfo]):
 
     def columns(self, data: Any) -> pd.DataFrame:
         """The model's columns in each row of a table."""
-        return patsy.dmatrix(self[1], data, patsy.NAAction(NA_types=[]), "dataframe")
+        return patsy.dmatrix(
+            self[1], data, NA_action=patsy.NAAction(NA_types=[]), return_type="dataframe"
+        )
 
     def offset(self, data: Any) -> Floats | None:
         """The sum of the formula's `offset` terms in each row, if it has any."""

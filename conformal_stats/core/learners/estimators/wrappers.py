@@ -131,7 +131,8 @@ def validates_itself(estimator: Any) -> bool:
 def complete_stacks(estimator: Any) -> None:
     """Give each stack its default final estimator, in place. Without one it shows no `predict`."""
     for part in parts_of(estimator):
-        if parameters_of(part).get("final_estimator", part) is None:
+        settings = parameters_of(part)
+        if "final_estimator" in settings and settings["final_estimator"] is None:
             from sklearn.base import is_classifier
             from sklearn.linear_model import LogisticRegression, RidgeCV
 
