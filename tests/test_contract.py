@@ -30,9 +30,9 @@ def calls():
     for names in itertools.product(named("family="), named("method="), named("score=")):
         # Pairs are tried under the Gaussian family, which has no quantile score.
         family, method, score = names
-        if combines([family, method]) and combines([family, score]):
-            if "quantile" in score or combines([method, score]):
-                yield pytest.param(names, id=" ".join(names))
+        suits_method = "quantile" in score or combines([method, score])
+        if suits_method and combines([family, method]) and combines([family, score]):
+            yield pytest.param(names, id=" ".join(names))
 
 
 @pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")

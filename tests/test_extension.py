@@ -147,7 +147,7 @@ def test_a_toy_keeps_the_contract(toy):
         if arguments is not None:
             fit = build(arguments)
             check_fit(fit, rows_for(arguments, 6, 2, ROWS))
-            check_reports(fit, rows_for(arguments, 30, 3, ROWS))
+            check_reports(fit, rows_for(arguments, 300, 3, ROWS))
 
 
 @pytest.mark.usefixtures("registered")
