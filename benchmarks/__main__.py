@@ -23,6 +23,8 @@ PARTS = (
     "shifts",
     "sizes",
     "papers",
+    "series",
+    "competitions",
 )
 PACKAGES = (
     "numpy scipy pandas statsmodels patsy scikit-learn mapie crepes crepes-weighted online-cp"

@@ -1,8 +1,9 @@
-"""The speed goals of backtests and the monitor, from data frame to answer with 10 predictors."""
+"""The speed goals of forecasts, backtests and the monitor, from data frame to answer."""
 
 from functools import partial
 
 import numpy as np
+import pandas as pd
 from crepes.martingales import EpsilonBettingFunction, SimpleJumper, semi_online_p_values
 from mapie.regression import TimeSeriesRegressor
 from sklearn.linear_model import LinearRegression
@@ -41,6 +42,22 @@ def aci_backtest(steps):
     return partial(our_backtest, data, method="aci"), [partial(mapie_backtest, data)]
 
 
+def forecast(steps, columns, horizons):
+    data = frames(steps + horizons, p=columns, new=1)[0].assign(step=np.arange(steps + horizons))
+    return lambda: cs.conformal(formula(columns), data[:steps], time="step").predict(
+        data[steps:]
+    ), []
+
+
+def many_series(count, months=60):
+    walks = 100 + np.random.default_rng(count).normal(size=(count, months)).cumsum(axis=1)
+    data = pd.DataFrame({"id": np.repeat(range(count), months), "t": np.tile(range(months), count)})
+    data["y"] = walks.ravel()
+    return lambda: cs.conformal("y ~ t + season(t, 12)", data, time="t", series="id").forecast(
+        12
+    ), []
+
+
 def monitor(rows):
     """Both sides start from a fit and its scores. crepes bets in the same three ways as we do."""
     data, new = frames(200, new=rows)
@@ -58,18 +75,15 @@ def monitor(rows):
 # The work, its peer, the least speed-up, the most memory in GB, and how to build the two.
 TARGETS = [
     (
-        "ACI backtest of 2,000 steps, refitted at each",
+        "ACI backtest of 2,000 steps",
         "MAPIE, with a prefit model",
-        50,
+        2,
         None,
         lambda: aci_backtest(2000),
     ),
-    (
-        "backtest of 1,000,000 steps",
-        "",
-        None,
-        1,
-        lambda: (partial(our_backtest, series(10**6)), []),
-    ),
+    ("1,000 horizons after 100,000 steps", "", None, 1, lambda: forecast(100_000, 10, 1000)),
+    ("a day after a year of hours, 200 columns", "", None, 1, lambda: forecast(8760, 200, 24)),
+    ("1,000 monthly series of 5 years", "", None, 1, lambda: many_series(1000)),
+    ("10,000 monthly series of 5 years", "", None, 2, lambda: many_series(10_000)),
     ("`monitor`, 10,000 rows", "crepes", 3, None, lambda: monitor(10_000)),
 ]

@@ -36,6 +36,8 @@ OPTIONS = {
     "penalty": {"penalty": "ridge"},
     "cluster": {"cluster": "c"},
     "time": {"time": "day"},
+    "series": {"series": "shop", "needs": {"time": "day"}},
+    "lag(y)": {"terms": " + lag(y, 8)", "needs": {"time": "day"}},
     "learner": {"learner": TREE},
 }
 
@@ -74,7 +76,9 @@ def rows_for(arguments, n, seed, first_day=0):
         data["y"] = rng.binomial(6, 1 / (1 + np.exp(-data["x0"])))
     elif family.has_labels:
         data["y"] = np.digitize(data["y"], [2] if family.highest == 1 else [2, 4])
-    return data.assign(n=6, c=np.arange(n) % 30, day=first_day + np.arange(n))
+    return data.assign(
+        n=6, c=np.arange(n) % 30, shop=np.arange(n) % 2, day=first_day + np.arange(n)
+    )
 
 
 def build(arguments):

@@ -23,13 +23,13 @@ import warnings
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from statsmodels.datasets import co2, macrodata
+from statsmodels.datasets import co2, grunfeld, macrodata
 
 import conformal_stats as cs
 
 air = co2.load_pandas().data.resample("MS").mean().rename_axis("date").reset_index()
 past, future = air[:-60], air[-60:]
-formula = "co2 ~ poly(date, 2) + factor(date.dt.month)"
+formula = "co2 ~ poly(date, 2) + season(date)"
 
 plain = cs.conformal(formula, past)
 with warnings.catch_warnings(record=True) as caught:
@@ -41,21 +41,21 @@ print(caught[0].message)
 # still has its neighbours in the fit, so held-out errors are those of filling a gap, and a
 # forecast is harder than that.
 #
-# ## Rolling forecasts
+# ## A model that moves
 #
-# With `time`, the model is fitted again at each past month, on the rows up to it. Its errors one,
-# two or twelve months later are real forecast errors, and they calibrate the forecast at the same
-# *horizon*.
+# With `time`, the regression is followed month by month. Its level may wander and its season may
+# drift, so a straight trend will do. Each past month was forecast from those before it, and those
+# real errors calibrate the next forecasts.
 
 # %%
-fit = cs.conformal(formula, past, time="date")
-print(fit.predict(future).iloc[[0, 2, 11, 59]].round(2))
+fit = cs.conformal("co2 ~ date + season(date)", past, time="date")
+print(fit.forecast(60).iloc[[0, 2, 11, 59]])
+print(f"95% intervals cover {fit.evaluate(future)['coverage'].item():.0%}")
 ax = fit.plot()
 
 # %% [markdown]
-# The fan opens as the horizon grows. It starts narrow because the last error is carried over: if
-# this month lies above the curve, so does the forecast for the next. A forecast has a whole
-# distribution, like any other row:
+# The fan starts narrow, from where the series is now, and opens as the *horizon* grows. A forecast
+# has a whole distribution, like any other row:
 
 # %%
 next_year = fit.distribution(future[11:12])
@@ -65,21 +65,50 @@ print(f"chance of more than 364.5 in a year: {1 - next_year.cdf(364.5).item():.0
 # ## The backtest
 #
 # No method can guarantee to cover a future that is free to differ from the past. What we can ask
-# is how the same recipe would have done so far.
+# is how the same recipe would have done so far. The summary ends with that, and says what the
+# series was found to do.
 
 # %%
-print(fit.summary().coverage.round(2))
+print(fit.summary())
 axes = fit.backtest(horizon=12).plot()
 
 # %% [markdown]
-# At one month, coverage is near the level. At twelve, the misses come in runs of many months, so
-# these decades hold only a few independent tests, and the figure is rough.
+# At twelve months, the misses come in runs. So these decades hold only a few independent tests,
+# and the coverage there is a rough figure.
+#
+# ## Many series
+#
+# Here is the yearly investment of six American firms. With `series`, each gets its own trend, level
+# and spread. Twenty years are few for judging a 95% interval, so they pool their past errors, each
+# measured against its own forecast's spread.
+
+# %%
+firms = grunfeld.load_pandas().data
+names = ["Chrysler", "General Electric", "General Motors", "Goodyear", "IBM", "US Steel"]
+firms = firms[firms["firm"].isin(names)]
+panel = cs.conformal("invest ~ year", firms, time="year", series="firm")
+print(panel.forecast(1).round())
+axes = panel.plot()
+
+# %% [markdown]
+# IBM has grown steadily, and its fan is narrow and rising. US Steel has swung, and its fan is wide.
+#
+# To let the firms share a coefficient, name them in the formula and leave out `series`. Each still
+# has its own level and spread. Does last year's market value help?
+
+# %%
+for formula in ("invest ~ firm + year", "invest ~ firm + year + lag(value)"):
+    record = cs.conformal(formula, firms, time="year").backtest(level=0.8).query("time > 1944")
+    width = np.mean(record["upper"] - record["lower"])
+    print(f"{formula}: covers {record['covered'].mean():.0%}, with a mean width of {width:.0f}")
+
+# %% [markdown]
+# It does not: a firm's own level already holds what its value could tell.
 #
 # ## A level that adapts
 #
-# Here is a series whose errors grow: American private investment, by quarter, swings more as it
-# gets larger. Past errors are then too small a guide. Adaptive conformal inference raises its level
-# after each miss, and lowers it slowly while there are none.
+# Adaptive conformal inference raises its level after each miss, and lowers it slowly while there
+# are none. We try it on American private investment, by quarter.
 
 # %%
 economy = macrodata.load_pandas().data
@@ -92,8 +121,9 @@ for method in ("rolling", "aci"):
 axes = record.plot()
 
 # %% [markdown]
-# The level was 80%. In the long run, the adaptive method cannot miss much more often than that
-# allows, whatever the series does. It pays with wider intervals, infinite after a bad run.
+# The level was 80%. The two differ little here, since the working model's spread already follows
+# the series. What the adaptive method adds is a promise: in the long run it cannot miss much more
+# often than the level allows, whatever the series does. After a bad run, its bound can be infinite.
 #
 # ## Watching a fit
 #
@@ -111,10 +141,9 @@ axes = watch.plot()
 #
 # ## Exercises
 #
-# 1. Fit a straight trend with `time`. How much do the intervals widen at horizon 1, and at 12?
-#    Why so differently?
-# 2. Forecast `log(realinv)` instead. Is the adapting level still needed? Use `back_transform=True`
-#    to compare the widths.
+# 1. Replace `season(date)` by `fourier(date, 12, 2)`, which has 4 columns for 11. What does the
+#    backtest say?
+# 2. Forecast `log(realinv)` instead. Use `back_transform=True` to compare the widths.
 # 3. Shuffle the rows of `air`, fit on 300 without `time`, and monitor the rest. Does it ring?
 
 # %% tags=["remove-cell"]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.data.times import kind_of, refuse_dates_as_digits, show_time
+from conformal_stats.data.times import kind_of, show_time
 from conformal_stats.errors import ConformalError
 
 # Monthly dates wander by a few days when they fall on working days.
@@ -51,7 +51,6 @@ class Clock:
                 f"time={name!r} needs at least two distinct times in a series, among the complete "
                 "rows. Add rows, or leave out `time`."
             )
-        refuse_dates_as_digits(distinct, name)
         by_calendar = _follows_calendar(distinct, codes, follows)
         elapsed = _elapsed(distinct, distinct[:1], by_calendar)
         step = _commonest_gap(np.diff(elapsed[codes])[follows])
@@ -104,21 +103,23 @@ class Clock:
         month = days.astype("datetime64[M]") + months
         fitted_days = self.times.day.to_numpy()
         days_left = self.times.days_in_month.to_numpy() - fitted_days
-        is_at_end = not days_left.any() or np.ptp(days_left) < np.ptp(fitted_days)
-        usual = 31 if is_at_end else np.bincount(fitted_days).argmax()
+        usual = int(np.bincount(fitted_days).argmax())
+        is_on_day = (fitted_days == usual) | ((fitted_days < usual) & (days_left == 0))
+        # Last working days wander less when they are counted from the end.
+        if not days_left.any() or (not is_on_day.all() and np.ptp(days_left) < np.ptp(fitted_days)):
+            usual = 31
         day = np.where(np.abs(dates.day - usual) <= _DAYS_ADRIFT, usual, dates.day)
         first, following = (each.astype("datetime64[D]") for each in (month, month + 1))
         return np.minimum(first + day, following) - 1 - days
 
-    def is_kept(self, times: pd.Index) -> Mask:
-        """Mark the times that are not on a day of the week which daily rows have always skipped."""
-        if not isinstance(times, pd.DatetimeIndex) or not self._skips_weekdays:
-            return np.ones(len(times), dtype=bool)
-        return np.asarray(times.dayofweek.isin(self.times.dayofweek))
-
     @cached_property
-    def _skips_weekdays(self) -> bool:
-        return self.step == DAY and len(self.times) >= _DAYS_TO_TELL
+    def weekdays(self) -> Ints | None:
+        """The days of the week that daily times fall on, if they have always skipped some."""
+        is_daily = isinstance(self.times, pd.DatetimeIndex) and self.step == DAY
+        if not is_daily or len(self.times) < _DAYS_TO_TELL:
+            return None
+        days = np.unique(self.times.day_of_week)
+        return days if len(days) < 7 else None
 
     def show_step(self) -> str:
         """The step in words, such as "3 months"."""

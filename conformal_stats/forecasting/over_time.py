@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
+
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import public
-from conformal_stats.forecasting.backtest import backtest, check_horizon
+from conformal_stats.forecasting.backtest import backtest, beside_keys, check_steps
 from conformal_stats.forecasting.fan import plot_fan
 from conformal_stats.forecasting.monitor import monitor
 from conformal_stats.forecasting.timeline import Timeline
@@ -19,12 +21,57 @@ class OverTime(CanPredict):
     """Backtests and fans for a fit with `time`, and a monitor for a fit without."""
 
     @public
+    def forecast(
+        self,
+        steps: int,
+        level: float | Sequence[float] = 0.95,
+        interval: str | None = None,
+        *,
+        back_transform: bool = False,
+    ) -> pd.DataFrame:
+        """Forecast the next steps of each series.
+
+        The fit needs `time`, and may read nothing else but its series and lags that are known or
+        can be forecast. For a fit with other predictors, give future rows to `predict`.
+
+        Parameters
+        ----------
+        steps : int
+            How many times to forecast. Daily rows skip the days of the week that they always have.
+        level : float or sequence of float, default 0.95
+        interval : str, optional
+        back_transform : bool, default False
+            All three as in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            The columns of series and time, and then those of `predict`.
+
+        References
+        ----------
+        West, M. and Harrison, J. (1997). Bayesian Forecasting and Dynamic Models, 2nd edition.
+        Springer.
+
+        Examples
+        --------
+        >>> from statsmodels.datasets import nile
+        >>> fit = cs.conformal("volume ~ 1", nile.load_pandas().data, time="year")
+        >>> fit.forecast(2).round()
+             year    fit  lower   upper  horizon
+        0  1971.0  799.0  527.0  1069.0        1
+        1  1972.0  803.0  516.0  1089.0        2
+        """
+        rows = Timeline.of(self._fitted, "`forecast`").next_rows(check_steps(steps, "steps"))
+        return beside_keys(rows, self.predict(rows, level, interval, back_transform=back_transform))
+
+    @public
     def backtest(
         self, horizon: int = 1, level: float = 0.95, *, back_transform: bool = False
     ) -> PlottedTable:
         """Forecast past rows, each from what was known `horizon` steps before it.
 
-        The fit needs `time`. Rows that had too few earlier forecasts for a bounded interval are
+        The fit needs `time`. The first few rows of each series, which had too little past, are
         left out.
 
         Parameters
@@ -38,9 +85,9 @@ class OverTime(CanPredict):
         Returns
         -------
         PlottedTable
-            In order of `time`: the `observed` response, `fit`, `lower`, `upper`, `covered`, and
-            `horizon`, which is longer than was asked after a gap. Its `plot()` draws the
-            intervals, the misses and the recent coverage.
+            In order of series and `time`: any columns of series, `time`, the `observed` response,
+            `fit`, `lower`, `upper`, `covered`, and `horizon`, which is longer than was asked after
+            a gap. Its `plot()` draws the intervals, the misses and the recent coverage.
 
         Examples
         --------
@@ -53,7 +100,7 @@ class OverTime(CanPredict):
         """
         timeline = Timeline.of(self._fitted, "`backtest`")
         units = Units.of(self._fitted, back_transform)
-        return backtest(timeline, check_horizon(horizon), miscoverage(level), units)
+        return backtest(timeline, check_steps(horizon, "horizon"), miscoverage(level), units)
 
     @public
     def plot_forecast(
@@ -79,7 +126,8 @@ class OverTime(CanPredict):
 
         Returns
         -------
-        Axes
+        Axes or array of Axes
+            One for each series in `newdata`, up to 12.
 
         Examples
         --------

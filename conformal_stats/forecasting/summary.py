@@ -2,35 +2,131 @@
 
 from fractions import Fraction
 
+import numpy as np
 import pandas as pd
 
 from conformal_stats.core import coverage
-from conformal_stats.core.ranks import rows_needed
+from conformal_stats.core.sequential.habits import habits_of
+from conformal_stats.data.times import show_time
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Table
-from conformal_stats.forecasting.backtest import has_enough_scores
+from conformal_stats.errors import listing
+from conformal_stats.forecasting.backtest import past_intervals
 from conformal_stats.forecasting.timeline import Timeline
 
 _HORIZONS = (1, 2, 3, 6, 12)
+_LEVEL = {
+    "none": "the level is steady",
+    "walk": "the level wanders",
+    "slope": "the level and its slope wander",
+    "fading": "the level strays and comes back",
+    "cycle": "the level moves in cycles",
+}
 
 
-def coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
+def backtest_blocks(timeline: Timeline, alpha: Fraction) -> list[Block]:
+    """The step of time, what the series were found to do, and the backtest by horizon."""
+    level = percent(float(1 - alpha))
+    blocks: list[Block] = [_steps(timeline), _findings(timeline)]
+    table = _coverage_by_horizon(timeline, alpha)
+    if table.empty:
+        return [
+            blocks[0],
+            "There is no backtest, since a series needs two more times than it has coefficients "
+            "before its first forecast. Add rows, or drop terms.",
+        ]
+    times = table.pop("times")
+    return [
+        *blocks,
+        Table("coverage", f"Backtest at {level}, each row from its own past", table),
+        _prior(timeline),
+        _advice(timeline, table, times, float(1 - alpha)),
+    ]
+
+
+def _steps(timeline: Timeline) -> str:
+    history = timeline.history
+    panel = history.panel
+    tracks = timeline.tracks
+    last = history.times[timeline.role.last_rows_of(tracks)]
+    origin = show_time(last[0]) if last.nunique() == 1 else "each one's own last time"
+    text = f"A step is {history.clock.show_step()}, and horizons count from {origin}."
+    if panel.units:
+        units = f"{len(tracks):,} units, by {listing(panel.columns)},"
+        text = f"Each of {units} has its own level and spread. {text}"
+    elif panel.series:
+        text = f"The formula is fitted to each of {len(tracks):,} series. {text}"
+    if len(timeline.calibration.cells) < len(timeline.fitted.y):
+        text += " Rows at one time share a level."
+    if timeline.fitted.is_linear:
+        text += (
+            " The coefficients above are those of one regression on all rows, whose tests assume "
+            "independent errors. Forecasts let them move."
+        )
+    return text
+
+
+def _findings(timeline: Timeline) -> str:
+    """What the kinds with the most weight say of each track."""
+    habits = habits_of(timeline.calibration.forecaster)
+    has_season = any(
+        "season(" in term.name or "fourier(" in term.name for term in timeline.fitted.design.terms
+    )
+    effects = "the season" if has_season else "the predictors' effect"
+    findings = [_LEVEL[name] for name in habits.disturbances]
+    by_aspect = [
+        np.array(findings),
+        np.where(
+            habits.has_trend,
+            np.where(habits.keeps_trend, "the trend holds", "the trend is not to be relied on"),
+            "",
+        ),
+        np.where(
+            habits.has_effects,
+            np.where(habits.drifts, f"{effects} drifts", f"{effects} is steady"),
+            "",
+        ),
+        np.where(habits.on_root, "the swings grow with the level", ""),
+    ]
+    phrases = []
+    for aspect in by_aspect:
+        for phrase, share in pd.Series(aspect).value_counts(normalize=True).head(2).items():
+            if phrase:
+                phrases.append(phrase if len(aspect) == 1 else f"{phrase} in {percent(share, 2)}")
+    *first, last = phrases
+    return f"By the latest evidence, {', '.join(first)}{', and ' if first else ''}{last}."
+
+
+def _prior(timeline: Timeline) -> str:
+    records = timeline.calibration.records.values()
+    shares = [record.prior_share for record in records if len(record.scored.scores)] or [1.0]
+    extent = "up to " if len(shares) > 1 else ""
+    return (
+        f"Intervals rest {extent}{max(shares):.0%} on the working model's own law, and for the "
+        "rest on its past errors."
+    )
+
+
+def _coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
     """How the backtest fared at each horizon that has one."""
     lines = {}
+    fitted = timeline.fitted
     for horizon in _HORIZONS:
-        past = timeline.rule.backtest(horizon, alpha)
-        judged = has_enough_scores(past, alpha)
-        if not judged.any():
+        if horizon > timeline.calibration.memory.reach:
+            break
+        past = past_intervals(timeline, horizon, alpha)
+        if len(past.positions) == 0:
             continue
         bounds = past.bounds
-        y = timeline.fitted.y[past.positions]
+        y = fitted.y[past.positions]
         scores = coverage.interval_scores(bounds.lower, bounds.upper, y, float(alpha))
         lines[horizon] = {
-            "n": int(judged.sum()),
-            "coverage": bounds.covers(y)[judged].mean(),
-            "width": bounds.widths[judged].mean(),
-            "interval_score": scores[judged].mean(),
-            "unbounded": bounds.unbounded[judged].mean(),
+            "n": len(y),
+            "coverage": bounds.covers(y).mean(),
+            "width": bounds.widths.mean(),
+            "interval_score": scores.mean(),
+            "unbounded": bounds.unbounded.mean(),
+            "times": len(np.unique(fitted.cases.rows.roles["times"][past.positions])),
         }
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("horizon")
     if len(table) and not table["unbounded"].any():
@@ -38,38 +134,24 @@ def coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
     return table
 
 
-def backtest_blocks(timeline: Timeline, alpha: Fraction) -> list[Block]:
-    """The step of time, and the backtest by horizon."""
-    fitted = timeline.fitted
-    clock = timeline.clock
-    level = percent(float(1 - alpha))
-    steps = f"A step is {clock.show_step()}, and horizons count from {clock.show(clock.last)}."
-    if fitted.is_linear:
-        steps += " The coefficients' tests assume independent errors, which a series rarely has."
-    table = coverage_by_horizon(timeline, alpha)
-    if table.empty:
-        return [
-            steps,
-            f"There is no backtest at {level}, which needs more than "
-            f"{rows_needed(alpha / 2):,} past forecasts: there are "
-            f"{len(fitted.calibration.scored):,}. Add rows, drop terms, or lower the level.",
-        ]
-    return [
-        steps,
-        Table("coverage", f"Backtest at {level}, each row from its own past", table),
-        _advice(table, float(1 - alpha)),
-    ]
-
-
-def _advice(table: pd.DataFrame, level: float) -> str:
-    # Errors that overlap in time are worth about one independent row for each horizon's length.
-    independent = (table["n"] / table.index).to_numpy()
-    is_short = coverage.plainly_short(
-        table["coverage"].to_numpy() * independent, independent, level
-    )
-    if not is_short.any():
-        return ""
-    return (
-        f"Coverage falls short at horizon {table.index[is_short][0]}, as when errors grow with "
-        'time. See fit.backtest().plot(), and try a logarithm of the response or method="aci".'
-    )
+def _advice(timeline: Timeline, table: pd.DataFrame, times: pd.Series, level: float) -> str:
+    # Errors that overlap in time are worth about one independent row for each horizon's length,
+    # and the rows of one time about the root of their number.
+    independent = (np.sqrt(table["n"] * times) / table.index).to_numpy()
+    covered = table["coverage"].to_numpy()
+    is_short = coverage.plainly_short(covered * independent, independent, level)
+    if is_short.any():
+        return (
+            f"Coverage falls short at horizon {table.index[is_short][0]}, as when errors grow with "
+            'time. See fit.backtest().plot(), and try a logarithm of the response or method="aci".'
+        )
+    least, _ = coverage.exact_limits(covered * independent, independent, 1 - 0.02 / len(table))
+    is_ample = (least > level) & (1 - covered < (1 - level) / 2)
+    # Sets of whole numbers cover more than they must.
+    if is_ample.any() and not timeline.fitted.family.discrete:
+        return (
+            f"Coverage is far above the level at horizon {table.index[is_ample][0]}, so the "
+            "intervals are wider than they need be, as when a series has calmed down. See "
+            'fit.backtest().plot(), and try later rows alone or method="aci".'
+        )
+    return ""

@@ -153,7 +153,7 @@ def learn_reader(
     family = call.family.for_arguments(call.given)
     roles = {}
     for name, column in call.columns.items():
-        roles[name] = ROLES[name].learn(frame, column).for_call(call, frame)
+        roles[name] = ROLES[name].learn(frame, column).for_call(call, frame, scope)
         frame = roles[name].extended(frame)
     readings = {role: role.read(frame) for role in roles.values()}
     usable = np.ones(len(frame), dtype=bool) if usable is None else usable

@@ -1,7 +1,7 @@
 """What is read beside the formula: columns that an argument names, and one-sided formulas."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, Self
@@ -63,7 +63,7 @@ class Role(ABC):
         """Learn from the fitted table what is needed to read any other."""
         return cls(column)
 
-    def for_call(self, call: Any, frame: pd.DataFrame) -> Self:
+    def for_call(self, call: Any, frame: pd.DataFrame, scope: Mapping[str, Any]) -> Self:
         """Learn what depends on the rest of the call, before any formula is learned."""
         return self
 

@@ -10,8 +10,8 @@ from conformal_stats.display.summary import Summary
 from conformal_stats.errors import public
 from conformal_stats.fitting.fitted import Fitted, restore_fitted
 from conformal_stats.fitting.updating import update
-from conformal_stats.forecasting.drift import WatchedSource
 from conformal_stats.forecasting.over_time import OverTime
+from conformal_stats.forecasting.source import source_for
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
 from conformal_stats.inference.terms import Terms
 from conformal_stats.regression.plots import Plots
@@ -31,7 +31,7 @@ class ConformalFit(Terms, Plots, OverTime, kind="fit"):
     """
 
     def __init__(self, fitted: Fitted) -> None:
-        self._source = WatchedSource(fitted)
+        self._source = source_for(fitted)
 
     def __repr__(self) -> str:
         fitted = self._fitted

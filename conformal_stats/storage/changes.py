@@ -22,6 +22,10 @@ def changes_since_format_2(kind: str, state: State, call: State | None) -> list[
     has_levels = ("(", "1", "|") in zip(words, words[1:], words[2:], strict=False)
     has_smooths = ("s", "(") in pairwise(words)
     applies = {
+        "Forecasts now come from a working model whose level and coefficients move, in which "
+        "each unit of a panel has its own level, and all horizons share their calibration.": (
+            arguments.get("time") is not None
+        ),
         "Tweedie amounts now have a two-part working law, whose default method is cv+.": (
             family == "tweedie" and arguments["score"] in (None, "quantile")
         ),

@@ -9,6 +9,7 @@ from typing import Any
 from conformal_stats.storage.changes import changes_since_format_2
 from conformal_stats.storage.old_formulas import in_todays_syntax, with_patsys_te
 from conformal_stats.storage.old_levels import with_level_codes
+from conformal_stats.storage.old_times import with_tracks
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 
 State = dict[str, Any]
@@ -73,6 +74,7 @@ def _in_format_3(kind: str, state: State) -> State:
         cases = _cases_in_format_3(state["cases"])
         if "source" in state:
             cases = with_level_codes(cases, state["source"]._fitted.design)
+            cases = with_tracks(cases, state["source"]._fitted.calibration)
         state = state | {"cases": cases}
     if kind == "distribution":
         state = {"back_transform": False, "held_out": None} | state

@@ -84,7 +84,7 @@ def made():
 _SHIFTED = {"distribution", "shifted", "debiased", "effects"}
 CHANGED = {
     1: {"fit", "cv+", *_SHIFTED},
-    2: {*_SHIFTED, "weighted jackknife+", "clusters", "auto", "ridge", "random"},
+    2: {*_SHIFTED, "weighted jackknife+", "rolling", "aci", "clusters", "auto", "ridge", "random"},
     3: set(),
 }
 
@@ -113,6 +113,7 @@ def test_loading_says_what_has_changed():
     assert "floor" in load(1)[1]
     assert all("bounded features" in load(version)[1] for version in (1, 2))
     assert "two-part working law" in load(2)[1]
+    assert "Forecasts now come" in load(2)[1]
 
 
 def test_loading_checks_the_stored_answers(monkeypatch):

@@ -1,7 +1,7 @@
 """The rule of rolling forecasts, which can also say what it would have answered in the past."""
 
-from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,26 +13,20 @@ from conformal_stats.core.ranks import BOTH_SIDES, Side, Sign
 from conformal_stats.core.request import Request
 from conformal_stats.core.rules.base import RULES, FitRule
 from conformal_stats.core.scores.base import Score
-from conformal_stats.core.sequential.errors import TrackRecord
-from conformal_stats.core.sequential.method import RollingCalibration
-from conformal_stats.core.sequential.prefixes import kth_smallest
+from conformal_stats.core.sequential.calibration import Past, RollingCalibration, groups_of
+from conformal_stats.core.sequential.record import Record
 
 
-@dataclass(frozen=True, eq=False)
-class PastForecasts:
-    """Equal-tailed forecasts of fitted rows, whose `positions` are in order of time.
-
-    Each was made `horizons` steps before, when `known` scores at that horizon had come in.
-    """
+class PastIntervals(NamedTuple):
+    """Equal-tailed intervals of the fitted rows at `positions`, as forecast some steps before."""
 
     positions: Ints
     horizons: Ints
-    known: Ints
     fit: Floats
     bounds: Bounds
 
 
-def outward_scores(record: TrackRecord, side: Side, sign: Sign) -> Floats:
+def outward_scores(record: Record, side: Side, sign: Sign = Sign.KEPT) -> Floats:
     """The scores, turned so that the least lie furthest out on one side."""
     scores = record.scores if sign is Sign.KEPT else sign * np.abs(record.scores)
     return -side * scores
@@ -40,79 +34,64 @@ def outward_scores(record: TrackRecord, side: Side, sign: Sign) -> Floats:
 
 @RULES.register
 class RollingRule(FitRule):
-    """The rank rule among the past forecasts at each horizon."""
+    """A bound is a quantile of the past scores."""
 
     name = "rolling rank"
     precedence = 2
     calibration: RollingCalibration
+    cause_of_unbounded = (
+        "a series needs two more times than it has coefficients, and must have shown the effect "
+        "of every predictor"
+    )
+    remedy_for_unbounded = "Add earlier rows, or drop terms"
 
     @classmethod
     def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
         return request.has("time")
 
-    def past_ranks(self, record: TrackRecord, tail: Fraction, side: Side) -> Ints:
-        """The rank, from the outside, of each past forecast's bound. At 0 it is infinite."""
-        # Python's integers cannot overflow, whatever the level's denominator.
-        counts = (record.known + 1).astype(object if tail.numerator > 2**20 else np.int64)
-        return (counts * tail.numerator // tail.denominator).astype(np.intp)
+    def shares(
+        self, record: Record, horizons: Ints, times: Floats, tail: float, side: Side, sign: Sign
+    ) -> Floats:
+        """The share of the scores that a bound made at each time leaves beyond it."""
+        return np.full(len(times), tail)
 
-    def backtest(self, horizon: int, alpha: Fraction) -> PastForecasts:
-        """Forecast each row from the last origin at least `horizon` steps before it."""
-        origins = self.calibration.origins
-        made_at = origins.latest(origins.row_steps - horizon)
-        rows = np.flatnonzero(made_at >= 0)
-        return self.forecasts(made_at[rows], rows, alpha)
-
-    def forecasts(self, made_at: Ints, rows: Ints, alpha: Fraction) -> PastForecasts:
-        """Forecast some rows, counted in order of time, each from an earlier origin."""
+    def intervals(self, past: Past, alpha: Fraction) -> PastIntervals:
+        """What past forecasts would have been given, from the scores known at their origins."""
         calibration = self.calibration
-        origins = calibration.origins
-        horizons = (origins.row_steps[rows] - origins.steps[made_at]).astype(np.int64)
-        known = np.empty(len(rows), dtype=np.intp)
-        fit = np.empty(len(rows))
+        rows = calibration.beside(past.positions)
+        made = calibration.cells.times[past.origins]
+        law = calibration.stretched_law(past.forecasts, rows, past.horizons, made)
+        # No magnitude, so that no later response changes a digit.
+        support = calibration.family.support(0.0, rows)
         ends = {side: np.empty(len(rows)) for side in Side}
-        for horizon, some in members(horizons):
-            record = calibration.record(horizon)
-            picks = record.rows.searchsorted(rows[some])
-            maps = calibration.past_maps(horizon, picks)
-            known[some] = record.known[picks]
-            fit[some] = maps.fit
+        for group, some in members(groups_of(rows)):
+            record = calibration.record(group)
             for side in BOTH_SIDES:
-                ranks = self.past_ranks(record, alpha / 2, side)[picks]
-                scores = -side * _kth(outward_scores(record, side, Sign.KEPT), known[some], ranks)
-                ends[side][some] = np.where(ranks > 0, maps.response(scores), side * np.inf)
-            if calibration.family.discrete:
-                medians = _kth(record.scores, known[some], (known[some] + 1) // 2)
-                ends[Side.MIDDLE][some] = maps.response(medians)
-        bounds = self._bounds(rows, fit, ends)
-        return PastForecasts(calibration.order[rows], horizons, known, fit, bounds)
+                shares = self.shares(
+                    record, past.horizons[some], made[some], float(alpha) / 2, side, Sign.KEPT
+                )
+                scores = record.quantiles(outward_scores(record, side), made[some], shares)
+                responses = law[some].response(-side * scores)
+                ends[side][some] = np.where(shares > 0, responses, side * np.inf)
+            if support.discrete:
+                medians = record.quantiles(record.scores, made[some], 0.5)
+                ends[Side.MIDDLE][some] = law[some].response(medians)
 
-    def _bounds(self, rows: Ints, fit: Floats, ends: dict[Side, Floats]) -> Bounds:
-        """Move ends into the support. A discrete set also holds the median."""
-        ordered = self.calibration.ordered
-        # The first rows set the rounding, so that no later response changes a digit.
-        first_rows = self.calibration.origins.sizes[0]
-        magnitude = float(np.abs(ordered.y[:first_rows]).mean())
-        support = self.calibration.family.support(magnitude, ordered.rows)[rows]
-        lower = support.outward(ends[Side.LOWER], Side.LOWER, fit)
-        upper = support.outward(ends[Side.UPPER], Side.UPPER, fit)
+        lower = support.outward(ends[Side.LOWER], Side.LOWER, law.fit)
+        upper = support.outward(ends[Side.UPPER], Side.UPPER, law.fit)
         if support.discrete:
-            median = support.nearest(ends[Side.MIDDLE], fit)
+            median = support.nearest(ends[Side.MIDDLE], law.fit)
             lower = np.minimum(lower, median)
             upper = np.maximum(upper, median)
         else:
             lower, upper = self.uncrossed(lower, upper)
-        return Bounds(
+        bounds = Bounds(
             lower=support.clip(lower),
             upper=support.clip(upper),
             discrete=support.discrete,
             unbounded=np.isinf(ends[Side.LOWER]) | np.isinf(ends[Side.UPPER]),
             fell_back=np.zeros(len(rows), dtype=bool),
         )
-
-
-def _kth(scores: Floats, known: Ints, ranks: Ints) -> Floats:
-    """The score of each rank among the first `known`, or 0 where the rank is 0."""
-    values = np.zeros(len(ranks))
-    values[ranks > 0] = kth_smallest(scores, known[ranks > 0], ranks[ranks > 0])
-    return values
+        return PastIntervals(
+            calibration.cells.order[past.positions], past.horizons, law.fit, bounds
+        )

@@ -11,7 +11,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.data.clock import DAY, Clock, months_of, seconds_of
 from conformal_stats.data.levels import Levels
-from conformal_stats.data.times import as_times
+from conformal_stats.data.times import as_times, refuse_dates_as_digits
 from conformal_stats.formula.functions.factors import Remember
 from conformal_stats.formula.limits import MOST_COLUMNS
 
@@ -78,7 +78,12 @@ def _with_clock(t: Any, remember: Remember) -> tuple[pd.Index, Clock]:
     times = as_times(column.array, column.name)
     if isinstance(times, pd.DatetimeIndex):
         times = times.tz_localize(None)
-    return times, remember(lambda: Clock.learn(times, column.name))
+
+    def learn() -> Clock:
+        refuse_dates_as_digits(times, column.name)
+        return Clock.learn(times, column.name)
+
+    return times, remember(learn)
 
 
 def _steps(times: pd.Index, clock: Clock) -> Floats:
@@ -104,9 +109,9 @@ def _in_calendar(dates: pd.DatetimeIndex, clock: Clock) -> Levels:
         codes, labels = dates.month - 1, _MONTHS
     elif clock.step == 7 * DAY:
         # The odd day or two at the end of a year join its last week.
-        codes, labels = np.minimum((dates.dayofyear - 1) // 7, 51), list(range(1, 53))
+        codes, labels = np.minimum((dates.day_of_year - 1) // 7, 51), list(range(1, 53))
     elif clock.step == DAY:
-        codes, labels = dates.dayofweek, _WEEKDAYS
+        codes, labels = dates.day_of_week, _WEEKDAYS
     elif not clock.by_calendar and clock.step % 60 == 0 and DAY % clock.step == 0:
         minutes = int(clock.step) // 60
         codes = (60 * dates.hour + dates.minute) // minutes

@@ -1,0 +1,153 @@
+"""The total of some coming responses, calibrated on the past errors of the same total.
+
+Past totals overlap, so that a series holds few independent ones. Their errors therefore give only
+a spread, with which the total has a Student law.
+"""
+
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.ranks import Side
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.sequential.cells import ranges
+from conformal_stats.core.sequential.laws import ADDED_FREEDOM, MOST_SKEWED, Forecasts, Student
+from conformal_stats.errors import warn
+from conformal_stats.fitting.source import Source
+from conformal_stats.forecasting.timeline import Timeline
+from conformal_stats.prediction.units import Units
+from conformal_stats.reading.cases import Cases
+
+# Past totals start at no more origins than this, and rest on no more forecasts than this in all.
+_MOST_ORIGINS = 300
+_MOST_FORECASTS = 2 * 10**6
+# The working model's own spread counts as this many independent totals.
+_PRIOR_TOTALS = 2.0
+# About the correlation of a random walk's errors at different horizons, beyond the first step's.
+_CORRELATION = 0.85
+
+
+class Totals(NamedTuple):
+    fit: Floats
+    lower: Floats
+    upper: Floats
+
+
+def forecast_totals(
+    source: Source, cases: Cases, groups: Ints, alpha: Fraction, units: Units, seed: int
+) -> Totals:
+    """The total of each group of the rows that a source has read. Groups count from 0."""
+    from scipy.special import ndtri
+
+    timeline = Timeline.of(source.fitted, "A total of forecasts")
+    calibration = timeline.calibration
+    rows = cases.rows
+    forecasts = calibration.forecasts_of(rows)
+    new = _lines(
+        timeline, rows, forecasts, calibration.horizons(rows), rows.roles["tracks"], units
+    ).assign(group=groups)
+    past = _past_lines(timeline, new, units, seed)
+    by_group = new.groupby("group")
+    fit = by_group["fit"].sum().to_numpy()
+    spread, freedom = _spreads(new, past)
+    is_known = np.bincount(groups, ~forecasts.is_known) == 0
+    is_transformed = units.name != source.fitted.response
+    skewed = np.maximum(np.bincount(groups, forecasts.skewed) / by_group.size(), is_transformed)
+    law = Student(fit, spread, freedom, np.minimum(np.asarray(skewed), MOST_SKEWED))
+
+    support = calibration.support(rows)
+    least, most = units.ends(
+        *(np.broadcast_to(end, len(rows)) for end in (support.lowest, support.highest))
+    )
+    ends = []
+    for side in (Side.LOWER, Side.UPPER):
+        end = np.where(is_known, law.response(-side * ndtri(float(alpha) / 2)), side * np.inf)
+        end = np.round(end) + 0.0 if support.discrete else end
+        ends.append(np.clip(end, np.bincount(groups, least), np.bincount(groups, most)))
+    if not is_known.all():
+        rule = timeline.rule
+        warn(f"Some totals are unbounded: {rule.cause_of_unbounded}. {rule.remedy_for_unbounded}.")
+    return Totals(fit, *ends)
+
+
+def _lines(
+    timeline: Timeline,
+    rows: Rows,
+    forecasts: Forecasts,
+    horizons: Ints,
+    origins: Ints,
+    units: Units,
+) -> pd.DataFrame:
+    """Each forecast's mean and spread in the answer's units, from a point on each side of it."""
+
+    def either_side(distances: Floats) -> list[Floats]:
+        points = [forecasts.centre - distances, forecasts.centre + distances]
+        return [units.measured(timeline.fitted.family.expected(each, rows)) for each in points]
+
+    spreads = np.nan_to_num(forecasts.spread)
+    below, above = either_side(spreads)
+    # Under a logarithm, the doubt about a far horizon would inflate its mean.
+    near = either_side(pd.Series(spreads).groupby(origins).transform("min").to_numpy())
+    columns = {"track": rows.roles["tracks"], "horizon": horizons}
+    return pd.DataFrame(
+        columns | {"fit": np.mean(near, axis=0), "spread": np.abs(above - below) / 2}
+    )
+
+
+def _past_lines(timeline: Timeline, new: pd.DataFrame, units: Units, seed: int) -> pd.DataFrame:
+    """The forecasts from origins some steps `back` from their track's end, with their errors."""
+    calibration = timeline.calibration
+    cells = calibration.cells
+    farthest = int(new["horizon"].max())
+    back = cells.steps[cells.track_edges[1:] - 1][cells.track_numbers] - cells.steps
+    is_origin = np.isin(cells.tracks, new["track"]) & (back > 0)
+    stop = cells.rows_before(cells.tracks, cells.steps + farthest + 1)
+    stride = max(
+        len(np.unique(back[is_origin])) // _MOST_ORIGINS,
+        int((stop - cells.stops)[is_origin].sum()) // _MOST_FORECASTS,
+    )
+    is_origin &= (back - 1) % (stride + 1) == 0
+    past = calibration.past(*ranges(cells.stops, np.where(is_origin, stop, cells.stops)))
+    rows = calibration.beside(past.positions)
+    lines = _lines(timeline, rows, past.forecasts, past.horizons, past.origins, units)
+    lines["error"] = units.measured(calibration.ordered_y[past.positions]) - lines.pop("fit")
+    lines["back"] = back[past.origins]
+    # Where rows share a time, as many of them as are asked for are drawn at random.
+    return lines.sample(frac=1, random_state=np.random.default_rng(seed))
+
+
+def _spreads(new: pd.DataFrame, past: pd.DataFrame) -> tuple[Floats, Floats]:
+    """The standard deviation of each group's total, and its degrees of freedom."""
+    by_group = new.groupby("group")
+    farthest = by_group["horizon"].max()
+    # An error is measured against the sum of its spreads, which follows the series' swings.
+    summed = by_group["spread"].sum()
+    new = new.assign(place=new.groupby(["group", "track", "horizon"]).cumcount())
+    past = past.assign(place=past.groupby(["back", "track", "horizon"]).cumcount())
+    alike = new[["group", "track", "horizon", "place"]].merge(past)
+    alike = alike[alike["back"] >= farthest[alike["group"]].to_numpy()]
+    totals = alike.groupby(["group", "back"])[["error", "spread"]].sum().reset_index()
+    totals = totals.assign(square=(totals["error"] / totals["spread"]) ** 2).groupby("group")
+    span = totals["back"].max() - totals["back"].min() + 1
+    count = np.minimum(totals.size(), span / farthest).reindex(summed.index).fillna(0.0)
+    observed = totals["square"].mean().reindex(summed.index).fillna(0.0) * summed**2
+
+    modelled = _modelled_variances(new, past)
+    shrunk = (count * observed + _PRIOR_TOTALS * modelled) / (count + _PRIOR_TOTALS)
+    # The model takes tracks to be independent, so it may widen a total but never narrow one.
+    spread = np.sqrt(np.maximum(shrunk, observed).to_numpy()) + 1e-100
+    return spread, count.to_numpy() + _PRIOR_TOTALS + ADDED_FREEDOM
+
+
+def _modelled_variances(new: pd.DataFrame, past: pd.DataFrame) -> pd.Series:
+    """The variance of each total, if what a track's spread gains after one step is shared."""
+    by_track = new.assign(square=new["spread"] ** 2).groupby(["group", "track"])
+    squares = by_track["square"].sum()
+    latest = past.sort_values(["back", "horizon"]).groupby("track")["spread"].first() ** 2
+    first_step = latest.reindex(squares.index.get_level_values("track")).fillna(0.0).to_numpy()
+    shared = np.fmax(1 - first_step / by_track["square"].mean(), 0.0)
+    crossed = by_track["spread"].sum() ** 2 - squares
+    return (squares + _CORRELATION * shared * crossed).groupby("group").sum()

@@ -1,0 +1,117 @@
+"""Series that are hard to forecast, each with the answer that a statistician would give."""
+
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from statsmodels.datasets import nile
+
+import conformal_stats as cs
+
+
+def fit_to(y, formula="y ~ 1", family="gaussian", **arguments):
+    data = pd.DataFrame({"t": np.arange(len(y)), "y": y})
+    return cs.conformal(formula, data, family, time="t", **arguments)
+
+
+def widths(table):
+    return (table["upper"] - table["lower"]).to_numpy()
+
+
+def many(draws, formula="y ~ 1"):
+    """A fit of each line of `draws` on its own: `by` keeps their calibration apart."""
+    count, size = draws.shape
+    data = pd.DataFrame({"id": np.repeat(range(count), size), "t": np.tile(range(size), count)})
+    return cs.conformal(formula, data.assign(y=draws.ravel()), time="t", series="id", by="id")
+
+
+@pytest.mark.parametrize("persistence", [0, 0.6, 1])
+def test_autoregressions_are_covered_near_the_level(persistence):
+    draws = np.random.default_rng(1).normal(size=(200, 66))
+    for step in range(1, 66):
+        draws[:, step] += persistence * draws[:, step - 1]
+    found = many(draws[:, :60]).forecast(6, level=0.9)
+    y = draws[:, 60:].ravel()
+    assert 0.87 < ((found["lower"] <= y) & (y <= found["upper"])).mean() < 0.96
+    # The best interval one step ahead is 3.3 wide.
+    assert np.median(widths(found)[::6]) < 3.9
+
+
+def test_early_fits_to_few_rows_do_not_supply_the_tails():
+    data = nile.load_pandas().data[:80]
+    found = cs.conformal("volume ~ poly(year, 2)", data, time="year").forecast(10)
+    assert widths(found)[-1] < 1500
+
+
+def test_a_trend_with_white_noise_stays_narrow_far_ahead():
+    draws = 0.1 * np.arange(120) + np.random.default_rng(2).normal(size=(21, 120))
+    found = widths(many(draws, "y ~ t").forecast(60)).reshape(21, 60)
+    assert (np.median(found, axis=0)[[11, 35, 59]] < 7).all()
+
+
+@pytest.mark.parametrize(("zeros", "family"), [(6, "tweedie"), (60, "poisson")])
+def test_zeros_at_the_start_are_forgotten(zeros, family):
+    y = np.append(np.zeros(zeros), np.random.default_rng(3).poisson(5, 60))
+    for formula in ("y ~ 1", "y ~ t"):
+        found = fit_to(y, formula, family).forecast(6, level=0.9)
+        assert found["upper"].between(7, 25).all()
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma"])
+@pytest.mark.parametrize(("size", "back"), [(120, 50), (500, 250)])
+def test_one_wild_value_does_not_double_a_width(family, size, back):
+    y = 1.0 + np.random.default_rng(4).poisson(5, size)
+    usual = widths(fit_to(y, family=family).forecast(6, level=0.9))
+    y[-back] = 5000
+    assert (widths(fit_to(y, family=family).forecast(6, level=0.9)) < 2 * usual).all()
+
+
+def test_a_real_jump_is_followed():
+    y = np.random.default_rng(5).normal(size=100) + 100 * (np.arange(100) >= 90)
+    found = fit_to(y).forecast(1).iloc[0]
+    assert 70 < found["lower"] < 100 < found["upper"] < 130
+
+
+def test_large_counts_with_zeros_among_them_are_covered():
+    rng = np.random.default_rng(6)
+    y = rng.poisson(10_000, 2000) * (rng.uniform(size=2000) > 0.1)
+    y[999] = 0
+    data = pd.DataFrame({"t": range(2000), "x": rng.normal(size=2000), "y": y})
+    fit = cs.conformal("y ~ x", data[:1000], "poisson", time="t")
+    assert fit.evaluate(data[1000:1200], level=0.9)["coverage"].item() > 0.85
+    assert fit.backtest(level=0.9)["covered"].mean() > 0.85
+
+
+def test_a_series_that_heads_through_zero_is_not_stopped_there():
+    y = 61 - np.arange(60) + 0.3 * np.random.default_rng(7).normal(size=60)
+    assert fit_to(y, "y ~ t").forecast(10)["upper"].iloc[-1] < -4
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma"])
+def test_a_constant_stays_constant_and_its_end_is_noticed(family):
+    found = fit_to(np.full(30, 7.0), family=family).forecast(2)
+    np.testing.assert_allclose(found["fit"], 7, rtol=1e-6)
+    y = np.append(np.full(60, 20.0), np.random.default_rng(8).poisson(20, 30))
+    assert 9 < widths(fit_to(y, family=family).forecast(1, level=0.9)).item() < 25
+
+
+def test_a_count_forecast_is_never_negative_zero():
+    found = fit_to(np.append([1, 0, 2], np.zeros(40)), family="poisson").forecast(3)
+    assert not np.signbit(found[["fit", "lower", "upper"]].to_numpy()).any()
+    assert (found["upper"] <= 1).all()
+
+
+def test_units_and_origins_change_nothing():
+    y = np.random.default_rng(9).normal(size=50).cumsum() - 20
+    usual = fit_to(y, "y ~ t").forecast(5)[["fit", "lower", "upper"]]
+    moved = fit_to(1e-6 * y - 1, "y ~ I(1e9 + 1000 * t)").forecast(5)[["fit", "lower", "upper"]]
+    np.testing.assert_allclose((moved + 1) * 1e6, usual, rtol=0.01)
+
+
+def test_far_horizons_cost_no_more_than_near_ones():
+    fit = fit_to(np.random.default_rng(10).normal(size=2000), method="aci")
+    start = time.process_time()
+    found = fit.predict({"t": 2000 + 10 * np.arange(1000)})
+    assert time.process_time() - start < 2
+    assert np.isfinite(widths(found)).all()
