@@ -18,6 +18,8 @@
 # countries are kept back.
 
 # %%
+from importlib.resources import files
+
 import matplotlib.pyplot as plt
 import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
@@ -121,6 +123,55 @@ legend = pair[0].legend()
 # %% [markdown]
 # Neither fit is a forecast. For years after 2010, use `time="year"`.
 #
+# ## Growth curves
+#
+# Clusters can differ in their slopes too. Lauridsen, Højsgaard and Sørensen (1999) weighed 72 pigs
+# each week, and statsmodels ships the table with its tests. A *random slope* gives each pig its own
+# rate of growth: `(Time | Pig)` holds an intercept, a slope, and the correlation between them.
+
+# %%
+pigs = pd.read_csv(files("statsmodels.regression.tests.results") / "dietox.csv")
+parallel = cs.conformal("Weight ~ poly(Time, 2) + (1 | Pig)", pigs, seed=1)
+growth = parallel.update("Weight ~ poly(Time, 2) + (Time | Pig)")
+print(growth.variance_components.round(2))
+models = {"parallel curves": parallel, "own slopes": growth}
+print(cs.compare(models, level=0.9)[[*shown, "interval_score"]].round(2))
+
+# %% [markdown]
+# The pigs' slopes have a standard deviation of 0.65 kg a week. Allowing for that narrows the
+# interval for a missed weighing by 30%. For a pig that we have not met, the slope is unknown, and
+# its effect adds up over the weeks. The interval of the second fit fans out as the pigs do.
+
+# %%
+weeks = pd.DataFrame({"Time": range(1, 13), "Pig": "new"})
+_, pair = plt.subplots(1, 2, figsize=(10.5, 3.6), sharey=True, layout="constrained")
+for ax, (title, fit) in zip(pair, models.items(), strict=True):
+    band = fit.predict(weeks, level=0.9)
+    ax.fill_between(weeks["Time"], band["lower"], band["upper"], alpha=0.25)
+    ax.plot(pigs.pivot(index="Time", columns="Pig", values="Weight"), color="black", linewidth=0.2)
+    ax.set(title=f"A new pig, under {title}", xlabel="week")
+label = pair[0].set_ylabel("weight (kg)")
+
+# %% [markdown]
+# `random_effects` holds each pig's departure from the common curve, and a plot along `Pig` puts the
+# pigs in order.
+
+# %%
+print(growth.random_effects["Pig"].nlargest(3, "Time").round(2))
+ax = growth.plot("Pig", at={"Time": 12})
+
+# %% [markdown]
+# Did the dose of copper, `Cu`, change the rate of growth? A dose was given to a whole pig, so the
+# evidence is 72 slopes, and not 861 weighings. Only the second fit knows that.
+
+# %%
+copper = ". ~ . + factor(Cu) * Time"
+tests = {name: fit.update(copper).anova().iloc[-1] for name, fit in models.items()}
+print(pd.DataFrame(tests).T.round(3))
+
+# %% [markdown]
+# Neither finds an effect, but parallel curves make the statistic seven times as large.
+#
 # ## Exercises
 #
 # 1. Fit the clustered line to 15 countries, and ask for 90%. Read the warning. Which level can they
@@ -129,6 +180,12 @@ legend = pair[0].legend()
 #    countries, and to the clustered line's width? Are more rows worth as much as more countries?
 # 3. In the summary, coverage is lowest at middling fitted values. Add `scale="auto"` to the
 #    clustered line. Does it even out? Compare the interval scores.
+# 4. Fit both growth models to 50 pigs, and evaluate the others with `by="Time"`. In which weeks do
+#    parallel curves cover too little, and in which too much?
+# 5. The pigs came in litters. Add `(1 | Litter)`, and read the variance components. Predict a new
+#    pig of a known litter at 80%, and one of a new litter. Which interval is narrower, and why?
+# 6. Replace `(Time | Pig)` by `(Time || Pig)`, and then count the weeks from week 6. Which of
+#    the two models changes its predictions with the origin of time?
 
 # %% tags=["remove-cell"]
 plt.show()
