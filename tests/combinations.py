@@ -33,6 +33,7 @@ OPTIONS = {
     'by="~ x"': {"by": "~ x0"},
     "s(x)": {"terms": " + s(x1, k=4)"},
     "(1 | g)": {"terms": " + (1 | c)"},
+    "(x | g)": {"terms": " + (x0 | c)"},
     "penalty": {"penalty": "ridge"},
     "cluster": {"cluster": "c"},
     "time": {"time": "day"},

@@ -36,3 +36,12 @@ def check_size(rows: int, columns: int, cause: str) -> None:
             f"The design needs {rows:,} rows by {columns:,} columns, and the limit is "
             f"{MOST_CELLS:,} cells. Use fewer rows at a time, or fewer columns. {cause}"
         )
+
+
+def check_smooth_columns(columns: float) -> None:
+    """Refuse smooths whose every fit would be slow."""
+    if columns > MOST_SMOOTH_COLUMNS:
+        raise ConformalError(
+            f"The smooths need {columns:,.0f} columns, and the limit is {MOST_SMOOTH_COLUMNS:,}. "
+            "Lower k: it only caps how much a curve can bend, and a few dozen is usually ample."
+        )

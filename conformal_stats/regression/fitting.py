@@ -47,8 +47,9 @@ def conformal(
     ----------
     formula : str or statsmodels results
         An R-style formula, which runs as Python and so must be trusted. Or the result of
-        ``smf.ols``, ``wls``, ``glm``, ``logit``, ``probit``, ``poisson``, ``negativebinomial`` or
-        ``mnlogit``, whose formula, data, family, offset and kind of standard errors are kept.
+        ``smf.ols``, ``wls``, ``glm``, ``logit``, ``probit``, ``poisson``, ``negativebinomial``,
+        ``mnlogit`` or ``mixedlm``, whose formula, data, family, offset and kind of standard errors
+        are kept.
     data : DataFrame
         Or a dict of columns, a list of records, or a polars or Arrow table. Rows with a missing
         value are dropped, and counted in the summary.

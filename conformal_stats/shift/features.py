@@ -1,6 +1,7 @@
 """What `ratio`, `propensity` and `debias` learn from: a formula's design, or the fit's own."""
 
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class Features:
     ) -> None:
         self.groupings = groupings_of(main)
         if formula is None:
-            self.values = _own_terms(cases, self.groupings)
+            self._cases = cases
             return
         design, coded = learn_side(formula, frame, scope, main, reserved, cases.complete, argument)
         missing = cases.complete & ~coded.complete
@@ -49,6 +50,11 @@ class Features:
             )
         self.design = design
         self.values = coded.x
+
+    @cached_property
+    def values(self) -> Floats:
+        """The fit's own terms wait until they are needed, since its levels may be many."""
+        return _own_terms(self._cases, self.groupings)
 
     @property
     def columns(self) -> tuple[Any, ...]:

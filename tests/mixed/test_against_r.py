@@ -13,7 +13,7 @@ ROWS = pd.read_csv(Path(__file__).with_name("rows.csv"))
 VALUES = pd.read_csv(Path(__file__).with_name("r_values.tsv"), sep="\t", keep_default_na=False)
 CASES = VALUES.groupby(["source", "formula", "family", "weights"], sort=False)
 # The manual says why these families differ.
-TOLERANCES = {"quasipoisson": 0.02, "quasibinomial": 0.02, "gamma": 0.02, "negative_binomial": 0.05}
+TOLERANCES = {"quasipoisson": 0.02, "quasibinomial": 0.02, "gamma": 0.02, "negative_binomial": 2e-3}
 
 
 def figures(fit):

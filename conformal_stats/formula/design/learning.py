@@ -26,7 +26,7 @@ from conformal_stats.formula.design.responses import Response
 from conformal_stats.formula.design.scope import ACCEPTED_KEY, Scope
 from conformal_stats.formula.design.table import InputTable
 from conformal_stats.formula.design.variables import Computed, Variable, make_variable
-from conformal_stats.formula.limits import MOST_SMOOTH_COLUMNS
+from conformal_stats.formula.limits import check_smooth_columns
 from conformal_stats.formula.syntax.parsing import Parsed, parse
 from conformal_stats.formula.syntax.tokens import check_text
 
@@ -146,12 +146,8 @@ def _with_penalties(
     smooths = {i: smooth for i, each in enumerate(variables) if (smooth := each.smooth) is not None}
     if not smooths:
         return terms
-    width = sum(smooth.width for smooth in smooths.values())
-    if width > MOST_SMOOTH_COLUMNS and not is_stored:
-        raise ConformalError(
-            f"The smooths have {width:,} columns, and the limit is {MOST_SMOOTH_COLUMNS:,}. Lower "
-            "k: it only caps how much a curve can bend, and a few dozen is usually ample."
-        )
+    if not is_stored:
+        check_smooth_columns(sum(smooth.width for smooth in smooths.values()))
     for random in parsed.random:
         if any(smooths.keys() & positions for positions in random.slopes):
             raise ConformalError(

@@ -86,7 +86,7 @@ class Computed(Variable):
 
     def __init__(self, expression: Expression, scope: Scope) -> None:
         super().__init__(expression)
-        self._memory = Memory()
+        self._memory = Memory(is_stored=ACCEPTED_KEY in scope.caller)
         self._bound = scope.bind(expression)
         self._inputs: dict[str, Input] = {}
         self._sample: probes.ProbedRows | None = None

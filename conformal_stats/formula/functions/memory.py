@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from conformal_stats.formula.functions import factors, time
 from conformal_stats.formula.functions.known import KNOWN, LEARNERS
 from conformal_stats.formula.functions.operators import OPERATORS, number
 from conformal_stats.formula.functions.transforms import Transform, from_patsy
+from conformal_stats.formula.limits import check_smooth_columns
 
 
 class Memory:
     """Knots, centres, statistics and levels, each by the site of the call that made it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_stored: bool = False) -> None:
+        # A fit that is being loaded was accepted under the limits of its day.
+        self._is_stored = is_stored
         self.transforms: dict[int, Transform] = {}
         self._statistics: dict[int, Any] = {}
         self._levels: dict[int, Any] = {}
@@ -71,7 +75,11 @@ class Memory:
             raise TypeError("its first argument must be the variable, without a name")
         count = _count_variables(learner, arguments)
         given = list(arguments[:count])
-        if "by" in options and learner in (KNOWN["s"], KNOWN["te"]):
+        is_smooth = learner in (KNOWN["s"], KNOWN["te"])
+        if is_smooth and isinstance(options.get("k"), Real) and not self._is_stored:
+            # Before the basis is built, which alone would take long.
+            check_smooth_columns(options["k"] ** count - 1)
+        if is_smooth and "by" in options:
             by, options["levels"] = self._by(site, options.pop("by"))
             given.append(by)
         variables = [np.asarray(number(value), float) for value in given]
