@@ -100,7 +100,7 @@ class Arms:
         for term in self.design.terms:
             if term.is_random_effect:
                 raise ConformalError(
-                    f"treatment_effects does not combine with the random intercept {term.name}, "
+                    f"treatment_effects does not combine with the random term {term.name}, "
                     "since it takes the units as independent. Enter the groups as a factor."
                 )
         if np.bincount(self.treated, minlength=2).min() < _FEWEST_IN_ARM:

@@ -34,7 +34,7 @@ def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTabl
     cases, y = fitted.reader.read_labelled(frame, fitted.read(frame), new_labels=True)
     if fitted.new_levels is not None and fitted.new_levels.are_new(cases.rows).any():
         raise ConformalError(
-            "`monitor` does not combine with new levels of a random intercept, whose rows are "
+            "`monitor` does not combine with new levels of a random term, whose rows are "
             "alike and would raise false alarms. Monitor the rows of fitted levels."
         )
     if repeats(cases, y, fitted.cases, fitted.y):

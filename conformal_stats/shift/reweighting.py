@@ -105,7 +105,7 @@ class Reweighting(Source):
         new_levels = self.fitted.new_levels
         if new_levels is not None and new_levels.are_new(cases.rows).any():
             raise ConformalError(
-                "under_shift does not combine with rows at a new level of a random intercept, "
+                "under_shift does not combine with rows at a new level of a random term, "
                 "since the fitted rows have none to weigh. Predict them with the fit itself."
             )
         cases, inputs = self.odds.read(frame, cases, unseen)

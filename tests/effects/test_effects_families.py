@@ -55,7 +55,7 @@ def test_effects_are_covered(kind, formula, family):
     [
         ("g ~ x", "multinomial", "the multinomial family"),
         ("g ~ x", "ordinal", "the ordinal family"),
-        ("y ~ x + (1 | g)", "gaussian", "random intercept"),
+        ("y ~ x + (1 | g)", "gaussian", "random term"),
     ],
 )
 def test_refusals(formula, family, message):

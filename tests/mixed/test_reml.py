@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from statsmodels.genmod import families
 
 import conformal_stats as cs
-from conformal_stats.core.learners.penalised.cholesky import Shape, factorise
+from conformal_stats.core.learners.penalised.cholesky import EffectsShape, factorise
 from conformal_stats.fitting.source import source_of
 
 
@@ -31,7 +31,7 @@ def fitted(formula, data, family="gaussian", **arguments):
 @pytest.mark.parametrize("nested", [0, 1, 2])
 def test_elimination_by_levels_equals_the_dense_inverse(nested):
     data, rng = draw(1)
-    shapes = [Shape(2, 12), Shape(2, 4), Shape(2, 5)]
+    shapes = [EffectsShape(2, 12), EffectsShape(2, 4), EffectsShape(2, 5)]
     slopes = [np.ones(len(data)), data["x"].to_numpy()]
     dummies = [pd.get_dummies(data[name]).to_numpy() for name in ("g", "school", "h")]
     z = np.hstack([each * slope[:, None] for each in dummies for slope in slopes])

@@ -24,7 +24,7 @@ from conformal_stats.formula.design.scope import (
 from conformal_stats.formula.design.table import InputBatch, InputTable
 from conformal_stats.formula.functions.known import KNOWN
 from conformal_stats.formula.functions.memory import Memory, scatter
-from conformal_stats.formula.functions.smooths import Smooth
+from conformal_stats.formula.functions.smooths import SmoothBasis
 from conformal_stats.formula.syntax.expressions import Expression
 
 
@@ -52,7 +52,7 @@ class Variable:
         return False
 
     @property
-    def smooth(self) -> Smooth | None:
+    def smooth(self) -> SmoothBasis | None:
         """Its basis, if it is a smooth."""
         return None
 
@@ -105,8 +105,10 @@ class Computed(Variable):
         return self._memory.has_learned_numbers
 
     @property
-    def smooth(self) -> Smooth | None:
-        smooths = [each for each in self._memory.transforms.values() if isinstance(each, Smooth)]
+    def smooth(self) -> SmoothBasis | None:
+        smooths = [
+            each for each in self._memory.transforms.values() if isinstance(each, SmoothBasis)
+        ]
         if not smooths:
             return None
         if len(smooths) > 1 or not any(map(self.expression.piece.is_call_of, ("s", "te"))):

@@ -29,7 +29,7 @@ class SmoothPenalty(NamedTuple):
     suffix: str = ""
 
 
-class Smooth(ABC):
+class SmoothBasis(ABC):
     """A basis of `width` columns. Its `penalties` act on equal runs of them, in order."""
 
     width: int
@@ -41,7 +41,7 @@ class Smooth(ABC):
     def penalties(self) -> list[SmoothPenalty]: ...
 
 
-class _Curve(Smooth):
+class _Curve(SmoothBasis):
     """A natural cubic spline. Its heights at the knots are `heights` times its coefficients."""
 
     def __init__(self, x: Floats, k: Any, *, is_centred: bool) -> None:
@@ -80,10 +80,10 @@ class _Curve(Smooth):
         return [SmoothPenalty(directions.T, roughness[None])]
 
 
-class _Varying(Smooth):
+class _Varying(SmoothBasis):
     """A curve times a number, or a curve of its own at each of some `levels`."""
 
-    def __init__(self, smooth: Smooth, levels: dict[int, Any] | None, rows: int) -> None:
+    def __init__(self, smooth: SmoothBasis, levels: dict[int, Any] | None, rows: int) -> None:
         self.smooth = smooth
         self.levels = levels
         self.width = smooth.width * (1 if levels is None else len(levels))
@@ -101,7 +101,7 @@ class _Varying(Smooth):
         return [penalty._replace(suffix=f"[{label}]") for label in self.levels.values()]
 
 
-class _Tensor(Smooth):
+class _Tensor(SmoothBasis):
     """All products of some curves, with a strength along each. It sums to zero over the rows.
 
     Each curve is in the coordinates of its own penalty, which makes all penalties diagonal.
@@ -145,7 +145,7 @@ def _row_products(slow: Floats, fast: Floats) -> Floats:
     return (slow[:, :, None] * fast[:, None, :]).reshape(len(slow), -1)
 
 
-def smooth(x: Floats, *others: Any, k: Any = 10, bs: str = "cr", **options: Any) -> Smooth:
+def smooth(x: Floats, *others: Any, k: Any = 10, bs: str = "cr", **options: Any) -> SmoothBasis:
     """mgcv's s(). With `levels`, the last variable is `by`: numbers, or else their codes."""
     if (
         len(others) != ("levels" in options)

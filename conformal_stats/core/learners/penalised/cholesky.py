@@ -1,7 +1,7 @@
 """Cholesky factors L of the equations of random effects, in time linear in their levels.
 
 A grouping with m levels and q columns has q·m equations: all levels of its first column, then all
-of its second, and so on. Such a part is given by its `Shape`. Sparse matrices are scipy's.
+of its second, and so on. Such a part is given by its `EffectsShape`. Sparse matrices are scipy's.
 
 References
 ----------
@@ -21,7 +21,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.blocks import blocks
 
 
-class Shape(NamedTuple):
+class EffectsShape(NamedTuple):
     columns: int
     levels: int
 
@@ -49,11 +49,8 @@ class Factor(ABC):
         """Entry (a, b, i) is uᵀA⁻¹v, for the rows i of the sparse matrices a and b."""
 
     @abstractmethod
-    def inverse_sums(self, shapes: Sequence[Shape]) -> list[Floats]:
+    def inverse_sums(self, shapes: Sequence[EffectsShape]) -> list[Floats]:
         """For each grouping, the sum of its levels' q by q blocks of A⁻¹."""
-
-    def solve(self, columns: Floats) -> Floats:
-        return self.backward(self.forward(columns))
 
 
 class ByLevel(Factor):
@@ -96,7 +93,7 @@ class ByLevel(Factor):
     def forms(self, lines: Sequence[Any]) -> Floats:
         return _row_products([each @ self.sparse_root.T for each in lines])
 
-    def inverse_sums(self, shapes: Sequence[Shape]) -> list[Floats]:
+    def inverse_sums(self, shapes: Sequence[EffectsShape]) -> list[Floats]:
         return [self.inverses.sum(axis=2) for _ in shapes]
 
 
@@ -137,7 +134,7 @@ class Dense(Factor):
             found[..., block] = np.einsum("aik,bik->abi", whitened, whitened)
         return found
 
-    def inverse_sums(self, shapes: Sequence[Shape]) -> list[Floats]:
+    def inverse_sums(self, shapes: Sequence[EffectsShape]) -> list[Floats]:
         return gram_by_column(self.root.T, self.root.T, shapes)
 
 
@@ -172,7 +169,7 @@ class Partitioned(Factor):
         ]
         return _row_products(tops) + self.rest.forms(bottoms)
 
-    def inverse_sums(self, shapes: Sequence[Shape]) -> list[Floats]:
+    def inverse_sums(self, shapes: Sequence[EffectsShape]) -> list[Floats]:
         count = shapes[0].levels
         slopes = (self.first.sparse_root.T @ self.coupling).tocsr()
         lines = [slopes[start : start + count] for start in range(0, self.first.size, count)]
@@ -180,7 +177,7 @@ class Partitioned(Factor):
         return [own.sum(axis=2), *self.rest.inverse_sums(shapes[1:])]
 
 
-def factorise(matrix: Any, shapes: Sequence[Shape]) -> Factor:
+def factorise(matrix: Any, shapes: Sequence[EffectsShape]) -> Factor:
     """Eliminate the groupings of these `shapes` level by level, and treat any others as dense.
 
     Each of those groupings must be nested in the next, so that its levels stay apart.
@@ -196,7 +193,7 @@ def factorise(matrix: Any, shapes: Sequence[Shape]) -> Factor:
     return Partitioned(first, coupling, factorise(complement, shapes[1:]))
 
 
-def level_blocks(matrix: Any, shape: Shape) -> Floats:
+def level_blocks(matrix: Any, shape: EffectsShape) -> Floats:
     """Each level's block, for the grouping with which a sparse matrix starts."""
     width, count = shape
     found = np.empty((width, width, count))
@@ -222,7 +219,7 @@ def from_level_blocks(groupings: Sequence[Floats]) -> Any:
     return sparse.csr_array((values, (rows, columns)), shape=(size, size))
 
 
-def by_grouping(columns: Floats, shapes: Sequence[Shape]) -> list[Floats]:
+def by_grouping(columns: Floats, shapes: Sequence[EffectsShape]) -> list[Floats]:
     """Cut out each grouping's rows, as an array of q by m by columns."""
     parts = []
     start = 0
@@ -232,7 +229,7 @@ def by_grouping(columns: Floats, shapes: Sequence[Shape]) -> list[Floats]:
     return parts
 
 
-def gram_by_column(left: Floats, right: Floats, shapes: Sequence[Shape]) -> list[Floats]:
+def gram_by_column(left: Floats, right: Floats, shapes: Sequence[EffectsShape]) -> list[Floats]:
     """For each grouping, the sum of its levels' q by q blocks of `left @ right.T`."""
     pairs = zip(by_grouping(left, shapes), by_grouping(right, shapes), strict=True)
     return [a.reshape(len(a), -1) @ b.reshape(len(b), -1).T for a, b in pairs]

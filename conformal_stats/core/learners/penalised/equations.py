@@ -151,7 +151,7 @@ class NormalEquations:
         return self.by_level(prior, 0) if random.effects else ByLevel(np.empty((0, 0, 0)))
 
 
-class Solution:
+class PenalisedSolution:
     """The solution u at one prior, which is `spherical`, and what REML asks of it."""
 
     def __init__(self, equations: NormalEquations, prior: Prior) -> None:

@@ -13,7 +13,7 @@ from conformal_stats.core.learners.penalised.design import MixedDesign
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ParameterLayout:
     """The root is `axes` times a triangle that has a block for each of the `terms`.
 
     Each strength λ counts as a term, whose root is 1/√λ. `rows` and `columns` place the parameters.
@@ -25,7 +25,7 @@ class Layout:
     axes: Floats
 
     @classmethod
-    def of(cls, design: MixedDesign) -> "Layout":
+    def of(cls, design: MixedDesign) -> "ParameterLayout":
         terms = []
         start = 0
         for effects in design.random.effects:
@@ -66,7 +66,7 @@ class Layout:
         slopes[:, places] += below * np.tanh(diagonal)
         return slopes
 
-    def turned(self, parameters: Floats) -> tuple["Layout", Floats]:
+    def turned(self, parameters: Floats) -> tuple["ParameterLayout", Floats]:
         """The same variances along their principal axes, where Newton's method does best."""
         root = self.root(parameters)
         axes = np.eye(len(root))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.learners.penalised.cholesky import Shape
+from conformal_stats.core.learners.penalised.cholesky import EffectsShape
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.penalties import Grouping, Penalty, groupings_among, is_nested
 from conformal_stats.core.rows import Rows
@@ -45,8 +45,8 @@ class Effects:
         return cls(grouping, np.flatnonzero(is_present), is_present.cumsum()[levels] - 1, transform)
 
     @property
-    def shape(self) -> Shape:
-        return Shape(len(self.transform), len(self.present))
+    def shape(self) -> EffectsShape:
+        return EffectsShape(len(self.transform), len(self.present))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class RandomDesign:
     matrix: Any
 
     @cached_property
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> list[EffectsShape]:
         return [each.shape for each in self.effects]
 
     @cached_property

@@ -13,8 +13,12 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, quadratic_forms
 from conformal_stats.core.learners.penalised.cholesky import by_grouping
-from conformal_stats.core.learners.penalised.equations import NormalEquations, Prior, Solution
-from conformal_stats.core.learners.penalised.layout import Layout
+from conformal_stats.core.learners.penalised.equations import (
+    NormalEquations,
+    PenalisedSolution,
+    Prior,
+)
+from conformal_stats.core.learners.penalised.layout import ParameterLayout
 from conformal_stats.core.linalg.newton import Curvature, Point, newton
 
 # Added to each standard deviation in quadrature, so that the prior can always be inverted.
@@ -41,13 +45,20 @@ class Reml(Point):
     steps_per_matrix = 3
     most_matrices = 8
 
-    def __init__(self, equations: NormalEquations, layout: Layout, parameters: Floats) -> None:
+    def __init__(
+        self, equations: NormalEquations, layout: ParameterLayout, parameters: Floats
+    ) -> None:
         self.equations = equations
         self.layout = layout
         self.parameters = parameters
 
     def moved(self, step: Floats) -> Self:
         return type(self)(self.equations, self.layout, self.parameters + step)
+
+    def with_parameter(self, place: int, value: float) -> "Reml":
+        parameters = self.parameters.copy()
+        parameters[place] = value
+        return Reml(self.equations, self.layout, parameters)
 
     @cached_property
     def root(self) -> Floats:
@@ -59,8 +70,8 @@ class Reml(Point):
         return Prior(self.equations.design, _lower_root(stacked))
 
     @cached_property
-    def solution(self) -> Solution:
-        return Solution(self.equations, self.prior)
+    def solution(self) -> PenalisedSolution:
+        return PenalisedSolution(self.equations, self.prior)
 
     @cached_property
     def loss(self) -> float:
@@ -159,7 +170,7 @@ def _lower_root(lines: Floats) -> Floats:
 def first_guess(equations: NormalEquations) -> Reml:
     """Middling strengths, and for each column of a grouping a moment estimate of its variance."""
     design = equations.design
-    layout = Layout.of(design)
+    layout = ParameterLayout.of(design)
     scale = equations.scale or equations.total / equations.residual_rows or 1.0
     variances = []
     sums = by_grouping(equations.sums, design.random.shapes)
@@ -174,8 +185,10 @@ def first_guess(equations: NormalEquations) -> Reml:
 def nearest_maximum(start: Reml) -> Reml:
     """Climb from a point, and return a `turned` one."""
     best = start
-    for _ in range(_MOST_RESTARTS):
+    for restart in range(_MOST_RESTARTS):
         found, converged = newton(start, _TOLERANCE)
+        if restart and not found.loss < best.loss:
+            break
         has_gained = found.loss < best.loss - _NO_GAIN
         best = found.turned()
         following = best.released() if converged else best
@@ -201,25 +214,25 @@ def _rivals(point: Reml) -> Iterator[Reml]:
     """The points that are better, or in another dip of the criterion, along each variance."""
     freedom = point.prior.like_root(point.solution.level_freedom, 0 * point.prior.deviations)
     for place, axis in zip(point.layout.diagonal, point.layout.axes.T, strict=True):
-        # The prior has its own axes, but the degrees of freedom along any are a fair guide.
         if axis @ freedom @ axis > _MOST_FREEDOM_SCANNED:
             continue
-        line = sorted([point, *_scan(point, place)], key=lambda each: abs(each.parameters[place]))
-        losses = [np.inf, *(each.loss for each in line), np.inf]
-        for before, each, after in zip(losses, line, losses[2:], strict=False):
-            if each is not point and each.loss + _NO_GAIN < max(min(before, after), point.loss):
-                yield each
+        own = abs(point.parameters[place])
+        line = sorted([(own, point.loss), *_scan(point, place)])
+        losses = [np.inf, *(loss for _, loss in line), np.inf]
+        for before, (value, loss), after in zip(losses, line, losses[2:], strict=False):
+            if value != own and loss + _NO_GAIN < max(min(before, after), point.loss):
+                yield point.with_parameter(place, value)
 
 
-def _scan(point: Reml, place: int) -> Iterator[Reml]:
+def _scan(point: Reml, place: int) -> Iterator[tuple[float, float]]:
     """Raise one variance from 0, until its determinant costs more than any fit can gain."""
-    unit = np.arange(len(point.parameters)) == place
-    line = [point.moved(unit * (each - point.parameters[place])) for each in _SCAN]
-    freest = next((each for each in reversed(line) if np.isfinite(each.loss)), point)
+    falling = (point.with_parameter(place, value) for value in _SCAN[::-1])
+    freest = next((each for each in falling if np.isfinite(each.loss)), point)
     least_misfit = freest.loss - freest.solution.factor.log_determinant
-    for each in line:
+    for value in _SCAN:
+        each = point.with_parameter(place, value)
         if not np.isfinite(each.loss):
             return
-        yield each
+        yield value, each.loss
         if least_misfit + each.solution.factor.log_determinant > point.loss:
             return
