@@ -72,15 +72,17 @@ def mixed_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -
     if width and (x[:, 0] == 1).all():
         centre[1:] = shares @ x[:, 1:]
 
+    centred = x - centre
+
     parts = {}
     is_plain = np.ones(width, bool)
     for penalty in penalties:
         if not isinstance(penalty, Grouping):
-            centred = x[:, penalty.columns] - centre[penalty.columns]
+            own = centred.T.take(penalty.columns, axis=0).T
             if isinstance(penalty, Smooth):
-                part = _smooth(penalty, centred)
+                part = _smooth(penalty, own)
             else:
-                part = _ridge(penalty, centred, centre[penalty.columns], shares)
+                part = _ridge(penalty, own, centre[penalty.columns], shares)
             parts[penalty.name] = part
             is_plain[part.columns] = False
 
@@ -93,20 +95,20 @@ def mixed_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -
     sources = np.repeat(np.arange(len(directions)), [each.shape[1] for each in directions])
 
     transforms = [free @ basis.transform]
-    columns = [(x - centre) @ transforms[0]]
+    columns = [centred @ transforms[0]]
     count = basis.rank + sum(part.z.shape[1] for part in parts.values())
     roughness = [np.empty((0, count))]
     owners = {}
     start = basis.rank
     for source, (name, part) in enumerate(parts.items(), 1):
-        own = start + np.arange(part.z.shape[1])
+        places = start + np.arange(part.z.shape[1])
         transforms.append(_embedded(part.penalised, part.columns, width))
         columns.append(part.z)
-        roughness.append(_embedded(part.roughness.T, own, count).T)
-        owners[name] = np.append(np.flatnonzero(sources[basis.kept] == source), own)
-        start += len(own)
-    z = np.hstack(columns)
-    scaled, middling = _in_units(np.vstack(roughness), np.einsum("i,ij,ij->j", precisions, z, z))
+        roughness.append(_embedded(part.roughness.T, places, count).T)
+        owners[name] = np.append(np.flatnonzero(sources[basis.kept] == source), places)
+        start += len(places)
+    z = np.vstack([each.T for each in columns]).T
+    scaled, middling = _in_units(np.vstack(roughness), _sums_of_squares(z, precisions))
     return MixedDesign(
         random=random_design(rows, penalties, precisions),
         z=z,
@@ -133,23 +135,25 @@ def _smooth(smooth: Smooth, centred: Floats) -> _Part:
 
 def _ridge(ridge: Ridge, centred: Floats, centre: Floats, shares: Floats) -> _Part:
     """Standardise the features. One that does not vary has no effect."""
-    features = centred @ ridge.features
-    squares = shares @ features**2
-    variances = squares - (shares @ features) ** 2
-    spreads = np.sqrt(shares @ centred**2)
-    rounding = (_ROUNDING * np.abs(centre) + ALIAS_TOLERANCE * spreads) @ abs(ridge.features)
-    varies = variances > rounding**2
-    factors = np.sqrt(ridge.variances[varies] / variances[varies])
-    z = features[:, varies] * factors
-    directions = ridge.features.toarray()[:, varies] * factors
+    z = (ridge.features.T @ centred.T).T
+    variances = _sums_of_squares(z, shares) - (shares @ z) ** 2
+    spreads = np.sqrt(_sums_of_squares(centred, shares))
+    rounding = abs(ridge.features).T @ (_ROUNDING * np.abs(centre) + ALIAS_TOLERANCE * spreads)
+    factors = np.sqrt(ridge.variances / np.where(variances > rounding**2, variances, np.inf))
+    z *= factors
+    directions = ridge.features.toarray() * factors
     if z.shape[1] > len(z):
         # The coefficients lie in the span of the rows.
-        span = np.linalg.qr(z.T)[0]
-        z = z @ span
+        span, triangle = np.linalg.qr(z.T)
+        z = triangle.T
         directions = directions @ span
     # A constant column may be the intercept by another name.
-    free = np.eye(len(ridge.columns))[:, (centred == centred[0]).all(axis=0)]
+    free = np.eye(len(ridge.columns))[:, np.ptp(centred, axis=0) == 0]
     return _Part(ridge.columns, free, directions, z, np.ones((1, z.shape[1])))
+
+
+def _sums_of_squares(columns: Floats, weights: Floats) -> Floats:
+    return np.einsum("i,ij,ij->j", weights, columns, columns)
 
 
 def _in_units(roughness: Floats, information: Floats) -> tuple[Floats, Floats]:

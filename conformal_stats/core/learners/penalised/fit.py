@@ -16,7 +16,7 @@ from conformal_stats.core.learners.penalised.information import (
     by_row,
     covariance_root,
 )
-from conformal_stats.core.learners.penalised.reweighting import Outcome, maximise
+from conformal_stats.core.learners.penalised.reweighting import Optimum, maximise
 from conformal_stats.core.penalties import Grouping, Penalty, Smooth
 from conformal_stats.core.rows import Rows
 
@@ -104,21 +104,21 @@ class PenalisedFit(Fit):
     def information(self, rows: Rows, y: Floats) -> Information:
         # No fit keeps its design, since each fold has one.
         rows, y = self.family.as_glm(rows, y)
-        outcome = maximise(rows, y, self.family, self.penalties)
+        optimum = maximise(rows, y, self.family, self.penalties)
         is_tested = np.ones(len(self.kept), dtype=bool)
         for penalty in self.penalties:
             if isinstance(penalty, Smooth):
                 is_tested &= ~np.isin(self.kept, penalty.columns)
-        lines = outcome.reml.equations.design.transform.copy()
+        lines = optimum.reml.equations.design.transform.copy()
         # The intercept takes up the centring of the other columns.
         lines[:1] -= self.centre @ lines
         lines = lines[self.kept[is_tested]]
         gradients = Likelihood(rows, y, self.family).gradients(self.eta(rows))
         return Information(
-            root=lines @ covariance_root(outcome.reml),
-            by_row=lambda: by_row(outcome, gradients, rows.clusters),
+            root=lines @ covariance_root(optimum.reml),
+            by_row=lambda: by_row(optimum, gradients, rows.clusters),
             tested=np.flatnonzero(is_tested),
-            degrees=Satterthwaite(outcome.reml, lines) if self.random else None,
+            degrees=Satterthwaite(optimum.reml, lines) if self.random else None,
         )
 
 
@@ -126,10 +126,10 @@ def fit_penalised(
     rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty]
 ) -> PenalisedFit:
     """Fit a GLM, with everything chosen from these rows alone."""
-    outcome = maximise(rows, y, family, penalties)
-    solution = outcome.reml.solution
+    optimum = maximise(rows, y, family, penalties)
+    solution = optimum.reml.solution
     design = solution.equations.design
-    slopes = design.transform @ outcome.coordinates[design.random.size :]
+    slopes = design.transform @ optimum.coordinates[design.random.size :]
     freedom = {name: solution.dense_freedom[own].sum() for name, own in design.owners.items()}
     total_freedom = solution.dense_freedom.sum()
     for each, matrix in zip(design.random.effects, solution.level_freedom, strict=True):
@@ -138,26 +138,26 @@ def fit_penalised(
     sample = rows.x[thinned(len(y), 20)] - design.centre
     return PenalisedFit(
         penalties=penalties,
-        family=outcome.family,
+        family=optimum.family,
         centre=design.centre,
         slopes=slopes,
         kept=np.flatnonzero(design.transform.any(axis=1)),
-        random=sorted(_random_effects(outcome), key=lambda each: each.grouping.place),
+        random=sorted(_random_effects(optimum), key=lambda each: each.grouping.place),
         term_freedom={name: max(float(value), 0.0) for name, value in freedom.items()},
         total_freedom=float(total_freedom),
         scale=solution.scale,
-        converged=outcome.converged,
+        converged=optimum.converged,
         magnitude=float(np.mean(np.abs(sample) @ np.abs(slopes))),
     )
 
 
-def _random_effects(outcome: Outcome) -> list[RandomEffects]:
+def _random_effects(optimum: Optimum) -> list[RandomEffects]:
     """Each grouping's effects and covariances, in the units of its own columns."""
-    reml = outcome.reml
+    reml = optimum.reml
     prior = reml.prior
     scale = reml.solution.scale
     roots = reml.root * (np.linalg.norm(reml.root, axis=0) > _NEGLIGIBLE)
-    coordinates = by_grouping(outcome.coordinates, prior.shapes)
+    coordinates = by_grouping(optimum.coordinates, prior.shapes)
     found = []
     for place, each in enumerate(reml.equations.design.random.effects):
         own = prior.places[place]

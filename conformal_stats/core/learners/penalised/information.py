@@ -14,7 +14,7 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.learners.fit import RowInformation
 from conformal_stats.core.learners.penalised.cholesky import by_grouping
 from conformal_stats.core.learners.penalised.reml import Reml
-from conformal_stats.core.learners.penalised.reweighting import Outcome
+from conformal_stats.core.learners.penalised.reweighting import Optimum
 
 _DIFFERENCE = 1e-3
 # A direction of the variances that has less information than this is left out, as at a boundary.
@@ -76,18 +76,18 @@ class Satterthwaite:
         return float(2 + 1 / np.mean(1 / (degrees - 2)))
 
 
-def by_row(outcome: Outcome, gradients: Floats, clusters: Ints | None) -> RowInformation:
+def by_row(optimum: Optimum, gradients: Floats, clusters: Ints | None) -> RowInformation:
     """Each row's part, once the random effects have taken theirs out of the dense columns.
 
     The prior of a level's effects counts as data too, and goes with one of the level's rows.
     """
-    solution = outcome.reml.solution
+    solution = optimum.reml.solution
     design = solution.equations.design
     random = design.random
     effects, dense = np.split(solution.prior.times(solution.dense_root), [random.size])
     whitened = design.z @ dense + random.matrix @ effects
     terms = whitened * gradients[:, None]
-    roots = [whitened * np.sqrt(outcome.weights)[:, None]]
+    roots = [whitened * np.sqrt(optimum.weights)[:, None]]
     directions = by_grouping(solution.dense_root, random.shapes)
     estimates = by_grouping(solution.spherical, random.shapes)
     for each, lines, spherical in zip(random.effects, directions, estimates, strict=True):

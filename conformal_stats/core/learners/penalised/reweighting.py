@@ -42,7 +42,7 @@ _MOST_TURNS = 100
 _DIFFERENCE = 1e-4
 
 
-class Outcome(NamedTuple):
+class Optimum(NamedTuple):
     """Where the turns ended. `reml` is that of the last working model, which had these weights."""
 
     coordinates: Floats
@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
     converged: bool = True
 
 
-def maximise(rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty]) -> Outcome:
+def maximise(rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty]) -> Optimum:
     """Choose the variances, and the coordinates at those."""
     if not family.is_least_squares:
         return _reweighted(Likelihood(rows, y, family), penalties)
@@ -62,7 +62,7 @@ def maximise(rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty]
     base = _free_part(design, rows, y)
     target = y - rows.plus_offset(design.combine(base))
     reml = highest_maximum(first_guess(NormalEquations(design, weights, target, scale=None)))
-    return Outcome(base + reml.solution.coordinates, reml, weights, family)
+    return Optimum(base + reml.solution.coordinates, reml, weights, family)
 
 
 def _free_part(design: MixedDesign, rows: Rows, eta: Floats) -> Floats:
@@ -75,7 +75,7 @@ def _free_part(design: MixedDesign, rows: Rows, eta: Floats) -> Floats:
     return coordinates
 
 
-def _reweighted(problem: Likelihood, penalties: Sequence[Penalty]) -> Outcome:
+def _reweighted(problem: Likelihood, penalties: Sequence[Penalty]) -> Optimum:
     family = problem.family
     rows = problem.rows
     average = np.full(len(problem.y), problem.response.mean())
@@ -127,9 +127,9 @@ def _reweighted(problem: Likelihood, penalties: Sequence[Penalty]) -> Outcome:
             dispersion = score.maximise(family.mean(eta), near=problem.family.dispersion)
             problem = replace(problem, family=family.held_at(dispersion))
         if turn >= _TURN_OF_SEARCH and change < _TOLERANCE**2:
-            return Outcome(coordinates, reml, weights, problem.family)
+            return Optimum(coordinates, reml, weights, problem.family)
     assert reml is not None
-    return Outcome(coordinates, reml, weights, problem.family, converged=False)
+    return Optimum(coordinates, reml, weights, problem.family, converged=False)
 
 
 def _weight_slopes(problem: Likelihood, eta: Floats) -> Floats:
