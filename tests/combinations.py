@@ -25,6 +25,8 @@ TREE = "a tree"
 OPTIONS = {
     "exposure": {"exposure": "t", "for": "poisson"},
     "weights": {"weights": "w"},
+    "frequency": {"frequency": "k"},
+    "sampling": {"sampling": "w"},
     "trials": {"trials": "n", "for": "binomial"},
     "bounds": {"bounds": (-50, 500)},
     'scale="~ x"': {"scale": "~ x0"},
@@ -78,7 +80,7 @@ def rows_for(arguments, n, seed, first_day=0):
     elif family.has_labels:
         data["y"] = np.digitize(data["y"], [2] if family.highest == 1 else [2, 4])
     return data.assign(
-        n=6, c=np.arange(n) % 30, shop=np.arange(n) % 2, day=first_day + np.arange(n)
+        k=1, n=6, c=np.arange(n) % 30, shop=np.arange(n) % 2, day=first_day + np.arange(n)
     )
 
 

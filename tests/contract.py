@@ -71,8 +71,9 @@ def check_reports(fit, new):
         covered = [y in labels for y, labels in zip(new["y"], table["labels"], strict=True)]
     else:
         covered = new["y"].between(table["lower"], table["upper"])
+    weights = new.get(source_of(fit).fitted.call.sampling)
     assert line["n"] == len(new)
-    assert line["coverage"] == pytest.approx(np.mean(covered))
+    assert line["coverage"] == pytest.approx(np.average(covered, weights=weights))
     # With 60 calibration rows, the coverage of one fit has a standard deviation of 0.065.
     assert line["coverage"] > LEVEL - 0.2
     assert "size" in table or line["coverage"] < LEVEL + 0.2

@@ -82,7 +82,7 @@ def _joined(values: list[Any], lengths: Sequence[int], join: Callable) -> Any:
         return first.joined(values, lengths, join)
     if isinstance(first, np.ndarray):
         return join(values)
-    if all(value == first for value in values):
+    if all(value is first or value == first for value in values):
         return first
     return join([np.full(length, value) for value, length in zip(values, lengths, strict=True)])
 

@@ -150,6 +150,18 @@ def read_positive(frame: pd.DataFrame, name: Hashable, argument: str) -> Floats:
     return values.copy()
 
 
+def read_counts(frame: pd.DataFrame, name: Hashable, argument: str) -> Floats:
+    """Read a column of whole numbers from 0 up, with NaN where one is missing."""
+    counts = to_numbers(read_column(frame, name), str(name))
+    wrong = (counts < 0) | (counts > np.floor(counts)) | np.isinf(counts)
+    if wrong.any():
+        raise ConformalError(
+            f"`{argument}` needs whole numbers that are not negative, but {name!r} has "
+            f"others in {name_rows(frame.index, wrong)}. Correct them, or leave those rows out."
+        )
+    return counts
+
+
 def read_binary(
     frame: pd.DataFrame, name: Hashable, argument: str, labels: Labels | None = None
 ) -> tuple[Floats, Labels]:

@@ -20,7 +20,7 @@ from conformal_stats.effects.populations import ARMS, CONTROL, POPULATIONS, TREA
 from conformal_stats.effects.summary import summarise
 from conformal_stats.errors import ConformalError, check_choice, public
 from conformal_stats.fitting.saving import call_from_state, call_state
-from conformal_stats.formula import caller_scope
+from conformal_stats.formula import caller_scope, has_censored_response
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.roles import check_column_name
 from conformal_stats.shift.odds import own_choice
@@ -86,6 +86,11 @@ def treatment_effects(
         raise ConformalError(
             f"treatment_effects does not combine with the {call.family.name} family, since labels "
             'have no difference. Make one label the event, with family="binomial".'
+        )
+    if call.family.is_censored or has_censored_response(formula):
+        raise ConformalError(
+            "treatment_effects does not combine with censored times. Use a response such as "
+            "survival to a time that every row was followed to, or a Cox fit's hazard ratio."
         )
     arms = Arms(
         call.checked(),

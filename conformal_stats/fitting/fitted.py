@@ -20,7 +20,6 @@ from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.rules.base import FitRule
 from conformal_stats.core.scores.base import Score
-from conformal_stats.data.frames import stack_frames
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.cautions import (
     check_cluster_is_no_label,
@@ -33,9 +32,11 @@ from conformal_stats.fitting.choosing import settle
 from conformal_stats.fitting.estimable import Estimability
 from conformal_stats.fitting.new_levels import NewLevels
 from conformal_stats.fitting.saving import call_from_state, call_state
+from conformal_stats.fitting.table import FittedTable
 from conformal_stats.formula import FormulaDesign
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.counts import originals
 from conformal_stats.reading.partition import own_calibration, own_folds
 from conformal_stats.reading.reader import Learned, Reader, learn_reader
 from conformal_stats.reading.scope import FitScope
@@ -48,7 +49,7 @@ class Fitted:
 
     # The formula as the user typed it.
     formula: str
-    # The fit's own copy of `data`, and the same with any separate calibration rows under it.
+    # The fit's own copy of `data`, and the same with any copies and separate calibration rows.
     data: pd.DataFrame
     frame: pd.DataFrame
     reader: Reader
@@ -165,9 +166,18 @@ class Fitted:
         return self.calibration.distribution(rows, self.rule)
 
     def check_question(self, asked: str) -> None:
-        """Raise unless the fit has whole distributions, and its method can answer `asked`."""
-        self.rule.require_distribution(asked)
+        """Raise if the fit cannot answer a call such as "`monitor`"."""
         self.method.check_question(asked)
+        for role in self.reader.roles.values():
+            if asked in role.refused_questions:
+                raise ConformalError(f"{asked} does not combine with {role.description}.")
+
+    def written_out(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """New rows, each as often as its frequency says, if they have the fit's column of those."""
+        frequency = self.call.frequency
+        if frequency is None or frequency not in frame.columns:
+            return frame
+        return frame.take(originals(frame, frequency))
 
     def state(self, also: tuple[Any, ...] = ()) -> dict[str, Any]:
         """The plain state, with the fit's columns and those named in `also`."""
@@ -212,13 +222,13 @@ def carry_out(
         calibration=own_calibration(call.calibration, data.index),
         folds=own_folds(call.folds, data.index),
     )
-    frame = _with_calibration_rows(call, data)
-    learned = learn_reader(call, frame, scope)
-    settled, procedure = settle(learned.reader, learned.cases.complete, optional)
-    if frame is not data:
+    table = FittedTable.of(call, data)
+    learned = learn_reader(call, table.frame, scope)
+    settled, procedure = settle(learned.reader, learned.cases.complete, table, optional)
+    if isinstance(call.calibration, pd.DataFrame):
         if settled.calibration is None:
             return carry_out(settled, data, scope, lost=lost)
-        check_separate_rows(learned, len(data))
+        check_separate_rows(learned, int(np.sum(~table.is_separate)))
     if len(learned.y) < 2:
         raise ConformalError("Only one row is complete, and a fit needs at least two.")
     check_cluster_is_no_label(learned.reader)
@@ -226,7 +236,7 @@ def carry_out(
     check_label_count(procedure.method, learned.cases.rows.width)
     partition = procedure.method.partition(learned.cases.rows)
     learned = learned._replace(reader=replace(learned.reader, call=settled))
-    fitted = _calibrated(learned, procedure, partition, data, frame, lost)
+    fitted = _calibrated(learned, procedure, partition, data, table.frame, lost)
     warn_of_fit(fitted.calibration, fitted.design)
     return fitted
 
@@ -234,22 +244,17 @@ def carry_out(
 def restore_fitted(state: dict[str, Any]) -> Fitted:
     """Learn again all that a stored state leaves out."""
     call, data, scope = call_from_state(state)
-    frame = _with_calibration_rows(call, data)
-    learned = learn_reader(call, frame, scope)
-    _, procedure = settle(learned.reader, learned.cases.complete)
+    table = FittedTable.of(call, data)
+    learned = learn_reader(call, table.frame, scope)
+    _, procedure = settle(learned.reader, learned.cases.complete, table)
     procedure = procedure.with_trained(state["trained"])
     partition = state["partition"]
     if partition is None:
         # Its method may have changed to one that divides the rows.
         partition = procedure.method.partition(learned.cases.rows)
-    fitted = _calibrated(learned, procedure, partition, data, frame, tuple(state["lost"]))
+    fitted = _calibrated(learned, procedure, partition, data, table.frame, tuple(state["lost"]))
     fitted.calibration.stored_draws = state["draws"]
     return replace(fitted, formula=state["shown"])
-
-
-def _with_calibration_rows(call: Call, data: pd.DataFrame) -> pd.DataFrame:
-    is_separate = isinstance(call.calibration, pd.DataFrame)
-    return stack_frames(data, call.calibration) if is_separate else data
 
 
 def _calibrated(

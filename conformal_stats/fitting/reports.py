@@ -12,6 +12,8 @@ _TRAINED_ELSEWHERE = "It assumes that the offset was not learned from these rows
 _SHOWN_ARGUMENTS = (
     "exposure",
     "weights",
+    "frequency",
+    "sampling",
     "trials",
     "bounds",
     "scale",
@@ -64,7 +66,9 @@ def describe_guarantee(fitted: Fitted, alpha: Fraction) -> str:
     if not guarantee.is_tight:
         text += f", and about {level} in practice"
     text += f", whether or not the model is right. That is an average {_average_over(fitted)}."
-    if fitted.call.cluster is not None:
+    if fitted.call.sampling is not None:
+        text += _of_a_survey(fitted)
+    elif fitted.call.cluster is not None:
         text += " Each cluster counts alike, whatever its size, and every new row is taken to be"
         text += " from a new one."
     if fitted.new_levels is not None:
@@ -75,8 +79,17 @@ def describe_guarantee(fitted: Fitted, alpha: Fraction) -> str:
     return f"{text} {guarantee.premise}".strip()
 
 
+def _of_a_survey(fitted: Fitted) -> str:
+    text = " It is for the population that the weights stand for."
+    if fitted.call.cluster is not None or not fitted.method.holds_under_weights:
+        text += " Under weights it is proven only for split and jackknife+, without clusters."
+    return text
+
+
 def _average_over(fitted: Fitted) -> str:
     by = fitted.call.by
+    if by is None and fitted.call.sampling is not None:
+        return "over rows"
     if by is None:
         return "over rows" if fitted.call.cluster is None else "over the rows of a new cluster"
     if "by" in fitted.reader.sides:

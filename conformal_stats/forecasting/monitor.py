@@ -25,7 +25,7 @@ _DIGITS = 9
 
 def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTable:
     """The p-value, the martingale and the alarm after each complete row of `frame`."""
-    fitted.method.check_question("`monitor`")
+    fitted.check_question("`monitor`")
     if fitted.cases.rows.clusters is not None:
         raise ConformalError(
             "`monitor` does not combine with clusters, whose rows are alike and would raise false "

@@ -48,6 +48,7 @@ class Diagnosis:
     def __init__(
         self, fitted: Fitted, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
     ) -> None:
+        fitted.rule.require_distribution("`homeostasis`")
         fitted.check_question("`homeostasis`")
         self.fitted = fitted
         self.family = fitted.family

@@ -18,6 +18,9 @@ from conformal_stats.inference.converted import reported_estimates
 from conformal_stats.inference.estimates import Estimates, Test
 from conformal_stats.prediction.classical import residuals_of
 
+# The roles that a likelihood depends on.
+_OF_RESPONSE = ("trials", "sampling", "events")
+
 
 class Hypothesis(NamedTuple):
     """That the `tested` columns have no effect, in the model without the `absent` ones."""
@@ -66,7 +69,7 @@ def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
         smaller.family == larger.family
         and np.array_equal(smaller.fitting.y, larger.fitting.y)
         and np.array_equal(small.weights, large.weights)  # type: ignore[arg-type]
-        and np.array_equal(small.roles.get("trials"), large.roles.get("trials"))  # type: ignore[arg-type]
+        and all(np.array_equal(small.roles.get(key), large.roles.get(key)) for key in _OF_RESPONSE)  # type: ignore[arg-type]
     )
     if not is_same_problem:
         raise ConformalError(

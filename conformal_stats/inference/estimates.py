@@ -10,7 +10,8 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask, row_lengths
 from conformal_stats.core.learners.fit import Coefficients, Fit, Information
-from conformal_stats.core.linalg.sandwich import ClusterSandwich
+from conformal_stats.core.linalg.sandwich import ClusterSandwich, survey_root
+from conformal_stats.core.methods.base import independent_units
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.classical import residuals_of
@@ -167,7 +168,18 @@ def estimates_of(fitted: Fitted) -> Estimates:
         degrees=information.degrees or residual_df,
         premise=premise,
     )
-    if rows.clusters is None or information.by_row is None or len(params) == 0:
+    if information.by_row is None or len(params) == 0:
+        return estimates
+    if "sampling" in rows.roles:
+        root = survey_root(information.by_row().gradients, independent_units(rows))
+        return replace(
+            estimates,
+            root=information.root @ root,
+            degrees=max(independent_units(rows).max() + 1 - fitted.fit.freedom, 0) or np.nan,
+            premise="with the standard errors of a survey without strata",
+            is_robust=True,
+        )
+    if rows.clusters is None:
         return estimates
     sandwich = ClusterSandwich(*information.by_row(), rows.clusters)
     return replace(

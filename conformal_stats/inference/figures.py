@@ -66,7 +66,7 @@ def _textbook_figures(fitted: Fitted, estimates: Estimates) -> dict[str, float]:
             figures["F"] = test.statistic / test.df if is_chi_squared else test.statistic
             figures["pvalue"] = test.pvalue
     figures["df"] = residuals.df
-    if fitted.learner.is_likelihood and not fit.family.is_quasi:
+    if fitted.learner.is_likelihood and not fit.family.is_quasi and fitted.call.sampling is None:
         has_scale = fit.family.has_free_scale or fitted.family.learns_dispersion
         figures["aic"] = 2 * (fit.freedom + has_scale - fit.log_likelihood(rows, y))
     return {name: value for name, value in figures.items() if not np.isnan(value)}
@@ -76,7 +76,7 @@ def _null_deviance(fitted: Fitted) -> float:
     """That of the intercept and the offset alone, at the fit's own dispersion."""
     rows = fitted.fitting.rows
     rows = replace(rows, matrix=np.ones((len(rows), int(fitted.design.has_intercept))))
-    arguments = {name: True for name in ("trials",) if fitted.learner.request.has(name)}
+    arguments = {name: True for name in ("trials", "sampling") if fitted.learner.request.has(name)}
     request = Request(fitted.fit.family, arguments)
     with held_warnings():
         fit = learner_for(request)(request).fit(rows, fitted.fitting.y)
@@ -89,7 +89,8 @@ def _held_out_r_squared(fitted: Fitted) -> dict[str, float]:
     has_means = fitted.family.has_variance and not fitted.reader.is_by_class
     if not has_means or fitted.call.time is not None or np.ptp(y) == 0:
         return {}
-    weights = fitted.scored.rows.weighted(np.ones(len(y)))
+    rows = fitted.scored.rows
+    weights = rows.weighted(rows.roles.get("sampling", np.ones(len(y))))
     errors = y - fitted.calibration.held.fit
     deviations = y - np.average(y, weights=weights)
     return {"held_out_r2": 1 - float(weights @ errors**2 / (weights @ deviations**2))}
@@ -98,8 +99,8 @@ def _held_out_r_squared(fitted: Fitted) -> dict[str, float]:
 def _aliased(fitted: Fitted) -> str:
     assert fitted.fit.coefficients is not None
     columns = fitted.fit.coefficients.columns
-    # Coefficients that multiply no column take the place of the intercept.
-    first = int(fitted.design.has_intercept and (columns < 0).any())
+    # Thresholds or a baseline hazard may take the place of the intercept.
+    first = int(fitted.design.has_intercept)
     aliased = np.setdiff1d(np.arange(first, len(fitted.design.names)), columns)
     if len(aliased) == 0:
         return ""

@@ -8,13 +8,13 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.blocks import progress
-from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.distribution.numbers import Distribution, Observed
 from conformal_stats.errors import ConformalError, held_warnings
 from conformal_stats.fitting.choosing import settle
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula import Term, update_formula
 from conformal_stats.inference.anova import containing
-from conformal_stats.prediction.evaluation import mean_with_error
+from conformal_stats.prediction.averages import mean_with_error
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
@@ -25,21 +25,26 @@ def importance(fitted: Fitted, alpha: Fraction, units: Units) -> PlottedTable:
     """For each term: the rise in held-out absolute error, with limits, and that in width."""
     from scipy.special import ndtri
 
-    fitted.method.check_question("`importance`")
+    fitted.check_question("`importance`")
     terms = [term for term in fitted.design.terms if term.variables]
     if not terms:
         raise ConformalError(f"{fitted.formula!r} has no terms to leave out.")
     clusters = fitted.scored.rows.clusters
     z = ndtri(1 - float(alpha) / 2)
-    errors, widths = _losses(fitted, fitted.distribution(None), alpha, units)
+    whole = fitted.distribution(None)
+    observed = whole.observed(fitted.scored.rows, fitted.scored_y)
+    errors, widths = _losses(fitted, whole, observed, alpha, units)
     lines = {}
     for term in progress(terms, len(terms), "Leaving out terms"):
         # The full fit has already said all there is to say.
         with held_warnings():
-            reduced_errors, reduced_widths = _losses(fitted, _without(fitted, term), alpha, units)
+            reduced = _without(fitted, term)
+            reduced_errors, reduced_widths = _losses(fitted, reduced, observed, alpha, units)
         with np.errstate(invalid="ignore"):
-            increase, std_error = mean_with_error(reduced_errors - errors, clusters)
-            widening = mean_with_error(reduced_widths - widths, clusters)[0]
+            increase, std_error = mean_with_error(
+                reduced_errors - errors, clusters, observed.weights
+            )
+            widening = mean_with_error(reduced_widths - widths, clusters, observed.weights)[0]
         lines[term.name] = {
             "increase": increase,
             "lower": increase - z * std_error,
@@ -66,11 +71,12 @@ def _without(fitted: Fitted, term: Term) -> Distribution:
 
 
 def _losses(
-    fitted: Fitted, distribution: Distribution, alpha: Fraction, units: Units
+    fitted: Fitted, distribution: Distribution, observed: Observed, alpha: Fraction, units: Units
 ) -> tuple[Floats, Floats]:
     """Each calibration row's absolute error and width. Labels without an order lie 1 apart."""
-    errors = np.abs(units.measured(fitted.scored_y) - units.measured(distribution.atoms.centre))
+    predicted = observed.capped(distribution.atoms.centre)
+    errors = np.abs(units.measured(observed.y) - units.measured(predicted))
     if not fitted.family.is_ordered:
         errors = np.minimum(errors, 1.0)
     bounds = warned_bounds(fitted, distribution, fitted.scored, alpha)
-    return errors, units.bounds(bounds).widths
+    return errors, units.bounds(observed.judged(bounds)).widths

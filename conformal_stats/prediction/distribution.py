@@ -20,6 +20,7 @@ from conformal_stats.prediction import grids, masses
 from conformal_stats.prediction.envelope import Envelope
 from conformal_stats.prediction.intervals import named_levels, set_columns
 from conformal_stats.prediction.predicted_rows import PredictedRows
+from conformal_stats.prediction.survival import plot_survival
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.call import resolve_seed
 from conformal_stats.reading.cases import Cases
@@ -282,13 +283,14 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         return predicted.cases.table(columns)
 
     @public
-    def plot(self, kind: str = "pv", level: float = 0.95, ax: Any = None) -> Any:
+    def plot(self, kind: str | None = None, level: float = 0.95, ax: Any = None) -> Any:
         """Draw each row's predictive curve or envelope, with its set at `level` marked.
 
         Parameters
         ----------
-        kind : {"pv", "envelope"}, default "pv"
-            The predictive curve, a bar chart for counts; or Q⁻, Q and Q⁺.
+        kind : {"pv", "envelope", "survival"}, optional
+            The predictive curve, a bar chart for counts; Q⁻, Q and Q⁺; or all rows' survival curves
+            in one panel. The default is "pv", or "survival" for a survival fit.
         level : float, default 0.95
         ax : Axes or array of Axes, optional
             One for each row.
@@ -303,12 +305,17 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         >>> cs.conformal("y ~ z + w", data).distribution(data)[0].plot("envelope").get_xlabel()
         'y'
         """
-        check_choice("kind", kind, curves.PLOTS)
+        predicted = self._predicted
+        if kind is None:
+            kind = "survival" if predicted.source.fitted.family.is_censored else "pv"
+        check_choice("kind", kind, [*curves.PLOTS, "survival"])
         if not 0 < len(self) <= _MOST_PANELS:
             raise ConformalError(
                 f"plot() draws 1 to {_MOST_PANELS} rows, and this has {len(self):,}. "
                 "Pick some, as with dist[0] or dist[:6]."
             )
+        if kind == "survival":
+            return plot_survival(predicted, [float(1 - miscoverage(level))], ax)
         drawn = [predicted_rows_of(row).curve(miscoverage(level)) for row in self]
         return curves.draw_rows(drawn, list(self._predicted.cases.index), kind, level, ax)
 

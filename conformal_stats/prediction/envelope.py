@@ -150,6 +150,28 @@ class Envelope:
         """
         return self._ask("cdf", y)
 
+    def survival(self, t: Any) -> pd.Series:
+        """The chance of exceeding t, which is 1 − `cdf`.
+
+        For censored times it rests on the model's guess past the follow-up that the summary gives.
+
+        Parameters
+        ----------
+        t : float or array_like
+            One time, or one for each row.
+
+        Returns
+        -------
+        Series
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ 1", {"y": [1, 2, 3, 4]})
+        >>> fit.distribution({"id": [1]}).survival(3).item()
+        0.25
+        """
+        return (1 - self.cdf(t)).rename("survival")
+
     def curve(self, y: Any = None) -> pd.DataFrame:
         """Tabulate the envelope and the predictive curve over a grid.
 

@@ -15,20 +15,12 @@ from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, warn
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import Source
+from conformal_stats.prediction.averages import Averages, Grouping
 from conformal_stats.prediction.batches import Batch, batches, frame_of, is_held_out
 from conformal_stats.prediction.intervals import IntervalBuilder
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.cases import Cases
 from conformal_stats.reading.repeats import repeats
-
-_ALL = pd.Index(["all"])
-
-
-class Grouping(NamedTuple):
-    """A code for each row, and the names that the codes stand for."""
-
-    codes: Ints
-    names: pd.Index
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +35,13 @@ class Outcomes:
     crps: Floats
     # The response less the fit.
     error: Floats
+    # NaN where the row has none.
+    weight: Floats
+
+    @property
+    def weights(self) -> Floats | None:
+        # A batch may have needed no weights, where another did.
+        return None if np.isnan(self.weight).all() else np.nan_to_num(self.weight, nan=1.0)
 
     @classmethod
     def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
@@ -98,7 +97,7 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
         judge.warn()
         return Evaluation(fitted.frame, outcomes, fitted.scored.rows.clusters)
 
-    frame = frame_of(source, newdata)
+    frame = fitted.written_out(frame_of(source, newdata))
     parts: list[Outcomes] = []
     for batch in batches(source, frame, question.unseen):
         is_last = batch.start + len(batch.frame) == len(frame)
@@ -116,6 +115,8 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
         parts.append(judge.outcomes(cases, source.distribution(cases), y, positions))
     judge.warn()
     outcomes = Outcomes.joined(parts)
+    if fitted.call.sampling is not None and fitted.call.sampling in frame.columns:
+        outcomes = outcomes.take(~np.isnan(outcomes.weight))
     return Evaluation(frame, outcomes, _clusters_in(frame, fitted.call.cluster, outcomes.positions))
 
 
@@ -147,10 +148,11 @@ class _Judge:
         self, cases: Cases, distribution: Distribution, y: Floats, positions: Ints
     ) -> Outcomes:
         units = self.question.units
-        bounds = self._intervals.report(distribution, cases)
-        covered = bounds.covers(y)
+        observed = distribution.observed(cases.rows, y)
+        bounds = observed.judged(self._intervals.report(distribution, cases))
+        covered = bounds.covers(observed.y)
         bounds = units.bounds(bounds)
-        y = units.measured(y)
+        y = units.measured(observed.y)
         self._rows += len(y)
         scores = interval_scores(bounds, y, self.question.alpha)
         if units.labels is not None and (is_new_label := y < 0).any():
@@ -161,10 +163,13 @@ class _Judge:
         unknown = np.broadcast_to(np.nan, len(y))
         crps = unknown
         if distribution.rule.has_distribution:
-            crps = units.crps(distribution, y)
+            is_whole = observed.ceiling == np.inf
+            crps = (
+                units.crps(distribution, y) if is_whole else distribution.crps(y, observed.capped)
+            )
             totals = np.broadcast_to(distribution.atoms.total, len(y))
             self._rows_without_atoms += int(np.count_nonzero(totals == 0))
-        error = y - units.measured(distribution.atoms.centre)
+        error = y - units.measured(observed.capped(distribution.atoms.centre))
         return Outcomes(
             positions=positions,
             covered=covered,
@@ -172,6 +177,7 @@ class _Judge:
             interval_score=scores,
             crps=crps,
             error=unknown if self.fitted.family.fit_is_label else error,
+            weight=unknown if observed.weights is None else observed.weights,
         )
 
     def warn(self) -> None:
@@ -190,60 +196,6 @@ def interval_scores(bounds: Bounds, y: Floats, alpha: Fraction) -> Floats:
     return coverage.interval_scores(bounds.lower, bounds.upper, y, float(alpha))
 
 
-class Averages:
-    """Means within groups of rows. Where rows come in clusters, each cluster counts once."""
-
-    def __init__(self, rows: int, clusters: Ints | None, groups: Grouping | None = None) -> None:
-        self.names = _ALL
-        self.rows = np.array([rows])
-        self._codes = None
-        if groups is not None:
-            counts = np.bincount(groups.codes, minlength=len(groups.names))
-            self.names = groups.names[counts > 0]
-            self.rows = counts[counts > 0]
-            self._codes = (np.cumsum(counts > 0) - 1)[groups.codes]
-        self._weights = None
-        # The number of rows, or else of clusters.
-        self.independent = self.rows
-        if clusters is not None:
-            cells = clusters.astype(np.int64) * len(self.names)
-            cells = pd.factorize(cells if self._codes is None else cells + self._codes)[0]
-            self._weights = 1 / np.bincount(cells)[cells]
-            self.independent = self._totals(np.ones(rows)).round().astype(np.intp)
-
-    def _totals(self, values: Floats) -> Floats:
-        if self._weights is not None:
-            values = values * self._weights
-        if self._codes is None:
-            return values.sum(keepdims=True)
-        return np.bincount(self._codes, values)
-
-    def of(self, values: Floats) -> Floats:
-        """The mean in each group of the values that are not NaN."""
-        with np.errstate(invalid="ignore"):
-            means = self._totals(values) / self.independent
-            if not np.isnan(means).any():
-                return means
-            known = ~np.isnan(values)
-            return self._totals(np.where(known, values, 0.0)) / self._totals(known)
-
-    def columns(self, covered: Mask, **others: Floats) -> dict[str, Floats]:
-        """The counts, the coverage with its limits, and the means of other values."""
-        columns = {"n": self.rows}
-        if self._weights is not None:
-            columns["clusters"] = self.independent
-        # Weights that add up to a whole number do so only to rounding.
-        hits = self._totals(covered).round(9)
-        columns["coverage"] = hits / self.independent
-        limits = coverage.exact_limits(hits, self.independent)
-        columns["coverage_lower"], columns["coverage_upper"] = limits
-        return columns | {name: self.of(values) for name, values in others.items()}
-
-    def table(self, columns: dict[str, Floats]) -> pd.DataFrame:
-        # A view, so that naming one table's index leaves the next one's alone.
-        return pd.DataFrame(columns, self.names.view())
-
-
 def averaged(outcomes: Outcomes, averages: Averages) -> dict[str, Floats]:
     """The columns of `evaluate`."""
     return averages.columns(
@@ -258,16 +210,5 @@ def tabulate(
     outcomes: Outcomes, clusters: Ints | None, groups: Grouping | None = None
 ) -> pd.DataFrame:
     """The table of `evaluate`."""
-    averages = Averages(len(outcomes.covered), clusters, groups)
+    averages = Averages(len(outcomes.covered), clusters, groups, outcomes.weights)
     return averages.table(averaged(outcomes, averages))
-
-
-def mean_with_error(values: Floats, clusters: Ints | None) -> tuple[float, float]:
-    """The mean over rows or over clusters, and its standard error."""
-    if clusters is not None:
-        codes = pd.factorize(clusters)[0]
-        values = np.bincount(codes, values) / np.bincount(codes)
-    if len(values) < 2:
-        return float(values[0]) if len(values) else np.nan, np.nan
-    with np.errstate(invalid="ignore"):
-        return float(values.mean()), float(values.std(ddof=1) / np.sqrt(len(values)))

@@ -80,7 +80,9 @@ class PredictedRows:
         holding = []
         if alpha is not None:
             # The set that the curve cuts off at α, where there are rows enough for it.
-            bounds = self.bounds(alpha, "equal-tailed" if distribution.about_fit else None)
+            bounds = self.bounds(
+                alpha, None if distribution.usual_kind == "equal-tailed" else "equal-tailed"
+            )
             holding = [bounds.lower[0], bounds.upper[0]]
         y = self.grids(_PLOTTED_POINTS, holding)[1]
         y = np.unique(y[np.isfinite(y)])
@@ -107,7 +109,7 @@ class PredictedRows:
         name = "set"
         if bounds.fell_back[0]:
             name = "symmetric set"
-        elif self.distribution.about_fit:
+        elif self.distribution.usual_kind != "equal-tailed":
             # Here `predict` gives another set by default.
             name = "equal-tailed set"
         holds = bounds.covers(y) if labels is None else label_members(bounds, len(labels))[0]

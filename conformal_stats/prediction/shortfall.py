@@ -9,6 +9,7 @@ from conformal_stats.arrays import Ints
 from conformal_stats.core.distribution.labels import LabelDistribution
 from conformal_stats.core.distribution.numbers import Bounds, Distribution
 from conformal_stats.core.ranks import INTERVALS, rows_needed
+from conformal_stats.core.rows import Rows
 from conformal_stats.display.numbers import percent
 from conformal_stats.errors import listing
 from conformal_stats.reading.cases import Cases
@@ -70,7 +71,7 @@ class Shortfall:
             units_name=distribution.units_name,
             held_out=unit if distribution.is_held_out else None,
             groups=None if rows.groups is None else np.unique(rows.groups[affected]),
-            other_cause=_other_cause(distribution),
+            other_cause=_other_cause(distribution, rows),
             classes=classes,
             other_remedy=distribution.rule.remedy_for_unbounded,
         )
@@ -136,7 +137,12 @@ class Shortfall:
         return ", or ".join(remedies)
 
 
-def _other_cause(distribution: Distribution) -> str:
+def _other_cause(distribution: Distribution, rows: Rows) -> str:
+    if "sampling" in rows.roles:
+        return (
+            "their survey weight is too large a share of the calibration rows' total. A row that "
+            "has no weight is given the largest"
+        )
     if np.any(distribution.atoms.own != 1):
         return "the calibration rows overlap them too little, so their own weight is too large"
     return distribution.rule.cause_of_unbounded

@@ -36,7 +36,8 @@ class Units:
         design = fitted.design
         if fitted.family.fit_is_label:
             return LabelUnits(fitted.response, design.labels)
-        if not back_transform or design.response_is_column or design.has_trials:
+        is_own = design.response_is_column or design.has_trials or fitted.family.is_censored
+        if not back_transform or is_own:
             return Units(fitted.response, design.labels)
         if design.back_transform is None or fitted.family.discrete:
             raise ConformalError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import conformal_stats.reading.counts  # noqa: F401
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.core.learners.estimators.fit import own_estimator
@@ -46,6 +47,8 @@ class Call:
     seed: Any = None
     exposure: Hashable | None = None
     weights: Hashable | None = None
+    frequency: Hashable | None = None
+    sampling: Hashable | None = None
     trials: Hashable | None = None
     bounds: Any = None
     scale: str | None = None
@@ -90,6 +93,10 @@ class Call:
         for argument, column in self.columns.items():
             check_column_name(argument, column)
             ROLES[argument].check(self.family)
+        if self.frequency is not None and self.sampling is not None:
+            raise ConformalError(
+                "`frequency` does not combine with `sampling`. Give one row for each respondent."
+            )
         return replace(
             self,
             seed=None if self.seed is None else resolve_seed(self.seed),
@@ -104,7 +111,7 @@ class Call:
             raise ConformalError(f"`{name}` is not an argument of conformal().{hint}")
         if "family" in arguments:
             arguments = arguments | {"family": resolve_family(arguments["family"])}
-        inference = None if arguments.keys() & {"family", "cluster"} else self.inference
+        inference = None if arguments.keys() & {"family", "cluster", "sampling"} else self.inference
         return replace(self, inference=inference, **arguments)
 
 

@@ -17,6 +17,7 @@ from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Coded, FormulaDesign, learn_design
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.events import Events
 from conformal_stats.reading.penalties import penalties_of
 from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, Reading, Role
 from conformal_stats.reading.trials import BoundTrials
@@ -39,7 +40,8 @@ class Reader:
         """Read new rows. If `unseen` is "nan", one that cannot be predicted is incomplete."""
         coded = self.design.code(frame, unseen)
         sides = {name: design.code(frame, unseen) for name, design in self.sides.items()}
-        readings = {role: role.read_new(frame) for role in self.roles_of_new_rows}
+        roles = [role for role in self.roles.values() if role.is_in_new_rows]
+        readings = {role: role.read_new(frame) for role in roles}
         return assemble(frame.index, coded, sides, readings, self.family)
 
     def extended(self, frame: pd.DataFrame) -> pd.DataFrame:
@@ -61,6 +63,10 @@ class Reader:
             raise ConformalError(
                 f"No row has both the response {self.design.response_name!r} and all predictors."
             )
+        for role in self.roles.values():
+            if role.is_in_responses:
+                rows = role.attach(cases.rows, role.read(frame).values[cases.complete])
+                cases = replace(cases, rows=rows)
         if self.design.labels is None:
             self.check_response(y[cases.complete], cases)
         return cases, y[cases.complete]
@@ -77,7 +83,9 @@ class Reader:
 
     @property
     def roles_of_new_rows(self) -> list[Role]:
-        return [role for role in self.roles.values() if role.is_in_new_rows]
+        """Those that every new row must have."""
+        roles = self.roles.values()
+        return [role for role in roles if role.is_in_new_rows and not role.is_optional]
 
     @property
     def designs(self) -> list[FormulaDesign]:
@@ -189,6 +197,8 @@ def learn_reader(
     if design.has_trials:
         family = call.family.for_arguments(call.given | {"trials": True})
         roles["trials"] = BoundTrials(design.response_name, design)
+    if family.is_censored:
+        roles["events"] = Events(design.response_name, design)
     roles = {name: role.settled(frame, usable) for name, role in roles.items()}
     readings = {role: readings.get(role) or role.read(frame) for role in roles.values()}
 

@@ -53,6 +53,12 @@ class Role(ABC):
     # Whether a dot in a formula leaves it out.
     is_reserved: ClassVar[bool] = True
     is_in_new_rows: ClassVar[bool] = True
+    # Whether it belongs to the response, and so is read of new rows that have one.
+    is_in_responses: ClassVar[bool] = False
+    # Whether new rows may lack it.
+    is_optional: ClassVar[bool] = False
+    # The calls that a fit with this role cannot answer.
+    refused_questions: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def check(cls, family: Family) -> None:
@@ -92,6 +98,10 @@ class Role(ABC):
     @property
     def columns(self) -> tuple[Hashable, ...]:
         return (self.column,)
+
+    @property
+    def description(self) -> str:
+        return f"`{self.name}`"
 
     @property
     def reserved(self) -> tuple[Hashable, ...]:

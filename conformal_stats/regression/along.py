@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 from fractions import Fraction
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,23 @@ from conformal_stats.core.penalties import is_nested
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import chances_of
 from conformal_stats.display import bands
-from conformal_stats.display.numbers import number
-from conformal_stats.errors import ConformalError, did_you_mean, held_warnings, listing
+from conformal_stats.errors import held_warnings
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.prediction.intervals import label_members, warned_bounds
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.cases import Cases
 from conformal_stats.regression.axis import (
     Axis,
-    commonest_value,
     factor_axis,
-    middle_value,
     numeric_axis,
     row_axis,
     sorted_axis,
+)
+from conformal_stats.regression.typical import (
+    chosen_predictor,
+    describe_values,
+    held_values,
+    read_with,
 )
 
 _MOST_POINTS = 5000
@@ -42,8 +44,8 @@ def plot_along(
 ) -> Any:
     """Draw bands at each α along `x`, with the other predictors at `at` or at typical values."""
     frame = fitted.frame.loc[fitted.cases.complete, fitted.reader.predictors]
-    axis, held = _axis(fitted, frame, _chosen(fitted, x), at)
-    grid = _read(fitted, held, axis.values)
+    axis, held = _axis(fitted, frame, chosen_predictor(fitted, x), at)
+    grid = read_with(fitted, held, axis.values)
     shown = np.arange(len(frame))[thinned(len(frame), _MOST_POINTS)]
     y = fitted.y[shown]
     if held:
@@ -55,7 +57,7 @@ def plot_along(
         levels=axis.levels,
         x=axis.places[shown],
         y=units.measured(y),
-        caption=_caption(held),
+        caption=f"Points are moved to {describe_values(held)}" if held else None,
     )
 
     distribution = fitted.distribution(grid.rows)
@@ -89,7 +91,7 @@ def _axis(
             axis = (numeric_axis if x in fitted.reader.numeric_predictors else factor_axis)(
                 frame, x
             )
-        return axis, _held_values(fitted, frame, list(axis.values), at)
+        return axis, held_values(fitted, frame, list(axis.values), at)
     groupings = fitted.design.groupings
     levels = fitted.cases.rows.roles["levels"].T
     # A room stays in its own school.
@@ -99,10 +101,10 @@ def _axis(
         if is_nested(levels[place], codes)
     ]
     moving = list(dict.fromkeys(name for each in outer for name in each.columns))
-    held = _held_values(fitted, frame, moving, at)
+    held = held_values(fitted, frame, moving, at)
     present, firsts, codes = np.unique(levels[place], return_index=True, return_inverse=True)
     values = frame[moving].iloc[firsts]
-    cases = _read(fitted, held, values)
+    cases = read_with(fitted, held, values)
     fit = cases.expand(fitted.calibration.model.locate(cases.rows).fit)
     grouping = groupings[place]
     return sorted_axis(grouping.name, codes, grouping.index[present], values, fit), held
@@ -121,80 +123,6 @@ def _by_label(cases: Cases, values: Floats) -> Floats:
     return np.column_stack([cases.expand(column) for column in values.T])
 
 
-def _chosen(fitted: Fitted, x: Hashable | None) -> Hashable | None:
-    """The predictor that the user named, or else the formula's first numeric one."""
-    if x is not None:
-        if not any(x == each.name for each in fitted.design.groupings if len(each.columns) > 1):
-            _check_predictor(fitted, x, f"x={x!r}")
-        return x
-    numeric = fitted.reader.numeric_predictors
-    in_terms = [name for term in fitted.design.terms for name in term.predictors]
-    preferred = [name for name in in_terms if name in numeric]
-    return next(iter(preferred + in_terms + fitted.reader.predictors), None)
-
-
-def _check_predictor(fitted: Fitted, name: Hashable, subject: str) -> None:
-    predictors = fitted.reader.predictors
-    if name not in predictors:
-        hint = did_you_mean(name, predictors) or f" It has {listing(predictors) or 'none'}."
-        raise ConformalError(f"{subject} is not a predictor of this fit.{hint}")
-
-
-def _held_values(
-    fitted: Fitted, frame: pd.DataFrame, moving: list[Any], at: Mapping[Hashable, Any] | None
-) -> dict[Hashable, Any]:
-    """A value for each other predictor: the user's, the median, or the commonest level."""
-    at = {} if at is None else at
-    if not isinstance(at, Mapping):
-        raise ConformalError('`at` must map predictors to values, as in at={"age": 40}.')
-    for name, value in at.items():
-        _check_predictor(fitted, name, f"{name!r} in `at`")
-        if name in moving:
-            raise ConformalError(
-                f"The plot runs along {name!r}, so `at` cannot hold it. Change `x`."
-            )
-        if pd.api.types.is_list_like(value) or pd.isna(value):
-            raise ConformalError(f"`at` needs one value for {name!r}, and has {value!r}.")
-    held = {}
-    # Groups are those of one row, since the commonest of each may never occur together.
-    groups = {name for each in fitted.design.groupings for name in each.columns}
-    typical_row = 0
-    if groups:
-        finest = max(fitted.cases.rows.roles["levels"].T, key=np.max)
-        typical_row = int(np.argmax(finest == np.bincount(finest).argmax()))
-    for name in fitted.reader.predictors:
-        if name in at:
-            held[name] = at[name]
-        elif name in groups.difference(moving, fitted.reader.numeric_predictors):
-            held[name] = frame[name].iloc[typical_row]
-        elif name not in moving:
-            is_numeric = name in fitted.reader.numeric_predictors
-            typical = middle_value if is_numeric else commonest_value
-            held[name] = typical(frame, name)
-    return held
-
-
-def _read(fitted: Fitted, held: dict[Hashable, Any], values: pd.DataFrame) -> Cases:
-    """Rows with these further values. One that the fit cannot estimate is incomplete."""
-    columns = held | {name: column.array for name, column in values.items()}
-    frame = pd.DataFrame(columns, index=range(len(values)))
-    cases = fitted.read(frame, unseen="nan")
-    # Where another predictor is tied to `x`, no curve along `x` alone can be estimated.
-    return cases if len(cases.rows) > 1 else fitted.reader.read(frame)
-
-
-def _caption(held: dict[Hashable, Any]) -> str | None:
-    if not held:
-        return None
-    values = ", ".join(f"{name}={_as_text(value)}" for name, value in held.items())
-    return f"Points are moved to {values}"
-
-
-def _as_text(value: Any) -> str:
-    # Commas part the values of a caption, so numbers have none.
-    return number(value).replace(",", "") if isinstance(value, Real) else str(value)
-
-
 def _moved_points(
     fitted: Fitted,
     moving: pd.DataFrame,
@@ -205,7 +133,7 @@ def _moved_points(
     scored = fitted.calibration.scored
     picks = np.arange(len(scored))[thinned(len(scored), _MOST_POINTS)]
     with held_warnings():
-        cases = _read(fitted, held, moving.iloc[scored[picks]])
+        cases = read_with(fitted, held, moving.iloc[scored[picks]])
         picks = picks[cases.complete]
         if fitted.rule.has_distribution:
             y = _with_the_same_score(fitted, picks, cases.rows)

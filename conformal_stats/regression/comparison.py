@@ -12,14 +12,13 @@ from conformal_stats.data.values import positions_in
 from conformal_stats.errors import ConformalError, listing, public, warn
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import Source, source_of
+from conformal_stats.prediction.averages import Averages, mean_with_error
 from conformal_stats.prediction.batches import check_unseen
 from conformal_stats.prediction.evaluation import (
-    Averages,
     Evaluation,
     Question,
     averaged,
     evaluate,
-    mean_with_error,
 )
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.tables import PlottedTable
@@ -173,7 +172,7 @@ def _common_units(fits: list[Fitted], back_transform: bool) -> list[Units]:
 
 def _line(evaluation: Evaluation) -> dict[str, float]:
     outcomes = evaluation.outcomes
-    averages = Averages(len(outcomes.error), evaluation.clusters)
+    averages = Averages(len(outcomes.error), evaluation.clusters, weights=outcomes.weights)
     columns = averaged(outcomes, averages) | {"rmse": np.sqrt(averages.of(outcomes.error**2))}
     return {name: values.item() for name, values in columns.items()}
 
@@ -193,8 +192,9 @@ def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]
     ours = evaluation.outcomes.interval_score[paired]
     theirs = best.outcomes.interval_score[partners[paired]]
     clusters = None if evaluation.clusters is None else evaluation.clusters[paired]
+    weights = evaluation.outcomes.take(paired).weights
     with np.errstate(invalid="ignore"):
-        return mean_with_error(ours - theirs, clusters)
+        return mean_with_error(ours - theirs, clusters, weights)
 
 
 def _measure(fitted: Fitted) -> str:

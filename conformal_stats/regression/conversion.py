@@ -91,7 +91,10 @@ def _check(model: Any) -> None:
             'formula and the data with family="quasipoisson".'
         )
     if np.any(getattr(model, "freq_weights", 1) != 1):
-        raise ConformalError("The result has freq_weights. Give each observation its own row.")
+        raise ConformalError(
+            "The result has freq_weights. Give the formula and the data themselves, with "
+            "`frequency` for counts of like rows, or `sampling` for survey weights."
+        )
 
 
 def _family(model: Any) -> Family:

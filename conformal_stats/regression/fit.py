@@ -126,7 +126,7 @@ class ConformalFit(Terms, Plots, OverTime, kind="fit"):
         >>> fit.homeostasis(new, reference="y ~ z + w").verdict
         'unprotected'
         """
-        frame = None if newdata is None else as_frame(newdata, "newdata")
+        frame = None if newdata is None else self._fitted.written_out(as_frame(newdata, "newdata"))
         return diagnose(self._fitted, frame, reference, miscoverage(level))
 
     @public

@@ -9,19 +9,19 @@ from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import carry_out
-from conformal_stats.formula import caller_scope
+from conformal_stats.formula import caller_scope, has_censored_response
 from conformal_stats.reading.call import Call
 from conformal_stats.regression.conversion import from_statsmodels, is_statsmodels
 from conformal_stats.regression.fit import ConformalFit
 
-_OF_THE_RESULT = {"exposure", "weights", "trials"}
+_OF_THE_RESULT = {"exposure", "weights", "frequency", "sampling", "trials"}
 
 
 @public
 def conformal(
     formula: Any,
     data: Any = None,
-    family: Any = "gaussian",
+    family: Any = None,
     *,
     method: str | None = None,
     score: str | None = None,
@@ -30,6 +30,8 @@ def conformal(
     seed: int | np.random.Generator | None = None,
     exposure: Hashable | None = None,
     weights: Hashable | None = None,
+    frequency: Hashable | None = None,
+    sampling: Hashable | None = None,
     trials: Hashable | None = None,
     bounds: tuple[float | None, float | None] | None = None,
     scale: str | None = None,
@@ -53,16 +55,17 @@ def conformal(
     data : DataFrame
         Or a dict of columns, a list of records, or a polars or Arrow table. Rows with a missing
         value are dropped, and counted in the summary.
-    family : str or statsmodels family, default "gaussian"
-        "gaussian" for any numbers; "gamma", "inverse_gaussian" or "tweedie" for amounts;
-        "poisson", "quasipoisson" or "negative_binomial" for counts; "binomial" or "quasibinomial"
-        for two labels or for trials; "multinomial" or "ordinal" for more labels. Or a family
+    family : str or statsmodels family, optional
+        "gaussian", the default, for any numbers; "gamma", "inverse_gaussian" or "tweedie" for
+        amounts; "poisson", "quasipoisson" or "negative_binomial" for counts; "binomial" or
+        "quasibinomial" for two labels or for trials; "multinomial" or "ordinal" for more labels.
+        For ``Surv(time, status)``: "weibull", the default, "lognormal" or "cox". Or a family
         object with its link.
     method : {"jackknife+", "split", "cv+", "full", "rolling", "aci"}, optional
         By default jackknife+, which needs no seed and wastes no rows; but cv+ with `learner`,
-        `scale`, a penalty, several labels or ``score="cqr"``, and split with a formula as `by`.
-        Full conformal is for least squares. "rolling", the default with `time`, and "aci" are for
-        forecasts.
+        `scale`, a penalty, several labels, ``Surv`` or ``score="cqr"``, and split with a formula
+        as `by`. Full conformal is for least squares. "rolling", the default with `time`, and "aci"
+        are for forecasts.
     score : {"pearson", "quantile", "residual", "cqr"}, optional
         "quantile" is the response's place in the family's law, and the default for counts, labels,
         trials and Tweedie. Otherwise the default is the Pearson residual. "cqr" is conformalised
@@ -77,6 +80,11 @@ def conformal(
         A column whose log is an offset. It needs the log link.
     weights : str, optional
         A column of precision weights: a row's variance is inversely proportional to its weight.
+    frequency : str, optional
+        For a table of counts: a column with the number of like rows that each stands for.
+    sampling : str, optional
+        A column of survey weights. The fit, the intervals and `evaluate` are then for the
+        population, and standard errors are robust.
     trials : str, optional
         For binomial: a column with the number of trials, of which the response counts the
         successes. The response ``cbind(successes, failures)`` does the same.
@@ -128,7 +136,7 @@ def conformal(
     """
     call = Call(
         formula=formula,
-        family=resolve_family(family),
+        family=resolve_family(_default_family(formula) if family is None else family),
         method=method,
         score=score,
         calibration=calibration,
@@ -136,6 +144,8 @@ def conformal(
         seed=seed,
         exposure=exposure,
         weights=weights,
+        frequency=frequency,
+        sampling=sampling,
         trials=trials,
         bounds=bounds,
         scale=scale,
@@ -148,7 +158,11 @@ def conformal(
         n_jobs=n_jobs,
     )
     if is_statsmodels(formula):
-        if data is not None or family != "gaussian" or call.given.keys() & _OF_THE_RESULT:
+        if (
+            data is not None
+            or family not in (None, "gaussian")
+            or call.given.keys() & _OF_THE_RESULT
+        ):
             raise ConformalError(
                 "A statsmodels result brings its own data, family, exposure, weights and trials. "
                 "Leave those out, and change them afterwards with update()."
@@ -157,3 +171,7 @@ def conformal(
     if data is None:
         raise ConformalError("`data` is missing. Give a DataFrame with the formula's columns.")
     return ConformalFit(carry_out(call, as_frame(data).copy(), caller_scope()))
+
+
+def _default_family(formula: Any) -> str:
+    return "weibull" if isinstance(formula, str) and has_censored_response(formula) else "gaussian"

@@ -7,11 +7,12 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core import coverage
-from conformal_stats.core.distribution.numbers import Bounds
+from conformal_stats.core.distribution.numbers import Bounds, Observed
 from conformal_stats.core.scores.labels import held_out_chances
 from conformal_stats.display.numbers import number
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.prediction.evaluation import Averages, Grouping
+from conformal_stats.prediction.averages import Averages, Grouping
+from conformal_stats.prediction.remembering import once_per_fit
 
 _MOST_LABELS = 6
 
@@ -39,12 +40,19 @@ def by_size(values: Floats, name: str, most_bins: int = 5) -> Grouping:
     return Grouping(bins, pd.Index(names, name=name))
 
 
+@once_per_fit
+def _observed(fitted: Fitted) -> Observed:
+    return fitted.distribution(None).observed(fitted.scored.rows, fitted.scored_y)
+
+
 def coverage_table(
     fitted: Fitted, bounds: Bounds, groups: Grouping | None, **others: Floats
 ) -> pd.DataFrame:
     """The coverage and mean width of the calibration rows' own held-out intervals."""
-    y = fitted.scored_y
-    averages = Averages(len(y), fitted.scored.rows.clusters, groups)
+    observed = _observed(fitted)
+    y = observed.y
+    bounds = observed.judged(bounds)
+    averages = Averages(len(y), fitted.scored.rows.clusters, groups, observed.weights)
     return averages.table(averages.columns(bounds.covers(y), width=bounds.widths, **others))
 
 
@@ -59,6 +67,6 @@ def calibration_of_labels(fitted: Fitted, most_bins: int) -> dict[Any, pd.DataFr
     tables = {}
     for code in [1] if len(labels) == 2 else np.sort(commonest):
         bins = by_size(chances[:, code], "probability", most_bins)
-        averages = Averages(len(y), fitted.scored.rows.clusters, bins)
+        averages = Averages(len(y), fitted.scored.rows.clusters, bins, _observed(fitted).weights)
         tables[labels[code]] = averages.table(averages.columns(y == code, chance=chances[:, code]))
     return tables

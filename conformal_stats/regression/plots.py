@@ -12,6 +12,7 @@ from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
 from conformal_stats.regression import held_out
 from conformal_stats.regression.along import plot_along
+from conformal_stats.regression.survival import plot_calibration, plot_curves
 
 _BINS = 10
 
@@ -33,7 +34,8 @@ class Plots(CanPredict):
 
         Other predictors are held fixed, and a caption names their values. Each calibration row is
         then moved there: it is drawn at the response that would have its held-out score. So a 95%
-        band holds about 95% of the points. For labels, shading shows which are in each set.
+        band holds about 95% of the points. For labels, shading shows which are in each set. A
+        survival fit gets curves at a few values of the predictor, and a line at each level.
 
         Parameters
         ----------
@@ -58,7 +60,7 @@ class Plots(CanPredict):
         'Points are moved to w=0.5'
         """
         if at is not None:
-            self._fitted.method.check_question("`at`")
+            self._fitted.check_question("`at`")
         time = self._fitted.call.time
         if time is not None:
             if x is not None and not (isinstance(x, Hashable) and x == time):
@@ -68,6 +70,8 @@ class Plots(CanPredict):
                 )
             return plot_fan(self, None, levels, back_transform, ax)
         alphas = list(named_levels(levels).values())
+        if self._fitted.family.is_censored:
+            return plot_curves(self._source, x, alphas, at, ax)
         units = Units.of(self._fitted, back_transform)
         return plot_along(self._fitted, x, alphas, at, units, ax)
 
@@ -77,7 +81,8 @@ class Plots(CanPredict):
 
         A trend or a funnel in the first panel makes the coverage in the third uneven. The second
         shows how far a classical interval is from being right; conformal ones do not need it.
-        For labels it is a calibration plot: how often each occurs, against its probability.
+        For labels it is a calibration plot: how often each occurs, against its probability. A
+        survival fit's mean curves are set against Kaplan–Meier's, in thirds of its fitted median.
 
         Parameters
         ----------
@@ -96,7 +101,9 @@ class Plots(CanPredict):
         ['held-out score', 'held-out score', 'coverage']
         """
         fitted = self._fitted
-        fitted.method.check_question("`plot_scores`")
+        fitted.check_question("`plot_scores`")
+        if fitted.family.is_censored:
+            return plot_calibration(self._source, ax)
         alpha = miscoverage(level)
         bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
         values = held_out.fitted_values(fitted)

@@ -20,6 +20,7 @@ from conformal_stats.prediction.classical import classical_ends
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.regression import held_out
 from conformal_stats.regression.clustering import notice_of_clusters
+from conformal_stats.regression.survival import censoring_lines, survival_blocks
 
 # Classical quantiles are slow, and this many rows fix their mean width.
 _WIDTH_ROWS = 5000
@@ -28,6 +29,12 @@ _WIDTH_ROWS = 5000
 def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
     """Report the call, the guarantee, the coefficients, and how the held-out rows fared."""
     opening = describe_call(fitted) | {"Guarantee": describe_guarantee(fitted, alpha)}
+    if fitted.family.is_censored:
+        lines = describe_call(fitted) | censoring_lines(fitted, alpha)
+        lines.setdefault("Guarantee", opening["Guarantee"])
+        return Summary(
+            "Conformal fit", [lines, *model_blocks(fitted), *survival_blocks(fitted, alpha)]
+        )
     blocks: list[Block] = [opening]
     blocks += model_blocks(fitted)
     timeline = Timeline.find(fitted)
@@ -55,7 +62,7 @@ def _scores(fitted: Fitted, alpha: Fraction) -> Table:
 
 
 def _widths(fitted: Fitted, bounds: Bounds, alpha: Fraction) -> Table:
-    widths = {"conformal": bounds.widths.mean()}
+    widths = {"conformal": held_out.coverage_table(fitted, bounds, None)["width"].item()}
     if fitted.is_linear:
         rows = fitted.scored.rows
         sample = rows.take(thinned(len(rows), _WIDTH_ROWS))
@@ -74,7 +81,9 @@ def _coverage(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
     table = pd.concat([parts, whole]) if len(parts) > 1 else whole
     place = "at or above" if bounds.discrete else "near"
     text = f"The coverage of all rows is {place} the level by construction, and validates nothing."
-    if "clusters" in table:
+    if fitted.call.sampling is not None:
+        text += " Each row counts by its survey weight."
+    elif "clusters" in table:
         text += " Every cluster counts equally, whatever its size."
     if len(parts) > 1:
         text += f" {_evenness(fitted, parts, level)}"
@@ -116,7 +125,9 @@ def _uninformative_sets(fitted: Fitted, bounds: Bounds) -> str:
 
 def _is_short(parts: pd.DataFrame, level: float) -> Mask:
     counts = parts.get("clusters", parts["n"])
-    return coverage.plainly_short((parts["coverage"] * counts).round(), counts, level)
+    is_short = coverage.plainly_short((parts["coverage"] * counts).round(), counts, level)
+    # Unequal weights make the limits wider than the counts suggest.
+    return is_short & (parts["coverage_upper"] < level)
 
 
 def _evenness(fitted: Fitted, parts: pd.DataFrame, level: float) -> str:

@@ -41,6 +41,7 @@ def under_shift(
     seed: Any = None,
 ) -> "ShiftedFit":
     """Check the arguments of `ConformalFit.under_shift`, and reweight the fit."""
+    fitted.rule.require_distribution("`under_shift`")
     fitted.check_question("`under_shift`")
     for argument in ("by", "cluster"):
         if argument in fitted.call.given:
@@ -55,7 +56,7 @@ def under_shift(
     if not isinstance(debias, bool | str):
         raise ConformalError(f"debias={debias!r} is not valid. Give True, or a one-sided formula.")
     shift = Shift(
-        target=None if target is None else as_frame(target, "target").copy(),
+        target=None if target is None else fitted.written_out(as_frame(target, "target")).copy(),
         ratio=own_choice(ratio, "ratio"),
         rho=rho,
         divergence=divergence,

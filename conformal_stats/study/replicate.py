@@ -95,7 +95,12 @@ class Replicate:
 
     def _coverage_and_width(self, source: Source, new: pd.DataFrame) -> tuple[float, float]:
         fitted = source.fitted
+        new = fitted.written_out(new)
         cases, y = fitted.reader.read_labelled(new, source.read(new), new_labels=True)
         alpha = miscoverage(self.level)
-        bounds = warned_bounds(fitted, source.distribution(cases), cases, alpha, self.interval)
-        return float(bounds.covers(y).mean()), float(bounds.widths.mean())
+        distribution = source.distribution(cases)
+        observed = distribution.observed(cases.rows, y)
+        bounds = observed.judged(warned_bounds(fitted, distribution, cases, alpha, self.interval))
+        weights = None if observed.weights is None else np.nan_to_num(observed.weights, nan=1.0)
+        coverage = np.average(bounds.covers(observed.y), weights=weights)
+        return float(coverage), float(np.average(bounds.widths, weights=weights))

@@ -69,7 +69,6 @@ class PooledAtoms(Atoms):
     """
 
     count: int
-    total: float
     # The map of a model that puts the atoms where they are, or near it.
     map: ScoreMap
 
@@ -82,6 +81,10 @@ class PooledAtoms(Atoms):
         self.total = pool.total
         self.independent = pool.independent
 
+    @property
+    def is_empty(self) -> bool:
+        return not np.any(self.total)
+
     @abstractmethod
     def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:
         """Each row's least atom at which the cumulative mass exceeds `mass`.
@@ -92,11 +95,11 @@ class PooledAtoms(Atoms):
     def bound(self, tail: Tail, side: Side, sign: Sign = Sign.KEPT) -> Floats:
         spare = self._spare_mass(tail)
         if not isinstance(spare, np.ndarray):
-            if spare < 0 or self.total == 0:
+            if spare < 0 or self.is_empty:
                 return np.full(len(self.centre), side * np.inf)
             return self.first_past(self._mass_before(spare, side), side, sign)
         is_finite = spare >= 0
-        if self.total == 0 or not is_finite.any():
+        if self.is_empty or not is_finite.any():
             return np.full(len(self.centre), side * np.inf)
         # Unbounded rows ask what some other row asks anyway.
         spare = np.where(is_finite, spare, spare.max())
@@ -121,7 +124,7 @@ class PooledAtoms(Atoms):
         return np.clip(mass, 0.0, self.total - margin)
 
     def quantile(self, probability: Fraction) -> Floats:
-        if self.total == 0:
+        if self.is_empty:
             return np.full(len(self.centre), np.nan)
         mass: int | Floats
         if self.pool.masses is None:

@@ -1,9 +1,10 @@
 """Intervals, envelopes, p-values and quantiles, written once for all atoms."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,23 @@ class Bounds:
         return self.upper - self.lower + self.discrete
 
 
+class Observed(NamedTuple):
+    """Responses, with any weights that they have in a mean. Nothing is seen past the `ceiling`."""
+
+    y: Floats
+    weights: Floats | None = None
+    ceiling: float = np.inf
+
+    def capped(self, values: Floats) -> Floats:
+        return values if self.ceiling == np.inf else np.minimum(values, self.ceiling)
+
+    def judged(self, bounds: Bounds) -> Bounds:
+        """The part of each interval that lies within sight."""
+        if self.ceiling == np.inf:
+            return bounds
+        return replace(bounds, lower=self.capped(bounds.lower), upper=self.capped(bounds.upper))
+
+
 @dataclass(eq=False)
 class Distribution:
     """The predictive distributions of some `rows`, or of the calibration rows if that is None.
@@ -57,6 +75,8 @@ class Distribution:
     units_name: str = "calibration rows"
     # Which of the calibration rows it speaks of, if `rows` is None.
     held_out: Picks = field(default_factory=lambda: EVERY_ROW)
+    # No response was seen past this, as with censored times.
+    follow_up: float = np.inf
 
     @property
     def is_held_out(self) -> bool:
@@ -142,6 +162,10 @@ class Distribution:
     def quantile(self, probability: Fraction) -> Floats:
         return self.support.nearest(self.atoms.quantile(probability), self.atoms.centre)
 
+    def observed(self, rows: Rows, y: Floats) -> Observed:
+        """How to judge it by the responses of its own rows."""
+        return Observed(y, rows.roles.get("sampling"))
+
     def ranks(self, rows: Ints, y: Floats) -> "Ranks":
         return Ranks(self, rows, y)
 
@@ -159,7 +183,9 @@ class Distribution:
 
     def _by_pool(self, ask: Callable[[PooledAtoms, Picks], Floats]) -> Floats:
         """Rows without atoms get NaN."""
-        found = self.atoms.by_pool(lambda atoms, rows: ask(atoms, rows) if atoms.total else np.nan)
+        found = self.atoms.by_pool(
+            lambda atoms, rows: np.nan if atoms.is_empty else ask(atoms, rows)
+        )
         return np.array(found)
 
 
@@ -182,7 +208,8 @@ class Ranks:
 
     def _share(self, mass: Floats) -> Floats:
         with np.errstate(invalid="ignore", divide="ignore"):
-            return np.true_divide(mass, self.total)
+            # Unequal masses add up to their total only to rounding.
+            return np.minimum(np.true_divide(mass, self.total), 1.0)
 
     @cached_property
     def _masses(self) -> tuple[Floats, Floats]:

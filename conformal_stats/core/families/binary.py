@@ -63,9 +63,10 @@ class Trials(Binomial):
 
     def as_glm(self, rows: Rows, y: Floats) -> tuple[Rows, Floats]:
         trials = rows.roles.get("trials")
-        if trials is None:
-            return rows, y
-        return replace(rows.with_roles(trials=None), weights=trials), y / np.maximum(trials, 1)
+        if trials is not None:
+            rows = replace(rows.with_roles(trials=None), weights=trials)
+            y = y / np.maximum(trials, 1)
+        return super().as_glm(rows, y)
 
 
 class Binary(Binomial):

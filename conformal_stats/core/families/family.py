@@ -59,6 +59,8 @@ class Family:
     is_ordered: ClassVar[bool] = True
     # Whether a fit gives a mean, of which the variance is a function.
     has_variance: ClassVar[bool] = True
+    # Whether it is a time that may be censored, so that rows have the role "events".
+    is_censored: ClassVar[bool] = False
     # Whether it is a count that has no ceiling.
     is_count: ClassVar[bool] = False
     # If so, its default sets are symmetric and hold the value nearest the fit. Otherwise they
@@ -139,7 +141,10 @@ class Family:
 
     def as_glm(self, rows: Rows, y: Floats) -> tuple[Rows, Floats]:
         """Rows and responses as a learner takes them, such as proportions for successes."""
-        return rows, y
+        sampling = rows.roles.get("sampling")
+        if sampling is None:
+            return rows, y
+        return replace(rows.with_roles(sampling=None), weights=rows.weighted(sampling)), y
 
     def expected(self, mean: Floats, rows: Rows) -> Floats:
         """The expected response of rows to which a learner gives these means."""

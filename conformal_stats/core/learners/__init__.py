@@ -5,4 +5,5 @@ import conformal_stats.core.learners.estimators.learner
 import conformal_stats.core.learners.labels.learner
 import conformal_stats.core.learners.penalised.learner
 import conformal_stats.core.learners.plain
-import conformal_stats.core.learners.trials
+import conformal_stats.core.learners.survival.learner
+import conformal_stats.core.learners.weighted

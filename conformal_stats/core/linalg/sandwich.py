@@ -4,6 +4,8 @@ All is in coordinates where the information matrix is I, and H is one cluster's 
 
 References
 ----------
+Binder (1983), "On the variances of asymptotically normal estimators from complex surveys",
+International Statistical Review 51.
 Bell and McCaffrey (2002), "Bias reduction in standard errors for linear regression with
 multi-stage samples", Survey Methodology 28.
 Pustejovsky and Tipton (2018), "Small-sample methods for cluster-robust variance estimation and
@@ -61,6 +63,13 @@ class ClusterSandwich:
             variance += np.sum(across**2) + np.sum(across * across.swapaxes(0, 1))
         expected = np.trace(np.concatenate(own).sum(axis=0) - alone.sum(axis=0)) / count
         return float(count * (count + 1) * expected**2 / variance) if variance > 0 else np.nan
+
+
+def survey_root(gradients: Floats, units: Ints) -> Floats:
+    """A root of the covariance for `units` that were sampled with replacement (Binder 1983)."""
+    totals = np.column_stack([np.bincount(units, column) for column in gradients.T])
+    totals -= totals.mean(axis=0)
+    return np.transpose(np.linalg.qr(totals, mode="r")) * np.sqrt(len(totals) / (len(totals) - 1))
 
 
 def _inflation(leverages: Floats) -> Floats:

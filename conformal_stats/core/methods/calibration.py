@@ -9,10 +9,10 @@ import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.atoms.clustered import HeldOutClusterAtoms, cluster_masses
 from conformal_stats.core.atoms.fixed import HeldOutAtoms
 from conformal_stats.core.atoms.grouped import GroupedAtoms
 from conformal_stats.core.atoms.pool import Pool, Weights
+from conformal_stats.core.atoms.weighted import HeldOutWeightedAtoms
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.families.family import Family
@@ -20,6 +20,7 @@ from conformal_stats.core.families.support import Support
 from conformal_stats.core.learners.base import MAIN, Learner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.methods.masses import Masses
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score
 
@@ -122,16 +123,17 @@ class Calibration(ABC):
         return self.family.support(self.magnitude, rows)
 
     def pool_of(self, scores: Floats, sizes: Floats | None = None) -> Pool:
-        positions = np.arange(len(scores))
-        if self.rows.clusters is None:
-            return Pool(positions, scores, sizes=sizes)
-        clusters = self.rows.clusters[self.scored]
-        masses = cluster_masses(clusters, self.groups)
-        return Pool(positions, scores, masses=masses, clusters=clusters, sizes=sizes)
+        clusters = None if self.rows.clusters is None else self.rows.clusters[self.scored]
+        masses = self._masses.of_calibration_rows
+        return Pool(np.arange(len(scores)), scores, masses=masses, clusters=clusters, sizes=sizes)
+
+    @cached_property
+    def _masses(self) -> Masses:
+        return Masses(self.rows, self.scored)
 
     @cached_property
     def pool(self) -> Pool:
-        return self.pool_of(self.scores, self.held.sizes(self.scores))
+        return self.score.pool(self)
 
     @cached_property
     def search_pool(self) -> Pool:
@@ -152,9 +154,13 @@ class Calibration(ABC):
         nobody = pool.take(np.arange(0))
         return GroupedAtoms(groups, lambda group, rows: make(rows, pools.get(group, nobody)))
 
+    def own_masses(self, new: Rows) -> float | Floats:
+        return self._masses.of_new_rows(new)
+
     def atoms(self, new: Rows) -> Atoms:
-        def make(rows: Picks, pool: Pool) -> Atoms:
-            return self.atoms_among(new.take(rows), pool, 1.0)
+        def make(picks: Picks, pool: Pool) -> Atoms:
+            rows = new.take(picks)
+            return self.atoms_among(rows, pool, self.own_masses(rows))
 
         return self.within_groups(new.groups, self.search_pool, make)
 
@@ -172,13 +178,15 @@ class Calibration(ABC):
         return self.held_out_around(self.held, self.pool, picks)
 
     def held_out_around(self, held: ScoreMap, pool: Pool, picks: Picks = EVERY_ROW) -> Atoms:
-        kind = HeldOutAtoms if pool.clusters is None else HeldOutClusterAtoms
         held = held[picks]
         positions = pool.positions[picks]
 
         def make(rows: Picks, part: Pool) -> Atoms:
             members = positions if part is pool else part.positions.searchsorted(positions[rows])
-            return kind(held[rows], part, members)
+            if part.masses is None:
+                return HeldOutAtoms(held[rows], part, members)
+            own = self.own_masses(self.rows.take(self.scored[positions[rows]]))
+            return HeldOutWeightedAtoms(held[rows], part, members, own)
 
         return self.within_groups(None if self.groups is None else self.groups[picks], pool, make)
 

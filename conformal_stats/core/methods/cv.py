@@ -78,7 +78,7 @@ class CrossValidation(Method):
     """`folds` is the number of folds, or each row's fold with −1 where it is missing."""
 
     name = "cv+"
-    arguments = ("folds", "n_jobs", "cluster")
+    arguments = ("folds", "n_jobs", "cluster", "sampling")
     holds_under_weights = False
 
     @property

@@ -45,7 +45,7 @@ class Jackknife(Method):
 
     @property
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("cluster", "n_jobs") if self.refits else ("cluster",)
+        return ("cluster", "sampling", "n_jobs") if self.refits else ("cluster", "sampling")
 
     def check(self) -> None:
         if self.score.needs_folds:

@@ -48,7 +48,7 @@ class Split(Method):
     """Split conformal prediction. `calibration` is the share to calibrate on, or a mask."""
 
     name = "split"
-    arguments = ("calibration", "cluster")
+    arguments = ("calibration", "cluster", "sampling")
     has_one_model = True
 
     @property

@@ -63,7 +63,8 @@ class QuantileBand:
 
         def make(picks: Picks, pool: Pool) -> Atoms:
             rows = new.take(picks)
-            return fold_atoms(locate(int(self.folds[0]), rows), pool, self.folds, locate, rows)
+            own = self.calibration.own_masses(rows)
+            return fold_atoms(locate(int(self.folds[0]), rows), pool, self.folds, locate, rows, own)
 
         return self.calibration.within_groups(new.groups, self.pools[side], make)
 

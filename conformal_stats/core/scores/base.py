@@ -97,6 +97,10 @@ class Score(Part, ABC):
         """A uniform draw for each row, if the score of a discrete response needs one."""
         return draws_for(rows, y, self.request.seed) if self.needs_draws else None
 
+    def pool(self, calibration: Any) -> Pool:
+        """The scores that a new row is ranked among."""
+        return calibration.pool_of(calibration.scores, calibration.held.sizes(calibration.scores))
+
     def distribution(self, calibration: Any, build: Callable[[Any], Distribution]) -> Distribution:
         """What `build` makes of a calibration, unless the score's sets are no intervals."""
         return build(calibration)

@@ -148,7 +148,8 @@ class FormulaDesign:
     @cached_property
     def back_transform(self) -> BackTransform | None:
         """The way back to the response's column, if the response is a monotone function of one."""
-        return None if self.extremes is None else find_back_transform(self.extremes)
+        is_censored = self.outcome is not None and self.outcome.side.is_censored
+        return None if self.extremes is None or is_censored else find_back_transform(self.extremes)
 
     @property
     def groupings(self) -> list[GroupingCoder]:
@@ -169,7 +170,7 @@ class FormulaDesign:
 
     @property
     def response_is_column(self) -> bool:
-        if self.outcome is None or self.has_trials:
+        if self.outcome is None or self.has_trials or self.outcome.side.is_censored:
             return False
         return self.outcome.side.parts[0].code is None
 
@@ -204,6 +205,12 @@ class FormulaDesign:
         assert self.outcome is not None
         with np.errstate(all="ignore"):
             return self.outcome.read(InputTable(frame, self.inputs), new_labels)
+
+    def events(self, frame: pd.DataFrame) -> Floats:
+        """Return whether each row's time is that of an event, with NaN where that is missing."""
+        assert self.outcome is not None
+        with np.errstate(all="ignore"):
+            return self.outcome.events(InputTable(frame, self.inputs))
 
     def trials(self, frame: pd.DataFrame) -> Floats:
         """Return the trials of a `cbind` response for every row, with NaN where unknown."""

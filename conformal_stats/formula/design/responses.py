@@ -1,4 +1,4 @@
-"""The response of a fit: numbers, labels, or successes out of trials."""
+"""The response of a fit: numbers, labels, successes out of trials, or censored times."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ class Response:
     variables: Sequence[Variable]
     # What the codes 0, 1, ... stand for, or None for numbers.
     labels: tuple[Any, ...] | None
+    # The status of an event: 1, or 2 where 1 means censored.
+    event_code: int = 1
 
     @classmethod
     def learn(
@@ -41,6 +43,13 @@ class Response:
                 f"The response {side.label!r} would be learned from all rows, which breaks "
                 "the coverage guarantee. Use the plain response, or fixed numbers inside I()."
             )
+        if side.is_censored and kind != "times":
+            raise ConformalError(
+                f'{side.text} is a censored response. Use family="weibull", "lognormal" or "cox".'
+            )
+        if side.is_censored and len(values) == 2:
+            is_one_and_two = _status(values[1], variables[1].label).max(initial=0) == 2
+            return cls(side, variables, labels=None, event_code=2 if is_one_and_two else 1)
         if not side.has_trials:
             observed = one_column(values[0], side.label)
             return cls(side, variables, _FIND_LABELS[kind](observed, side.label))
@@ -85,6 +94,24 @@ class Response:
         y[complete.rows] = self.code(complete.values, table.frame.index, complete.rows, new_labels)
         return y
 
+    def events(self, table: InputTable) -> Floats:
+        """Return 1 for each row whose time is that of an event, 0 if it is censored, or NaN."""
+        if not self.side.is_censored or len(self.variables) == 1:
+            return np.ones(table.count)
+        complete = evaluate_complete(self.variables, table)
+        label = self.variables[1].label
+        status = _status(complete.values[1], label)
+        if not np.isin(status, (self.event_code - 1, self.event_code)).all():
+            found = listing([f"{value:g}" for value in np.unique(status)])
+            raise ConformalError(
+                f"The status {label!r} has the values {found}, and must be coded throughout as 0 "
+                "and 1, or as 1 and 2, for censored and event. Competing risks are not supported: "
+                f"name the event, as in Surv({self.side.label}, {label} == {status.max():g})."
+            )
+        events = np.full(table.count, np.nan)
+        events[complete.rows] = status == self.event_code
+        return events
+
     @property
     def trial_columns(self) -> tuple[Hashable, ...]:
         """The columns from which the trials are worked out."""
@@ -121,6 +148,17 @@ class Response:
             numbers = to_numbers(one_column(value, variable.label), variable.label)
             counts.append(_whole_counts(numbers, variable.label, index, complete))
         return counts
+
+
+def _status(values: Values, label: str) -> Floats:
+    values = one_column(values, label)
+    labels = values.used().labels if isinstance(values, Levels) and not values.is_boolean else []
+    if not all(map(looks_like_number, labels)):
+        raise ConformalError(
+            f"The status {label!r} has the labels {listing(labels)}. Name the event, as in "
+            f"Surv(time, {label} == {labels[-1]!r})."
+        )
+    return to_numbers(values, label)
 
 
 def _whole_counts(numbers: Floats, label: str, index: pd.Index, complete: Mask) -> Floats:
@@ -203,6 +241,7 @@ def _ordered_labels(values: Values, name: str) -> tuple[Any, ...]:
 
 _FIND_LABELS: dict[str, Callable[[Values, str], tuple[Any, ...] | None]] = {
     "numeric": _no_labels,
+    "times": _no_labels,
     "binary": _two_labels,
     "labels": _any_labels,
     "ordered": _ordered_labels,

@@ -26,6 +26,13 @@ from conformal_stats.formula.syntax.rewriting import Constant, Name
 SAMPLE_KEY = "<sample>: "
 ORDER_KEY = "<order>: "
 # In the scope of a fit that is being loaded. Its terms passed the checks of their day.
+# R's special terms for survival, with what serves in their place.
+_INSTEAD = {
+    "strata": "an ordinary factor, with `by` to calibrate each stratum on its own",
+    "cluster": "the argument `cluster`",
+    "frailty": "the argument `cluster`",
+    "pspline": "s(x)",
+}
 ACCEPTED_KEY = "<accepted>"
 _LIBRARIES = {"numpy", "scipy", "pandas", "patsy", "sklearn", "statsmodels", "statistics"}
 _STANDARD = {"builtins", "math", "datetime", "decimal", "fractions"}
@@ -128,6 +135,8 @@ class Scope:
         may_be_built_in = name.is_called or name.text in ("int", "float", "str", "bool")
         if may_be_built_in and name.text in vars(builtins):
             return vars(builtins)[name.text]
+        if name.is_called and name.text in _INSTEAD:
+            raise ConformalError(f"{name.text}() is not supported. Use {_INSTEAD[name.text]}.")
         if name.is_called:
             raise ConformalError(
                 f"The function {name.text!r} in {expression.text!r} is not known."

@@ -6,21 +6,27 @@ import pandas as pd
 from statsmodels.genmod.generalized_linear_model import GLM, GLMResultsWrapper
 from statsmodels.regression.linear_model import OLS, WLS
 
+from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.inference.bridge.formula import formula_of, frame_of, is_least_squares
+from conformal_stats.inference.bridge.formula import (
+    formula_of,
+    frame_of,
+    informative,
+    is_least_squares,
+)
 from conformal_stats.inference.bridge.options import fit_options, with_our_covariance
 from conformal_stats.inference.bridge.rescaled import RESCALED, is_badly_scaled
 
 
 def glm_result(fit: LinearFit, fitted: Fitted) -> Any:
     result = _least_squares(fit, fitted) if is_least_squares(fitted) else _glm(fit, fitted)
-    is_robust = fitted.fitting.rows.clusters is not None
+    is_robust = fitted.call.cluster is not None or fitted.call.sampling is not None
     return with_our_covariance(result, fitted) if is_robust else result
 
 
 def _least_squares(fit: LinearFit, fitted: Fitted) -> Any:
-    weights = fitted.fitting.rows.weights
+    weights = _weights(fitted)
     kind, settings = (OLS, {}) if weights is None else (WLS, {"weights": weights})
     model = _suited(kind, fit).from_formula(formula_of(fitted), frame_of(fitted), **settings)
     return model.fit(**fit_options(fitted))
@@ -36,13 +42,20 @@ def _glm(fit: LinearFit, fitted: Fitted) -> Any:
         family=fit.family.to_statsmodels(),
         offset=formula.offset(frame),
         exposure=None if exposure is None else exposure.read(frame).values,
-        var_weights=fitted.fitting.rows.weights,
+        var_weights=_weights(fitted),
     )
     # Where the likelihood has no maximum, more steps would only wander off.
     steps = 100 if fit.converged else 1
     result = model.fit(fit.coefficients.values, maxiter=steps, rtol=1e-10, **fit_options(fitted))
     wrapper = NegativeBinomialResults if fitted.family.learns_dispersion else FormulaGLMResults
     return wrapper(result._results)
+
+
+def _weights(fitted: Fitted) -> Floats | None:
+    rows = fitted.fitting.rows
+    if "sampling" not in rows.roles:
+        return rows.weights
+    return rows.weighted(rows.roles["sampling"])[informative(fitted)]
 
 
 def _suited(kind: Any, fit: LinearFit) -> Any:

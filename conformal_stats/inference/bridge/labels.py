@@ -8,6 +8,7 @@ from statsmodels.miscmodels.ordinal_model import OrderedModel, OrderedResultsWra
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
+from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.inference.bridge.formula import formula_of, frame_of
 from conformal_stats.inference.bridge.options import fit_options, with_our_covariance
@@ -21,7 +22,16 @@ def _fitted_from(model: Any, start: Floats, **options: Any) -> Any:
     return model.fit(start, method="bfgs", maxiter=0, disp=False, **options)
 
 
+def _refuse_weights(fitted: Fitted) -> None:
+    if fitted.call.sampling is not None:
+        raise ConformalError(
+            f"statsmodels has no {fitted.family.name} model with `sampling` weights. "
+            "Use fit.params and fit.summary()."
+        )
+
+
 def multinomial_result(fit: MultinomialFit, fitted: Fitted) -> Any:
+    _refuse_weights(fitted)
     model = MNLogit.from_formula(formula_of(fitted), frame_of(fitted), check_rank=False)
     options = {} if fitted.call.inference is None else fit_options(fitted)
     result = _fitted_from(model, fit.coefficients.values, **options)
@@ -29,6 +39,7 @@ def multinomial_result(fit: MultinomialFit, fitted: Fitted) -> Any:
 
 
 def ordinal_result(fit: OrdinalFit, fitted: Fitted) -> Any:
+    _refuse_weights(fitted)
     formula = formula_of(fitted)
     frame = frame_of(fitted)
     # OrderedModel's own `from_formula` only adds the removal of an intercept.

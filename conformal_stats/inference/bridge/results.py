@@ -14,8 +14,10 @@ from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
 from conformal_stats.core.learners.penalised.fit import PenalisedFit
 from conformal_stats.core.learners.quiet import quietly
+from conformal_stats.core.learners.survival.fit import SurvivalFit
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.inference.bridge.cox import cox_result
 from conformal_stats.inference.bridge.glm import glm_result
 from conformal_stats.inference.bridge.labels import multinomial_result, ordinal_result
 from conformal_stats.inference.bridge.mixed import mixed_result
@@ -69,3 +71,4 @@ statsmodels_result.register(LinearFit, glm_result)
 statsmodels_result.register(MultinomialFit, multinomial_result)
 statsmodels_result.register(OrdinalFit, ordinal_result)
 statsmodels_result.register(PenalisedFit, mixed_result)
+statsmodels_result.register(SurvivalFit, cox_result)

@@ -155,7 +155,8 @@ def _cells(
     # Column by column, neighbouring questions have like scores, which speeds the searches.
     places, lines = np.nonzero((is_fresh & (through == 0)).T)
     limits = support.just_past(edges[lines, places], atoms.centre[rows[lines]])
-    through[lines, places] = atoms.below(rows[lines], limits) / atoms.total
+    totals = np.broadcast_to(atoms.total, len(atoms.centre))[rows[lines]]
+    through[lines, places] = atoms.below(rows[lines], limits) / totals
     lows = np.minimum(np.column_stack([least, edges[:, :-1] + support.discrete]), edges)
     return Cells(lows, edges, np.maximum.accumulate(through, axis=1))
 

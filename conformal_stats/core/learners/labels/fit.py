@@ -43,9 +43,7 @@ class LabelFit(Fit):
         """Fit by maximum likelihood. `near` is a fit to more rows, to be updated instead."""
         basis = find_basis(cls.design(rows))
         seen = np.flatnonzero(np.bincount(y.astype(np.intp)))
-        problem = cls.likelihood(
-            cls.whiten(basis, rows), seen.searchsorted(y), len(seen), rows.offset
-        )
+        problem = cls._problem(basis, seen, rows, y)
         if near is None:
             start = problem.start()
         else:
@@ -54,6 +52,12 @@ class LabelFit(Fit):
         # Only the fit to all rows is warned of.
         is_separated = near is None and _is_separated(problem, optimum.parameters)
         return cls(basis, optimum.parameters, seen, family, converged, is_separated)
+
+    @classmethod
+    def _problem(cls, basis: Basis, seen: Ints, rows: Rows, y: Floats) -> LabelLikelihood:
+        z = cls.whiten(basis, rows)
+        weights = rows.weighted(np.ones(len(y)))
+        return cls.likelihood(z, seen.searchsorted(y), len(seen), weights, rows.offset)
 
     @staticmethod
     def design(rows: Rows) -> Floats:
@@ -89,14 +93,13 @@ class LabelFit(Fit):
 
     def information(self, rows: Rows, y: Floats) -> Information:
         """The observed one, as in R's `polr` and `multinom`."""
-        codes = self.seen.searchsorted(y)
-        z = self.whiten(self.whitening, rows)
-        problem = self.likelihood(z, codes, len(self.seen), rows.offset)
+        problem = self._problem(self.whitening, self.seen, *self.family.as_glm(rows, y))
+        weights = problem.weights[:, None]
 
         def by_row() -> RowInformation:
             probabilities, slopes = problem.slopes_by_label(self.parameters)
-            roots = slopes * np.sqrt(probabilities)[..., None]
-            return RowInformation(slopes[np.arange(len(y)), codes], roots)
+            roots = slopes * np.sqrt(probabilities * weights)[..., None]
+            return RowInformation(slopes[np.arange(len(y)), problem.codes] * weights, roots)
 
         return Information.of(problem.information(self.parameters), self.to_coefficients, by_row)
 
@@ -104,7 +107,9 @@ class LabelFit(Fit):
         return -2 * self.log_likelihood(rows, y)
 
     def log_likelihood(self, rows: Rows, y: Floats) -> float:
-        return float(np.log(self.mean(rows)[np.arange(len(y)), y.astype(np.intp)]).sum())
+        rows, y = self.family.as_glm(rows, y)
+        chances = self.mean(rows)[np.arange(len(y)), y.astype(np.intp)]
+        return float(rows.weighted(np.log(chances)).sum())
 
 
 def _is_separated(problem: LabelLikelihood, parameters: Floats) -> bool:

@@ -95,5 +95,5 @@ class ClassifierLearner(EstimatorLearner):
                 f"{type(estimator).__name__} has no predict_proba. Use a classifier that has."
             )
         features = _features(rows, groupings)
-        trained = train(estimator, features, y.astype(np.intp), None, self.request.seed)
+        trained = train(estimator, features, y.astype(np.intp), rows.weights, self.request.seed)
         return ClassifierFit(trained, self.family, groupings)

@@ -33,6 +33,7 @@ class LabelLikelihood(ABC):
     z: Floats
     codes: Ints
     count: int
+    weights: Floats
     offset: Floats | None = None
 
     @abstractmethod
@@ -76,8 +77,12 @@ class MultinomialLikelihood(LabelLikelihood):
     """The parameters are the coordinates of each label's log odds against the first."""
 
     @cached_property
+    def _weighted_z(self) -> Floats:
+        return self.z * self.weights[:, None]
+
+    @cached_property
     def _sums(self) -> Floats:
-        return (self.codes == np.arange(1, self.count)[:, None]) @ self.z
+        return (self.codes == np.arange(1, self.count)[:, None]) @ self._weighted_z
 
     def _coordinates(self, parameters: Floats) -> Floats:
         return parameters.reshape(self.count - 1, self.z.shape[1])
@@ -85,20 +90,20 @@ class MultinomialLikelihood(LabelLikelihood):
     def slope(self, parameters: Floats) -> Slope:
         coordinates = self._coordinates(parameters)
         probabilities, log_totals = softmax(coordinates @ self.z.T)
-        loss = log_totals.sum() - np.sum(coordinates * self._sums)
-        return Slope(float(loss), (self._sums - probabilities[1:] @ self.z).ravel())
+        loss = log_totals @ self.weights - np.sum(coordinates * self._sums)
+        return Slope(float(loss), (self._sums - probabilities[1:] @ self._weighted_z).ravel())
 
     def information(self, parameters: Floats) -> Floats:
         probabilities = softmax(self._coordinates(parameters) @ self.z.T)[0][1:]
         width = self.z.shape[1]
         matrix = np.zeros((len(parameters), len(parameters)))
         for block in blocks(len(self.z), len(parameters)):
-            z = self.z[block]
+            z = self.z[block] * np.sqrt(self.weights[block, None])
             products = (probabilities.T[block, :, None] * z[:, None, :]).reshape(len(z), -1)
             matrix -= products.T @ products
         for label, chances in enumerate(probabilities):
             own = slice(label * width, (label + 1) * width)
-            matrix[own, own] += weighted_gram(self.z, chances)
+            matrix[own, own] += weighted_gram(self.z, chances * self.weights)
         return matrix
 
     def slopes_by_label(self, parameters: Floats) -> tuple[Floats, Floats]:
@@ -136,20 +141,22 @@ class ProportionalOddsLikelihood(LabelLikelihood):
         return cuts[self.codes] - eta, cuts[self.codes + 1] - eta, np.diff(cuts)
 
     def _by_label(self, values: Floats) -> Floats:
-        return np.bincount(self.codes, values, minlength=self.count)
+        return np.bincount(self.codes, values * self.weights, minlength=self.count)
 
     def slope(self, parameters: Floats) -> Slope:
         from scipy.special import expit, log_expit
 
         # A row's probability is expit(upper) · expit(−lower) · (1 − exp(−width)).
         lower, upper, widths = self._ends(parameters)
-        sizes = np.bincount(self.codes)
-        loss = -np.sum(log_expit(upper) + log_expit(-lower)) - sizes @ np.log(-np.expm1(-widths))
+        sizes = np.bincount(self.codes, self.weights)
+        loss = -(log_expit(upper) + log_expit(-lower)) @ self.weights
+        loss -= sizes @ np.log(-np.expm1(-widths))
         by_upper = expit(-upper)
         by_lower = -expit(lower)
         by_width = sizes / np.expm1(widths)
         by_cut = self._by_label(by_upper)[:-1] + self._by_label(by_lower)[1:] - np.diff(by_width)
-        return Slope(float(loss), np.append(by_cut, -(by_upper + by_lower) @ self.z))
+        by_eta = -(by_upper + by_lower) * self.weights
+        return Slope(float(loss), np.append(by_cut, by_eta @ self.z))
 
     def information(self, parameters: Floats) -> Floats:
         from scipy.special import expit
@@ -158,7 +165,7 @@ class ProportionalOddsLikelihood(LabelLikelihood):
         at_lower = expit(lower) * expit(-lower)
         at_upper = expit(upper) * expit(-upper)
         with np.errstate(over="ignore"):
-            by_width = np.bincount(self.codes) / (2 * np.sinh(widths / 2)) ** 2
+            by_width = np.bincount(self.codes, self.weights) / (2 * np.sinh(widths / 2)) ** 2
         steps = np.diff(np.eye(self.count + 1), axis=0)[:, 1:-1]
         among_cuts = np.diag(self._by_label(at_upper)[:-1] + self._by_label(at_lower)[1:])
         among_cuts += steps.T @ (by_width[:, None] * steps)
@@ -166,7 +173,7 @@ class ProportionalOddsLikelihood(LabelLikelihood):
         for index, column in enumerate(self.z.T):
             across[:, index] -= self._by_label(at_upper * column)[:-1]
             across[:, index] -= self._by_label(at_lower * column)[1:]
-        among_slopes = weighted_gram(self.z, at_lower + at_upper)
+        among_slopes = weighted_gram(self.z, (at_lower + at_upper) * self.weights)
         return np.block([[among_cuts, across], [across.T, among_slopes]])
 
     def slopes_by_label(self, parameters: Floats) -> tuple[Floats, Floats]:

@@ -51,8 +51,10 @@ class ConditionalRule(FitRule):
         obstacles = {
             "`time`": request.has("time"),
             "`cluster`": request.has("cluster"),
+            "`sampling`": request.has("sampling"),
             'score="cqr"': method.score.depends_on_level,
-            f"the {request.family.name} family": not request.family.is_ordered,
+            f"the {request.family.name} family": not request.family.is_ordered
+            or request.family.is_censored,
             f'method="{method.name}", as it needs "split"': not method.has_one_model,
         }
         for obstacle, is_present in obstacles.items():

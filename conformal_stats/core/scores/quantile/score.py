@@ -19,6 +19,7 @@ from conformal_stats.core.scores.quantile.moves import LeftOutLaws
 from conformal_stats.core.scores.quantile.two_parts import learn_two_parts
 from conformal_stats.core.scores.residual.model import spread_rows
 from conformal_stats.core.scores.residual.score import Pearson, Residual
+from conformal_stats.core.scores.survival import TimeScore
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,8 @@ def quantile_score(request: Request) -> Score:
     family = request.family
     if scores_labels(request):
         return label_score(request, Quantile.name)
+    if family.is_censored:
+        return TimeScore(request)
     if not family.has_working_law:
         # In a continuous law of one shape, places are in the order of Pearson's scores.
         return Pearson(request)

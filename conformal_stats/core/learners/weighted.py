@@ -1,4 +1,4 @@
-"""Successes out of trials, which any learner fits as proportions weighted by their trials."""
+"""Trials and survey weights, both of which any learner takes as the weights of its rows."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,23 +11,25 @@ from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError
 
 
 @LEARNERS.register
-class TrialsLearner(Learner):
-    """Hands proportions to the learner that the call would have without `trials`."""
+class WeightedLearner(Learner):
+    """Hands weighted rows to the learner that the call would otherwise have."""
 
-    name = "trials"
-    precedence = 2
+    name = "weighted"
+    precedence = 3
 
     @classmethod
     def claims(cls, request: Request) -> bool:
-        return request.has("trials") and "trials" in request.family.arguments
+        has_trials = request.has("trials") and "trials" in request.family.arguments
+        return has_trials or request.has("sampling")
 
     @cached_property
     def inner(self) -> Learner:
-        arguments = dict(self.request.arguments)
-        del arguments["trials"]
+        given = self.request.arguments
+        arguments = {name: given[name] for name in given if name not in ("trials", "sampling")}
         request = replace(self.request, arguments=arguments)
         return learner_for(request)(request, self.trained)
 
@@ -52,6 +54,11 @@ class TrialsLearner(Learner):
         return self.inner.is_random
 
     def check(self) -> None:
+        if self.request.has("sampling") and self.request.groupings:
+            raise ConformalError(
+                "`sampling` does not combine with a random term such as (1 | g), which would need "
+                "the weights of each stage. Use `cluster`."
+            )
         self.inner.check()
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> Fit:

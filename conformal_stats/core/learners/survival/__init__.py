@@ -1,0 +1,1 @@
+"""Regression for censored times: accelerated failure times, and Cox's proportional hazards."""
