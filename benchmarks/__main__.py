@@ -26,6 +26,9 @@ PARTS = (
     "referees",
     "multilevel",
     "papers",
+    "totals",
+    "survival",
+    "surveys",
     "series",
     "competitions",
 )
@@ -47,7 +50,6 @@ parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by
 parser.add_argument("--only", default="", help="run only the lines that hold this text")
 parser.add_argument("--write", action="store_true", help="also put each table in the manual")
 arguments = parser.parse_args()
-warnings.simplefilter("ignore")
 # MAPIE logs each crossing of its quantiles.
 logging.disable(logging.INFO)
 
@@ -59,6 +61,8 @@ machine = (
 )
 reports = {"machine": lambda _: [machine]}
 reports |= {name: import_module(f"benchmarks.{name}").report for name in arguments.parts or PARTS}
+# Some peers change the filters as they are imported.
+warnings.simplefilter("ignore")
 for name, report in reports.items():
     lines = []
     for line in report(arguments.only):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
-from conformal_stats.errors import public
+from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.source import HasSource
 from conformal_stats.prediction.batches import check_unseen, distributions, frame_of, is_held_out
 from conformal_stats.prediction.classical import check_has_classical, classical_ends
@@ -18,6 +18,7 @@ from conformal_stats.prediction.intervals import (
     named_levels,
     set_columns,
 )
+from conformal_stats.prediction.tolerance import check_confidence, with_confidence
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.roles import check_column_name
 
@@ -32,6 +33,7 @@ class CanPredict(HasSource):
         level: float | Sequence[float] = 0.95,
         interval: str | None = None,
         *,
+        confidence: float | None = None,
         classical: bool = False,
         back_transform: bool = False,
         unseen: str = "error",
@@ -47,7 +49,10 @@ class CanPredict(HasSource):
             The chance of covering. Several levels give columns such as `lower_80` and `upper_80`.
         interval : {"equal-tailed", "symmetric", "lower-bound", "upper-bound"}, optional
             Equal-tailed by default. Symmetric for two labels and cqr, and, with a warning, where
-            the calibration rows suffice only for that.
+            the calibration rows suffice only for that. A lower bound for a survival family.
+        confidence : float, optional
+            Give a tolerance interval: with this confidence, it holds at least the share `level` of
+            the population. It needs ``method="split"``.
         classical : bool, default False
             Add the textbook interval: Student's for least squares, and otherwise quantiles of
             the family at the fitted mean.
@@ -79,12 +84,18 @@ class CanPredict(HasSource):
         kind = units.kind(interval)
         if classical:
             check_has_classical(fitted)
+        if confidence is not None:
+            check_confidence(self._source, confidence)
+            if classical:
+                raise ConformalError("classical=True does not combine with `confidence`.")
         builders = {
             ending: IntervalBuilder(fitted, alpha, kind) for ending, alpha in levels.items()
         }
 
         tables = []
         for cases, distribution in distributions(self._source, newdata, check_unseen(unseen)):
+            if confidence is not None:
+                distribution = with_confidence(self._source, distribution, confidence)
             columns = {"fit": units.shown(distribution.atoms.centre)}
             for ending, alpha in levels.items():
                 bounds = builders[ending].report(distribution, cases)
@@ -173,7 +184,8 @@ class CanPredict(HasSource):
             `n`; `coverage`, with its exact 95% limits `coverage_lower` and `coverage_upper`; and
             the means of `width` (the size, for discrete sets), `interval_score` and `crps`. If the
             fit has a `cluster` and the rows have that column, every cluster counts equally, and
-            `clusters` gives their number.
+            `clusters` gives their number. Rows count by their `frequency` or `sampling` weight, if
+            they have it. Censored times are weighted, and judged up to the end of the follow-up.
 
         Examples
         --------

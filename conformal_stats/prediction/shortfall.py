@@ -8,6 +8,7 @@ import numpy as np
 from conformal_stats.arrays import Ints
 from conformal_stats.core.distribution.labels import LabelDistribution
 from conformal_stats.core.distribution.numbers import Bounds, Distribution
+from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.ranks import INTERVALS, rows_needed
 from conformal_stats.core.rows import Rows
 from conformal_stats.display.numbers import percent
@@ -27,7 +28,7 @@ class Shortfall:
     # Whether the user named that kind.
     is_named: bool
     alpha: Fraction
-    working_alpha: Fraction | float
+    rule: Rule
     # The fewest calibration rows, or other units, that one of them had.
     fewest: int
     units_name: str
@@ -39,7 +40,6 @@ class Shortfall:
     other_cause: str
     # The codes of the classes that are short of rows, if each is covered on its own.
     classes: Ints | None = None
-    other_remedy: str
 
     @classmethod
     def of(
@@ -66,14 +66,13 @@ class Shortfall:
             kind=kind or distribution.usual_kind,
             is_named=kind is not None,
             alpha=alpha,
-            working_alpha=distribution.rule.working_alpha(alpha),
+            rule=distribution.rule,
             fewest=int(available[affected].min()),
             units_name=distribution.units_name,
             held_out=unit if distribution.is_held_out else None,
             groups=None if rows.groups is None else np.unique(rows.groups[affected]),
             other_cause=_other_cause(distribution, rows),
             classes=classes,
-            other_remedy=distribution.rule.remedy_for_unbounded,
         )
 
     def joined(self, other: "Shortfall") -> "Shortfall":
@@ -88,10 +87,8 @@ class Shortfall:
 
     def explain(self, reader: Reader, total: int) -> str:
         """Say what befell these among `total` intervals, why, and what would mend that."""
-        needed = rows_needed(self.working_alpha / INTERVALS[self.kind].tails)
-        level = percent(float(1 - self.alpha))
-        if self.working_alpha != self.alpha:
-            level += f" (inflated by rho to {percent(float(1 - self.working_alpha))})"
+        needed = self.rule.rows_needed(self.alpha, INTERVALS[self.kind].tails)
+        level = percent(float(1 - self.alpha)) + self.rule.describe_level(self.alpha)
         if needed == np.inf:
             return (
                 f"No number of rows bounds an interval at level {level}. Lower `rho` or the level."
@@ -99,7 +96,7 @@ class Shortfall:
         if self.fewest >= needed:
             return (
                 f"{self.count:,} of {total:,} intervals at level {level} are unbounded: "
-                f"{self.other_cause}. {self.other_remedy}."
+                f"{self.other_cause}. {self.rule.remedy_for_unbounded}."
             )
 
         besides = f" besides the {self.held_out} held out" if self.held_out else ""
@@ -130,9 +127,9 @@ class Shortfall:
         needed_tails = tails if self.is_named else 1
         highest_level = np.floor(1e4 * (1 - needed_tails / (self.fewest + 1)) + 1e-9) / 1e4
         remedies = ["Add rows"]
-        if highest_level > 0 and self.working_alpha == self.alpha:
+        if highest_level > 0 and not self.rule.describe_level(self.alpha):
             remedies.append(f"lower the level to {highest_level:g} or less")
-        if tails == 2 and self.fewest >= rows_needed(self.working_alpha):
+        if tails == 2 and self.fewest >= self.rule.rows_needed(self.alpha, 1):
             remedies.append('use interval="symmetric"')
         return ", or ".join(remedies)
 

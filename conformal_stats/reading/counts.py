@@ -56,7 +56,7 @@ class SurveyWeights(Role):
 
     name = "sampling"
     key = "sampling"
-    refused_questions = ("`homeostasis`", "`under_shift`", "`monitor`")
+    refused_questions = ("`homeostasis`", "`under_shift`", "`monitor`", "`total`")
     is_optional = True
 
     def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:

@@ -16,10 +16,11 @@ from conformal_stats.homeostasis.result import Homeostasis, diagnose
 from conformal_stats.inference.terms import Terms
 from conformal_stats.regression.plots import Plots
 from conformal_stats.regression.summary import summarise
+from conformal_stats.regression.totals import CanTotal
 from conformal_stats.shift.result import ShiftedFit, under_shift
 
 
-class ConformalFit(Terms, Plots, OverTime, kind="fit"):
+class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
     """A fitted learner with its conformity scores. Made by `conformal`, and immutable.
 
     The level belongs to each question, never to the fit.

@@ -84,7 +84,7 @@ def test_fixed_trials_need_no_column():
         ("cbind(dead, 5 - dead) ~ x", "binary", "whole number.*row 2"),
         ("cbind(dead, n - dead) ~ dead", "binary", "also on the right"),
         ("cbind(dead, alive) ~ alive", "binary", "also on the right"),
-        ("Surv(n, dead) ~ x", "numeric", "censoring"),
+        ("Surv(n, dead) ~ x", "numeric", "censored response"),
     ],
 )
 def test_other_pairs_are_refused(formula, kind, message):

@@ -90,4 +90,32 @@ for (variant in c("plain", "offset", "scaled")) {
   if (variant == "scaled") add("statistics", t((s$coefficients / s$standard.errors)[, c(2, 5)]))
   else add("errors", c(t(s$coefficients), t(s$standard.errors)))
 }
+
+# Survey weights, with and without clusters.
+for (variant in c("sampling", "sampled clusters")) {
+  design <- svydesign(if (variant == "sampling") ~1 else ~c, weights = ~w, data = d)
+  for (i in c(1, 2, 6, 9, 11)) {
+    response <- families[[i]][[1]]
+    fit <- svyglm(as.formula(paste(response, "~ x * h")), design, family = families[[i]][[2]], control = tight)
+    note(sub("quasi", "", names(families)[i]), response, variant, "table", coef(summary(fit)))
+  }
+  fit <- svyolr(factor(grade) ~ x * h, design, control = list(reltol = 1e-15, ndeps = rep(1e-5, 8)))
+  note("ordinal", "grade", variant, "errors", coef(summary(fit))[, 1:2])
+}
+
+fit <- polr(factor(grade) ~ x * h, d, n, Hess = TRUE, control = list(reltol = 1e-15, ndeps = rep(1e-5, 8)))
+note("ordinal", "grade", "frequency", "errors", coef(summary(fit))[, 1:2])
+
+# Censored times, with many ties.
+response <- "Surv(ceiling(4 * amount), event)"
+for (name in c("weibull", "lognormal", "cox")) for (variant in c("plain", "offset", "scaled")) {
+  formula <- as.formula(paste(response, "~", terms[variant]))
+  fit <- if (name == "cox") coxph(formula, d, eps = 1e-11) else survreg(formula, d, dist = name, rel.tolerance = 1e-12)
+  table <- if (name == "cox") coef(summary(fit))[, -2] else summary(fit)$table
+  add <- function(figure, numbers) note(name, response, variant, figure, numbers)
+  add("aic", AIC(fit))
+  if (variant == "scaled") add("tests", table[c("x", "poly(year, 3)3"), 3:4]) else add("table", table)
+  if (variant == "plain") add("deviances", -2 * fit$loglik)
+  if (variant == "plain") add("type 1", unlist(anova(fit)[-1, c(2, if (name == "cox") 4 else 5)]))
+}
 write.csv(values, "r_values.csv", row.names = FALSE)

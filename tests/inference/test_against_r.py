@@ -13,7 +13,12 @@ import conformal_stats as cs
 DATA = pd.read_csv(Path(__file__).with_name("r_data.csv"))
 VALUES = pd.read_csv(Path(__file__).with_name("r_values.csv"))
 TERMS = {"offset": "x * h + offset(log(t))", "scaled": "x + year + I(year^2) + I(year^3)"}
-ARGUMENTS = {"weights": {"weights": "w"}}
+ARGUMENTS = {
+    "weights": {"weights": "w"},
+    "frequency": {"frequency": "n"},
+    "sampling": {"sampling": "w"},
+    "sampled clusters": {"sampling": "w", "cluster": "c"},
+}
 
 
 @cache
@@ -63,6 +68,10 @@ def test_a_figure_is_that_of_r(family, response, variant, figure, numbers):
 )
 def test_the_statsmodels_result_agrees(family, response, variant):
     fit, summary = fitted(family, response, variant)
+    if family in ("weibull", "lognormal") or (family == "ordinal" and "sampl" in variant):
+        with pytest.raises(cs.ConformalError, match="statsmodels has"):
+            fit.model  # noqa: B018
+        return
     # statsmodels has the later thresholds as logs of steps.
     shared = slice(-2 if family == "ordinal" else None)
     table = summary.coefficients[shared]

@@ -88,6 +88,8 @@ class Distribution:
 
     def interval(self, alpha: Fraction, kind: str | None) -> Bounds:
         """Intervals that miss at most `alpha`, of a kind in `INTERVALS` or of the usual one."""
+        if not self.rule.may_fall_back:
+            kind = kind or self.usual_kind
         return self.interval_at(self.rule.working_alpha(alpha), kind)
 
     def interval_at(self, alpha: Tail, kind: str | None) -> Bounds:

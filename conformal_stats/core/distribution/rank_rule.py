@@ -2,9 +2,11 @@
 
 from fractions import Fraction
 
+import numpy as np
+
 from conformal_stats.arrays import Floats
 from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.ranks import Side, Sign, Tail
+from conformal_stats.core.ranks import Side, Sign, Tail, rows_needed
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 
@@ -16,6 +18,8 @@ class Rule:
     kinds: tuple[str, ...] | None = None
     # Whether its intervals are symmetric, and its discrete sets hold the value nearest the fit.
     about_fit = False
+    # Whether, with too few rows for two tails, its default intervals are symmetric instead.
+    may_fall_back = True
     # If it gives intervals only: a sentence that says so, with {asked} for what was asked.
     intervals_only: str | None = None
     # Why some intervals are unbounded although there are enough calibration rows in all.
@@ -38,9 +42,18 @@ class Rule:
         """One end of each row's interval. `rows` is None for the calibration rows themselves."""
         return atoms.bound(tail, side, sign)
 
-    def working_alpha(self, alpha: Fraction) -> Fraction | float:
+    def working_alpha(self, alpha: Fraction) -> Tail:
         """The α at which to build an interval that must miss at most `alpha`."""
         return alpha
+
+    def rows_needed(self, alpha: Fraction, tails: int) -> float:
+        """The fewest calibration rows that bound an interval whose misses lie in so many tails."""
+        tail = self.working_alpha(alpha) / tails
+        return rows_needed(tail.min() if isinstance(tail, np.ndarray) else tail)
+
+    def describe_level(self, alpha: Fraction) -> str:
+        """What to say after a level that it does not take as it is."""
+        return ""
 
     def adjusted(self, pvalues: Floats) -> Floats:
         """The p-values that go with `working_alpha`."""

@@ -117,5 +117,9 @@ class RobustRule(Rule):
     def working_alpha(self, alpha: Fraction) -> Fraction | float:
         return self.ball.working_alpha(alpha)
 
+    def describe_level(self, alpha: Fraction) -> str:
+        inflated = 100 * (1 - float(self.working_alpha(alpha)))
+        return f" (inflated by rho to {inflated:.4g}%)" if self.ball.rho else ""
+
     def adjusted(self, pvalues: Floats) -> Floats:
         return self.ball.worst_chance(pvalues)

@@ -1,0 +1,187 @@
+"""Censored times: their reading, their bounds and their curves."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from oracle import ends, words
+from pandas.testing import assert_frame_equal
+from scipy import stats
+from statsmodels.duration.hazard_regression import PHReg
+
+import conformal_stats as cs
+
+FAMILIES = ("weibull", "lognormal", "cox")
+FORMULA = "Surv(time, event) ~ x"
+
+
+def draw(rows, seed, slope=0.6, mean_end=3.0):
+    """Weibull times, with censoring that follows x."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=rows)
+    true = np.exp(slope * x) * rng.weibull(1.5, rows)
+    end = rng.exponential(mean_end * np.exp(-0.6 * x))
+    columns = {"x": x, "true": true, "time": np.minimum(true, end), "event": (true <= end) * 1}
+    return pd.DataFrame(columns).assign(g=np.arange(rows) % 2, c=np.arange(rows) // 4)
+
+
+DATA = draw(200, 1)
+NEW = draw(6, 2)
+
+
+@pytest.mark.parametrize(
+    ("left", "changes"),
+    [
+        ("Surv(time, event)", {"event": DATA["event"] + 1}),
+        ("Surv(time, event)", {"event": DATA["event"] == 1}),
+        ("Surv(time, event == 'dead')", {"event": np.where(DATA["event"], "dead", "alive")}),
+        ("Surv(event=event, time=time, type='right')", {}),
+    ],
+)
+def test_each_coding_of_the_status(left, changes):
+    fit = cs.conformal(f"{left} ~ x", DATA.assign(**changes), seed=1)
+    assert_frame_equal(
+        fit.predict(NEW), cs.conformal(FORMULA, DATA, "weibull", seed=1).predict(NEW)
+    )
+
+
+def test_new_rows_keep_the_fitted_coding():
+    fit = cs.conformal(FORMULA, DATA.assign(event=DATA["event"] + 1), seed=1)
+    with pytest.raises(cs.ConformalError, match="coded throughout"):
+        fit.evaluate(draw(50, 3))
+
+
+@pytest.mark.parametrize(
+    ("formula", "changes", "arguments", "message"),
+    [
+        (FORMULA, {"time": DATA["time"] - 0.1}, {}, "not negative"),
+        (FORMULA, {"time": DATA["time"].round()}, {}, '"cox" allows 0'),
+        (FORMULA, {"event": DATA.index % 3}, {}, "Competing risks"),
+        (FORMULA, {"event": 0}, {}, "no event"),
+        (FORMULA, {"event": np.where(DATA["event"], "b", "a")}, {}, "Name the event"),
+        ("Surv(true, time, event) ~ x", {}, {}, "start and stop"),
+        ("Surv(time, event, type='left') ~ x", {}, {}, "left censoring"),
+        (FORMULA + " + strata(g)", {}, {}, "with `by`"),
+        (FORMULA + " + (1 | c)", {}, {}, "frailty"),
+        (FORMULA, {}, {"family": "gaussian"}, "censored response"),
+        (FORMULA + " - 1", {}, {"family": "cox"}, "baseline hazard"),
+    ],
+)
+def test_what_is_refused(formula, changes, arguments, message):
+    with pytest.raises(cs.ConformalError, match=message):
+        cs.conformal(formula, DATA.assign(**changes), **arguments)
+
+
+def test_questions_that_are_refused():
+    fit = cs.conformal(FORMULA, DATA, seed=1)
+    for question in (fit.homeostasis, fit.under_shift, fit.monitor, fit.total):
+        with pytest.raises(cs.ConformalError, match="does not combine with a survival family"):
+            question(NEW)
+
+
+def test_without_censoring_it_is_plain_conformal_prediction():
+    fit = cs.conformal("Surv(true) ~ x", DATA, "lognormal", method="split", seed=1)
+    plain = cs.conformal("log(true) ~ x", DATA, method="split", seed=1)
+    for kind in ("lower-bound", "equal-tailed"):
+        assert_allclose(
+            fit.predict(NEW, 0.9, kind), plain.predict(NEW, 0.9, kind, back_transform=True)
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cv_plus_is_that_of_listed_atoms(family):
+    folds = np.arange(200) % 4
+    fit = cs.conformal("Surv(true) ~ x", DATA, family, folds=folds)
+    parts = [fit.update(method="split", calibration=folds == k).distribution(NEW) for k in range(4)]
+    atoms = np.sort(np.hstack([part.quantile((np.arange(50) + 0.5) / 50) for part in parts]))
+    assert_allclose(ends(fit.predict(NEW, 0.9, "equal-tailed")), atoms[:, [9, -10]], 1e-7)
+
+
+def test_without_predictors_the_curve_is_kaplan_and_meiers():
+    data = draw(600, 4, slope=0)
+    fit = cs.conformal("Surv(time, event) ~ 1", data, method="split", calibration=data.index >= 100)
+    held = data[100:]
+    curve = stats.ecdf(stats.CensoredData.right_censored(held["time"], held["event"] == 0)).sf
+    times = np.linspace(0.1, 1.2, 6)
+    assert_allclose(fit.distribution(NEW).survival(times), curve.evaluate(times), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bounds_cover_and_evaluate_allows_for_censoring(family):
+    fit = cs.conformal(FORMULA, draw(4000, 5), family, seed=1)
+    new = draw(4000, 6)
+    coverage = (fit.predict(new, 0.8)["lower"] <= new["true"]).mean()
+    assert coverage == pytest.approx(0.8, abs=0.025)
+    assert fit.evaluate(new, 0.8)["coverage"].item() == pytest.approx(coverage, abs=0.015)
+    both = fit.predict(new, 0.8, "equal-tailed")
+    assert new["true"].between(both["lower"], both["upper"]).mean() > 0.78
+
+
+def test_the_riskiest_rows_are_covered_when_most_outlive_the_study():
+    data = draw(6000, 7, slope=1.5).eval("event = true < 0.2")
+    data["time"] = data["true"].clip(upper=0.2)
+    fit = cs.conformal(FORMULA, data[:3000], seed=1)
+    risky = data[3000:].query("x < -1")
+    bounds = fit.predict(risky, 0.9)["lower"]
+    assert (bounds <= risky["true"]).mean() == pytest.approx(0.9, abs=0.04)
+    truth = np.exp(-((0.1 / np.exp(1.5 * risky["x"])) ** 1.5))
+    assert_allclose(fit.distribution(risky).survival(0.1), truth, atol=0.08)
+    assert fit.predict({"x": [3]})["lower"].item() == 0.2
+
+
+def test_the_model_is_phreg():
+    data = DATA.assign(time=np.ceil(DATA["time"] * 5))
+    result = cs.conformal(FORMULA + " + factor(g)", data, "cox", seed=1).model
+    own = PHReg(data["time"], data[["x", "g"]], data["event"], ties="efron").fit()
+    assert isinstance(result.model, PHReg)
+    assert_allclose([result.params, result.bse], [own.params, own.bse], 1e-6)
+    assert result.llf == pytest.approx(own.llf)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_copies_of_a_row_in_one_cluster_add_no_information(family):
+    plain = cs.conformal(FORMULA, draw(400, 8), family, seed=1)
+    copied = plain.update(data=draw(400, 8).assign(id=range(400), k=3), frequency="k", cluster="id")
+    errors = [fit.summary().coefficients.loc["x", "std_error"] for fit in (plain, copied)]
+    assert errors[1] == pytest.approx(errors[0], rel=0.2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("arguments", [{"by": "g"}, {"cluster": "c"}, {"formula": ". ~ s(x)"}])
+def test_it_reports_and_pickles_as_any_other(family, arguments):
+    fit = cs.conformal(FORMULA, DATA, family, seed=1).update(**arguments)
+    assert "In large samples only" in words(fit.summary(0.8))
+    assert 0.74 < fit.evaluate(level=0.8)["coverage"].item() < 0.88
+    assert_frame_equal(pickle.loads(pickle.dumps(fit)).predict(NEW, 0.8), fit.predict(NEW, 0.8))
+    dist = fit.distribution(NEW)
+    table = dist.interval(0.6, "equal-tailed")
+    for y in (0.2, 1, 5):
+        assert (dist.pv(y) > 0.4).equals((table["lower"] <= y) & (y <= table["upper"]))
+
+
+def test_a_smooth_finds_a_curve():
+    data = draw(1500, 9, slope=0)
+    data["time"] *= np.exp(np.sin(2 * data["x"]))
+    fit = cs.conformal("Surv(time, event) ~ s(x)", data, folds=2, seed=1)
+    grid = np.linspace(-1.5, 1.5, 7)
+    assert_allclose(fit.predict({"x": grid})["fit"], np.exp(np.sin(2 * grid)) * 0.783, rtol=0.15)
+
+
+def test_a_level_without_events_is_warned_of():
+    data = DATA.assign(g=np.where((DATA["event"] == 0) & (DATA.index < 30), "safe", "other"))
+    with pytest.warns(cs.ConformalWarning, match="infinite in theory"):
+        fit = cs.conformal(FORMULA + " + g", data, "cox", seed=1)
+    assert np.isfinite(fit.predict(data)["lower"]).all()
+
+
+def test_plots_are_survival_curves():
+    fit = cs.conformal(FORMULA + " + factor(g)", DATA, "cox", seed=1)
+    assert [text.get_text() for text in fit.plot("g").get_legend().get_texts()] == ["g=0", "g=1"]
+    dist = fit.distribution(NEW[:1])
+    times, chances = dist.plot().lines[-1].get_data()
+    assert chances[50] == dist.survival(times[50]).item()
+    for panel in fit.plot_scores():
+        observed, predicted = (line.get_ydata() for line in panel.lines)
+        assert np.abs(observed - predicted)[:100].max() < 0.2
