@@ -11,6 +11,7 @@ from pandas.testing import assert_frame_equal
 from sklearn.tree import DecisionTreeRegressor
 
 import conformal_stats as cs
+from conformal_stats.core.families.family import FAMILIES
 
 CHOICES = choices()
 OPTIONS = ("exposure", "weights", 'scale="~ x"', 'by="g"', "learner")
@@ -48,7 +49,8 @@ def test_every_family_method_and_score(names):
         new = rows_for(arguments, 300, 3)
         check_fit(fit, new[:6])
         check_reports(fit, new)
-        if "split" in method and "cqr" not in score and "by" not in arguments:
+        has_shift = not (FAMILIES[arguments["family"]].is_censored or "by" in arguments)
+        if "split" in method and "cqr" not in score and has_shift:
             assert_frame_equal(fit.under_shift().predict(new, 0.7), fit.predict(new, 0.7))
 
 
