@@ -81,14 +81,27 @@ def as_datetimes(values: Any) -> pd.DatetimeIndex:
     try:
         dates = pd.DatetimeIndex(values)
     except (TypeError, ValueError):
-        # Several zones in one column have only UTC in common.
-        return pd.DatetimeIndex(pd.to_datetime(values, utc=True))
+        return _in_utc(values).tz_convert("UTC" if _has_zone(values) else None)
     if isinstance(values.dtype, pd.ArrowDtype) and dates.tz is None:
         # pandas can lose the zone of Arrow's times on the way.
         zone = getattr(values.dtype.pyarrow_dtype, "tz", None)
         if zone is not None:
             return dates.tz_localize("UTC").tz_convert(zone)
     return dates
+
+
+def _in_utc(dates: Sequence[Any]) -> pd.DatetimeIndex:
+    """Read dates in any years and zones. Several zones in one column have only UTC in common."""
+    try:
+        return pd.DatetimeIndex(pd.to_datetime(dates, utc=True))
+    except pd.errors.OutOfBoundsDatetime:
+        # pandas 2 reads Python's dates as nanoseconds, which end in the year 2262.
+        moments = [pd.Timestamp(date).to_datetime64() for date in dates]
+        return pd.DatetimeIndex(np.array(moments, dtype="datetime64[us]"), tz="UTC")
+
+
+def _has_zone(dates: Sequence[Any]) -> bool:
+    return any(getattr(date, "tzinfo", None) for date in dates)
 
 
 def period_starts(periods: pd.PeriodIndex) -> pd.DatetimeIndex:
@@ -100,7 +113,7 @@ def period_starts(periods: pd.PeriodIndex) -> pd.DatetimeIndex:
 def read_time_labels(labels: Sequence[Any], name: Hashable) -> Times | None:
     """Read Python objects, if all are times of one kind."""
     if all(isinstance(label, dt.date) for label in labels):
-        return Times(_days(pd.to_datetime(labels, utc=True)), _kind_of_dates(labels, name))
+        return Times(_days(_in_utc(labels)), _kind_of_dates(labels, name))
     if all(isinstance(label, pd.Period) for label in labels):
         starts = period_starts(pd.PeriodIndex([label.asfreq("us", "start") for label in labels]))
         frequencies = {label.freq for label in labels}

@@ -6,15 +6,13 @@ from typing import Any
 
 import pandas as pd
 
+from conformal_stats.core.sequential.laws import SETTLED
 from conformal_stats.core.sequential.rule import PastIntervals
 from conformal_stats.errors import ConformalError
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.intervals import set_columns
 from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
-
-# A forecast whose spread rests on fewer errors than this is left out, if others rest on more.
-_SETTLED = 5
 
 
 def check_steps(steps: Any, argument: str) -> int:
@@ -27,10 +25,13 @@ def check_steps(steps: Any, argument: str) -> int:
 
 
 def past_intervals(timeline: Timeline, horizon: int, alpha: Fraction) -> PastIntervals:
-    """Forecast each row from the last origin at least `horizon` steps before it."""
+    """Forecast each row from the last origin at least `horizon` steps before it.
+
+    The first few are left out, unless there are no others.
+    """
     calibration = timeline.calibration
     past = calibration.past(*calibration.cells.reached(horizon))
-    is_settled = past.forecasts.freedom >= _SETTLED
+    is_settled = past.forecasts.freedom >= SETTLED
     return timeline.rule.intervals(past[is_settled] if is_settled.any() else past, alpha)
 
 

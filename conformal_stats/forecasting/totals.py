@@ -5,17 +5,14 @@ a spread, with which the total has a Student law.
 """
 
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.sequential.cells import ranges
 from conformal_stats.core.sequential.laws import ADDED_FREEDOM, MOST_SKEWED, Forecasts, Student
-from conformal_stats.errors import warn
 from conformal_stats.fitting.source import Source
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.units import Units
@@ -30,16 +27,10 @@ _PRIOR_TOTALS = 2.0
 _CORRELATION = 0.85
 
 
-class Totals(NamedTuple):
-    fit: Floats
-    lower: Floats
-    upper: Floats
-
-
 def forecast_totals(
     source: Source, cases: Cases, groups: Ints, alpha: Fraction, units: Units, seed: int
-) -> Totals:
-    """The total of each group of the rows that a source has read. Groups count from 0."""
+) -> tuple[Floats, Floats, Floats]:
+    """The total of each group of the rows that a source has read, and its two limits."""
     from scipy.special import ndtri
 
     timeline = Timeline.of(source.fitted, "A total of forecasts")
@@ -58,19 +49,10 @@ def forecast_totals(
     skewed = np.maximum(np.bincount(groups, forecasts.skewed) / by_group.size(), is_transformed)
     law = Student(fit, spread, freedom, np.minimum(np.asarray(skewed), MOST_SKEWED))
 
-    support = calibration.support(rows)
-    least, most = units.ends(
-        *(np.broadcast_to(end, len(rows)) for end in (support.lowest, support.highest))
-    )
-    ends = []
-    for side in (Side.LOWER, Side.UPPER):
-        end = np.where(is_known, law.response(-side * ndtri(float(alpha) / 2)), side * np.inf)
-        end = np.round(end) + 0.0 if support.discrete else end
-        ends.append(np.clip(end, np.bincount(groups, least), np.bincount(groups, most)))
-    if not is_known.all():
-        rule = timeline.rule
-        warn(f"Some totals are unbounded: {rule.cause_of_unbounded}. {rule.remedy_for_unbounded}.")
-    return Totals(fit, *ends)
+    score = -ndtri(float(alpha) / 2)
+    lower = np.where(is_known, law.response(-score), -np.inf)
+    upper = np.where(is_known, law.response(score), np.inf)
+    return fit, lower, upper
 
 
 def _lines(

@@ -105,8 +105,8 @@ def test_a_count_forecast_is_never_negative_zero():
 def test_units_and_origins_change_nothing():
     y = np.random.default_rng(9).normal(size=50).cumsum() - 20
     usual = fit_to(y, "y ~ t").forecast(5)[["fit", "lower", "upper"]]
-    moved = fit_to(1e-6 * y - 1, "y ~ I(1e9 + 1000 * t)").forecast(5)[["fit", "lower", "upper"]]
-    np.testing.assert_allclose((moved + 1) * 1e6, usual, rtol=0.01)
+    moved = fit_to(1e-9 * y - 1, "y ~ I(1e9 + 1000 * t)").forecast(5)[["fit", "lower", "upper"]]
+    np.testing.assert_allclose((moved + 1) * 1e9, usual, rtol=0.01)
 
 
 def test_far_horizons_cost_no_more_than_near_ones():
@@ -115,3 +115,27 @@ def test_far_horizons_cost_no_more_than_near_ones():
     found = fit.predict({"t": 2000 + 10 * np.arange(1000)})
     assert time.process_time() - start < 2
     assert np.isfinite(widths(found)).all()
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+@pytest.mark.parametrize("place", [0, 10, 12])
+def test_a_wild_value_in_the_first_cycle_is_outvoted(family, place):
+    y = np.random.default_rng(11).poisson(20 + 10 * (np.arange(72) % 12 == 3))
+    formula = "y ~ t + season(t, 12)"
+    usual = fit_to(y, formula, family).forecast(12, level=0.9)
+    y[place] = 5000
+    fit = fit_to(y, formula, family)
+    found = fit.forecast(12, level=0.9)
+    assert (widths(found) < 2 * widths(usual)).all()
+    np.testing.assert_allclose(found["fit"], usual["fit"], rtol=0.1)
+
+    later = fit_to(np.where(np.arange(72) < 40, y, 3000), formula, family)
+    pd.testing.assert_series_equal(later.backtest().loc[:40, "fit"], fit.backtest().loc[:40, "fit"])
+
+
+@pytest.mark.parametrize(
+    ("start", "family"), [([1, 2, 3, 4, 5], "gaussian"), ([1, 2, 4, 8], "gamma")]
+)
+def test_an_exact_fit_to_the_first_rows_is_forgotten(start, family):
+    y = np.append(start, 1 + np.random.default_rng(12).poisson(4, 60))
+    assert fit_to(y, "y ~ t", family).forecast(6, level=0.9)["upper"].between(7, 14).all()

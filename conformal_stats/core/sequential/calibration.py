@@ -18,10 +18,11 @@ from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import PerRow, ScoreMap
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.scores.quantile.score import Quantile
 from conformal_stats.core.sequential.cells import Cells, ranges
 from conformal_stats.core.sequential.forecaster import Forecaster
 from conformal_stats.core.sequential.lags import Lags, Memory
-from conformal_stats.core.sequential.laws import Forecasts, Stretched
+from conformal_stats.core.sequential.laws import SETTLED, Forecasts, Stretched
 from conformal_stats.core.sequential.record import HORIZONS_SCORED, Record, Scored, far_doublings
 from conformal_stats.core.sequential.spreads import Spreads
 from conformal_stats.errors import ConformalError
@@ -113,8 +114,13 @@ class RollingCalibration(Calibration):
         rows = self.cells.rows
         return Rows(np.empty((len(rows), 0)), rows.offset, rows.weights, rows.roles).take(positions)
 
+    @property
+    def _is_in_family(self) -> bool:
+        """Whether the score is a place in the family's own law."""
+        return self.score.name == Quantile.name
+
     def law(self, forecasts: Forecasts, rows: Rows) -> ScoreMap:
-        return forecasts.law(self.family, rows, in_family=self.score.name == "quantile")
+        return forecasts.law(self.family, rows, in_family=self._is_in_family)
 
     def past(self, origins: Ints, positions: Ints) -> Past:
         """Forecast fitted rows, each from its origin, and keep those that could be forecast."""
@@ -138,7 +144,11 @@ class RollingCalibration(Calibration):
         cells = self.cells
         past = self.past(*self._pairs)
         # After a run of equal responses there is no spread for a score to be measured in.
-        past = past[~past.forecasts.is_exact]
+        is_scored = ~past.forecasts.is_exact
+        if self._is_in_family:
+            # Those laws have light tails, which allow too little for a spread that is ill known.
+            is_scored &= past.forecasts.freedom >= SETTLED
+        past = past[is_scored]
         rows = self.beside(past.positions)
         draws = None if self.draws is None else self.draws[cells.order[past.positions]]
         scores = self.law(past.forecasts, rows).score(self.ordered_y[past.positions], draws)

@@ -28,11 +28,12 @@ TEMPERING = 0.55
 _WILD = 4.0
 _WILD_AT_FIRST = 40.0
 # Wild errors in a row are a real change, so each lets the next move the states this much further.
+# From the fourth on, that goes for the variance too.
 _YIELDING = 4.0
+# No error is wild where the expected square is under this share of its own, as after equal values.
+_UNRELATED = 1e-14
 # The variance of x'β, over |x|², above which the past has not shown what the row's effect is.
 _UNKNOWN = 300.0
-# A standard deviation under this share of the response is rounding.
-EXACT = 1e-8
 # The steps after which the disturbance has the variance that it starts with.
 _SETTLING = 30
 
@@ -127,30 +128,34 @@ class Filter:
         precision = state.precision + rate * (surprise.precision - state.precision)
         variance = of_states + self.kinds.noise * (precision / surprise.precision)
 
-        # The squared error that S leads one to expect, and the most that one may count as.
-        counts = seen.tells > is_new
+        # The squared error that S leads one to expect.
+        counts = seen.tells & ~is_new
         is_judged = counts & (state.freedom > 0)
         freedom = np.maximum(state.freedom, 1.0)
         unit = variance / precision
         expected = np.maximum(state.squares * (unit / freedom), surprise.least_variance)
-        rounding = np.square(EXACT * seen.values) + 1e-300
-        can_be_wild = is_judged & (expected > rounding)
-        expected += rounding
-        squared = np.square(surprise.errors)
-        most = expected * np.square(_WILD + _WILD_AT_FIRST / np.square(freedom))
-        is_wild = can_be_wild & (squared > most)
+        expected += seen.rounding
         errors = surprise.errors
-        tamed = np.minimum(squared, most)
-        if is_wild.any():
-            limit = np.where(is_wild, np.sqrt(most) * state.leeway, np.inf)
-            errors = np.clip(errors, -limit, limit)
-            squared = np.where(is_wild, most, squared)
+        squared = judged = np.square(errors)
 
-        # The Student likelihood of each kind, and the posterior of its variance.
-        twice_loss = np.log(expected) + (freedom + 1) * np.log1p(tamed / (expected * freedom))
+        # The one departure from the textbook: a wild error counts as a moderate one.
+        most = expected * np.square(_WILD + _WILD_AT_FIRST / np.square(freedom))
+        is_wild = is_judged & (squared > most)
+        if is_wild.any():
+            # Against a kind it counts in full, up to what the vaguest kind would call wild.
+            judged = np.minimum(squared, most.max(axis=2, keepdims=True))
+            is_wild &= expected > _UNRELATED * squared
+            limit = np.where(is_wild, np.sqrt(most), np.inf)
+            errors = np.clip(errors, -limit * state.leeway, limit * state.leeway)
+            lasting = np.maximum(state.leeway / _YIELDING**2, 1.0)
+            squared = np.minimum(squared, np.square(limit * lasting))
+
+        # The Student likelihood of each kind.
+        log_expected = np.log(expected)
+        log_excess = np.log(expected + judged / freedom) - log_expected
+        log_density = surprise.log_slope - (log_expected + (freedom + 1) * log_excess) / 2
         evidence = EVIDENCE_DISCOUNT * state.evidence + seen.log_possible
-        evidence += is_judged * (surprise.log_slope - 0.5 * twice_loss)
-        discount = np.where(counts, VARIANCE_DISCOUNT, 1.0)
+        evidence += is_judged * log_density
 
         # The posterior of the states: m = a + A e, and C = R − A A' Q, with A = R F / Q.
         errors = self.scales.corrected(errors, forecasts, of_states / variance, seen, is_new)
@@ -158,6 +163,7 @@ class Filter:
         scaled_gain = with_states * (seen.tells / root)
         mean += scaled_gain[:, :, None] * (errors / root)[:, None]
         covariance -= np.einsum("nik,njk->nijk", scaled_gain, scaled_gain)
+        discount = np.where(counts, VARIANCE_DISCOUNT, 1.0)
         return State(
             mean=mean,
             covariance=covariance,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.blocks import blocks, members, progress
+from conformal_stats.blocks import CELLS, blocks, members, progress
 from conformal_stats.core.learners.base import Learner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import PerRow
@@ -21,14 +21,11 @@ from conformal_stats.core.sequential.kinds import kinds_for
 from conformal_stats.core.sequential.lags import Lags, step_by_step
 from conformal_stats.core.sequential.laws import Forecasts, least_spread
 from conformal_stats.core.sequential.observing import observe, resolutions
-from conformal_stats.core.sequential.scales import Linked, PlainAndRoot, Scales
-from conformal_stats.core.sequential.stages import Division, Stage, refitted_stages, whole_tracks
+from conformal_stats.core.sequential.scales import Linked, Observations, PlainAndRoot, Scales
+from conformal_stats.core.sequential.stages import Division, Stage, refitted_stages
+from conformal_stats.core.sequential.wild_starts import whole_tracks
 from conformal_stats.matrices import as_array, columns_at
 from conformal_stats.workers import in_parallel
-
-# The filter steps through this many cells of covariance at once, and forecasts from this many.
-CELLS_FILTERED = 2**17
-CELLS_FORECAST = 2**18
 
 
 class Questions(NamedTuple):
@@ -71,39 +68,48 @@ class Forecaster:
         self.lags = lags
         self.family = family = learner.family
         self.n_jobs = learner.request.get("n_jobs", 1)
-        self.division = Division.of(cells, learner)
-        own = self.division.own
-        self.fits: dict[int, Fit] = {}
-        stages = [whole_tracks(cells)]
-        if self.division.needs_refits:
-            series = cells.rows.roles["series"][cells.edges[cells.track_edges[:-1]]]
-            jobs = [(cells, y, learner, self.division, tracks) for _, tracks in members(series)]
-            refitted = in_parallel(refitted_stages, jobs, self.n_jobs)
-            stages = [
-                stage for some in progress(refitted, len(jobs), "Refitting") for stage in some
-            ]
-            self.fits = dict(pair for stage in stages for pair in stage.fits)
-
+        self.division = division = Division.of(cells, learner)
         scales: Scales = Linked(family)
         if family.is_least_squares:
-            is_additive = lags or self.division.needs_refits or cells.rows.offset is not None
+            is_additive = lags or division.needs_refits or cells.rows.offset is not None
             scales = PlainAndRoot(family, tries_root=not is_additive)
-        self.filter = Filter(kinds_for(len(own)), scales)
-        self._cells_each = len(self.filter.kinds) * (3 + len(own)) ** 2
-        self.stages = [batch for stage in stages for batch in self._batches(stage)]
+        self.filter = Filter(kinds_for(len(division.own)), scales)
+        self._numbers_per_state = len(self.filter.kinds) * (3 + len(division.own)) ** 2
 
         self._y = y
         self._is_last = np.diff(cells.tracks, append=-1) != 0
         self._resolutions = resolutions(cells, y, family)
         self._x = self._own_columns(cells.rows)[cells.starts]
-        is_lag = np.isin(own, lags.columns if lags else [])
+        is_lag = np.isin(division.own, lags.columns if lags else [])
         self.coordinates = Coordinates.learn(np.split(self._x, cells.track_edges[1:-1]), is_lag)
+
+        stages = self._stages(learner)
+        self.fits: dict[int, Fit] = dict(pair for stage in stages for pair in stage.fits)
+        self.stages = [batch for stage in stages for batch in self._batches(stage)]
         self.endings: list[Ending] = []
+
+    def _stages(self, learner: Learner) -> list[Stage]:
+        cells = self.cells
+        if not self.division.needs_refits:
+            edges = cells.track_edges
+            seen, _ = self._observe(Stage(edges[:-1], edges[:-1], edges[1:]), np.arange(len(cells)))
+            return whole_tracks(cells, self._x, self.coordinates, seen, self.family)
+        series = cells.rows.roles["series"][cells.edges[cells.track_edges[:-1]]]
+        jobs = [(cells, self._y, learner, self.division, tracks) for _, tracks in members(series)]
+        refitted = progress(in_parallel(refitted_stages, jobs, self.n_jobs), len(jobs), "Refitting")
+        return [stage for stages in refitted for stage in stages]
+
+    def _observe(self, stage: Stage, chosen: Ints) -> tuple[Observations, Floats]:
+        offsets = partial(self._offsets, stage)
+        scales = self.filter.scales
+        return observe(
+            self.cells, chosen, self._y, self._resolutions, offsets, scales, stage.repairs
+        )
 
     def _batches(self, stage: Stage) -> Iterator[Stage]:
         """Cut a stage into batches of tracks, each with its longest first."""
         order = np.argsort(stage.first - stage.stop, kind="stable")
-        size = max(CELLS_FILTERED // self._cells_each, 1)
+        size = max(CELLS // self._numbers_per_state, 1)
         for start in range(0, len(order), size):
             yield stage.part(order[start : start + size])
 
@@ -154,10 +160,7 @@ class Forecaster:
         coordinates = self.coordinates[cells.track_numbers[stage.first]]
         designs = np.split(self._x[chosen], track_starts)
         z = np.vstack([coordinates[[track]].of(x[None])[0] for track, x in enumerate(designs)])
-        offsets = partial(self._offsets, stage)
-        seen, within = observe(
-            cells, chosen, self._y, self._resolutions, offsets, self.filter.scales
-        )
+        seen, within = self._observe(stage, chosen)
         ages = chosen - stage.first[tracks]
         within = np.concatenate([*map(np.cumsum, np.split(within, track_starts))]) / (ages + 1)
         gaps = np.where(ages > 0, cells.steps[chosen] - cells.steps[chosen - 1], 0)
@@ -184,7 +187,7 @@ class Forecaster:
             evolution = kinds.one_step if is_regular[age] else kinds.evolution(gaps[start:stop])
             state = self.filter.update(state, steps.take(slice(start, stop)), evolution, age + 1)
             held.append(state)
-            if (stop - done) * self._cells_each >= CELLS_FORECAST or stop == len(order):
+            if (stop - done) * self._numbers_per_state >= CELLS or stop == len(order):
                 picks = order[done:stop]
                 states = State.joined(held, [], np.concatenate) if len(held) > 1 else state
                 is_served = chosen[picks] >= stage.serves[tracks[picks]]
@@ -242,5 +245,6 @@ class Forecaster:
         variance += origins.within[:, None] * self.family.variance(centre) / weights
         spread = np.maximum(np.sqrt(variance), least_spread(centre))
         spread[is_unknown] = np.nan
+        centre[np.isnan(self._resolutions[cells])] = 0.0
         found = (centre, spread, origins.state.freedom[:, 0], skewed)
         return Forecasts(*(np.broadcast_to(each, shape).ravel() for each in found))

@@ -7,7 +7,7 @@ and on the regressions in benchmarks/series.py.
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ DIFFUSE = 1e9
 # A wider design tries only the first few kinds, since each costs the square of the width.
 _WIDEST_FOR_ALL = 60
 _KINDS_IF_WIDE = 6
-_STEPS_IN_TABLE = 64
 
 
 class Disturbance(NamedTuple):
@@ -132,19 +131,19 @@ class Kinds:
             transition=np.dstack([each.transition for each in disturbances])[None],
             variance=np.dstack([np.diag(each.variances) for each in disturbances])[None],
         )
-        self._table = self._by_squaring(np.arange(_STEPS_IN_TABLE))
 
     def __len__(self) -> int:
         return len(self.names)
 
     def evolution(self, steps: Ints) -> Evolution:
         """The evolution over each number of steps."""
-        if steps.max(initial=0) < _STEPS_IN_TABLE:
-            return self._table[steps]
-        distinct, places = np.unique(steps, return_inverse=True)
-        return self._by_squaring(distinct)[places]
+        distinct = np.unique(steps)
+        return self._by_squaring(tuple(distinct.tolist())).rows(distinct.searchsorted(steps))
 
-    def _by_squaring(self, steps: Ints) -> Evolution:
+    # The same few horizons are asked for again and again. There are only ever two of these objects.
+    @lru_cache(maxsize=32)  # noqa: B019
+    def _by_squaring(self, distinct: tuple[int, ...]) -> Evolution:
+        steps = np.array(distinct)
         variance = np.zeros((len(steps), 2, 2, len(self)))
         total = Evolution(variance + np.eye(2)[..., None], variance)
         doubled = self.one_step

@@ -10,7 +10,10 @@ from conformal_stats.core.families.family import EDGE, Family
 from conformal_stats.core.laws.amounts import TwoPartLaw
 from conformal_stats.core.maps import PerRow, ScoreMap
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.sequential.scales import ROUNDING
 
+# A spread is well enough known once it rests on this many errors.
+SETTLED = 5
 # Past this score the law is a straight line, so that one wild score stays near its own size.
 _FARTHEST = 4.0
 # A little of the law stays unskewed, so that every response has a score.
@@ -21,7 +24,7 @@ ADDED_FREEDOM = 2.0
 
 def least_spread(centre: Floats) -> Floats:
     """The spread that rounding alone gives a forecast."""
-    return 1e-12 * np.abs(centre) + 1e-100
+    return ROUNDING * np.abs(centre) + 1e-140
 
 
 @dataclass(frozen=True, eq=False)

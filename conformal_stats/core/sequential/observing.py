@@ -1,6 +1,6 @@
 """From the rows of each cell to the one observation that the filter takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.sequential.cells import Cells, ranges
-from conformal_stats.core.sequential.scales import Observations, Scales
+from conformal_stats.core.sequential.scales import ROUNDING, Observations, Scales
 
 
 def resolutions(cells: Cells, y: Floats, family: Family) -> Floats:
@@ -33,6 +33,7 @@ def observe(
     resolutions: Floats,
     offsets_of: Callable[[Rows, Floats], Floats],
     scales: Scales,
+    repairs: Mapping[int, float],
 ) -> tuple[Observations, Floats]:
     """The observations of the `chosen` cells, and the variance of each one's rows about theirs.
 
@@ -60,6 +61,12 @@ def observe(
         fitted = family.mean(offsets + (scales.linked(mean, resolution) - offset)[cell])
         squares = np.bincount(cell, weights * (y - fitted) ** 2 / family.variance(fitted))
         within = np.where(counts > 1, squares / counts, 0.0)
+    if repairs:
+        is_wild = np.isin(chosen, list(repairs))
+        mean = mean.copy()
+        mean[is_wild] = [repairs[cell] for cell in chosen[is_wild]]
+        resolution = np.where(is_wild, np.minimum(resolution, mean), resolution)
     fields = [each[:, None, None] for each in (mean, offset, weight, counts, resolution, tells)]
-    fields += scales.view(mean[:, None, None], offset[:, None, None], resolution[:, None, None])
+    values, *logs = scales.view(*(each[:, None, None] for each in (mean, offset, resolution)))
+    fields += [values, *logs, np.square(ROUNDING * values) + 1e-300]
     return Observations(*fields), within

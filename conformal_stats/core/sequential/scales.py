@@ -12,6 +12,8 @@ from conformal_stats.core.families.family import Family
 # The kinds' disagreement counts this many times in a forecast's variance. Their weights come from
 # single steps, and so are too sure of which kind will do best over many.
 DISAGREEMENT = 4.0
+# A standard deviation under this share of a response is rounding.
+ROUNDING = 1e-13
 # Zeros drive a mean no lower than this share of the least response above zero.
 _LEAST_MEAN = 0.05
 
@@ -36,6 +38,8 @@ class Observations(NamedTuple):
     log_slope: Floats
     # 0, or −∞ for a scale that the response shows not to suit its series.
     log_possible: Floats
+    # The variance that rounding alone gives the values.
+    rounding: Floats
 
 
 class Surprise(NamedTuple):

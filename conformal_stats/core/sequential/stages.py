@@ -5,8 +5,8 @@ of a time share are fitted again as the rows grow, and enter the filter as an of
 is a stage, and serves the origins until the next.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -47,9 +47,12 @@ class Stage:
     mean: Callable[[Rows], Floats] | None = None
     # The refit, under the key by which it is stored.
     fits: tuple[tuple[int, Fit], ...] = ()
+    # Means that take the place of wild ones, by cell.
+    repairs: Mapping[int, float] = field(default_factory=dict)
 
     def part(self, picks: Ints) -> "Stage":
-        return Stage(self.first[picks], self.serves[picks], self.stop[picks], self.mean)
+        first, serves, stop = self.first[picks], self.serves[picks], self.stop[picks]
+        return Stage(first, serves, stop, self.mean, repairs=self.repairs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,12 +87,6 @@ class Division:
         return cls(np.flatnonzero(varies & ~is_shared), shared, has_units, needs_refits)
 
 
-def whole_tracks(cells: Cells) -> Stage:
-    """The one stage of a model that needs no refits."""
-    edges = cells.track_edges
-    return Stage(edges[:-1], edges[:-1], edges[1:])
-
-
 def refitted_stages(
     cells: Cells, y: Floats, learner: Learner, division: Division, tracks: Ints
 ) -> list[Stage]:
@@ -106,13 +103,13 @@ def refitted_stages(
         return firsts[0] + places.searchsorted(place_of(cells.tracks[firsts], times[time]))
 
     stages = []
-    columns = 0 if learner.is_regularised else len(division.own) + len(division.shared)
-    fewest = _FEWEST_ROWS + 2 * columns
-    starts = list(refit_times(counts.cumsum(), fewest))
+    sizes = counts.cumsum()
+    ample = _FEWEST_ROWS + 2 * (len(division.own) + len(division.shared))
+    starts = list(refit_times(sizes, _FEWEST_ROWS if learner.is_regularised else ample))
     for start, end in zip(starts, [*starts[1:], len(counts)], strict=True):
         seen = start + 1
         first = max(start - _MOST_REPEATED, 0)
-        if learner.is_regularised:
+        if learner.request.has("learner") or (learner.is_regularised and sizes[start] < ample):
             seen -= min(int(_SHARE_HELD_BACK * seen), _MOST_HELD_BACK)
             first = min(seen, start)
         past = np.flatnonzero(row_times < times[seen])
