@@ -6,7 +6,7 @@ with −1 for a new level, and "slopes" has the columns that the effects multipl
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -80,6 +80,16 @@ class Grouping:
 
     def slopes(self, rows: Rows) -> Floats:
         return rows.roles["slopes"][:, self.columns]
+
+
+class Recoding(NamedTuple):
+    """A design times the sparse `matrix` has a dummy for every level of each factor.
+
+    A new column's `share` is what it has of a degree of freedom: 2/3 for one dummy of three.
+    """
+
+    matrix: Any
+    shares: Floats
 
 
 Penalty: TypeAlias = Smooth | Ridge | Grouping

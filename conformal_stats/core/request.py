@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.penalties import Grouping, Penalty, groupings_among
+from conformal_stats.core.penalties import Grouping, Penalty, Recoding, groupings_among
 from conformal_stats.errors import ConformalError, listing
 
 # The names under which a request holds `by`, where that is not a column of groups.
@@ -25,6 +25,8 @@ class Request:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     penalties: tuple[Penalty, ...] = ()
     seed: int = 0
+    # For `scale="auto"`: the design's columns in a coding that no baseline changes.
+    recoding: Recoding | None = None
 
     @property
     def groupings(self) -> list[Grouping]:

@@ -8,6 +8,7 @@ from conformal_stats.core.procedure import Procedure, choose
 from conformal_stats.core.request import BY_CLASS, BY_FORMULA, Request
 from conformal_stats.fitting.table import FittedTable
 from conformal_stats.reading.call import OPTIONS, Call, resolve_seed
+from conformal_stats.reading.penalties import recoding_of
 from conformal_stats.reading.reader import Reader
 
 # What these roles hold in the rows serves every procedure. Any other needs a part that uses it.
@@ -49,4 +50,5 @@ def _request(reader: Reader, call: Call, complete: Mask, table: FittedTable | No
         arguments[BY_CLASS] = arguments.pop("by")
     if reader.design.has_trials:
         arguments["trials"] = True
-    return Request(reader.family, arguments, reader.penalties, call.seed or 0)
+    recoding = recoding_of(reader.design) if call.scale == "auto" else None
+    return Request(reader.family, arguments, reader.penalties, call.seed or 0, recoding)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conformal_stats.core.penalties import Grouping, Penalty, Ridge, Smooth
+from conformal_stats.core.penalties import Grouping, Penalty, Recoding, Ridge, Smooth
 from conformal_stats.formula import FormulaDesign
 from conformal_stats.formula.design.all_levels import with_all_levels
 
@@ -36,3 +36,16 @@ def groupings_of(design: FormulaDesign) -> list[Grouping]:
         groupings.append(Grouping(grouping.name, len(grouping.cells), place, columns, terms))
         start += width
     return groupings
+
+
+def recoding_of(design: FormulaDesign) -> Recoding | None:
+    """That of all columns, or None if no factor is among them."""
+    from scipy import sparse
+
+    columns, matrix, shares = with_all_levels(design)
+    if (shares == 1).all():
+        return None
+    every = sparse.eye_array(len(design.names), format="csc")
+    smooths = [column for smooth in _smooths(design) for column in smooth.columns]
+    whole = sparse.hstack([every[:, columns] @ matrix, every[:, smooths]], format="csc")
+    return Recoding(whole, np.append(shares, np.ones(len(smooths))))

@@ -60,6 +60,7 @@ def changes_since_format_2(kind: str, state: State, call: State | None) -> list[
         "calibration row may hold a large share of their mass.": (
             "classifiers" in state.get("drawn", {})
         ),
+        'With a factor, scale="auto" now treats all its levels alike.': call["scale"] == "auto",
         "The standard errors of an ordinal fit now come from its exact information.": (
             family == "ordinal" and call["learner"] is None
         ),

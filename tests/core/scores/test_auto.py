@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from oracle import simulate
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
@@ -193,3 +194,15 @@ def test_rows_that_the_fit_passes_through_do_not_shrink_the_spread():
     auto = plain.update(scale="auto")
     widths = [fit.evaluate(new, level=0.9, unseen="nan")["width"].item() for fit in (plain, auto)]
     assert widths[1] < 1.2 * widths[0]
+
+
+@pytest.mark.parametrize("terms", ["x0 + h", "x0 * h", "s(x0) + g + h"])
+@pytest.mark.parametrize("family", ["gamma", "poisson"])
+def test_the_names_of_levels_change_nothing(terms, family):
+    data = simulate(family, 300, 31).assign(h=np.tile(["a", "b", "c"], 100))
+    renamed = data.replace({"a": "z"})
+    tables = [
+        cs.conformal(f"y ~ {terms}", rows, family, scale="auto", seed=1).predict(rows[:30], 0.8)
+        for rows in (data, renamed)
+    ]
+    np.testing.assert_allclose(*tables, 1e-5)

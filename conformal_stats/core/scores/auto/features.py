@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.penalties import Recoding
 
 # Of a wider design, only the columns that say most about the errors are used.
 MOST_COLUMNS = 40
@@ -56,10 +57,11 @@ class Standardiser:
 class ShapeFeatures:
     """A map from rows to bounded features.
 
-    `columns` are positions in the design, and `curved` positions among those. `knots` holds
-    standardised means, and `normal_scores` the normal scores of their ranks.
+    `columns` are positions in the design, after any `recoding`, and `curved` positions among
+    those. `knots` holds standardised means, and `normal_scores` the normal scores of their ranks.
     """
 
+    recoding: Recoding | None
     columns: Ints
     curved: Ints
     column_scale: Standardiser
@@ -89,7 +91,9 @@ class ShapeFeatures:
         constant[:] = 1.0
         means[0] = standard_mean
         means[1] = standard_mean**2 * 0.5**0.5
-        self.column_scale.apply(x.T[self.columns], _COLUMN_LIMIT, out=columns)
+        self.column_scale.apply(_recoded(x, self.recoding).T[self.columns], _COLUMN_LIMIT, columns)
+        if self.recoding is not None:
+            columns *= np.sqrt(self.recoding.shares[self.columns, None])
         np.square(columns[self.curved], out=squares)
         np.multiply(columns, standard_mean, out=products)
 
@@ -100,14 +104,22 @@ class ShapeFeatures:
         return values
 
 
-def learn_features(x: Floats, mean: Floats, sizes: Floats) -> ShapeFeatures:
+def _recoded(x: Floats, recoding: Recoding | None) -> Floats:
+    return x if recoding is None else x @ recoding.matrix
+
+
+def learn_features(
+    x: Floats, mean: Floats, sizes: Floats, recoding: Recoding | None
+) -> ShapeFeatures:
     """Scale the features to some rows, whose errors have the absolute values `sizes`."""
     from scipy.special import ndtr
 
+    x = _recoded(x, recoding)
     columns = _telling_columns(x, sizes)
     values = x.T[columns]
-    above_least = values > values.min(axis=1, keepdims=True)
-    below_most = values < values.max(axis=1, keepdims=True)
+    rounding = 1e-9 * np.ptp(values, axis=1, keepdims=True)
+    above_least = values > values.min(axis=1, keepdims=True) + rounding
+    below_most = values < values.max(axis=1, keepdims=True) - rounding
 
     mean_scale = Standardiser.of(mean)
     ordered = np.sort(mean_scale.apply(mean, _MEAN_LIMIT))
@@ -116,6 +128,7 @@ def learn_features(x: Floats, mean: Floats, sizes: Floats) -> ShapeFeatures:
     # Means that are tied but for rounding must share a rank.
     knots, ties = np.unique(quantiles.round(6), return_inverse=True)
     return ShapeFeatures(
+        recoding=recoding,
         columns=columns,
         curved=np.flatnonzero((above_least & below_most).any(axis=1)),
         column_scale=Standardiser.of(values),

@@ -137,17 +137,18 @@ class Auto(Score):
 
 def _learn_shape(learner: Learner, rows: Rows, mean: Floats, errors: Floats) -> ShapeModel:
     """An unpenalised fit to few rows makes their errors too small, so those are studentised."""
+    recoding = learner.request.recoding
     is_small = len(rows) < min(_ROWS_PER_COLUMN * rows.width, MOST_ROWS)
     if not (learner.has_moves and is_small):
-        return fit_shape(rows.x, mean, errors)
+        return fit_shape(rows.x, mean, errors, recoding)
     basis = find_basis(rows.x, rows.weights)
     leverage = basis.leverages(basis.whiten(rows.x), rows.weights)
     # A row that the fit passes through says nothing of a new row's error.
     is_telling = leverage < _LARGEST_LEVERAGE
     if not is_telling.any():
-        return fit_shape(rows.x, mean, errors)
+        return fit_shape(rows.x, mean, errors, recoding)
     studentised = errors[is_telling] / np.sqrt(1 - leverage[is_telling])
-    return fit_shape(rows.x[is_telling], mean[is_telling], studentised)
+    return fit_shape(rows.x[is_telling], mean[is_telling], studentised, recoding)
 
 
 def sharpened(score: Score) -> Auto:

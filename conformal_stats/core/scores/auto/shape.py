@@ -11,6 +11,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks
+from conformal_stats.core.penalties import Recoding
 from conformal_stats.core.scores.auto.features import Kind, ShapeFeatures, learn_features
 from conformal_stats.matrices import weighted_gram
 
@@ -132,11 +133,13 @@ def sample_rows(count: int) -> Ints | slice:
     return np.sort(np.random.default_rng(0).choice(count, MOST_ROWS, replace=False))
 
 
-def fit_shape(x: Floats, mean: Floats, errors: Floats) -> ShapeModel:
+def fit_shape(
+    x: Floats, mean: Floats, errors: Floats, recoding: Recoding | None = None
+) -> ShapeModel:
     """Learn the shape of `errors` from the design and the fitted mean of their rows."""
     typical = float(np.abs(errors).mean()) or 1.0
     errors = errors / typical
-    features = learn_features(x, mean, np.minimum(np.abs(errors), _LARGEST_RATIO))
+    features = learn_features(x, mean, np.minimum(np.abs(errors), _LARGEST_RATIO), recoding)
     values = features.at(x, mean)
     # Centred features leave the level to the constant, which is hardly shrunk.
     averages = values.mean(axis=1)
