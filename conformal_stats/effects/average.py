@@ -2,6 +2,11 @@
 
 An estimate's error is about the sum of one term for each unit, its influence. Where one of the two
 models is wrong, the noise in the other no longer cancels, so a GLM's is counted in that term.
+
+References
+----------
+Robins, Rotnitzky and Zhao (1994), "Estimation of regression coefficients when some regressors are
+not always observed", Journal of the American Statistical Association 89.
 """
 
 from fractions import Fraction

@@ -1,4 +1,12 @@
-"""Intervals for each unit's potential outcomes, and for their difference."""
+"""Intervals for each unit's potential outcomes, and for their difference.
+
+References
+----------
+Lei and Candès (2021), "Conformal inference of counterfactuals and individual treatment effects",
+Journal of the Royal Statistical Society B 83.
+Ai and Ren (2024), "Not all distributional shifts are equal: fine-grained robust conformal
+inference", International Conference on Machine Learning.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -68,6 +68,14 @@ def treatment_effects(
     -------
     TreatmentEffects
 
+    References
+    ----------
+    Lei and Candès (2021), "Conformal inference of counterfactuals and individual treatment
+    effects", Journal of the Royal Statistical Society B 83.
+
+    Ai and Ren (2024), "Not all distributional shifts are equal: fine-grained robust conformal
+    inference", International Conference on Machine Learning.
+
     Examples
     --------
     >>> study = cs.designs.confounded(1000, seed=1)

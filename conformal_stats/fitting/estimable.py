@@ -18,7 +18,7 @@ from conformal_stats.reading.cases import Cases
 
 # A relation holds to this share of the size of its terms, and to this much of their origin.
 _TOLERANCE = 1e-6
-_ROUNDING = 1e-12
+_ARITHMETIC_ERROR = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Aliases:
         is_broken = np.zeros(len(x), dtype=bool)
         at_fault = np.zeros(len(self.columns), dtype=bool)
         sizes = np.abs(self.relations)
-        floor = 10 * self.noise + _ROUNDING * (np.abs(self.centre) @ sizes)
+        floor = 10 * self.noise + _ARITHMETIC_ERROR * (np.abs(self.centre) @ sizes)
         for block in blocks(*x.shape) if len(self.columns) else ():
             centred = x[block] - self.centre
             allowed = floor + _TOLERANCE * (np.abs(centred) @ sizes)

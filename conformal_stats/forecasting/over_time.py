@@ -159,6 +159,12 @@ class OverTime(CanPredict):
             evidence so far; and `alarm`, which is true from the row at which that first reaches
             1/(1 − `level`). It has a `plot()`.
 
+        References
+        ----------
+        Vovk, Petej, Nouretdinov, Ahlberg, Carlsson and Gammerman (2021), "Retrain or not retrain:
+        conformal test martingales for change-point detection", Conformal and Probabilistic
+        Prediction and Applications.
+
         Examples
         --------
         >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))

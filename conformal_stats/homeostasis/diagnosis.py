@@ -1,4 +1,10 @@
-"""The homeostasis diagnostic, worked out for one fit, one reference and some new rows."""
+"""The homeostasis diagnostic, worked out for one fit, one reference and some new rows.
+
+References
+----------
+Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive distribution
+functions", International Journal of Approximate Reasoning 141.
+"""
 
 from fractions import Fraction
 from functools import cached_property

@@ -19,6 +19,8 @@ from conformal_stats.prediction.classical import residuals_of
 
 # Beyond this dispersion, a 5% test rejects about 8% of true hypotheses.
 _HARMFUL_DISPERSION = 1.25
+# Even the mean has a held-out R² a little under 0.
+_HARMFUL_R_SQUARED = -0.1
 
 
 def model_blocks(fitted: Fitted) -> list[Block]:
@@ -39,6 +41,12 @@ def model_blocks(fitted: Fitted) -> list[Block]:
     figures |= _held_out_r_squared(fitted)
     if figures:
         blocks.append(Table("figures", "Fit", pd.DataFrame(figures, [""])))
+    if figures.get("held_out_r2", 0.0) < _HARMFUL_R_SQUARED:
+        blocks.append(
+            "On held-out rows, the fit predicts worse than the mean of the response would. The "
+            'intervals cover, but are needlessly wide. Try fewer terms, penalty="ridge", or the '
+            "log of a skewed predictor."
+        )
     return blocks
 
 

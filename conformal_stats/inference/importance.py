@@ -1,4 +1,10 @@
-"""What leaving out each term costs on held-out rows, with no model assumed."""
+"""What leaving out each term costs on held-out rows, with no model assumed.
+
+References
+----------
+Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018), "Distribution-free predictive inference for
+regression", Journal of the American Statistical Association 113.
+"""
 
 from dataclasses import replace
 from fractions import Fraction

@@ -120,6 +120,11 @@ class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
         -------
         Homeostasis
 
+        References
+        ----------
+        Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive
+        distribution functions", International Journal of Approximate Reasoning 141.
+
         Examples
         --------
         >>> fit = cs.conformal("y ~ z", cs.designs.linear.draw(500, seed=1))
@@ -165,6 +170,14 @@ class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
         Returns
         -------
         ShiftedFit
+
+        References
+        ----------
+        Tibshirani, Barber, Candès and Ramdas (2019), "Conformal prediction under covariate shift",
+        Advances in Neural Information Processing Systems 32.
+
+        Ai and Ren (2024), "Not all distributional shifts are equal: fine-grained robust conformal
+        inference", International Conference on Machine Learning.
 
         Examples
         --------

@@ -125,6 +125,20 @@ def conformal(
     ConformalError
         For bad input, and for an argument that the chosen method cannot use.
 
+    References
+    ----------
+    Barber, Candès, Ramdas and Tibshirani (2021), "Predictive inference with the jackknife+", Annals
+    of Statistics 49.
+
+    Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018), "Distribution-free predictive inference
+    for regression", Journal of the American Statistical Association 113.
+
+    Romano, Patterson and Candès (2019), "Conformalized quantile regression", Advances in Neural
+    Information Processing Systems 32.
+
+    Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive
+    distribution functions", International Journal of Approximate Reasoning 141.
+
     Examples
     --------
     >>> from statsmodels.datasets import engel

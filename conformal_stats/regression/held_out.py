@@ -21,7 +21,7 @@ def fitted_values(fitted: Fitted) -> Floats:
     """A prediction for each calibration row that says nothing of that row's own error."""
     # A GLM's held-out mean falls as its own response rises, and an estimator's fitted one follows
     # it. Either would sort the rows by their errors.
-    if fitted.is_linear:
+    if fitted.is_linear or fitted.family.is_censored:
         return fitted.calibration.model.locate(fitted.scored.rows).fit
     return fitted.calibration.held.fit
 

@@ -1,4 +1,12 @@
-"""A fit's scores, reweighted for a target: known or cross-fitted ratios, and debiasing."""
+"""A fit's scores, reweighted for a target: known or cross-fitted ratios, and debiasing.
+
+References
+----------
+Tibshirani, Barber, Candès and Ramdas (2019), "Conformal prediction under covariate shift", Advances
+in Neural Information Processing Systems 32.
+Prinster, Liu and Saria (2022), "JAWS: auditing predictive uncertainty under covariate shift",
+Advances in Neural Information Processing Systems 35.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -98,3 +98,9 @@ def test_lost_coverage_is_also_tried_with_a_learned_spread():
     assert 'fit.update(scale="auto", seed=1) would cover about' in words(
         fit.homeostasis(new, level=0.9).summary()
     )
+
+
+def test_predictors_that_do_harm_are_named():
+    noise = simulate("gaussian", 60, 7, p=25).assign(y=DATA["y"])
+    assert "worse than the mean" in words(cs.conformal("y ~ .", noise).summary())
+    assert "worse than the mean" not in words(cs.conformal("y ~ 1", noise).summary())

@@ -1,4 +1,12 @@
-"""Intervals, envelopes, p-values and quantiles, written once for all atoms."""
+"""Intervals, envelopes, p-values and quantiles, written once for all atoms.
+
+References
+----------
+Vovk, Shen, Manokhin and Xie (2019), "Nonparametric predictive distributions based on conformal
+prediction", Machine Learning 108.
+Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive distribution
+functions", International Journal of Approximate Reasoning 141.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace

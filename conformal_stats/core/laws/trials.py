@@ -79,7 +79,11 @@ class BetaBinomialLaw(CountLaw):
     """Successes out of `trials`, any two of which have the correlation `dispersion`.
 
     The beta-binomial has at most y successes when one ratio of four gamma variables is small.
-    Merging those in pairs leaves one incomplete beta function, whatever the number of trials.
+    Merging those in pairs leaves one incomplete beta function, whatever the number of trials:
+    with θ = ρ/(1 − ρ), s = (y + 1)θ + 1 − p and t = (n − y)θ + p, it is
+
+        F(y) = I(s/(s + t); (n − y)p/t, (y + 1)(1 − p)/s)
+
     That is exact without correlation, and otherwise within 0.025 of the beta-binomial's.
     """
 

@@ -12,7 +12,7 @@ from conformal_stats.matrices import Matrix, SparseMatrix, each_column, lengths_
 # R's tolerance, applied to a centred column so that a change of origin changes nothing.
 ALIAS_TOLERANCE = 1e-7
 # A column that varies by less than this share of its size varies by rounding alone.
-_ROUNDING = 1e-14
+CONSTANT_WITHIN = 1e-14
 # Cholesky squares the condition number, so it serves only tame designs.
 _TAME_CONDITION = 300.0
 # Sparse arithmetic pays for designs that are at least this large, and at most this full.
@@ -126,7 +126,7 @@ def find_basis(x: Matrix, weights: Floats | None = None) -> Basis:
             part = centred(block)
             gram += part.T @ part
     spread = np.sqrt(gram.diagonal() / total)
-    kept = np.flatnonzero(spread > _ROUNDING * np.abs(centre))
+    kept = np.flatnonzero(spread > CONSTANT_WITHIN * np.abs(centre))
     correlation = gram[kept][:, kept] / np.outer(spread[kept], spread[kept]) / total
     inverse = _cholesky_inverse(correlation)
     if inverse is None:
@@ -137,7 +137,7 @@ def find_basis(x: Matrix, weights: Floats | None = None) -> Basis:
         for start in range(0, len(x), step):
             part = centred(slice(start, start + step))[:, kept] / (spread[kept] * np.sqrt(total))
             triangle = np.linalg.qr(np.vstack([triangle, part]), mode="r")
-        noise = _ROUNDING * np.abs(centre[kept]) / spread[kept]
+        noise = CONSTANT_WITHIN * np.abs(centre[kept]) / spread[kept]
         triangle, independent = _drop_aliased(triangle, np.maximum(ALIAS_TOLERANCE, noise))
         kept = kept[independent]
         inverse = solve_triangular(triangle, np.eye(len(kept)))

@@ -1,4 +1,10 @@
-"""CV+: fit without each fold, and score the fold. With one row a fold, it is jackknife+."""
+"""CV+: fit without each fold, and score the fold. With one row a fold, it is jackknife+.
+
+References
+----------
+Barber, Candès, Ramdas and Tibshirani (2021), "Predictive inference with the jackknife+", Annals of
+Statistics 49.
+"""
 
 from functools import cached_property
 from typing import Self

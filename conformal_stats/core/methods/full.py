@@ -2,6 +2,12 @@
 
 Add (x, y) to the data. If the new row's studentised residual is s, row i's is
 (eᵢ − bᵢ s)/√(1 − hᵢ + bᵢ²), where bᵢ = hᵢₓ/√(1 + hₓ). The two meet at atom i.
+
+References
+----------
+Vovk, Gammerman and Shafer (2005), Algorithmic Learning in a Random World, Springer.
+Vovk, Shen, Manokhin and Xie (2019), "Nonparametric predictive distributions based on conformal
+prediction", Machine Learning 108.
 """
 
 from functools import cached_property

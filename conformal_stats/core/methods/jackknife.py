@@ -1,4 +1,10 @@
-"""Jackknife+: score each row under the fit without it, which is a small move from the full fit."""
+"""Jackknife+: score each row under the fit without it, which is a small move from the full fit.
+
+References
+----------
+Barber, Candès, Ramdas and Tibshirani (2021), "Predictive inference with the jackknife+", Annals of
+Statistics 49.
+"""
 
 from functools import cached_property
 from typing import Self

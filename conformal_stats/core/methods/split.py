@@ -1,4 +1,10 @@
-"""Split conformal prediction: fit on some rows, and score the others."""
+"""Split conformal prediction: fit on some rows, and score the others.
+
+References
+----------
+Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018), "Distribution-free predictive inference for
+regression", Journal of the American Statistical Association 113.
+"""
 
 from typing import Self
 

@@ -1,4 +1,10 @@
-"""The rule of conformalised quantile regression: widen two fitted quantiles by one cutoff."""
+"""The rule of conformalised quantile regression: widen two fitted quantiles by one cutoff.
+
+References
+----------
+Romano, Patterson and Candès (2019), "Conformalized quantile regression", Advances in Neural
+Information Processing Systems 32.
+"""
 
 from fractions import Fraction
 

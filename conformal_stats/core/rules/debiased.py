@@ -1,4 +1,10 @@
-"""The debiased rule: cutoffs from a doubly robust estimate of the scores' law in the target."""
+"""The debiased rule: cutoffs from a doubly robust estimate of the scores' law in the target.
+
+References
+----------
+Ai and Ren (2024), "Not all distributional shifts are equal: fine-grained robust conformal
+inference", International Conference on Machine Learning.
+"""
 
 from dataclasses import dataclass
 from functools import cache

@@ -1,4 +1,12 @@
-"""The robust rule: how far an f-divergence of ρ can move the probability of an event."""
+"""The robust rule: how far an f-divergence of ρ can move the probability of an event.
+
+References
+----------
+Cauchois, Gupta, Ali and Duchi (2024), "Robust validation: confident predictions even when
+distributions shift", Journal of the American Statistical Association 119.
+Ai and Ren (2024), "Not all distributional shifts are equal: fine-grained robust conformal
+inference", International Conference on Machine Learning.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

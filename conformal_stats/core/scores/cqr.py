@@ -1,4 +1,10 @@
-"""The score of conformalised quantile regression: how far y lies outside two fitted quantiles."""
+"""The score of conformalised quantile regression: how far y lies outside two fitted quantiles.
+
+References
+----------
+Romano, Patterson and Candès (2019), "Conformalized quantile regression", Advances in Neural
+Information Processing Systems 32.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,12 @@
-"""Scores of labels: the quantile score, and one less the label's fitted probability."""
+"""Scores of labels: the quantile score, and one less the label's fitted probability.
+
+References
+----------
+Romano, Sesia and Candès (2020), "Classification with valid and adaptive coverage", Advances in
+Neural Information Processing Systems 33.
+Sadinle, Lei and Wasserman (2019), "Least ambiguous set-valued classifiers with bounded error
+levels", Journal of the American Statistical Association 114.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,10 @@
-"""The score of a censored time, and the masses that make up for the censoring."""
+"""The score of a censored time, and the masses that make up for the censoring.
+
+References
+----------
+Kaplan and Meier (1958), "Nonparametric estimation from incomplete observations", Journal of the
+American Statistical Association 53.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace

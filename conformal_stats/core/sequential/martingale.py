@@ -1,4 +1,11 @@
-"""A running test of exchangeability: sequential p-values, and a martingale that bets on them."""
+"""A running test of exchangeability: sequential p-values, and a martingale that bets on them.
+
+References
+----------
+Vovk, Petej, Nouretdinov, Ahlberg, Carlsson and Gammerman (2021), "Retrain or not retrain: conformal
+test martingales for change-point detection", Conformal and Probabilistic Prediction and
+Applications.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""Rolling forecasts: follow each series as time passes, and rank a forecast among the past ones."""
+"""Rolling forecasts: follow each series as time passes, and rank a forecast among the past ones.
+
+References
+----------
+West and Harrison (1997), Bayesian Forecasting and Dynamic Models, Springer.
+"""
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.methods.base import METHODS, Method

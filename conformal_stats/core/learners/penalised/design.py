@@ -12,11 +12,11 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.learners.penalised.levels import RandomDesign, random_design
-from conformal_stats.core.linalg.basis import ALIAS_TOLERANCE, find_basis
+from conformal_stats.core.linalg.basis import ALIAS_TOLERANCE, CONSTANT_WITHIN, find_basis
 from conformal_stats.core.penalties import Grouping, Penalty, Ridge, Smooth
 from conformal_stats.core.rows import Rows
 
-_ROUNDING = 1e-14
+_LEAST_RATIO = 1e-14
 _TINY = 1e-300
 
 
@@ -138,7 +138,9 @@ def _ridge(ridge: Ridge, centred: Floats, centre: Floats, shares: Floats) -> _Pa
     z = (ridge.features.T @ centred.T).T
     variances = _sums_of_squares(z, shares) - (shares @ z) ** 2
     spreads = np.sqrt(_sums_of_squares(centred, shares))
-    rounding = abs(ridge.features).T @ (_ROUNDING * np.abs(centre) + ALIAS_TOLERANCE * spreads)
+    rounding = abs(ridge.features).T @ (
+        CONSTANT_WITHIN * np.abs(centre) + ALIAS_TOLERANCE * spreads
+    )
     factors = np.sqrt(ridge.variances / np.where(variances > rounding**2, variances, np.inf))
     z *= factors
     directions = ridge.features.toarray() * factors
@@ -161,7 +163,7 @@ def _in_units(roughness: Floats, information: Floats) -> tuple[Floats, Floats]:
     is_informed = (roughness > 0) & (information > _TINY)
     ratios = np.where(is_informed, information / np.maximum(roughness, _TINY), 1.0)
     units = np.where(is_informed.any(axis=1), ratios.max(axis=1, initial=0, where=is_informed), 1)
-    logs = np.log(np.maximum(ratios / units[:, None], _ROUNDING)).sum(axis=1, where=is_informed)
+    logs = np.log(np.maximum(ratios / units[:, None], _LEAST_RATIO)).sum(axis=1, where=is_informed)
     return roughness * units[:, None], np.exp(logs / np.maximum(is_informed.sum(axis=1), 1))
 
 

@@ -20,7 +20,7 @@ from conformal_stats.core.rules.conditional.simplex import (
 _JITTER = 1e-10
 # A row lies outside the span of others if they miss a column by this share of its size.
 _OUTSIDE_SPAN = 1e-6
-_ROUNDING = 1e-11
+_ARITHMETIC_ERROR = 1e-11
 
 
 class ConditionalCutoffs:
@@ -64,7 +64,7 @@ class ConditionalCutoffs:
         centred = x[:, aliased] - self.basis.centre[aliased]
         missed = np.abs(centred - z @ self.loadings[:, aliased])
         allowed = _OUTSIDE_SPAN * (self.basis.spread[aliased] + np.abs(centred))
-        allowed += _ROUNDING * np.abs(self.basis.centre[aliased])
+        allowed += _ARITHMETIC_ERROR * np.abs(self.basis.centre[aliased])
         return (missed <= allowed).all(axis=1)
 
     def _heights(self, z: Floats, optima: Optima) -> Floats:
@@ -76,7 +76,7 @@ class ConditionalCutoffs:
             shares = np.linalg.solve(self.z[bases].transpose(0, 2, 1), z[block, :, None])[..., 0]
             # A row with the terms of a basic row gets exactly its score, so that ties stay ties.
             whole = shares.round()
-            shares = np.where(np.abs(shares - whole) < _ROUNDING, whole, shares)
+            shares = np.where(np.abs(shares - whole) < _ARITHMETIC_ERROR, whole, shares)
             heights[block] = np.sum(shares * scores, axis=1)
         return np.where(optima.is_bounded, heights, np.inf)
 

@@ -1,4 +1,10 @@
-"""The rule behind `by="~ terms"`: each row gets its own cutoff, from a quantile regression."""
+"""The rule behind `by="~ terms"`: each row gets its own cutoff, from a quantile regression.
+
+References
+----------
+Gibbs, Cherian and Candès (2023), "Conformal prediction with conditional guarantees", arXiv
+2305.12616.
+"""
 
 from fractions import Fraction
 from weakref import WeakKeyDictionary

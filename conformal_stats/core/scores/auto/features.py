@@ -19,7 +19,7 @@ _NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
 _BUMP_PLACES = np.linspace(-2.0, 2.0, 6)
 _BUMP_WIDTH = 0.9
 # What varies by less than this share of its size varies by rounding alone.
-_ROUNDING = 1e-12
+_CONSTANT_WITHIN = 1e-12
 
 
 class Kind(IntEnum):
@@ -44,7 +44,7 @@ class Standardiser:
     def of(cls, values: Floats) -> "Standardiser":
         centre = values.mean(axis=-1, keepdims=True)
         deviation = values.std(axis=-1, keepdims=True)
-        varies = deviation > _ROUNDING * np.abs(centre)
+        varies = deviation > _CONSTANT_WITHIN * np.abs(centre)
         return cls(centre, 1 / np.where(varies, deviation, np.inf))
 
     def apply(self, values: Floats, limit: float, out: Floats | None = None) -> Floats:

@@ -1,4 +1,10 @@
-"""The score behind `scale="auto"`: another score, with the shape of its errors learned."""
+"""The score behind `scale="auto"`: another score, with the shape of its errors learned.
+
+References
+----------
+Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018), "Distribution-free predictive inference for
+regression", Journal of the American Statistical Association 113.
+"""
 
 from dataclasses import dataclass
 

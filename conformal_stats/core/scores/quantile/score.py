@@ -1,4 +1,12 @@
-"""The quantile score: a response's place in a working law, as a normal score."""
+"""The quantile score: a response's place in a working law, as a normal score.
+
+References
+----------
+Chernozhukov, Wüthrich and Zhu (2021), "Distributional conformal prediction", Proceedings of the
+National Academy of Sciences 118.
+Dunn and Smyth (1996), "Randomized quantile residuals", Journal of Computational and Graphical
+Statistics 5.
+"""
 
 from dataclasses import dataclass, replace
 

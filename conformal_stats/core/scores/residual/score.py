@@ -1,4 +1,10 @@
-"""Scores that are a residual over a unit: the plain one, and Pearson's."""
+"""Scores that are a residual over a unit: the plain one, and Pearson's.
+
+References
+----------
+Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018), "Distribution-free predictive inference for
+regression", Journal of the American Statistical Association 113.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
