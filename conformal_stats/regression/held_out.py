@@ -36,7 +36,8 @@ def along_the_fit(fitted: Fitted, values: Floats, most_bins: int = 5) -> Groupin
 def by_size(values: Floats, name: str, most_bins: int = 5) -> Grouping:
     bins = coverage.bins_by_size(values, most_bins)
     parts = [values[bins == each] for each in range(bins.max() + 1)]
-    names = [f"{number(part.min())} to {number(part.max())}" for part in parts]
+    ends = [dict.fromkeys([number(part.min()), number(part.max())]) for part in parts]
+    names = [" to ".join(each) for each in ends]
     return Grouping(bins, pd.Index(names, name=name))
 
 
