@@ -18,6 +18,11 @@ from conformal_stats.arrays import Floats, Ints
 DRAWS = 10_000
 # So many of the largest terms of a sum are drawn one by one. The rest are drawn as one.
 _SINGLE_TERMS = 40
+# A stratum spans at least this ratio of units, and has at least so many rows.
+_STRATUM_RATIO = 1.5
+_STRATUM_ROWS = 12
+# No stratum's spread is under this share of the typical one.
+_LEAST_SPREAD = 0.1
 
 
 class Chance:
@@ -78,6 +83,19 @@ def _with_spread(values: Floats, variance: float) -> Floats:
     return centred * np.sqrt(variance / (np.mean(centred**2) or 1.0))
 
 
+def _edges_of_strata(units: Floats) -> Floats:
+    """The least unit of each stratum but the lowest, cut from the largest down."""
+    ordered = np.sort(units)
+    edges = []
+    stop = len(ordered)
+    while True:
+        least = min(ordered[stop - 1] / _STRATUM_RATIO, ordered[max(stop - _STRATUM_ROWS, 0)])
+        stop = int(ordered.searchsorted(least))
+        if stop < _STRATUM_ROWS:
+            return np.array(edges[::-1])
+        edges.append(least)
+
+
 class Terms(NamedTuple):
     """Some rows' predictions, the units of their errors, and any clusters numbered from 0."""
 
@@ -87,24 +105,46 @@ class Terms(NamedTuple):
 
 
 class HeldOutErrors:
-    """The errors of some fitted rows, in two parts: a `bias` for each unit, and scores."""
+    """The errors of some fitted rows, as scores.
+
+    A wrong model can be far too high where its units are large, and right elsewhere. So rows of
+    like units form a stratum, with a bias and a spread of its own.
+    """
 
     def __init__(self, held: Terms, y: Floats) -> None:
-        self.units = held.units
         self.clusters = held.clusters
+        self._edges = _edges_of_strata(held.units)
+        self._strata = self._edges.searchsorted(held.units, "right")
         errors = y - held.predictions
-        self.bias = errors.sum() / self.units.sum()
-        self.errors = errors - self.bias * self.units
-        # Where the units are wrong, the scores still give the errors' own variance.
-        variance = np.mean(self.errors**2) / np.mean(self.units**2)
-        self.scores = _with_spread(self.errors / self.units, variance)
+        self._sizes = np.bincount(self._strata, held.units)
+        self._biases = np.bincount(self._strata, errors) / self._sizes
+        self.errors = errors - self._biases[self._strata] * held.units
+        squares = np.bincount(self._strata, self.errors**2) / np.bincount(
+            self._strata, held.units**2
+        )
+        self._spreads = np.maximum(
+            np.sqrt(squares), _LEAST_SPREAD * np.sqrt(squares.mean()) or 1e-150
+        )
+        self.units = held.units * self._spreads[self._strata]
+        self.scores = _with_spread(self.errors / self.units, 1.0)
         self.count = len(y) if self.clusters is None else int(self.clusters.max()) + 1
 
-    def total(self, new: Terms) -> float:
-        return float(new.predictions.sum() + self.bias * new.units.sum())
+    def corrected(self, new: Terms) -> tuple[Terms, Floats]:
+        """New rows with the bias and the spread of their strata.
+
+        Beside them, for each fitted row: how many times over its error enters their total.
+        """
+        strata = self._edges.searchsorted(new.units, "right")
+        ratios = np.bincount(strata, new.units, len(self._sizes)) / self._sizes
+        predictions = new.predictions + self._biases[strata] * new.units
+        units = new.units * self._spreads[strata]
+        return Terms(predictions, units, new.clusters), ratios[self._strata]
 
     def draws(self, new: Terms, influences: Floats, chance: Chance) -> Floats:
-        """Errors of that total. `influences` are those of each fitted row or cluster on it."""
+        """Errors of the total of some corrected rows.
+
+        `influences` are those of each fitted row or cluster on it.
+        """
         if self.clusters is None or new.clusters is None:
             own = _resampled_sum(new.units, self.scores, chance, "rows")
         else:

@@ -104,16 +104,16 @@ class Totals:
         own_clusters = None if clusters is None else _numbered(clusters[old])
         held = Terms(self.held.predictions[old], self.held.units[old], own_clusters)
         errors = HeldOutErrors(held, self.y[old])
-        total = errors.total(new)
+        new, ratios = errors.corrected(new)
+        total = float(new.predictions.sum())
         if errors.count < 2:
             return [total, -np.inf, np.inf]
         calibration = self.fitted.calibration
-        ratio = new.units.sum() / held.units.sum()
         influences: Floats = np.zeros(len(calibration.y))
-        influences[calibration.scored[old]] = ratio * errors.errors
+        influences[calibration.scored[old]] = ratios * errors.errors
         if pull is not None:
             assert self._own_pulls is not None
-            gradient = pull - ratio * (self._own_pulls[old] @ self.rows.take(old).matrix)
+            gradient = pull - (ratios * self._own_pulls[old]) @ self.rows.take(old).matrix
             influences[calibration.fitting] += self._influences_on_coefficients @ gradient
         if calibration.rows.clusters is not None:
             influences = np.bincount(calibration.rows.clusters, influences)
