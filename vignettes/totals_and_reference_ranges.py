@@ -122,7 +122,7 @@ ax.axvline(0.9, color="grey", linestyle="--")
 # 2. Fit `log(mdvis + 1)` by least squares. Compare the sum of `predict(new, back_transform=True)`
 #    with the `fit` of `total`. Which is nearer the truth, and why?
 # 3. Ask for a range that holds 99% with 95% confidence. How many patients does the warning ask for?
-# 4. Add `by="sex"` to the fit of blood pressure. What does the range now promise, and at what price?
+# 4. Add `by="sex"` to the fit of blood pressure. What does it now promise, and at what price?
 
 # %% tags=["remove-cell"]
 plt.show()

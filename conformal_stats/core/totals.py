@@ -86,7 +86,7 @@ def _with_spread(values: Floats, variance: float) -> Floats:
 def _edges_of_strata(units: Floats) -> Floats:
     """The least unit of each stratum but the lowest, cut from the largest down."""
     ordered = np.sort(units)
-    edges = []
+    edges: list[float] = []
     stop = len(ordered)
     while True:
         least = min(ordered[stop - 1] / _STRATUM_RATIO, ordered[max(stop - _STRATUM_ROWS, 0)])
