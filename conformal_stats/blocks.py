@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -67,7 +68,8 @@ def members(codes: Ints) -> Iterator[tuple[int, Ints]]:
     least = int(codes.min())
     # Sorting a small integer type is a radix sort.
     shifted = (codes - least).astype(np.min_scalar_type(int(codes.max()) - least))
-    order = np.argsort(shifted, kind="stable")
+    order = shifted.argsort(kind="stable")
     ordered = shifted[order]
-    for positions in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
-        yield int(codes[positions[0]]), positions
+    starts = (ordered[1:] != ordered[:-1]).nonzero()[0] + 1
+    for start, stop in pairwise([0, *starts.tolist(), len(order)]):
+        yield least + int(ordered[start]), order[start:stop]

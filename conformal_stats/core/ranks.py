@@ -3,6 +3,7 @@
 import math
 from enum import IntEnum
 from fractions import Fraction
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -51,6 +52,7 @@ INTERVALS = {
 }
 
 
+@lru_cache(maxsize=64, typed=True)
 def as_fraction(value: Any) -> Fraction:
     """The number that the user meant: 9/10 for 0.9, and 2/3 for the float nearest to it."""
     typed = Fraction(str(value))

@@ -99,6 +99,10 @@ def column_values(frame: pd.DataFrame, name: Hashable) -> Any:
         raise unknown_column(name, frame.columns) from None
     if not isinstance(position, _POSITIONS):
         raise ConformalError(f"The data has several columns named {name!r}. Rename all but one.")
+    return column_at(frame, position)
+
+
+def column_at(frame: pd.DataFrame, position: Any) -> Any:
     # frame[name] builds a Series, which would add a tenth to predicting from three columns.
     return frame._get_column_array(position)
 

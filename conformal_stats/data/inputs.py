@@ -10,7 +10,6 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.data.columns import Values, read_array, read_numbers, to_levels
 from conformal_stats.data.days import TimeKind
-from conformal_stats.data.frames import column_values
 from conformal_stats.data.levels import Levels
 from conformal_stats.errors import ConformalError
 
@@ -34,9 +33,9 @@ class Input:
     time_kind: TimeKind | None = None
 
     @classmethod
-    def learn(cls, frame: pd.DataFrame, name: Hashable) -> tuple["Input", Values]:
+    def learn(cls, raw: Any, name: Hashable) -> tuple["Input", Values]:
         """Return how a column of the fitted table is read, and its values."""
-        values, time_kind = read_array(column_values(frame, name), name)
+        values, time_kind = read_array(raw, name)
         if time_kind is not None:
             return cls(name, time_kind.name, time_kind=time_kind), values
         if not isinstance(values, Levels):
@@ -49,9 +48,8 @@ class Input:
     def is_numeric(self) -> bool:
         return self.kind not in ("labels", "booleans")
 
-    def read(self, frame: pd.DataFrame) -> Values:
+    def read(self, raw: Any) -> Values:
         """Read the column of another table, which must hold the same kind of thing."""
-        raw = column_values(frame, self.name)
         # The commonest case by far, and much of the time of predicting a few rows.
         if self.kind == "numbers" and isinstance(raw, np.ndarray) and raw.dtype == np.float64:
             return raw

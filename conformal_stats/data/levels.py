@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -123,8 +124,13 @@ def as_levels(values: Any) -> Levels:
         return Levels(
             values.codes, _plain(values.categories), declared=True, ordered=bool(values.ordered)
         )
-    codes, distinct = pd.factorize(values)
-    found = Levels(codes, _plain(pd.Index(distinct, dtype=distinct.dtype, tupleize_cols=False)))
+    if isinstance(values.dtype, pd.StringDtype):
+        codes, distinct = values.factorize()
+        found = Levels(codes, distinct.tolist())
+    else:
+        codes, distinct = pd.factorize(values)
+        index = pd.Index(distinct, dtype=distinct.dtype, tupleize_cols=False)
+        found = Levels(codes, _plain(index))
     # So many levels are never coded, and sorting them would hold up the refusal.
     if len(distinct) > MOST_LEVELS:
         return found
@@ -153,6 +159,7 @@ def _plain_label(label: Any) -> Any:
     return label
 
 
+@lru_cache(maxsize=1024, typed=True)
 def _sort_key(label: Any) -> tuple[Any, ...]:
     """Sort text as a dictionary does, and R in most locales: 'no' comes before 'Yes'.
 

@@ -5,11 +5,14 @@ import math
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, thinned
+from conformal_stats.data.frames import column_at
 from conformal_stats.data.times import as_dates
 from conformal_stats.display.summary import Block
 from conformal_stats.errors import warn
@@ -60,9 +63,12 @@ def drifts_of(fitted: Fitted) -> list[Drift]:
     if fitted.call.time is not None:
         return []
     frame = fitted.frame
-    columns = [frame[name] for name, dtype in frame.dtypes.items() if dtype.kind in "MOU"]
+    places = [each for each in range(frame.shape[1]) if _looks_like_dates(column_at(frame, each))]
+    candidates = [frame.iloc[:, place] for place in places]
+    if _looks_like_dates(frame.index):
+        candidates.append(frame.index)
     found = []
-    for values in filter(_looks_like_dates, [*columns, frame.index]):
+    for values in candidates:
         scores = fitted.calibration.scores
         some = thinned(len(scores), _MOST_ROWS)
         dates = _dates(values.take(fitted.scored_positions[some]))
@@ -74,15 +80,13 @@ def drifts_of(fitted: Fitted) -> list[Drift]:
     return sorted(found, key=lambda drift: -drift.correlation)
 
 
-def _looks_like_dates(values: pd.Series | pd.Index) -> bool:
+def _looks_like_dates(values: Any) -> bool:
     """Judge by the type or the first few values, so that other columns cost nothing."""
-    if values.ndim > 1 or isinstance(values, pd.MultiIndex):
+    if values.ndim > 1 or isinstance(values, pd.MultiIndex) or values.dtype.kind not in "MOU":
         return False
-    if values.dtype.kind == "M":
-        return True
-    return any(
+    return values.dtype.kind == "M" or any(
         isinstance(value, dt.date | pd.Period) or _WRITTEN_DATE.match(str(value))
-        for value in values.array[:5]
+        for value in islice(values, 5)
     )
 
 

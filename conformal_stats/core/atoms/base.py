@@ -83,7 +83,7 @@ class PooledAtoms(Atoms):
 
     @property
     def is_empty(self) -> bool:
-        return not np.any(self.total)
+        return not (self.total.any() if isinstance(self.total, np.ndarray) else self.total)
 
     @abstractmethod
     def first_past(self, mass: int | Floats, side: Side, sign: Sign) -> Floats:

@@ -6,6 +6,7 @@ atoms whose range meets the point of interest are computed, so the answers are e
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from conformal_stats.core.ranks import Side, Sign
 CROWDED = 128
 # Rows share a window if the masses that they seek are within this many atoms of each other.
 _ATOMS_PER_WINDOW = 16
+_FEW_ROWS = 5000
 
 
 class MovingAtoms(PooledAtoms):
@@ -50,21 +52,25 @@ class MovingAtoms(PooledAtoms):
                 found[rows] = self.select(rows, window, masses[rows], side, sign)
         return found
 
+    @cached_property
+    def _by_reach(self) -> list[tuple[float, Ints]]:
+        """Among few rows, one wide window is cheaper than several narrow ones."""
+        count = len(self.reach)
+        if count * self.count <= CELLS // 8:
+            return list(by_magnitude(self.reach, powers=2000))
+        return list(by_magnitude(self.reach, powers=2 if count <= _FEW_ROWS else 1))
+
     def windows(self, mass: int | Floats, sign: Sign) -> Iterator[tuple[Ints, Window]]:
         """Yield sets of rows, each with the atoms that can be its first past `mass`."""
         pool = self.pool
         if pool.masses is None:
-            reaches = self.reach
-            if 0 < len(reaches) * self.count <= CELLS // 8:
-                # For so few atoms, one wide window is cheaper than several narrow ones.
-                reaches = np.full(len(reaches), reaches.max())
-            for reach, rows in by_magnitude(reaches):
+            for reach, rows in self._by_reach:
                 yield rows, pool.window(int(mass), sign, reach)
             return
         masses = np.broadcast_to(mass, len(self.centre))
         batches = (masses / (_ATOMS_PER_WINDOW * pool.total / len(pool))).astype(np.intp)
         shared = pool.whole_window()
-        for reach, rows in by_magnitude(self.reach):
+        for reach, rows in self._by_reach:
             shared = pool.narrowed(shared, np.min(mass), np.max(mass), sign, reach)
             for _, batch in members(batches[rows]):
                 sought = masses[rows[batch]]

@@ -32,11 +32,15 @@ def _is_nearly_sorted(values: Floats) -> bool:
         return bool(spread < 0.05 * (values[3 * middle // 2] - values[middle // 2]))
 
 
-def by_magnitude(values: Floats) -> Iterator[tuple[float, Ints]]:
-    """Yield each power of 2, from the largest down, with the positions of values just under it."""
+def by_magnitude(values: Floats, powers: int = 1) -> Iterator[tuple[float, Ints]]:
+    """Yield powers of 2, from the largest down, each with the positions of values just under it.
+
+    Each class spans so many `powers`.
+    """
     _, exponents = np.frexp(np.maximum(np.fmin(values, 1e300), 1e-300))
-    for negated, positions in members(-exponents):
-        yield 2.0**-negated, positions
+    highest = int(exponents.max(initial=-1000))
+    for steps, positions in members((highest - exponents) // powers):
+        yield 2.0 ** (highest - steps * powers), positions
 
 
 def running_total(masses: Floats) -> Floats:

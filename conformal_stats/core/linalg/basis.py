@@ -169,7 +169,7 @@ def _cholesky_inverse(correlation: Floats) -> Floats | None:
         inverse = np.linalg.inv(np.linalg.cholesky(correlation)).T
     except np.linalg.LinAlgError:
         return None
-    return inverse if np.sum(inverse**2) <= _TAME_CONDITION**2 else None
+    return inverse if np.vdot(inverse, inverse) <= _TAME_CONDITION**2 else None
 
 
 def _drop_aliased(triangle: Floats, tolerances: Floats) -> tuple[Floats, list[int]]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from conformal_stats.arrays import Picks
 from conformal_stats.data.columns import Values, to_levels
-from conformal_stats.data.frames import column_values
+from conformal_stats.data.frames import column_at, column_values
 from conformal_stats.data.inputs import Input
 from conformal_stats.data.levels import Levels
 from conformal_stats.errors import ConformalError
@@ -22,20 +23,27 @@ class InputTable:
         self.inputs = inputs
         self.count = len(frame)
         self._read: dict[Hashable, Values] = {}
+        # pandas takes longer to index a new table's names than a small fit takes to read it.
+        self._positions = {name: place for place, name in enumerate(frame.columns.tolist())}
 
     def values(self, name: Hashable) -> Values:
         """Return a column as numbers or as a factor."""
         if name not in self._read:
             self._check_is_there(name)
             if name in self.inputs:
-                self._read[name] = self.inputs[name].read(self.frame)
+                self._read[name] = self.inputs[name].read(self._column(name))
             else:
-                self.inputs[name], self._read[name] = Input.learn(self.frame, name)
+                self.inputs[name], self._read[name] = Input.learn(self._column(name), name)
         return self._read[name]
 
     def levels(self, name: Hashable) -> Levels:
         """Return a column as a factor, whatever it holds."""
-        return to_levels(column_values(self.frame, name), name)
+        return to_levels(self._column(name), name)
+
+    def _column(self, name: Hashable) -> Any:
+        if name in self._positions and len(self._positions) == len(self.frame.columns):
+            return column_at(self.frame, self._positions[name])
+        return column_values(self.frame, name)
 
     def _check_is_there(self, name: Hashable) -> None:
         if isinstance(name, Lagged) and name not in self.frame.columns:

@@ -45,7 +45,7 @@ class _Argument(NamedTuple):
 
 
 def has_censored_response(formula: str) -> bool:
-    left = split_sides(check_text(formula, "formula")).left
+    left = split_sides(formula).left if "Surv" in check_text(formula, "formula") else ()
     return bool(left) and FormulaPiece.cut(formula, left).is_call_of("Surv")
 
 
