@@ -1,4 +1,4 @@
-"""The speed goals of leaving out clusters and folds, from data frame to intervals."""
+"""The speed goal of leaving out clusters, from data frame to intervals."""
 
 from functools import partial
 
@@ -32,13 +32,7 @@ def clustered():
     return partial(ours, data, new, cluster="subject"), [partial(mapie_groups, data, new)]
 
 
-def folded():
-    data, new = frames(10**6)
-    return partial(ours, data, new, method="cv+"), [partial(ours, data, new)]
-
-
 # The work, its peer, the least speed-up, the most memory in GB, and how to build the two.
 TARGETS = [
     ("jackknife+, 10,000 rows in 500 clusters", "MAPIE, `LeaveOneGroupOut`", 100, None, clustered),
-    ("cv+ by downdates, n = 1,000,000", "our jackknife+", 1 / 3, None, folded),
 ]

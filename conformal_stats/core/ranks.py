@@ -1,11 +1,12 @@
 """Levels as exact fractions, the kinds of interval, and the ranks that follow from them."""
 
 import math
+from collections.abc import Hashable
 from enum import IntEnum
 from fractions import Fraction
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError
@@ -68,7 +69,7 @@ def miscoverage(level: Any) -> Fraction:
         raise ConformalError(
             f"level={level!r} is not valid. Give a number between 0 and 1, such as {example}."
         )
-    return 1 - as_fraction(level)
+    return 1 - as_fraction(cast(Hashable, level))
 
 
 def rows_needed(tail: Fraction | float) -> float:
