@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from numbers import Integral, Real
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -63,7 +64,10 @@ def warn(message: str) -> None:
 
 @contextmanager
 def held_warnings() -> Iterator[list[str]]:
-    """Collect the package's warnings instead of showing them."""
+    """Collect the package's warnings instead of showing them.
+
+    A refit holds its own, since the main fit has already said all there is to say.
+    """
     messages: list[str] = []
     token = _pending.set(messages)
     try:
@@ -84,6 +88,20 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
         return result
 
     return wrapper
+
+
+def check_count(argument: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ConformalError(f"{argument}={value!r} is not valid. Give a whole number from 1 up.")
+
+
+def check_probability(argument: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
+        is_percent = isinstance(value, Real) and 1 < float(value) < 100
+        example = f"{float(value) / 100:g}" if is_percent else "0.95"
+        raise ConformalError(
+            f"{argument}={value!r} is not valid. Give a number between 0 and 1, such as {example}."
+        )
 
 
 def listing(items: Sequence[Any], last: str = "and", most: int = 5) -> str:

@@ -1,15 +1,13 @@
 """Levels as exact fractions, the kinds of interval, and the ranks that follow from them."""
 
 import math
-from collections.abc import Hashable
 from enum import IntEnum
 from fractions import Fraction
 from functools import lru_cache
-from numbers import Real
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from conformal_stats.arrays import Floats
-from conformal_stats.errors import ConformalError
+from conformal_stats.errors import check_probability
 
 # A tail probability. It is exact unless a shift has inflated the level, maybe row by row.
 Tail = Fraction | float | Floats
@@ -63,13 +61,8 @@ def as_fraction(value: Any) -> Fraction:
 
 def miscoverage(level: Any) -> Fraction:
     """Check a level, and return α = 1 − level exactly."""
-    if isinstance(level, bool) or not isinstance(level, Real) or not 0 < float(level) < 1:
-        is_percent = isinstance(level, Real) and 1 < float(level) < 100
-        example = f"{float(level) / 100:g}" if is_percent else "0.95"
-        raise ConformalError(
-            f"level={level!r} is not valid. Give a number between 0 and 1, such as {example}."
-        )
-    return 1 - as_fraction(cast(Hashable, level))
+    check_probability("level", level)
+    return 1 - as_fraction(level)
 
 
 def rows_needed(tail: Fraction | float) -> float:

@@ -96,7 +96,7 @@ def _edges_of_strata(units: Floats) -> Floats:
         edges.append(least)
 
 
-class Terms(NamedTuple):
+class Summands(NamedTuple):
     """Some rows' predictions, the units of their errors, and any clusters numbered from 0."""
 
     predictions: Floats
@@ -111,7 +111,7 @@ class HeldOutErrors:
     like units form a stratum, with a bias and a spread of its own.
     """
 
-    def __init__(self, held: Terms, y: Floats) -> None:
+    def __init__(self, held: Summands, y: Floats) -> None:
         self.clusters = held.clusters
         self._edges = _edges_of_strata(held.units)
         self._strata = self._edges.searchsorted(held.units, "right")
@@ -129,7 +129,7 @@ class HeldOutErrors:
         self.scores = _with_spread(self.errors / self.units, 1.0)
         self.count = len(y) if self.clusters is None else int(self.clusters.max()) + 1
 
-    def corrected(self, new: Terms) -> tuple[Terms, Floats]:
+    def corrected(self, new: Summands) -> tuple[Summands, Floats]:
         """New rows with the bias and the spread of their strata.
 
         Beside them, for each fitted row: how many times over its error enters their total.
@@ -138,9 +138,9 @@ class HeldOutErrors:
         ratios = np.bincount(strata, new.units, len(self._sizes)) / self._sizes
         predictions = new.predictions + self._biases[strata] * new.units
         units = new.units * self._spreads[strata]
-        return Terms(predictions, units, new.clusters), ratios[self._strata]
+        return Summands(predictions, units, new.clusters), ratios[self._strata]
 
-    def draws(self, new: Terms, influences: Floats, chance: Chance) -> Floats:
+    def draws(self, new: Summands, influences: Floats, chance: Chance) -> Floats:
         """Errors of the total of some corrected rows.
 
         `influences` are those of each fitted row or cluster on it.

@@ -84,7 +84,6 @@ class NewLevels:
             method = self.method.for_clusters(len(np.unique(levels)))
             # A loaded fit holds the estimators of its own folds, which saw these levels.
             method = replace(method, learner=method.learner.afresh())
-            # The fit has already said all there is to say.
             with held_warnings():
                 calibration = method.calibrate(rows, self.by_rows.y, method.partition(rows))
             self._by_levels[place] = calibration

@@ -31,6 +31,11 @@ def monitor(fitted: Fitted, frame: pd.DataFrame, alpha: Fraction) -> PlottedTabl
             "`monitor` does not combine with clusters, whose rows are alike and would raise false "
             "alarms. Fit and monitor one row from each cluster."
         )
+    if not fitted.written_out(frame).index.equals(frame.index):
+        raise ConformalError(
+            "`monitor` needs rows in their order of arrival, which a table of counts has lost. "
+            f"Give a row for each arrival, and leave out {fitted.call.frequency!r}."
+        )
     cases, y = fitted.reader.read_labelled(frame, fitted.read(frame), new_labels=True)
     if fitted.new_levels is not None and fitted.new_levels.are_new(cases.rows).any():
         raise ConformalError(
@@ -72,7 +77,6 @@ def _split_calibration(fitted: Fitted) -> Calibration:
     request = replace(fitted.method.request, arguments={})
     method = Split(request, fitted.learner.afresh(), fitted.score)
     rows = fitted.cases.rows
-    # The fit has already said all there is to say.
     with held_warnings():
         return method.calibrate(rows, fitted.y, method.partition(rows))
 

@@ -24,7 +24,6 @@ class Noiseless:
     """
 
     def __init__(self, original: Calibration, kept: Mask, means: Floats) -> None:
-        self.original = original
         # The dispersion describes the noise, so it stays as the fit learned it.
         self.family = original.fit.family
         learner = original.learner.afresh(self.family)

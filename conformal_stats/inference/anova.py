@@ -60,7 +60,7 @@ def anova(fitted: Fitted, kind: int | None) -> pd.DataFrame:
 
 def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
     """Test the smaller of two fits against the larger."""
-    smaller, larger = sorted([first, second], key=lambda fitted: len(fitted.design.names))
+    smaller, larger = sorted([first, second], key=lambda each: find_basis(each.fitting.rows.x).rank)
     for fitted in (smaller, larger):
         reported_estimates(fitted, "`anova`")
     small = smaller.fitting.rows
@@ -79,7 +79,7 @@ def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
         )
     if _penalised_terms(smaller) != _penalised_terms(larger):
         raise ConformalError(
-            "The fits differ in their smooths or random terms, which have no test here. Use "
+            "The fits differ in their smooths, ridge or random terms, which have no test here. Use "
             "cs.compare(), or importance() of the larger."
         )
     zero = np.zeros(len(large))
@@ -105,7 +105,7 @@ def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
 
 
 def _penalised_terms(fitted: Fitted) -> set[str]:
-    return {term.name for term in fitted.design.terms if term.is_penalised}
+    return {penalty.name for penalty in fitted.reader.penalties}
 
 
 def _needs_wald(fitted: Fitted) -> bool:
@@ -166,7 +166,7 @@ def _deviance_test(
 ) -> Test:
     """The fall in deviance over the dispersion that the coefficients' own tests use."""
     estimates = reported_estimates(fitted, "`anova`")
-    scale = np.sum(estimates.root**2) / np.sum(estimates.model_root**2)
+    scale = estimates.scale
     if as_drop1 and fitted.family.has_free_scale and fitted.call.inference is None and scale > 0:
         # R's `drop1` alone estimates the dispersion by the deviance.
         scale = larger.value / residuals_of(fitted).df

@@ -31,6 +31,7 @@ def _as_statsmodels_has_them(fitted: Fitted) -> Estimates:
     return replace(
         estimates_of(fitted),
         root=errors[:, None] * vectors * np.sqrt(np.maximum(values, 0.0)),
+        scale=float(covariance.trace() / np.sum(estimates_of(fitted).model_root ** 2)),
         degrees=df if result.use_t else np.inf,
         premise=f"with {kind} standard errors" if is_robust else "at the result's own scale",
         is_robust=is_robust,

@@ -47,6 +47,8 @@ class Estimates:
     root: Floats
     # The same under the model at a dispersion of 1. It defines the coordinates of `degrees`.
     model_root: Floats
+    # The dispersion that the model's own covariance holds.
+    scale: float
     # The denominator's degrees of freedom, or their function of orthonormal contrasts.
     degrees: float | Callable[[Floats], float]
     premise: str = "their tests assume the model"
@@ -165,6 +167,7 @@ def estimates_of(fitted: Fitted) -> Estimates:
         columns=columns[tested],
         root=information.root * np.sqrt(scale_of(fitted)),
         model_root=information.root,
+        scale=scale_of(fitted),
         degrees=information.degrees or residual_df,
         premise=premise,
     )

@@ -42,7 +42,6 @@ def importance(fitted: Fitted, alpha: Fraction, units: Units) -> PlottedTable:
     errors, widths = _losses(fitted, whole, observed, alpha, units)
     lines = {}
     for term in progress(terms, len(terms), "Leaving out terms"):
-        # The full fit has already said all there is to say.
         with held_warnings():
             reduced = _without(fitted, term)
             reduced_errors, reduced_widths = _losses(fitted, reduced, observed, alpha, units)

@@ -125,7 +125,7 @@ class Terms(HasSource):
         Returns
         -------
         frozen scipy distribution
-            Student's t where the family's scale is estimated, and otherwise normal.
+            Student's t where the summary has t tests, and otherwise normal.
 
         Examples
         --------

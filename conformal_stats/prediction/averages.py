@@ -11,7 +11,7 @@ from conformal_stats.core import coverage
 _ALL = pd.Index(["all"])
 
 
-class Grouping(NamedTuple):
+class GroupCodes(NamedTuple):
     """A code for each row, and the names that the codes stand for."""
 
     codes: Ints
@@ -25,7 +25,7 @@ class Averages:
         self,
         rows: int,
         clusters: Ints | None,
-        groups: Grouping | None = None,
+        groups: GroupCodes | None = None,
         weights: Floats | None = None,
     ) -> None:
         self.names = _ALL

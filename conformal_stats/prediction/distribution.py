@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.ranks import as_fraction, miscoverage
 from conformal_stats.data.values import as_numbers
 from conformal_stats.display import curves
-from conformal_stats.errors import ConformalError, check_choice, public
+from conformal_stats.errors import ConformalError, check_choice, check_count, public
 from conformal_stats.fitting.source import HasSource, source_of
 from conformal_stats.prediction import grids, masses
 from conformal_stats.prediction.envelope import Envelope
@@ -170,8 +169,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         draw    0    1    2    3    4
         0     3.0  4.0  1.0  4.0  2.0
         """
-        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
-            raise ConformalError(f"size={size!r} is not valid. Give a whole number from 1 up.")
+        check_count("size", size)
         predicted = self._predicted
         self._check_columns(size, "draws")
         generator = np.random.default_rng(resolve_seed(seed))

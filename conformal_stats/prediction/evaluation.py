@@ -1,6 +1,6 @@
 """How intervals did on rows with known responses: row by row, and on average."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core import coverage
 from conformal_stats.core.distribution.labels import LabelSets
 from conformal_stats.core.distribution.numbers import Bounds, Distribution
+from conformal_stats.core.maps import PerRow
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, warn
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import Source
-from conformal_stats.prediction.averages import Averages, Grouping
+from conformal_stats.prediction.averages import Averages, GroupCodes
 from conformal_stats.prediction.batches import Batch, batches, frame_of, is_held_out
 from conformal_stats.prediction.intervals import IntervalBuilder
 from conformal_stats.prediction.units import Units
@@ -24,7 +25,7 @@ from conformal_stats.reading.repeats import repeats
 
 
 @dataclass(frozen=True, eq=False)
-class Outcomes:
+class Outcomes(PerRow):
     """How each of some rows fared. `positions` say where they are in their table."""
 
     positions: Ints
@@ -42,16 +43,6 @@ class Outcomes:
     def weights(self) -> Floats | None:
         # A batch may have needed no weights, where another did.
         return None if np.isnan(self.weight).all() else np.nan_to_num(self.weight, nan=1.0)
-
-    @classmethod
-    def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
-        if len(parts) == 1:
-            return parts[0]
-        names = [field.name for field in fields(cls)]
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
-
-    def take(self, picks: Mask) -> "Outcomes":
-        return Outcomes(*(getattr(self, field.name)[picks] for field in fields(self)))
 
 
 class Question(NamedTuple):
@@ -81,8 +72,8 @@ class Evaluation:
         if not known.any():
             raise ConformalError(f"No row with a response has a value of by={by!r}.")
         clusters = None if self.clusters is None else self.clusters[known]
-        groups = Grouping(codes[known], labels.categories.rename(by))
-        return tabulate(self.outcomes.take(known), clusters, groups)
+        groups = GroupCodes(codes[known], labels.categories.rename(by))
+        return tabulate(self.outcomes[known], clusters, groups)
 
 
 def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
@@ -114,9 +105,9 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
         positions = batch.start + np.flatnonzero(cases.complete)
         parts.append(judge.outcomes(cases, source.distribution(cases), y, positions))
     judge.warn()
-    outcomes = Outcomes.joined(parts)
+    outcomes = parts[0] if len(parts) == 1 else Outcomes.joined(parts, (), np.concatenate)
     if fitted.call.sampling is not None and fitted.call.sampling in frame.columns:
-        outcomes = outcomes.take(~np.isnan(outcomes.weight))
+        outcomes = outcomes[~np.isnan(outcomes.weight)]
     return Evaluation(frame, outcomes, _clusters_in(frame, fitted.call.cluster, outcomes.positions))
 
 
@@ -207,7 +198,7 @@ def averaged(outcomes: Outcomes, averages: Averages) -> dict[str, Floats]:
 
 
 def tabulate(
-    outcomes: Outcomes, clusters: Ints | None, groups: Grouping | None = None
+    outcomes: Outcomes, clusters: Ints | None, groups: GroupCodes | None = None
 ) -> pd.DataFrame:
     """The table of `evaluate`."""
     averages = Averages(len(outcomes.covered), clusters, groups, outcomes.weights)

@@ -1,23 +1,17 @@
 """`confidence`, which turns a prediction interval into a tolerance interval."""
 
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.core.rules.tolerance import ToleranceRule
-from conformal_stats.errors import ConformalError
+from conformal_stats.errors import ConformalError, check_probability
 from conformal_stats.fitting.source import Source
 
 
 def check_confidence(source: Source, confidence: Any) -> None:
     """Refuse a fit whose calibration scores are not independent draws under one model."""
-    if isinstance(confidence, bool) or not (
-        isinstance(confidence, Real) and 0 < float(confidence) < 1
-    ):
-        raise ConformalError(
-            f"confidence={confidence!r} is not valid. Give a number between 0 and 1, such as 0.9."
-        )
+    check_probability("confidence", confidence)
     fitted = source.fitted
     given = fitted.call.given
     obstacles = {f"`{name}`": name in given for name in ("time", "cluster", "sampling")} | {

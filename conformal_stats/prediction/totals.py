@@ -1,6 +1,6 @@
 """Totals of new rows that are drawn like the fitted ones."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from functools import cached_property
 
@@ -10,10 +10,11 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import members, progress
 from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.core.learners.penalised.fit import PenalisedFit, RandomEffects
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import held_out_chances
-from conformal_stats.core.totals import Chance, HeldOutErrors, Terms
+from conformal_stats.core.totals import Chance, HeldOutErrors, Summands
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
@@ -38,7 +39,7 @@ class Totals:
         means = held_out_chances(calibration)[:, 1] if fitted.family.has_labels else None
         predictions, spreads = self._predicted(self.rows, calibration.held, means)
         self._least_unit = _LEAST_UNIT * spreads.mean() or 1.0
-        self.held = Terms(predictions, np.maximum(spreads, self._least_unit))
+        self.held = Summands(predictions, np.maximum(spreads, self._least_unit))
 
     def _rates(self, means: Floats) -> Floats:
         """How fast the answer's units grow with the model's."""
@@ -86,15 +87,15 @@ class Totals:
                 if fitted_groups is not None:
                     old_clusters = fitted_groups
                     new_clusters = np.zeros(len(picks), dtype=np.intp)
-            new = Terms(predictions[picks], spreads[picks], _numbered(new_clusters))
-            pull = None if pulls is None else pulls[picks] @ rows.take(picks).matrix
+            new = Summands(predictions[picks], spreads[picks], _numbered(new_clusters))
+            pull = None if pulls is None else self._gradient(rows.take(picks), pulls[picks])
             lines.append(self._line(new, pull, old, old_clusters, alpha, chance))
         return np.array(lines)
 
     def _line(
         self,
-        new: Terms,
-        pull: Floats | None,
+        new: Summands,
+        pull: list[Floats] | None,
         old: Ints,
         clusters: Ints | None,
         alpha: Fraction,
@@ -102,7 +103,7 @@ class Totals:
     ) -> list[float]:
         """The total of some `new` rows from the errors of the `old` ones."""
         own_clusters = None if clusters is None else _numbered(clusters[old])
-        held = Terms(self.held.predictions[old], self.held.units[old], own_clusters)
+        held = Summands(self.held.predictions[old], self.held.units[old], own_clusters)
         errors = HeldOutErrors(held, self.y[old])
         new, ratios = errors.corrected(new)
         total = float(new.predictions.sum())
@@ -111,28 +112,47 @@ class Totals:
         calibration = self.fitted.calibration
         influences: Floats = np.zeros(len(calibration.y))
         influences[calibration.scored[old]] = ratios * errors.errors
+        shared_variance = 0.0
         if pull is not None:
             assert self._own_pulls is not None
-            gradient = pull - (ratios * self._own_pulls[old]) @ self.rows.take(old).matrix
-            influences[calibration.fitting] += self._influences_on_coefficients @ gradient
+            offset = self._gradient(self.rows.take(old), ratios * self._own_pulls[old])
+            gradient, *by_level = map(np.subtract, pull, offset)
+            if self.fitted.is_linear:
+                influences[calibration.fitting] += self._influences_on_coefficients @ gradient
+            for sums, each in zip(by_level, self._random_effects, strict=True):
+                shared_variance += np.einsum("la,lab,lb->", sums, each.uncertainty, sums)
         if calibration.rows.clusters is not None:
             influences = np.bincount(calibration.rows.clusters, influences)
         elif clusters is not None:
             influences = np.bincount(clusters, influences[calibration.scored])
+        draws = errors.draws(new, influences, chance) + chance.skewed(shared_variance, 0.0)
         tail = float(alpha) / 2
         return [
             total,
-            *total + np.quantile(errors.draws(new, influences, chance), [tail, 1 - tail]),
+            *total + np.quantile(draws, [tail, 1 - tail]),
         ]
 
     def _pulls(self, rows: Rows) -> Floats | None:
-        """The slope of each prediction in its linear predictor, if the fit is a plain GLM."""
+        """The slope of each prediction in its linear predictor, if the fit has one."""
         fit = self.fitted.fit
-        if not isinstance(fit, LinearFit):
+        if not isinstance(fit, LinearFit | PenalisedFit):
             return None
         eta = fit.eta(rows)
         family = fit.family
         return family.expected(family.slope(eta), rows) * self._rates(family.mean(eta))
+
+    @property
+    def _random_effects(self) -> Sequence[RandomEffects]:
+        return self.fitted.fit.random if isinstance(self.fitted.fit, PenalisedFit) else ()
+
+    def _gradient(self, rows: Rows, pulls: Floats) -> list[Floats]:
+        """That of a total: in the coefficients, and in each grouping's effects by level."""
+        gradients = [pulls @ rows.matrix]
+        for each in self._random_effects:
+            sums = np.zeros(each.effects.shape)
+            np.add.at(sums, each.grouping.levels(rows), each.grouping.slopes(rows) * pulls[:, None])
+            gradients.append(sums)
+        return gradients
 
     @cached_property
     def _own_pulls(self) -> Floats | None:

@@ -192,7 +192,7 @@ def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]
     ours = evaluation.outcomes.interval_score[paired]
     theirs = best.outcomes.interval_score[partners[paired]]
     clusters = None if evaluation.clusters is None else evaluation.clusters[paired]
-    weights = evaluation.outcomes.take(paired).weights
+    weights = evaluation.outcomes[paired].weights
     with np.errstate(invalid="ignore"):
         return mean_with_error(ours - theirs, clusters, weights)
 

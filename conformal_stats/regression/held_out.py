@@ -11,7 +11,7 @@ from conformal_stats.core.distribution.numbers import Bounds, Observed
 from conformal_stats.core.scores.labels import held_out_chances
 from conformal_stats.display.numbers import number
 from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.prediction.averages import Averages, Grouping
+from conformal_stats.prediction.averages import Averages, GroupCodes
 from conformal_stats.prediction.remembering import once_per_fit
 
 _MOST_LABELS = 6
@@ -26,19 +26,21 @@ def fitted_values(fitted: Fitted) -> Floats:
     return fitted.calibration.held.fit
 
 
-def along_the_fit(fitted: Fitted, values: Floats, most_bins: int = 5) -> Grouping:
+def along_the_fit(fitted: Fitted, values: Floats, most_bins: int = 5) -> GroupCodes:
     """Group the calibration rows by the size of their fitted value, or by their fitted label."""
     if fitted.family.fit_is_label:
-        return Grouping(values.astype(np.intp), pd.Index(fitted.design.labels, name="fitted label"))
+        return GroupCodes(
+            values.astype(np.intp), pd.Index(fitted.design.labels, name="fitted label")
+        )
     return by_size(values, "fitted value", most_bins)
 
 
-def by_size(values: Floats, name: str, most_bins: int = 5) -> Grouping:
+def by_size(values: Floats, name: str, most_bins: int = 5) -> GroupCodes:
     bins = coverage.bins_by_size(values, most_bins)
     parts = [values[bins == each] for each in range(bins.max() + 1)]
     ends = [dict.fromkeys([number(part.min()), number(part.max())]) for part in parts]
     names = [" to ".join(each) for each in ends]
-    return Grouping(bins, pd.Index(names, name=name))
+    return GroupCodes(bins, pd.Index(names, name=name))
 
 
 @once_per_fit
@@ -47,7 +49,7 @@ def _observed(fitted: Fitted) -> Observed:
 
 
 def coverage_table(
-    fitted: Fitted, bounds: Bounds, groups: Grouping | None, **others: Floats
+    fitted: Fitted, bounds: Bounds, groups: GroupCodes | None, **others: Floats
 ) -> pd.DataFrame:
     """The coverage and mean width of the calibration rows' own held-out intervals."""
     observed = _observed(fitted)

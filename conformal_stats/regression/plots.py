@@ -102,9 +102,9 @@ class Plots(CanPredict):
         """
         fitted = self._fitted
         fitted.check_question("`plot_scores`")
+        alpha = miscoverage(level)
         if fitted.family.is_censored:
             return plot_calibration(self._source, ax)
-        alpha = miscoverage(level)
         bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
         values = held_out.fitted_values(fitted)
         groups = held_out.along_the_fit(fitted, values, _BINS)

@@ -28,19 +28,18 @@ _WIDTH_ROWS = 5000
 
 def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
     """Report the call, the guarantee, the coefficients, and how the held-out rows fared."""
-    opening = describe_call(fitted) | {"Guarantee": describe_guarantee(fitted, alpha)}
+    opening = describe_call(fitted)
     if fitted.family.is_censored:
-        lines = describe_call(fitted) | censoring_lines(fitted, alpha)
-        lines.setdefault("Guarantee", opening["Guarantee"])
-        return Summary(
-            "Conformal fit", [lines, *model_blocks(fitted), *survival_blocks(fitted, alpha)]
-        )
-    blocks: list[Block] = [opening]
-    blocks += model_blocks(fitted)
+        opening |= censoring_lines(fitted, alpha)
+    opening.setdefault("Guarantee", describe_guarantee(fitted, alpha))
     timeline = Timeline.find(fitted)
-    blocks += _held_out(fitted, alpha) if timeline is None else backtest_blocks(timeline, alpha)
-    blocks += note_drift(fitted)
-    return Summary("Conformal fit", blocks)
+    if timeline is not None:
+        record = backtest_blocks(timeline, alpha)
+    elif fitted.family.is_censored:
+        record = [*survival_blocks(fitted, alpha), notice_of_clusters(fitted)]
+    else:
+        record = _held_out(fitted, alpha)
+    return Summary("Conformal fit", [opening, *model_blocks(fitted), *record, *note_drift(fitted)])
 
 
 def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:

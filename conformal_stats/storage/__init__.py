@@ -1,7 +1,8 @@
 """Pickles that outlive the code: a format version, a kind, and a plain state.
 
-A pickle names `restore` and nothing else in this package, so that name must never move. States
-hold builtins, numpy arrays, other stored results, and the user's own functions and estimators.
+A result's pickle names `restore` and nothing else in this package, so that name must never move.
+States hold builtins, numpy arrays, other stored results, and the user's functions and estimators.
+Only `fit.model`, which statsmodels pickles, names other modules: see `moved`.
 """
 
 from collections.abc import Callable

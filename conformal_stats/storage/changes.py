@@ -5,14 +5,13 @@ from itertools import pairwise
 from typing import Any
 
 from conformal_stats.formula.syntax.tokens import tokenize
-
-State = dict[str, Any]
+from conformal_stats.storage.packing import State
 
 _COUNTS = ("poisson", "quasipoisson", "negative_binomial")
 _AMOUNTS = ("gamma", "inverse_gaussian", "tweedie")
 
 
-def changes_since_format_2(kind: str, state: State, call: State | None) -> list[str]:
+def changes_since_format_2(state: State, call: State | None) -> list[str]:
     """A sentence for each change that touches a result in format 2, with the call that it holds."""
     if call is None:
         return []

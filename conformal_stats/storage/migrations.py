@@ -4,15 +4,12 @@ A step names the defaults of its day, and rewrites formulas so that they mean wh
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from conformal_stats.storage.changes import changes_since_format_2
 from conformal_stats.storage.old_formulas import in_todays_syntax, with_patsys_te
 from conformal_stats.storage.old_levels import with_level_codes
 from conformal_stats.storage.old_times import with_tracks
-from conformal_stats.storage.packing import pack_frame, unpack_frame
-
-State = dict[str, Any]
+from conformal_stats.storage.packing import State, pack_frame, unpack_frame
 
 # Where each kind of result keeps its call, if not at the top of its state.
 _PLACE_OF_CALL = {
@@ -39,7 +36,7 @@ def migrated(version: int, kind: str, state: State) -> tuple[State, list[str]]:
     if version < 2:
         state = _with_call(kind, state, _call_in_format_2)
     if version < 3:
-        changes = changes_since_format_2(kind, state, _call_of(kind, state))
+        changes = changes_since_format_2(state, _call_of(kind, state))
         state = _in_format_3(kind, state)
     return state, changes
 

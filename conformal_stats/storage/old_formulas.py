@@ -7,8 +7,7 @@ import numpy as np
 
 from conformal_stats.formula.functions.known import FACTOR_MAKERS, KNOWN, LEARNERS
 from conformal_stats.formula.syntax.tokens import CLOSER_OF, Token, quote, tokenize
-
-State = dict[str, Any]
+from conformal_stats.storage.packing import State
 
 _ARITHMETIC = {"+", "-", "*", "/", "//", "%%", "%/%"}
 _LOOSER = {",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "%in%"}

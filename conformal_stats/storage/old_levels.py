@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-State = dict[str, Any]
+from conformal_stats.storage.packing import State
 
 
 def with_level_codes(cases: State, design: Any) -> State:

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from conformal_stats.data.clock import whole_steps
-
-State = dict[str, Any]
+from conformal_stats.storage.packing import State
 
 
 def with_tracks(cases: State, calibration: Any) -> State:

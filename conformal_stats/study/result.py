@@ -1,7 +1,6 @@
 """A simulation study of coverage: the call that runs it, and its result."""
 
 from collections.abc import Callable, Hashable, Mapping
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.display.comparisons import draw_study
 from conformal_stats.display.numbers import number, percent
 from conformal_stats.display.summary import Block, Summary, Table
-from conformal_stats.errors import ConformalError, check_choice, public, warn
+from conformal_stats.errors import ConformalError, check_choice, check_count, public, warn
 from conformal_stats.reading.call import check_jobs, resolve_seed
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
@@ -76,8 +75,7 @@ def coverage_study(
     check_jobs(n_jobs)
     if interval is not None:
         check_choice("interval", interval, INTERVALS)
-    if isinstance(reps, bool) or not isinstance(reps, Integral) or reps < 1:
-        raise ConformalError(f"reps={reps!r} is not valid. Give a whole number from 1 up.")
+    check_count("reps", reps)
     if not callable(sampler) or not isinstance(models, Mapping) or not models:
         raise ConformalError(
             '`sampler` must be a function, and `models` a dict such as {"a": "y ~ x"}.'

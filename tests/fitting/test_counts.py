@@ -149,3 +149,8 @@ def test_a_heavy_weight_is_unbounded():
     assert np.isinf(table["upper"]).tolist() == [False, True]
     with pytest.raises(cs.ConformalError, match="`under_shift` does not combine with `sampling`"):
         fit.under_shift(NEW)
+
+
+def test_a_table_of_counts_has_no_order_of_arrival():
+    with pytest.raises(cs.ConformalError, match="order of arrival"):
+        cs.conformal("y ~ x0", DATA, frequency="k").monitor(NEW.assign(k=2))

@@ -103,3 +103,11 @@ def test_nested_fits_and_ratios():
     assert_allclose(large.conf_int(exp=True)[["lower", "upper"]], np.exp(large.conf_int()))
     with pytest.raises(cs.ConformalError, match="not nested"):
         small.anova(large.update("y ~ x1 + g"))
+
+
+def test_nesting_is_judged_by_rank_and_by_penalties():
+    aliased = cs.conformal("y ~ x0 + I(2 * x0) + I(3 * x0)", DATA)
+    larger = aliased.update("y ~ x0 + x1")
+    assert aliased.anova(larger)["statistic"].item() == pytest.approx(larger.anova().iloc[1, 1])
+    with pytest.raises(cs.ConformalError, match="ridge"):
+        larger.anova(larger.update(". ~ . + g", penalty="ridge", seed=1))

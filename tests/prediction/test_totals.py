@@ -88,3 +88,15 @@ def test_what_is_refused():
         FIT.total(pd.DataFrame({"x0": [0, None], "x1": 0}))
     with pytest.raises(cs.ConformalError, match="have no total"):
         cs.conformal("g ~ x0", DATA, "multinomial", seed=1).total(NEW)
+
+
+def test_rows_at_one_fitted_level_share_the_error_of_its_effect():
+    data = DATA.assign(h=np.arange(400) // 5)
+    data["y"] += 3 * np.random.default_rng(4).normal(size=80).repeat(5)
+    fixed, random = (
+        np.ptp(ends(cs.conformal(f"y ~ x0 + {term}", data, seed=1).total(NEW.assign(h=7))))
+        for term in ("factor(h)", "(1 | h)")
+    )
+    spread = np.sqrt(300**2 * 1.09 / 5)
+    assert random == pytest.approx(2 * 1.96 * spread, rel=0.15)
+    assert fixed > 0.4 * random

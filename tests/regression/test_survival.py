@@ -185,3 +185,9 @@ def test_plots_are_survival_curves():
     for panel in fit.plot_scores():
         observed, predicted = (line.get_ydata() for line in panel.lines)
         assert np.abs(observed - predicted)[:100].max() < 0.2
+
+
+def test_ridge_has_its_coefficients():
+    fit = cs.conformal(FORMULA + " + g", DATA, "cox", penalty="ridge", seed=1)
+    assert list(fit.conf_int().index) == ["x", "g"]
+    assert abs(fit.params["x"]) < abs(fit.update(penalty=None).params["x"])

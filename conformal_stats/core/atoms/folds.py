@@ -88,9 +88,9 @@ class FoldAtoms(MovingAtoms):
             reach[block] = change.max(axis=1) / least_unit
         return reach
 
-    def _by_fold(self, rows: Picks = EVERY_ROW) -> list[FixedAtoms]:
+    def _by_fold(self) -> list[FixedAtoms]:
         pools = enumerate(self.parts.values())
-        return [FixedAtoms(self.maps[rows, column], pool) for column, pool in pools]
+        return [FixedAtoms(self.maps[:, column], pool) for column, pool in pools]
 
     def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
         columns = self._keys.searchsorted(self._folds[self.pool.positions[picks]])

@@ -34,7 +34,7 @@ def hazard_of_score(scores: Floats) -> Floats:
     return -log_ndtr(-scores)
 
 
-class Terms(NamedTuple):
+class Derivatives(NamedTuple):
     """Each row's log likelihood, its slope in the row's error, and minus its second derivative."""
 
     values: Floats
@@ -47,7 +47,7 @@ class LogTimeErrors(ABC):
 
     @staticmethod
     @abstractmethod
-    def terms(errors: Floats, events: Floats) -> Terms:
+    def terms(errors: Floats, events: Floats) -> Derivatives:
         """Of the density for an event, and of the chance of a greater error otherwise."""
 
     @staticmethod
@@ -63,9 +63,9 @@ class ExtremeValue(LogTimeErrors):
     """The law of the log of an exponential time. An error is the log of the cumulative hazard."""
 
     @staticmethod
-    def terms(errors: Floats, events: Floats) -> Terms:
+    def terms(errors: Floats, events: Floats) -> Derivatives:
         hazards = _exp(errors)
-        return Terms(events * errors - hazards, events - hazards, hazards)
+        return Derivatives(events * errors - hazards, events - hazards, hazards)
 
     @staticmethod
     def score(errors: Floats) -> Floats:
@@ -78,12 +78,12 @@ class ExtremeValue(LogTimeErrors):
 
 class Normal(LogTimeErrors):
     @staticmethod
-    def terms(errors: Floats, events: Floats) -> Terms:
+    def terms(errors: Floats, events: Floats) -> Derivatives:
         log_density = -(errors**2 + np.log(2 * np.pi)) / 2
         log_survival = -hazard_of_score(errors)
         rates = np.exp(log_density - log_survival)
         is_event = events == 1
-        return Terms(
+        return Derivatives(
             np.where(is_event, log_density, log_survival),
             -np.where(is_event, errors, rates),
             np.where(is_event, 1.0, np.clip(rates * (rates - errors), 0, 1)),

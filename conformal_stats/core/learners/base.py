@@ -67,7 +67,6 @@ class Learner(Part, ABC):
 
     def _fit_without(self, fit: Fit, rows: Rows, y: Floats, groups: Ints, key: int) -> Fit:
         others = np.flatnonzero(groups != key)
-        # The main fit has already said all there is to say.
         with held_warnings():
             return self.refit(fit, rows.take(others), y[others], key)
 

@@ -1,7 +1,8 @@
 """Newton's method with a line search, for every likelihood that the package maximises."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple, Self, TypeVar
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -51,6 +52,63 @@ class Point(ABC):
     def largest_change(self, other: Self) -> float:
         """The most by which a linear predictor differs at another point, or a guess at it."""
         return float(np.abs(other.parameters - self.parameters).max())
+
+
+class Slope(NamedTuple):
+    """A log likelihood and its gradient."""
+
+    value: float
+    gradient: Floats
+
+
+class Concave(Protocol):
+    """A concave log likelihood of some number of rows."""
+
+    @property
+    def size(self) -> int: ...
+
+    def slope(self, parameters: Floats) -> Slope: ...
+
+    def information(self, parameters: Floats) -> Floats: ...
+
+
+class PenalisedPoint(Point):
+    """Such a likelihood under independent normal priors, which have these `precisions`."""
+
+    steps_per_matrix = 20
+    # This share of the gradient's length keeps steps short where separation leaves no information.
+    damping: ClassVar[float] = 0.003
+
+    def __init__(self, problem: Concave, precisions: Floats | float, parameters: Floats) -> None:
+        self.problem = problem
+        self.precisions = np.broadcast_to(precisions, len(parameters))
+        self.parameters = parameters
+
+    def moved(self, step: Floats) -> Self:
+        return type(self)(self.problem, self.precisions, self.parameters + step)
+
+    @cached_property
+    def slope(self) -> Slope:
+        return self.problem.slope(self.parameters)
+
+    @property
+    def loss(self) -> float:
+        return float(self.precisions @ self.parameters**2 / 2 - self.slope.value)
+
+    @property
+    def gradient(self) -> Floats:
+        return self.slope.gradient - self.precisions * self.parameters
+
+    @cached_property
+    def information(self) -> Floats:
+        matrix = self.problem.information(self.parameters)
+        # Rounding can leave a direction without information slightly negative.
+        return matrix + np.diag(self.precisions + 1e-15 * matrix.trace())
+
+    def curvature(self) -> Curvature:
+        damping = self.damping * np.linalg.norm(self.gradient) * np.eye(len(self.parameters))
+        # scipy's own factorisation would start threads that compete with numpy's.
+        return Curvature(np.linalg.cholesky(self.information + damping), total=self.problem.size)
 
 
 P = TypeVar("P", bound=Point)

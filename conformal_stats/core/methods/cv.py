@@ -42,7 +42,6 @@ class FoldCalibration(Calibration):
         self.fits = like.fits if like else self._fit_without_each(list(folds))
         self.models = {MAIN: self.model_of(self.fit)}
         held = []
-        # The main model has already said all there is to say.
         with held_warnings():
             for fold, inside in progress(folds.items(), len(folds), "Scoring"):
                 self.models[fold] = self.model_of(self.fits[fold], fold)

@@ -62,9 +62,7 @@ def _under_patsy() -> Iterator[None]:
 @singledispatch
 def statsmodels_result(fit: Fit, fitted: Fitted) -> Any:
     """A kind of fit that statsmodels has too registers the function that makes its result."""
-    raise ConformalError(
-        "statsmodels has no model with these penalties. Use fit.params and fit.summary()."
-    )
+    raise ConformalError("statsmodels has no such model. Use fit.params and fit.summary().")
 
 
 statsmodels_result.register(LinearFit, glm_result)

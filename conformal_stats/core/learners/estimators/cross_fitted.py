@@ -52,7 +52,6 @@ class CrossFitted(EstimatorLearner):
         order = np.random.default_rng(self.request.seed).permutation(len(distinct))
         folds = order[units] % _INNER_FOLDS
         means = np.empty(len(y))
-        # The fit to all of these rows has already said all there is to say.
         with held_warnings():
             for fold, inside in members(folds):
                 others = np.flatnonzero(folds != fold)

@@ -15,9 +15,9 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
 from conformal_stats.core.learners.labels import likelihoods as label_likelihoods
-from conformal_stats.core.learners.labels.likelihoods import LabelLikelihood, LabelPoint, softmax
+from conformal_stats.core.learners.labels.likelihoods import RIDGE, LabelLikelihood, softmax
 from conformal_stats.core.linalg.basis import Basis, find_basis
-from conformal_stats.core.linalg.newton import newton
+from conformal_stats.core.linalg.newton import PenalisedPoint, newton
 from conformal_stats.core.rows import Rows
 
 # With less information than this per row in some direction, only the ridge keeps a fit finite.
@@ -45,10 +45,10 @@ class LabelFit(Fit):
         seen = np.flatnonzero(np.bincount(y.astype(np.intp)))
         problem = cls._problem(basis, seen, rows, y)
         if near is None:
-            start = problem.start()
+            start = problem.constant_fit()
         else:
             start = near.restated(rows, problem.z, near.seen.searchsorted(seen))
-        optimum, converged = newton(LabelPoint(problem, start), _TOLERANCE)
+        optimum, converged = newton(PenalisedPoint(problem, RIDGE, start), _TOLERANCE)
         # Only the fit to all rows is warned of.
         is_separated = near is None and _is_separated(problem, optimum.parameters)
         return cls(basis, optimum.parameters, seen, family, converged, is_separated)

@@ -3,27 +3,16 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks
-from conformal_stats.core.learners.quiet import quietly
-from conformal_stats.core.linalg.newton import Curvature, Point
+from conformal_stats.core.linalg.newton import Slope
 from conformal_stats.matrices import weighted_gram
 
 # This ridge on whitened coordinates keeps a separated fit finite, and no other fit notices.
 RIDGE = 1e-9
-# This share of the gradient's length keeps steps short where separation leaves no information.
-_DAMPING = 0.003
-
-
-class Slope(NamedTuple):
-    """Minus the log likelihood, and the log likelihood's gradient."""
-
-    loss: float
-    gradient: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +24,10 @@ class LabelLikelihood(ABC):
     count: int
     weights: Floats
     offset: Floats | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.codes)
 
     @abstractmethod
     def slope(self, parameters: Floats) -> Slope: ...
@@ -50,27 +43,6 @@ class LabelLikelihood(ABC):
     @abstractmethod
     def constant_fit(self) -> Floats:
         """Parameters that give every row about the same probabilities."""
-
-    @abstractmethod
-    def statsmodels_fit(self) -> Floats: ...
-
-    def start(self) -> Floats:
-        """Let statsmodels fit. Its steps are undamped, so keep the constant fit if they diverge."""
-        constant = self.constant_fit()
-        if self.count < 2 or self.z.shape[1] == 0:
-            return constant
-        try:
-            found = self.statsmodels_fit()
-        except (np.linalg.LinAlgError, ValueError):
-            return constant
-        return found if self.penalised(found).loss <= self.penalised(constant).loss else constant
-
-    def penalised(self, parameters: Floats) -> Slope:
-        with np.errstate(all="ignore"):
-            loss, gradient = self.slope(parameters)
-        return Slope(
-            loss + RIDGE * float(parameters @ parameters) / 2, gradient - RIDGE * parameters
-        )
 
 
 class MultinomialLikelihood(LabelLikelihood):
@@ -91,7 +63,7 @@ class MultinomialLikelihood(LabelLikelihood):
         coordinates = self._coordinates(parameters)
         probabilities, log_totals = softmax(coordinates @ self.z.T)
         loss = log_totals @ self.weights - np.sum(coordinates * self._sums)
-        return Slope(float(loss), (self._sums - probabilities[1:] @ self._weighted_z).ravel())
+        return Slope(-float(loss), (self._sums - probabilities[1:] @ self._weighted_z).ravel())
 
     def information(self, parameters: Floats) -> Floats:
         probabilities = softmax(self._coordinates(parameters) @ self.z.T)[0][1:]
@@ -115,14 +87,6 @@ class MultinomialLikelihood(LabelLikelihood):
     def constant_fit(self) -> Floats:
         log_counts = np.log(np.bincount(self.codes))
         return np.outer(log_counts[1:] - log_counts[0], self.z.mean(axis=0)).ravel()
-
-    def statsmodels_fit(self) -> Floats:
-        from statsmodels.discrete.discrete_model import MNLogit
-
-        with quietly():
-            model = MNLogit(self.codes, self.z, hasconst=False, check_rank=False)
-            found = model.fit(self.constant_fit(), maxiter=4, disp=False, skip_hessian=True)
-        return found.params.T.ravel()
 
 
 class ProportionalOddsLikelihood(LabelLikelihood):
@@ -156,7 +120,7 @@ class ProportionalOddsLikelihood(LabelLikelihood):
         by_width = sizes / np.expm1(widths)
         by_cut = self._by_label(by_upper)[:-1] + self._by_label(by_lower)[1:] - np.diff(by_width)
         by_eta = -(by_upper + by_lower) * self.weights
-        return Slope(float(loss), np.append(by_cut, by_eta @ self.z))
+        return Slope(-float(loss), np.append(by_cut, by_eta @ self.z))
 
     def information(self, parameters: Floats) -> Floats:
         from scipy.special import expit
@@ -195,18 +159,6 @@ class ProportionalOddsLikelihood(LabelLikelihood):
             cuts += self.offset.mean()
         return np.append(cuts, np.zeros(self.z.shape[1]))
 
-    def statsmodels_fit(self) -> Floats:
-        from statsmodels.miscmodels.ordinal_model import OrderedModel
-
-        width = self.z.shape[1]
-        cuts = self.constant_fit()[: self.count - 1]
-        # statsmodels puts the slopes first, and then the first cut and the logs of the gaps.
-        start = np.concatenate([np.zeros(width), cuts[:1], np.log(np.diff(cuts))])
-        with quietly():
-            model = OrderedModel(self.codes, self.z, self.offset, "logit", hasconst=False)
-            found = model.fit(start, "bfgs", maxiter=2, disp=False, skip_hessian=True).params
-            return np.append(model.transform_threshold_params(found)[1:-1], found[:width])
-
 
 def softmax(log_odds: Floats) -> tuple[Floats, Floats]:
     """Probabilities by label and row, from log odds against a first label, and their log totals."""
@@ -217,32 +169,3 @@ def softmax(log_odds: Floats) -> tuple[Floats, Floats]:
     totals = values.sum(axis=0)
     values /= totals
     return values, largest + np.log(totals)
-
-
-class LabelPoint(Point):
-    steps_per_matrix = 20
-
-    def __init__(self, problem: LabelLikelihood, parameters: Floats) -> None:
-        self.problem = problem
-        self.parameters = parameters
-        self._slope = problem.penalised(parameters)
-
-    def moved(self, step: Floats) -> Self:
-        return type(self)(self.problem, self.parameters + step)
-
-    @property
-    def loss(self) -> float:
-        return self._slope.loss
-
-    @property
-    def gradient(self) -> Floats:
-        return self._slope.gradient
-
-    def curvature(self) -> Curvature:
-        matrix = self.problem.information(self.parameters)
-        # Rounding can leave a direction without information slightly negative.
-        rounding = 1e-15 * matrix.trace()
-        damping = _DAMPING * np.linalg.norm(self.gradient)
-        matrix.flat[:: len(matrix) + 1] += RIDGE + rounding + damping
-        # scipy's own factorisation would start threads that compete with numpy's.
-        return Curvature(np.linalg.cholesky(matrix), total=len(self.problem.codes))

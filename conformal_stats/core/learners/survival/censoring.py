@@ -11,9 +11,9 @@ Society B 85.
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.survival.likelihoods import PartialLikelihood, TimePoint
+from conformal_stats.core.learners.survival.likelihoods import PartialLikelihood
 from conformal_stats.core.linalg.basis import find_basis
-from conformal_stats.core.linalg.newton import newton
+from conformal_stats.core.linalg.newton import PenalisedPoint, newton
 from conformal_stats.core.rows import Rows
 
 # Follow-up ends at this quantile of the observed times. Later, too few are left to weigh.
@@ -56,7 +56,7 @@ def _chances_uncensored(rows: Rows, times: Floats, lost: Floats) -> Floats:
     # An event comes before any censoring at the same time.
     times = np.where(lost, times, np.nextafter(times, -np.inf))
     problem = PartialLikelihood(z, times, lost.astype(float), np.zeros(len(times)))
-    point, _ = newton(TimePoint(problem, np.full(z.shape[1], _PRECISION), problem.start()), 1e-6)
+    point, _ = newton(PenalisedPoint(problem, _PRECISION, problem.start()), 1e-6)
     steps, hazards = problem.baseline(point.parameters)
     baseline = np.append(0.0, hazards)[steps.searchsorted(times, "right")]
     # No row stands for more than all of them.

@@ -15,10 +15,9 @@ from conformal_stats.core.learners.survival.likelihoods import (
     AcceleratedLikelihood,
     PartialLikelihood,
     TimeLikelihood,
-    TimePoint,
 )
-from conformal_stats.core.linalg.newton import newton
-from conformal_stats.core.penalties import Penalty
+from conformal_stats.core.linalg.newton import PenalisedPoint, newton
+from conformal_stats.core.penalties import Penalty, Smooth
 from conformal_stats.core.rows import Rows
 
 # This ridge keeps the coefficient of a level without events finite, and no other fit notices.
@@ -45,7 +44,7 @@ class SurvivalFit(Fit):
     # The coordinates of each penalised term, and the share of each that the rows determine.
     owners: dict[str, Ints]
     shares: Floats
-    penalised_columns: list[int]
+    smoothed_columns: list[int]
     converged: bool
     is_separated: bool
 
@@ -57,6 +56,7 @@ class SurvivalFit(Fit):
         first = int(family.errors is None)
         problem = _likelihood(family, design.z[:, first:], rows, y)
         point, converged = _maximum(problem, design, first)
+        smooths = [each for each in penalties if isinstance(each, Smooth)]
         width = design.z.shape[1] - first
         transform = design.transform[:, first:]
         return cls(
@@ -69,7 +69,7 @@ class SurvivalFit(Fit):
             precisions=point.precisions,
             owners={name: own - first for name, own in design.owners.items()},
             shares=_shares(point),
-            penalised_columns=[column for each in penalties for column in np.r_[each.columns]],
+            smoothed_columns=[column for each in smooths for column in each.columns],
             converged=converged,
             is_separated=bool((np.linalg.eigvalsh(point.information) < _SEPARATED).any()),
         )
@@ -126,22 +126,20 @@ class SurvivalFit(Fit):
     def freedom_by_penalty(self) -> Mapping[str, float]:
         return {name: float(self.shares[own].sum()) for name, own in self.owners.items()}
 
-    def _point(self, rows: Rows, y: Floats) -> TimePoint:
-        problem = _likelihood(self.family, (rows.x - self.centre) @ self.transform, rows, y)
-        return TimePoint(problem, self.precisions, self.parameters)
+    def _problem(self, rows: Rows, y: Floats) -> TimeLikelihood:
+        return _likelihood(self.family, (rows.x - self.centre) @ self.transform, rows, y)
 
     def information(self, rows: Rows, y: Floats) -> Information:
-        point = self._point(rows, y)
-        jacobian = self._to_coefficients @ point.problem.coordinates(self.parameters)[1]
-        whole = Information.of(
-            point.information, jacobian, lambda: point.problem.by_row(self.parameters)
-        )
-        # As in a GLM, the coefficients of penalised columns have no tests.
-        tested = np.flatnonzero(~np.isin(self._columns, self.penalised_columns))
+        problem = self._problem(rows, y)
+        point = PenalisedPoint(problem, self.precisions, self.parameters)
+        jacobian = self._to_coefficients @ problem.coordinates(self.parameters)[1]
+        whole = Information.of(point.information, jacobian, lambda: problem.by_row(self.parameters))
+        # As in a GLM, the coefficients of a smooth have no tests.
+        tested = np.flatnonzero(~np.isin(self._columns, self.smoothed_columns))
         return Information(whole.root[tested], whole.by_row, tested)
 
     def log_likelihood(self, rows: Rows, y: Floats) -> float:
-        return self._point(rows, y).slope.value
+        return self._problem(rows, y).slope(self.parameters).value
 
     def deviance(self, rows: Rows, y: Floats) -> float:
         return -2 * self.log_likelihood(rows, y)
@@ -154,12 +152,14 @@ def _likelihood(family: Survival, z: Floats, rows: Rows, y: Floats) -> TimeLikel
     return AcceleratedLikelihood(z, y, rows.roles["events"], offset, family.errors)
 
 
-def _shares(point: TimePoint) -> Floats:
+def _shares(point: PenalisedPoint) -> Floats:
     """Each parameter's effective degree of freedom."""
     return 1 - point.precisions * np.linalg.inv(point.information).diagonal()
 
 
-def _maximum(problem: TimeLikelihood, design: MixedDesign, first: int) -> tuple[TimePoint, bool]:
+def _maximum(
+    problem: TimeLikelihood, design: MixedDesign, first: int
+) -> tuple[PenalisedPoint, bool]:
     """Maximise in turn the penalised likelihood, and Laplace's marginal one of the strengths.
 
     References
@@ -174,7 +174,7 @@ def _maximum(problem: TimeLikelihood, design: MixedDesign, first: int) -> tuple[
     before = np.full(len(parameters), np.inf)
     for _ in range(_MOST_UPDATES):
         precisions = strengths @ roughness + _RIDGE
-        point, converged = newton(TimePoint(problem, precisions, parameters))
+        point, converged = newton(PenalisedPoint(problem, precisions, parameters))
         parameters = point.parameters
         if len(strengths) == 0:
             break

@@ -49,10 +49,13 @@ class SurvivalLearner(Learner):
     def cautions(self, fit: SurvivalFit, response: str) -> list[str]:
         if fit.converged and not fit.is_separated:
             return []
-        return [
-            f"Some coefficients of {response!r} are infinite in theory, as with a level that has "
-            "no event. The bounds hold, but their tests do not: merge rare levels, or drop a term."
-        ]
+        fault = f"The {self.family.name} fit of {response!r} did not converge"
+        if fit.is_separated:
+            fault = (
+                f"Some coefficients of {response!r} are infinite in theory, as with a level that "
+                "has no event"
+            )
+        return [f"{fault}. The bounds hold, but not the tests: merge rare levels, or drop a term."]
 
     def describe(self) -> str | None:
         if not self.request.penalties:

@@ -8,30 +8,21 @@ American Statistical Association 72.
 """
 
 from abc import ABC, abstractmethod
-from functools import cached_property
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.laws.times import Accelerated, LogTimeErrors, ProportionalHazards, TimeLaw
 from conformal_stats.core.learners.fit import RowInformation
-from conformal_stats.core.linalg.newton import Curvature, Point
+from conformal_stats.core.linalg.newton import Slope
 from conformal_stats.matrices import weighted_gram
 
 # No row's risk is less than exp(−this) of the greatest, so that no risk set is empty.
 _RISK_RANGE = 300.0
 
 
-class Slope(NamedTuple):
-    """A log likelihood and its gradient."""
-
-    value: float
-    gradient: Floats
-
-
 class TimeLikelihood(ABC):
-    count: int
+    size: int
 
     @abstractmethod
     def start(self) -> Floats: ...
@@ -61,7 +52,7 @@ class AcceleratedLikelihood(TimeLikelihood):
     def __init__(
         self, z: Floats, times: Floats, events: Floats, offset: Floats, errors: type[LogTimeErrors]
     ) -> None:
-        self.count = len(times)
+        self.size = len(times)
         self.events = events
         self.errors = errors
         # A row's error is its line of this matrix times the parameters.
@@ -155,7 +146,7 @@ class PartialLikelihood(TimeLikelihood):
     """Cox's, in which the parameters are η's coordinates."""
 
     def __init__(self, z: Floats, times: Floats, events: Floats, offset: Floats) -> None:
-        self.count = len(times)
+        self.size = len(times)
         self._order: Ints = np.argsort(times)
         self._columns = z.T.take(self._order, axis=1)
         self._events = events[self._order]
@@ -211,38 +202,3 @@ class PartialLikelihood(TimeLikelihood):
     @staticmethod
     def coordinates(parameters: Floats) -> tuple[Floats, Floats]:
         return parameters, np.eye(len(parameters))
-
-
-class TimePoint(Point):
-    """A likelihood under independent normal priors, which have these `precisions`."""
-
-    steps_per_matrix = 4
-
-    def __init__(self, problem: TimeLikelihood, precisions: Floats, parameters: Floats) -> None:
-        self.problem = problem
-        self.precisions = precisions
-        self.parameters = parameters
-
-    def moved(self, step: Floats) -> Self:
-        return type(self)(self.problem, self.precisions, self.parameters + step)
-
-    @cached_property
-    def slope(self) -> Slope:
-        return self.problem.slope(self.parameters)
-
-    @property
-    def loss(self) -> float:
-        return float(self.precisions @ self.parameters**2 / 2 - self.slope.value)
-
-    @property
-    def gradient(self) -> Floats:
-        return self.slope.gradient - self.precisions * self.parameters
-
-    @cached_property
-    def information(self) -> Floats:
-        matrix = self.problem.information(self.parameters)
-        # Rounding can leave a direction without information slightly negative.
-        return matrix + np.diag(self.precisions + 1e-14 * matrix.diagonal().max(initial=0))
-
-    def curvature(self) -> Curvature:
-        return Curvature(np.linalg.cholesky(self.information), total=self.problem.count)
