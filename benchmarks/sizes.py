@@ -11,6 +11,8 @@ RUNS = 2000
 WATCHES = 1000
 ROWS = 100
 CLUSTERS = 20
+SURVIVAL = ("weibull", "lognormal", "cox")
+CLUSTERED = ("gaussian", "gamma", "poisson", "binomial", "ordinal", "weibull", "cox")
 
 
 def table(rng, rows=ROWS):
@@ -47,6 +49,9 @@ RESPONSES = {
     ),
     "multinomial": (three_labels, 210),
     "ordinal": (three_labels, 240),
+    "weibull": (lambda rng, eta: np.exp(eta) * rng.weibull(1.5, len(eta)), ROWS),
+    "lognormal": (lambda rng, eta: rng.lognormal(eta), ROWS),
+    "cox": (lambda rng, eta: np.exp(eta) * rng.weibull(1.5, len(eta)), ROWS),
 }
 
 
@@ -58,12 +63,15 @@ def rejections(name, seed, clustered):
     effects = 0.5 * rng.normal(size=CLUSTERS)[data["c"]] if clustered else 0.0
     data["y"] = respond(rng, 0.4 * data["z"].to_numpy() + effects)
     family, _, trials = name.partition(", ")
+    response = "y"
+    if family in SURVIVAL:
+        data["end"] = rng.exponential(4, rows)
+        response = "Surv(pmin(y, end), y < end)"
     number, factor = ("whole", "factor(level)") if clustered else ("x", "factor(h)")
     arguments = {"trials": "n" if trials else None, "cluster": "c" if clustered else None}
     # The tests need no folds, so two stand for them.
-    fit = cs.conformal(
-        f"y ~ z + {number} + {factor}", data, family, method="cv+", folds=2, seed=1, **arguments
-    )
+    formula = f"{response} ~ z + {number} + {factor}"
+    fit = cs.conformal(formula, data, family, method="cv+", folds=2, seed=1, **arguments)
     limits = fit.conf_int()
     lower, upper = limits[limits.index.get_level_values(-1) == number].iloc[0]
     dropped = fit.anova()["pvalue"] < 0.05
@@ -75,7 +83,7 @@ def sizes(only):
     tests = "Limits of a slope", "`anova()` of it", "Of 5 levels", "Type 2, the slope", "5 levels"
     yield header(f"Rejected of {RUNS:,} true nulls", *tests)
     cases = [(name, False) for name in RESPONSES]
-    cases += [(name, True) for name in ("gaussian", "gamma", "poisson", "binomial", "ordinal")]
+    cases += [(name, True) for name in CLUSTERED]
     for name, clustered in cases:
         label = f"{name}, {CLUSTERS} clusters" if clustered else name
         if only in label:

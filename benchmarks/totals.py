@@ -6,6 +6,7 @@ Each line is from random divisions of each table into fitted and new rows.
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
 
 import conformal_stats as cs
@@ -15,7 +16,8 @@ from benchmarks.quality import LEVEL, Regression, load
 FITTED_ROWS = 400
 FEW = 10
 REPEATS = 200
-FOREST_REPEATS = 40
+FOREST_REPEATS = 60
+TOLERANCE_FITS = 2000
 
 
 class Table(NamedTuple):
@@ -129,3 +131,24 @@ def report(only):
         short = [f"`{each}` {min(line):.2f}" for each, line in lines.items() if min(line) < 0.8]
         listed = ", ".join(short) if len(short) < 5 else f"{len(short)} tables"
         yield row(name, len(lines), f"{few:.3f}", f"{many:.3f}", listed)
+    if only in "tolerance":
+        yield from tolerance()
+
+
+def tolerance():
+    """A wrong model of skewed errors, in a population so large that its contents can be counted."""
+    rng = np.random.default_rng(0)
+    population = pd.DataFrame({"x": rng.uniform(0, 3, 50_000)})
+    population["y"] = np.exp(population["x"]) * rng.gamma(2, size=len(population))
+    kinds = ("equal-tailed", "symmetric", "upper-bound")
+    hits = []
+    for seed in range(TOLERANCE_FITS):
+        sample = population.sample(FITTED_ROWS, replace=True, random_state=seed)
+        fit = cs.conformal("y ~ x", sample, method="split", seed=seed)
+        tables = [fit.predict(population, 0.95, kind, confidence=0.9) for kind in kinds]
+        hits.append(
+            [population["y"].between(t["lower"], t["upper"]).mean() >= 0.95 for t in tables]
+        )
+    yield "\n" + header("Tolerance intervals at 95%, with 90% confidence", *kinds)
+    shares = (f"{share:.1%}" for share in np.mean(hits, axis=0))
+    yield row(f"Hold 95% or more, of {TOLERANCE_FITS:,} fits of a wrong model", *shares)
