@@ -31,6 +31,7 @@ CENSORING = {
     "Independent": lambda x, times, rng: rng.exponential(3, len(x)),
     "Administrative": lambda x, times, rng: np.full(len(x), 2.0),
     "Follows x": lambda x, times, rng: rng.exponential(3 * np.exp(-0.7 * x)),
+    "A cohort that is followed briefly": lambda x, times, rng: np.where(x > 0, 0.5, 5.0),
     "Just before the event, for 30% (not allowed)": lambda x, times, rng: np.where(
         rng.random(len(x)) < 0.3, 0.95 * times, np.inf
     ),

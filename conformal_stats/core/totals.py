@@ -104,6 +104,16 @@ class Summands(NamedTuple):
     clusters: Ints | None = None
 
 
+class Floor(NamedTuple):
+    """The least `spread` of some errors, and `scores` that stand in if they show under half of it.
+
+    Rows that happen to have no event show no error at all.
+    """
+
+    spread: float
+    scores: Floats
+
+
 class HeldOutErrors:
     """The errors of some fitted rows, as scores.
 
@@ -111,22 +121,23 @@ class HeldOutErrors:
     like units form a stratum, with a bias and a spread of its own.
     """
 
-    def __init__(self, held: Summands, y: Floats) -> None:
+    def __init__(self, held: Summands, y: Floats, floor: Floor | None = None) -> None:
         self.clusters = held.clusters
         self._edges = _edges_of_strata(held.units)
-        self._strata = self._edges.searchsorted(held.units, "right")
+        self._strata = strata = self._edges.searchsorted(held.units, "right")
         errors = y - held.predictions
-        self._sizes = np.bincount(self._strata, held.units)
-        self._biases = np.bincount(self._strata, errors) / self._sizes
-        self.errors = errors - self._biases[self._strata] * held.units
-        squares = np.bincount(self._strata, self.errors**2) / np.bincount(
-            self._strata, held.units**2
-        )
-        self._spreads = np.maximum(
-            np.sqrt(squares), _LEAST_SPREAD * np.sqrt(squares.mean()) or 1e-150
-        )
-        self.units = held.units * self._spreads[self._strata]
+        self._sizes = np.bincount(strata, held.units)
+        self._biases = np.bincount(strata, errors) / self._sizes
+        self.errors = errors - self._biases[strata] * held.units
+        variances = np.bincount(strata, self.errors**2) / np.bincount(strata, held.units**2)
+        least = _LEAST_SPREAD * np.sqrt(variances.mean()) + 1e-50
+        self._spreads = np.maximum(np.sqrt(variances), max(least, floor.spread if floor else 0))
+        self.units = held.units * self._spreads[strata]
+        # The variance of each row's error that its stratum happened not to show.
+        self.unseen = np.maximum(self._spreads**2 - variances, 0)[strata] * held.units**2
         self.scores = _with_spread(self.errors / self.units, 1.0)
+        if floor is not None and self.unseen.sum() > self.errors @ self.errors:
+            self.scores = floor.scores
         self.count = len(y) if self.clusters is None else int(self.clusters.max()) + 1
 
     def corrected(self, new: Summands) -> tuple[Summands, Floats]:
@@ -151,9 +162,8 @@ class HeldOutErrors:
             effects, within = self._by_cluster
             own = _resampled_sum(np.bincount(new.clusters, new.units), effects, chance, "clusters")
             own += _resampled_sum(new.units, within, chance, "rows")
-        return (own + _bootstrapped_sum(influences, chance)) * chance.student_factors(
-            self.count - 1
-        )
+        whole = own + _bootstrapped_sum(influences, chance)
+        return whole * chance.student_factors(self.count - 1)
 
     @cached_property
     def _by_cluster(self) -> tuple[Floats, Floats]:

@@ -152,7 +152,7 @@ def read_positive(frame: pd.DataFrame, name: Hashable, argument: str) -> Floats:
 
 def read_counts(frame: pd.DataFrame, name: Hashable, argument: str) -> Floats:
     """Read a column of whole numbers from 0 up, with NaN where one is missing."""
-    counts = to_numbers(read_column(frame, name), str(name))
+    counts = to_numbers(normalise(column_values(frame, name), name), name)
     wrong = (counts < 0) | (counts > np.floor(counts)) | np.isinf(counts)
     if wrong.any():
         raise ConformalError(

@@ -20,6 +20,8 @@ from conformal_stats.core.procedure import Procedure
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.rules.base import FitRule
 from conformal_stats.core.scores.base import Score
+from conformal_stats.data.columns import read_counts
+from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.cautions import (
     check_cluster_is_no_label,
@@ -177,6 +179,12 @@ class Fitted:
         frequency = self.call.frequency
         if frequency is None or frequency not in frame.columns:
             return frame
+        is_missing = np.isnan(read_counts(frame, frequency, "frequency"))
+        if is_missing.any():
+            raise ConformalError(
+                f"frequency={frequency!r} is missing in {name_rows(frame.index, is_missing)}. "
+                "Fill it in, or leave those rows out."
+            )
         return frame.take(originals(frame, frequency))
 
     def state(self, also: tuple[Any, ...] = ()) -> dict[str, Any]:

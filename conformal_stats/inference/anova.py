@@ -67,15 +67,16 @@ def nested_anova(first: Fitted, second: Fitted) -> pd.DataFrame:
     large = larger.fitting.rows
     is_same_problem = (
         smaller.family == larger.family
+        and smaller.call.cluster == larger.call.cluster
         and np.array_equal(smaller.fitting.y, larger.fitting.y)
         and np.array_equal(small.weights, large.weights)  # type: ignore[arg-type]
         and all(np.array_equal(small.roles.get(key), large.roles.get(key)) for key in _OF_RESPONSE)  # type: ignore[arg-type]
     )
     if not is_same_problem:
         raise ConformalError(
-            "The fits differ in their family, response, weights or fitting rows, so one cannot be "
-            "tested within the other. Make the second with update(), on rows that are complete in "
-            "both, or use cs.compare()."
+            "The fits differ in their family, response, weights, clusters or fitting rows, so one "
+            "cannot be tested within the other. Make the second with update(), on rows that are "
+            "complete in both, or use cs.compare()."
         )
     if _penalised_terms(smaller) != _penalised_terms(larger):
         raise ConformalError(

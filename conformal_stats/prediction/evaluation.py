@@ -1,6 +1,6 @@
 """How intervals did on rows with known responses: row by row, and on average."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from conformal_stats.core import coverage
 from conformal_stats.core.distribution.labels import LabelSets
 from conformal_stats.core.distribution.numbers import Bounds, Distribution
 from conformal_stats.core.maps import PerRow
+from conformal_stats.core.ranks import INTERVALS
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, warn
 from conformal_stats.fitting.fitted import Fitted
@@ -52,6 +53,8 @@ class Question(NamedTuple):
     units: Units
     interval: str | None = None
     unseen: str = "error"
+    # Censored times are judged no further than this.
+    follow_up: float = np.inf
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,13 +142,16 @@ class _Judge:
         self, cases: Cases, distribution: Distribution, y: Floats, positions: Ints
     ) -> Outcomes:
         units = self.question.units
-        observed = distribution.observed(cases.rows, y)
+        follow_up = min(distribution.follow_up, self.question.follow_up)
+        observed = replace(distribution, follow_up=follow_up).observed(cases.rows, y)
         bounds = observed.judged(self._intervals.report(distribution, cases))
         covered = bounds.covers(observed.y)
         bounds = units.bounds(bounds)
         y = units.measured(observed.y)
         self._rows += len(y)
-        scores = interval_scores(bounds, y, self.question.alpha)
+        # A single bound has all of α in its tail.
+        sides = INTERVALS[self.question.interval or distribution.usual_kind].sides
+        scores = interval_scores(bounds, y, self.question.alpha * 2 / len(sides))
         if units.labels is not None and (is_new_label := y < 0).any():
             # It has no place among the others, so it is 1 away from any set.
             scores[is_new_label] = bounds.widths[is_new_label] - 1 + 2 / float(self.question.alpha)

@@ -47,7 +47,7 @@ def sample(distribution: Distribution, uniforms: Floats) -> Floats:
 
     def draw_atoms(atoms: PooledAtoms, picks: Picks) -> float:
         rows = np.arange(len(draws))[picks]
-        places = np.arange(len(rows) if atoms.total else 0)
+        places = np.arange(0 if atoms.is_empty else len(rows))
         for block in blocks(len(places), 16 * uniforms.shape[1], "Drawing"):
             drawn = atoms.drawn(places[block], uniforms[rows[block]])
             support = distribution.support[rows[block], None]

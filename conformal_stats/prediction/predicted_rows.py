@@ -10,7 +10,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.distribution.numbers import Bounds, Distribution
-from conformal_stats.data.values import per_row
+from conformal_stats.data.values import per_row, positions_in
 from conformal_stats.display.curves import Curve, MarkedSet
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.source import Source
@@ -49,6 +49,10 @@ class PredictedRows:
         """Reduce one value per row to those of the complete rows. A single value stays as it is."""
         if not pd.api.types.is_list_like(values):
             return values
+        if self.held_out is not None and isinstance(values, pd.Series):
+            # The calibration rows may be some of the data's, or copies of them.
+            positions = positions_in(values.index, self.cases.index)
+            values = values.iloc[positions] if (positions >= 0).all() else values
         return per_row(values, self.cases.index, argument)[self.cases.complete]
 
     def responses(self, y: Any) -> Floats:

@@ -14,7 +14,7 @@ from conformal_stats.core.learners.penalised.fit import PenalisedFit, RandomEffe
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import held_out_chances
-from conformal_stats.core.totals import Chance, HeldOutErrors, Summands
+from conformal_stats.core.totals import Chance, Floor, HeldOutErrors, Summands
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import Fitted
@@ -35,16 +35,29 @@ class Totals:
         self.units = units
         calibration = fitted.calibration
         self.rows = fitted.scored.rows
-        self.y = units.measured(fitted.scored_y)
+        # All is worked in units of a typical response, so that no cube of an error overflows.
+        self._size = float(np.abs(units.measured(fitted.scored_y)).mean()) or 1.0
+        self.y = self._measured(fitted.scored_y)
         means = held_out_chances(calibration)[:, 1] if fitted.family.has_labels else None
         predictions, spreads = self._predicted(self.rows, calibration.held, means)
+        # A count's units are its standard deviations. Only the ratios of any others matter.
+        self._unit = 1.0 if fitted.family.discrete else float(spreads.mean()) or 1.0
         self._least_unit = _LEAST_UNIT * spreads.mean() or 1.0
-        self.held = Summands(predictions, np.maximum(spreads, self._least_unit))
+        self.held = Summands(predictions, np.maximum(spreads, self._least_unit) / self._unit)
+
+    def _measured(self, values: Floats) -> Floats:
+        measured = self.units.measured(values)
+        if not np.isfinite(measured).all():
+            raise ConformalError(
+                f"Some predictions of {self.units.name!r} are infinite, as 1 / y makes those that "
+                "reach 0, so they have no total. Use log(y)."
+            )
+        return measured / self._size
 
     def _rates(self, means: Floats) -> Floats:
         """How fast the answer's units grow with the model's."""
         step = _STEP * (self.fitted.response_range or 1.0)
-        return (self.units.measured(means + step) - self.units.measured(means)) / step
+        return (self._measured(means + step) - self._measured(means)) / step
 
     def _predicted(self, rows: Rows, maps: ScoreMap, means: Floats | None) -> tuple[Floats, Floats]:
         """Predictions, and numbers in proportion to the spread of their errors."""
@@ -56,7 +69,7 @@ class Totals:
             trials = np.maximum(rows.roles.get("trials", 1.0), 1)
             precisions = 1.0 if rows.weights is None else rows.weights
             spreads = np.sqrt(trials * family.variance(means / trials) / precisions)
-        return self.units.measured(means), spreads * np.abs(self._rates(means))
+        return self._measured(means), spreads * np.abs(self._rates(means))
 
     def of_groups(
         self,
@@ -71,7 +84,7 @@ class Totals:
         fitted = self.fitted
         means = fitted.fit.mean(rows) if fitted.family.has_labels else None
         predictions, spreads = self._predicted(rows, fitted.calibration.model.locate(rows), means)
-        spreads = np.maximum(spreads, self._least_unit)
+        spreads = np.maximum(spreads, self._least_unit) / self._unit
         clusters = _new_clusters(fitted, frame, rows)
         fitted_groups = _fitted_groups(fitted, frame, by)
         own_rows = {} if fitted_groups is None else dict(members(fitted_groups))
@@ -90,7 +103,7 @@ class Totals:
             new = Summands(predictions[picks], spreads[picks], _numbered(new_clusters))
             pull = None if pulls is None else self._gradient(rows.take(picks), pulls[picks])
             lines.append(self._line(new, pull, old, old_clusters, alpha, chance))
-        return np.array(lines)
+        return self._size * np.array(lines)
 
     def _line(
         self,
@@ -104,7 +117,7 @@ class Totals:
         """The total of some `new` rows from the errors of the `old` ones."""
         own_clusters = None if clusters is None else _numbered(clusters[old])
         held = Summands(self.held.predictions[old], self.held.units[old], own_clusters)
-        errors = HeldOutErrors(held, self.y[old])
+        errors = HeldOutErrors(held, self.y[old], self._floor(self.y[old]))
         new, ratios = errors.corrected(new)
         total = float(new.predictions.sum())
         if errors.count < 2:
@@ -112,7 +125,7 @@ class Totals:
         calibration = self.fitted.calibration
         influences: Floats = np.zeros(len(calibration.y))
         influences[calibration.scored[old]] = ratios * errors.errors
-        shared_variance = 0.0
+        shared_variance = ratios**2 @ errors.unseen
         if pull is not None:
             assert self._own_pulls is not None
             offset = self._gradient(self.rows.take(old), ratios * self._own_pulls[old])
@@ -127,10 +140,20 @@ class Totals:
             influences = np.bincount(clusters, influences[calibration.scored])
         draws = errors.draws(new, influences, chance) + chance.skewed(shared_variance, 0.0)
         tail = float(alpha) / 2
-        return [
-            total,
-            *total + np.quantile(draws, [tail, 1 - tail]),
-        ]
+        return [total, *total + np.quantile(draws, [tail, 1 - tail])]
+
+    @cached_property
+    def _everyones(self) -> Floor:
+        errors = HeldOutErrors(self.held, self.y)
+        spread = np.linalg.norm(errors.errors) / np.linalg.norm(self.held.units)
+        return Floor(float(spread), errors.scores)
+
+    def _floor(self, y: Floats) -> Floor | None:
+        """Counts vary at least as their family says, and mostly tied amounts as all rows do."""
+        if self.fitted.family.discrete:
+            return self._everyones._replace(spread=min(self._everyones.spread, 1.0))
+        is_mostly_tied = len(y) < len(self.y) and np.mean(y == np.median(y)) > 0.5
+        return self._everyones if is_mostly_tied else None
 
     def _pulls(self, rows: Rows) -> Floats | None:
         """The slope of each prediction in its linear predictor, if the fit has one."""

@@ -36,13 +36,12 @@ class Units:
         design = fitted.design
         if fitted.family.fit_is_label:
             return LabelUnits(fitted.response, design.labels)
-        is_own = design.response_is_column or design.has_trials or fitted.family.is_censored
-        if not back_transform or is_own:
+        if not back_transform or design.response_is_column or design.has_trials:
             return Units(fitted.response, design.labels)
-        if design.back_transform is None or fitted.family.discrete:
+        if design.back_transform is None or fitted.family.discrete or fitted.family.is_censored:
             raise ConformalError(
-                f"back_transform=True cannot undo {fitted.response!r}. It needs a continuous "
-                "response that rises or falls with one column, such as log(price / 1000), "
+                f"back_transform=True cannot undo {fitted.response!r}. It needs a continuous, "
+                "uncensored response that rises or falls with one column, such as log(y / 1000), "
                 "sqrt(y), 1 / y or qlogis(p). Map other bounds back yourself."
             )
         return ColumnUnits(str(design.back_transform.column), transform=design.back_transform)

@@ -13,6 +13,7 @@ from conformal_stats.core.families.family import Family
 from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.core.learners.estimators.fit import own_estimator
 from conformal_stats.errors import ConformalError, did_you_mean
+from conformal_stats.formula import has_censored_response
 from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, check_column_name
 
 
@@ -25,6 +26,10 @@ def resolve_seed(seed: Any) -> int:
             f"seed={seed!r} is not valid. Give a whole number from 0 up, or a numpy Generator."
         )
     return int(seed)
+
+
+def default_family(formula: Any) -> str:
+    return "weibull" if isinstance(formula, str) and has_censored_response(formula) else "gaussian"
 
 
 def check_jobs(n_jobs: Any) -> None:
@@ -109,6 +114,9 @@ class Call:
         for name in arguments.keys() - set(known):
             hint = did_you_mean(name, [*known, "data"])
             raise ConformalError(f"`{name}` is not an argument of conformal().{hint}")
+        is_newly_censored = "formula" in arguments and not self.family.is_censored
+        if is_newly_censored and has_censored_response(arguments["formula"]):
+            arguments = {"family": default_family(arguments["formula"])} | arguments
         if "family" in arguments:
             arguments = arguments | {"family": resolve_family(arguments["family"])}
         inference = None if arguments.keys() & {"family", "cluster", "sampling"} else self.inference

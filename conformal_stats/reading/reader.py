@@ -229,7 +229,9 @@ def learn_side(
 
 def _refuse_response(main: FormulaDesign, columns: tuple[Any, ...], argument: str) -> None:
     """A part of the response may be known, as a rate's denominator is, but never all of it."""
-    if main.response_columns and set(main.response_columns) <= {*main.predictors, *columns}:
+    is_part = main.status_name is not None and set(main.response_columns) & set(columns)
+    known = {*main.predictors, *columns}
+    if is_part or (main.response_columns and set(main.response_columns) <= known):
         raise ConformalError(
             f"`{argument}` uses the response {main.response_name!r}, which new rows lack. "
             "Use predictors only."

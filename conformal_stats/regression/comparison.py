@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
+from conformal_stats.data.frames import as_frame
 from conformal_stats.data.values import positions_in
 from conformal_stats.errors import ConformalError, listing, public, warn
 from conformal_stats.fitting.fitted import Fitted
@@ -75,11 +77,17 @@ def compare(
     alpha = miscoverage(level)
     check_unseen(unseen)
     sources = _named_sources(fits, has_rows=newdata is not None)
-    all_units = _common_units([source.fitted for source in sources.values()], back_transform)
+    everyone = [source.fitted for source in sources.values()]
+    _check_same_footing(everyone, newdata)
+    all_units = _common_units(everyone, back_transform)
+    censored = [each for each in everyone if each.family.is_censored]
+    follow_up = min((each.distribution(None).follow_up for each in censored), default=np.inf)
     evaluations = [
-        evaluate(source, newdata, Question(alpha, units, unseen=unseen))
+        evaluate(source, newdata, Question(alpha, units, unseen=unseen, follow_up=follow_up))
         for source, units in zip(sources.values(), all_units, strict=True)
     ]
+    if censored:
+        evaluations = _with_shared_weights(evaluations, everyone)
     lines = [_line(evaluation) for evaluation in evaluations]
     scores = np.array([line["interval_score"] for line in lines])
     best = evaluations[np.argmin(np.where(np.isnan(scores), np.inf, scores))]
@@ -101,6 +109,35 @@ def compare(
             "reason too. Fit them on the same complete rows, or give `newdata`."
         )
     return PlottedTable.of("comparison", table, level)
+
+
+def _check_same_footing(fits: list[Fitted], newdata: Any) -> None:
+    """Refuse fits whose rows would be censored or weighted in different ways."""
+    statuses = {each.design.status_name for each in fits}
+    if len(statuses) > 1 or len({each.family.is_censored for each in fits}) > 1:
+        raise ConformalError(
+            "The fits do not share one censored response, so they cannot be compared. Give each "
+            "the same Surv(time, status)."
+        )
+    present = None if newdata is None else as_frame(newdata, "newdata").columns
+    for argument in ("frequency", "sampling"):
+        columns = {each.call.given.get(argument) for each in fits}
+        if len(columns) > 1 and (present is None or present.isin(columns - {None}).any()):
+            raise ConformalError(
+                f"The fits differ in `{argument}`, so their rows would count differently. Give "
+                "`newdata` without that column, in which each row counts once."
+            )
+
+
+def _with_shared_weights(evaluations: list[Evaluation], fits: list[Fitted]) -> list[Evaluation]:
+    """Those of the widest design, which tells most of the censoring, where the rows are its own."""
+    widest = evaluations[int(np.argmax([len(each.design.names) for each in fits]))].outcomes
+    return [
+        replace(each, outcomes=replace(each.outcomes, weight=widest.weight))
+        if np.array_equal(each.outcomes.positions, widest.positions)
+        else each
+        for each in evaluations
+    ]
 
 
 def _named_sources(fits: Any, has_rows: bool) -> dict[Any, Source]:

@@ -9,8 +9,8 @@ from conformal_stats.core.families.resolve import resolve_family
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import carry_out
-from conformal_stats.formula import caller_scope, has_censored_response
-from conformal_stats.reading.call import Call
+from conformal_stats.formula import caller_scope
+from conformal_stats.reading.call import Call, default_family
 from conformal_stats.regression.conversion import from_statsmodels, is_statsmodels
 from conformal_stats.regression.fit import ConformalFit
 
@@ -150,7 +150,7 @@ def conformal(
     """
     call = Call(
         formula=formula,
-        family=resolve_family(_default_family(formula) if family is None else family),
+        family=resolve_family(default_family(formula) if family is None else family),
         method=method,
         score=score,
         calibration=calibration,
@@ -185,7 +185,3 @@ def conformal(
     if data is None:
         raise ConformalError("`data` is missing. Give a DataFrame with the formula's columns.")
     return ConformalFit(carry_out(call, as_frame(data).copy(), caller_scope()))
-
-
-def _default_family(formula: Any) -> str:
-    return "weibull" if isinstance(formula, str) and has_censored_response(formula) else "gaussian"

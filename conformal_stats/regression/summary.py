@@ -57,7 +57,8 @@ def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
 def _scores(fitted: Fitted, alpha: Fraction) -> Table:
     quartiles = np.quantile(fitted.rule.scores(alpha), [0, 0.25, 0.5, 0.75, 1])
     table = pd.DataFrame([quartiles], [""], ["min", "25%", "median", "75%", "max"])
-    return Table("scores", "Held-out scores", table)
+    heading = "Held-out scores" + ("" if fitted.call.sampling is None else ", unweighted")
+    return Table("scores", heading, table)
 
 
 def _widths(fitted: Fitted, bounds: Bounds, alpha: Fraction) -> Table:

@@ -49,9 +49,9 @@ def censoring_lines(fitted: Fitted, alpha: Fraction) -> dict[str, str]:
     level = percent(float(1 - alpha))
     lines["Guarantee"] = (
         f"In large samples only: if new {drawn} are drawn like these, {level} bounds cover about "
-        f"{level} or more on average{within}, whether or not the model of the times is right. It "
+        f"{level} or more on average{within}. That "
         "assumes that, given the predictors, censoring says nothing of the time, and follows a "
-        "Cox model."
+        "Cox model unless that of the times is right."
     )
     return lines
 

@@ -154,3 +154,12 @@ def test_a_heavy_weight_is_unbounded():
 def test_a_table_of_counts_has_no_order_of_arrival():
     with pytest.raises(cs.ConformalError, match="order of arrival"):
         cs.conformal("y ~ x0", DATA, frequency="k").monitor(NEW.assign(k=2))
+
+
+def test_frequencies_as_categories_and_their_held_out_rows():
+    fit = cs.conformal("y ~ x0", DATA.astype({"k": "category"}), frequency="k")
+    assert fit.distribution().pvalue(DATA["y"]).index.equals(repeated(DATA).index)
+    with pytest.raises(cs.ConformalError, match="missing in row 0"):
+        fit.total(NEW.assign(k=[None, *[1] * 7]))
+    with pytest.raises(cs.ConformalError, match="differ in `frequency`"):
+        cs.compare([fit, fit.update(frequency=None)])

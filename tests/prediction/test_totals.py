@@ -100,3 +100,18 @@ def test_rows_at_one_fitted_level_share_the_error_of_its_effect():
     spread = np.sqrt(300**2 * 1.09 / 5)
     assert random == pytest.approx(2 * 1.96 * spread, rel=0.15)
     assert fixed > 0.4 * random
+
+
+@pytest.mark.filterwarnings("ignore:The fitted mean")
+def test_groups_without_events():
+    rng = np.random.default_rng(5)
+    data = pd.DataFrame({"g": np.arange(4000) // 20, "y": rng.poisson(0.05, 4000)})
+    new = pd.DataFrame({"g": np.arange(40_000) // 200, "y": rng.poisson(0.05, 40_000)})
+    table = cs.conformal("y ~ 1", data, "poisson").total(new, by="g", level=0.9)
+    assert new.groupby("g")["y"].sum().between(table["lower"], table["upper"]).mean() > 0.87
+
+
+@pytest.mark.parametrize("unit", [1e-150, 1e110])
+def test_the_units_change_nothing(unit):
+    fit = FIT.update(data=DATA.assign(y=unit * DATA["y"]))
+    assert_allclose(ends(fit.total(NEW)) / unit, ends(FIT.total(NEW)), 1e-6)

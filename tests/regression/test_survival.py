@@ -56,7 +56,7 @@ def test_new_rows_keep_the_fitted_coding():
 @pytest.mark.parametrize(
     ("formula", "changes", "arguments", "message"),
     [
-        (FORMULA, {"time": DATA["time"] - 0.1}, {}, "not negative"),
+        (FORMULA, {"time": DATA["time"] - 0.1}, {}, "positive times"),
         (FORMULA, {"time": DATA["time"].round()}, {}, '"cox" allows 0'),
         (FORMULA, {"event": DATA.index % 3}, {}, "Competing risks"),
         (FORMULA, {"event": 0}, {}, "no event"),
@@ -191,3 +191,56 @@ def test_ridge_has_its_coefficients():
     fit = cs.conformal(FORMULA + " + g", DATA, "cox", penalty="ridge", seed=1)
     assert list(fit.conf_int().index) == ["x", "g"]
     assert abs(fit.params["x"]) < abs(fit.update(penalty=None).params["x"])
+
+
+def cohorts(rows, seed):
+    """Half of the rows are followed to 1.5, and half to 20."""
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"x": rng.normal(size=rows), "g": np.arange(rows) % 2})
+    data["true"] = 10 * np.exp(0.3 * data["x"]) * rng.weibull(1.5, rows)
+    end = np.where(data["g"], 20, 1.5)
+    return data.assign(time=np.minimum(data["true"], end), event=data["true"] <= end)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"by": "g"}])
+def test_a_cohort_that_was_followed_briefly(arguments):
+    fit = cs.conformal(FORMULA + " + g", cohorts(8000, 10), seed=1, **arguments)
+    new = cohorts(8000, 11)
+    assert (fit.predict(new, 0.9)["lower"] <= new["true"]).mean() == pytest.approx(0.9, abs=0.02)
+    chances = fit.distribution({"x": [0, 0], "g": [0, 1]}).survival(10)
+    assert_allclose(chances, np.exp(-1), atol=0.08)
+
+
+def test_curves_step_at_the_visits():
+    data = draw(3000, 12, mean_end=1e9)
+    data["time"] = np.ceil(2 * data["true"]).clip(upper=3)
+    data["event"] = data["true"] <= 1.5
+    dist = cs.conformal(FORMULA, data, "cox", seed=1).distribution(data[:1000])
+    for visit in (1, 2, 3):
+        expected = (data["true"] > visit / 2).mean()
+        assert dist.survival(visit).mean() == pytest.approx(expected, abs=0.035)
+    assert dist.survival(1.9).equals(dist.survival(1))
+
+
+def test_fits_are_compared_on_one_footing():
+    fit = cs.conformal(FORMULA, DATA, seed=1)
+    short = fit.update(
+        data=DATA.assign(time=DATA["time"].clip(upper=0.4)).eval("event = event * (time < 0.4)")
+    )
+    table = cs.compare({"long": fit, "short": short}, draw(500, 13), level=0.8)
+    assert table["interval_score"].max() < 1.1 * table["interval_score"].min()
+    for other in (fit.update("Surv(time, event == 0) ~ x"), cs.conformal("time ~ x", DATA)):
+        with pytest.raises(cs.ConformalError, match="one censored response"):
+            cs.compare([fit, other])
+    with pytest.warns(cs.ConformalWarning, match="judged only up to"):
+        fit.evaluate(draw(500, 13).query("time < 0.4"))
+
+
+def test_a_new_censored_response_takes_the_default_family():
+    fit = cs.conformal("time ~ x", DATA).update("Surv(time, event) ~ .", seed=1)
+    assert "weibull" in repr(fit)
+    assert fit.distribution().sample(2, seed=1).shape == (200, 2)
+    with pytest.raises(cs.ConformalError, match="uses the response"):
+        fit.update(by="event")
+    with pytest.raises(cs.ConformalError, match="cannot undo"):
+        fit.update("Surv(time / 12, event) ~ .").predict(NEW, back_transform=True)

@@ -35,8 +35,8 @@ class Survival(Family):
         return super().for_arguments(arguments)
 
     def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
-        if self.errors is not None and y.min() == 0:
-            return y == 0, 'positive times (family="cox" allows 0)'
+        if self.errors is not None:
+            return y <= 0, 'positive times (family="cox" allows 0)'
         return y < 0, "times that are not negative"
 
     def support(self, magnitude: float, rows: Rows) -> Support:

@@ -54,4 +54,4 @@ class ToleranceRule(Rule):
         return bisect.bisect(counts, False, key=lambda count: self._is_enough(count, tails, alpha))
 
     def describe_level(self, alpha: Fraction) -> str:
-        return f" with {100 * self.confidence:g}% confidence"
+        return f" with {100 * self.confidence:.12g}% confidence"

@@ -148,8 +148,7 @@ class FormulaDesign:
     @cached_property
     def back_transform(self) -> BackTransform | None:
         """The way back to the response's column, if the response is a monotone function of one."""
-        is_censored = self.outcome is not None and self.outcome.side.is_censored
-        return None if self.extremes is None or is_censored else find_back_transform(self.extremes)
+        return None if self.extremes is None else find_back_transform(self.extremes)
 
     @property
     def groupings(self) -> list[GroupingCoder]:
@@ -170,7 +169,7 @@ class FormulaDesign:
 
     @property
     def response_is_column(self) -> bool:
-        if self.outcome is None or self.has_trials or self.outcome.side.is_censored:
+        if self.outcome is None or self.has_trials:
             return False
         return self.outcome.side.parts[0].code is None
 
@@ -183,6 +182,13 @@ class FormulaDesign:
     def has_trials(self) -> bool:
         """Whether the response is `cbind(successes, failures)`."""
         return self.outcome is not None and self.outcome.side.has_trials
+
+    @property
+    def status_name(self) -> str | None:
+        """The second argument of `Surv`, if there is one."""
+        if self.outcome is None or self.has_trials:
+            return None
+        return next((part.label for part in self.outcome.side.parts[1:]), None)
 
     @property
     def trial_columns(self) -> tuple[Any, ...]:
