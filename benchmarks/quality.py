@@ -228,11 +228,11 @@ PEERS = {
         mapie_cqr, learner=LGBMRegressor(objective="quantile", alpha=0.5, verbose=-1, n_jobs=1)
     ),
     "Quantile regression forest": quantile_forest,
-    "mgcv's location-scale model": location_scale,
 }
+FOR_AMOUNTS = {"Our default": ours} | AUTO | PEERS | {"mgcv's location-scale model": location_scale}
 TABLES = {
-    "18 continuous responses": (CONTINUOUS, {"Our default": ours} | AUTO | PEERS),
-    "10 further responses": (UNTUNED, {"Our default": ours} | AUTO | PEERS),
+    "18 continuous responses": (CONTINUOUS, FOR_AMOUNTS),
+    "10 further responses": (UNTUNED, FOR_AMOUNTS),
     "9 counts": (COUNTS, {'`score="pearson"`': BASELINE, "Our default": ours} | AUTO | PEERS),
 }
 

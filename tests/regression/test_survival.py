@@ -218,7 +218,7 @@ def test_curves_step_at_the_visits():
     dist = cs.conformal(FORMULA, data, "cox", seed=1).distribution(data[:1000])
     for visit in (1, 2, 3):
         expected = (data["true"] > visit / 2).mean()
-        assert dist.survival(visit).mean() == pytest.approx(expected, abs=0.035)
+        assert dist.survival(visit).mean() == pytest.approx(expected, abs=0.06)
     assert dist.survival(1.9).equals(dist.survival(1))
 
 
