@@ -45,7 +45,7 @@ def plot_fan(
     units = Units.of(fitted, back_transform)
     alphas = list(named_levels(levels).values())
     usual = _SHARE_OF_SERIES * np.median(np.diff(timeline.calibration.cells.track_edges))
-    length = int(np.clip(usual, 1, min(_LONGEST_FAN, timeline.calibration.memory.reach)))
+    length = int(np.clip(usual, 1, min(_LONGEST_FAN, timeline.calibration.lag_structure.reach)))
     is_past = newdata is None and bool(timeline.unknown_columns(length))
     if is_past:
         bands = _past_bands(timeline, length, alphas, units)

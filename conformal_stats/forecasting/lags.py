@@ -25,7 +25,7 @@ _AGREEMENT = 0.97
 _FEWEST_ROWS = 10
 
 
-def rows_at(tracks: Ints, steps: Ints, sought_tracks: Ints, sought_steps: Ints) -> Ints:
+def find_steps(tracks: Ints, steps: Ints, sought_tracks: Ints, sought_steps: Ints) -> Ints:
     """The first row that is at each sought step of a track, or −1."""
     places = place_of(tracks, steps)
     order = np.argsort(places, kind="stable")

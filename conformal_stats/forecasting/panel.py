@@ -98,7 +98,7 @@ class Panel:
 
 
 def _telling_apart(cells: pd.DataFrame, factors: list[Ints], most_left: float) -> list[int]:
-    """The fewest factors, by number, that tell apart the rows of a cell. None if all do not."""
+    """The fewest factors, by number, that tell apart the rows of a cell, or [] if none can."""
 
     def suffice(chosen: list[int]) -> bool:
         parts = pd.DataFrame({i: factors[i] for i in chosen}, cells.index)

@@ -10,7 +10,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.sequential.cells import place_of
-from conformal_stats.core.sequential.lags import Memory
+from conformal_stats.core.sequential.lags import LagStructure
 from conformal_stats.data.clock import Clock, steps_in_tracks, whole_steps
 from conformal_stats.data.columns import normalise
 from conformal_stats.data.frames import column_values, name_rows
@@ -21,7 +21,7 @@ from conformal_stats.forecasting.lags import (
     HandMadeLag,
     ResponseLags,
     find_hand_made_lag,
-    rows_at,
+    find_steps,
     values_at,
     with_columns,
 )
@@ -93,7 +93,7 @@ class Time(Role):
     def arguments(self, design: FormulaDesign, complete: Mask) -> dict[str, Any]:
         history = self.history
         reach = history.hand_made.steps if history.hand_made else np.inf
-        return {"time": Memory(self.lags_in(design, history.table, complete), reach)}
+        return {"time": LagStructure(self.lags_in(design, history.table, complete), reach)}
 
     def lags_in(
         self, design: FormulaDesign, frame: pd.DataFrame, complete: Mask
@@ -192,7 +192,7 @@ def _learn_history(call: Call, frame: pd.DataFrame) -> History:
     table = with_columns(frame, {name: times}) if parses_text else frame
     if lags:
         _check_one_row_a_time(tracks[usable], steps[usable], lags[0])
-        sources = {lag: rows_at(tracks, steps, tracks, steps - lag.steps) for lag in lags}
+        sources = {lag: find_steps(tracks, steps, tracks, steps - lag.steps) for lag in lags}
         table = with_columns(
             table, {lag: values_at(table[lag.column], sources[lag]) for lag in lags}
         )

@@ -14,7 +14,7 @@ from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import Source
 from conformal_stats.forecasting.drift import WatchedSource
-from conformal_stats.forecasting.lags import rows_at, values_at, with_columns
+from conformal_stats.forecasting.lags import find_steps, values_at, with_columns
 from conformal_stats.forecasting.panel import MISSING
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.formula.design.learned import UNSEEN_ADVICE
@@ -71,7 +71,7 @@ class ForecastSource(Source):
             horizons = self.timeline.calibration.horizons(cases.rows)
             is_whole = np.ones(len(tracks), dtype=bool)
             for lag in self.timeline.history.response_lags:
-                sources = rows_at(tracks, horizons, tracks, horizons - lag.steps)
+                sources = find_steps(tracks, horizons, tracks, horizons - lag.steps)
                 is_whole &= (horizons <= lag.steps) | (sources >= 0)
             if is_whole.all():
                 break
@@ -99,7 +99,7 @@ class ForecastSource(Source):
         farthest = np.zeros(len(timeline.history.panel.keys), dtype=np.int64)
         np.maximum.at(farthest, tracks[tracks >= 0], horizons[tracks >= 0])
         between = ranges(np.ones_like(farthest), np.maximum(farthest, 1))
-        is_absent = rows_at(tracks, horizons, *between) < 0 if len(frame) else np.zeros(0, bool)
+        is_absent = find_steps(tracks, horizons, *between) < 0 if len(frame) else np.zeros(0, bool)
         if timeline.unknown_columns(farthest.max()) or not is_absent.any():
             return frame
         added = timeline.future_rows(between[0][is_absent], between[1][is_absent])
@@ -119,7 +119,7 @@ class ForecastSource(Source):
         for lag in history.lags:
             fitted = history.table[lag.column]
             is_future = horizons > lag.steps
-            sources = rows_at(all_tracks, all_steps, tracks, steps - lag.steps)
+            sources = find_steps(all_tracks, all_steps, tracks, steps - lag.steps)
             if lag in history.response_lags:
                 is_lacking = is_future & ((sources < 0) | (sources >= len(frame)))
                 # Any fitted value holds the place of a forecast. A new row's response is not read.

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.core import coverage
-from conformal_stats.core.sequential.habits import habits_of
+from conformal_stats.core.sequential.dynamics import dynamics_of
 from conformal_stats.data.times import show_time
 from conformal_stats.display.numbers import percent
 from conformal_stats.display.summary import Block, Table
@@ -67,26 +67,26 @@ def _steps(timeline: Timeline) -> str:
 
 
 def _findings(timeline: Timeline) -> str:
-    """What the kinds with the most weight say of each track."""
-    habits = habits_of(timeline.calibration.forecaster)
+    """What the candidates with the most weight say of each track."""
+    dynamics = dynamics_of(timeline.calibration.forecaster)
     has_season = any(
         "season(" in term.name or "fourier(" in term.name for term in timeline.fitted.design.terms
     )
     effects = "the season" if has_season else "the predictors' effect"
-    findings = [_LEVEL[name] for name in habits.disturbances]
+    findings = [_LEVEL[name] for name in dynamics.disturbances]
     by_aspect = [
         np.array(findings),
         np.where(
-            habits.has_trend,
-            np.where(habits.keeps_trend, "the trend holds", "the trend is not to be relied on"),
+            dynamics.has_trend,
+            np.where(dynamics.keeps_trend, "the trend holds", "the trend is not to be relied on"),
             "",
         ),
         np.where(
-            habits.has_effects,
-            np.where(habits.drifts, f"{effects} drifts", f"{effects} is steady"),
+            dynamics.has_effects,
+            np.where(dynamics.drifts, f"{effects} drifts", f"{effects} is steady"),
             "",
         ),
-        np.where(habits.on_root, "the swings grow with the level", ""),
+        np.where(dynamics.on_root, "the swings grow with the level", ""),
     ]
     phrases = []
     for aspect in by_aspect:
@@ -112,7 +112,7 @@ def _coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
     lines = {}
     fitted = timeline.fitted
     for horizon in _HORIZONS:
-        if horizon > timeline.calibration.memory.reach:
+        if horizon > timeline.calibration.lag_structure.reach:
             break
         past = past_intervals(timeline, horizon, alpha)
         if len(past.positions) == 0:

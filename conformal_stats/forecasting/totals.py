@@ -93,7 +93,7 @@ def _past_lines(timeline: Timeline, new: pd.DataFrame, units: Units, seed: int) 
     )
     is_origin &= (back - 1) % (stride + 1) == 0
     past = calibration.past(*ranges(cells.stops, np.where(is_origin, stop, cells.stops)))
-    rows = calibration.beside(past.positions)
+    rows = calibration.without_design(past.positions)
     lines = _lines(timeline, rows, past.forecasts, past.horizons, past.origins, units)
     lines["error"] = units.measured(calibration.ordered_y[past.positions]) - lines.pop("fit")
     lines["back"] = back[past.origins]

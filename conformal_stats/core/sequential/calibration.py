@@ -19,9 +19,9 @@ from conformal_stats.core.maps import PerRow, ScoreMap
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.quantile.score import Quantile
-from conformal_stats.core.sequential.cells import Cells, ranges
+from conformal_stats.core.sequential.cells import TimeCells, ranges
 from conformal_stats.core.sequential.forecaster import Forecaster
-from conformal_stats.core.sequential.lags import Lags, Memory
+from conformal_stats.core.sequential.lags import Lags, LagStructure
 from conformal_stats.core.sequential.laws import SETTLED, Forecasts, Stretched
 from conformal_stats.core.sequential.record import HORIZONS_SCORED, Record, Scored, far_doublings
 from conformal_stats.core.sequential.spreads import Spreads
@@ -59,11 +59,11 @@ class RollingCalibration(Calibration):
 
     def learn(self, like: Self | None) -> None:
         request = self.learner.request
-        self.memory: Memory = request.get("time")
-        self.cells = cells = Cells.sort(self.rows, self.y)
+        self.lag_structure: LagStructure = request.get("time")
+        self.cells = cells = TimeCells.sort(self.rows, self.y)
         self.ordered_y = self.y[cells.order]
         self.fits = {} if request.has("series") else {MAIN: self._fit_to_all_rows()}
-        self.forecaster = Forecaster(cells, self.ordered_y, self.learner, self.memory.lags)
+        self.forecaster = Forecaster(cells, self.ordered_y, self.learner, self.lag_structure.lags)
         self.fits |= self.forecaster.fits
         self.models = {}
 
@@ -78,7 +78,7 @@ class RollingCalibration(Calibration):
             self._spreads = Spreads(rows, errors)
             following = self.past(*ranges(cells.stops, cells.following(1)))
         self.scored = cells.order[following.positions]
-        self.held = self.law(following.forecasts, self.beside(following.positions))
+        self.held = self.law(following.forecasts, self.without_design(following.positions))
 
     @property
     def fit(self) -> Fit:
@@ -100,7 +100,7 @@ class RollingCalibration(Calibration):
         stops = cells.following(HORIZONS_SCORED)
         keys = [self._keys(*ranges(cells.stops, stops))]
         # With lags, a far forecast would need all those on the way.
-        if self.memory.lags is None:
+        if self.lag_structure.lags is None:
             steps = cells.steps + (self._doublings > 0) * HORIZONS_SCORED * 2**self._doublings
             first, stop = (cells.rows_before(cells.tracks, steps + more) for more in (0, 1))
             keys.append(self._keys(*ranges(np.maximum(first, stops), np.maximum(stop, stops))))
@@ -109,7 +109,7 @@ class RollingCalibration(Calibration):
     def _keys(self, origins: Ints, positions: Ints) -> Ints:
         return origins * len(self.y) + positions
 
-    def beside(self, positions: Ints) -> Rows:
+    def without_design(self, positions: Ints) -> Rows:
         """Some sorted rows without their design, which no law reads."""
         rows = self.cells.rows
         return Rows(np.empty((len(rows), 0)), rows.offset, rows.weights, rows.roles).take(positions)
@@ -136,7 +136,7 @@ class RollingCalibration(Calibration):
             factors = self._spreads.at(cells.rows.take(positions), cells.times[origins])
             forecasts = forecasts.with_spread(forecasts.spread * factors)
         past = Past(origins, positions, horizons, forecasts)
-        return past[forecasts.is_known & (horizons <= self.memory.reach)]
+        return past[forecasts.is_known & (horizons <= self.lag_structure.reach)]
 
     @cached_property
     def records(self) -> dict[int, Record]:
@@ -149,7 +149,7 @@ class RollingCalibration(Calibration):
             # Those laws have light tails, which allow too little for a spread that is ill known.
             is_scored &= past.forecasts.freedom >= SETTLED
         past = past[is_scored]
-        rows = self.beside(past.positions)
+        rows = self.without_design(past.positions)
         draws = None if self.draws is None else self.draws[cells.order[past.positions]]
         scores = self.law(past.forecasts, rows).score(self.ordered_y[past.positions], draws)
         is_far = past.positions >= cells.following(HORIZONS_SCORED)[past.origins]

@@ -27,14 +27,14 @@ def place_of(tracks: Ints, times: Floats) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Cells:
+class TimeCells:
     """Some `rows`, which `order` has sorted. Their roles hold tracks, series, times and steps."""
 
     order: Ints
     rows: Rows
 
     @classmethod
-    def sort(cls, rows: Rows, y: Floats | None = None) -> "Cells":
+    def sort(cls, rows: Rows, y: Floats | None = None) -> "TimeCells":
         """Sort rows. Those of a cell go by their values, so that their order has no effect."""
         keys = (rows.roles["steps"], rows.roles["tracks"])
         cells = cls._in_order(rows, np.lexsort(keys))
@@ -43,7 +43,7 @@ class Cells:
         return cls._in_order(rows, np.lexsort((y, *rows.predictors.T, *keys)))
 
     @classmethod
-    def _in_order(cls, rows: Rows, order: Ints) -> "Cells":
+    def _in_order(cls, rows: Rows, order: Ints) -> "TimeCells":
         return cls(order, rows.take(order))
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""The Kalman filter, for many series, kinds and scales at once.
+"""The Kalman filter, for many series, candidates and scales at once.
 
 It is the dynamic linear model with an unknown variance that is discounted, and its variances are
 held as multiples of that one. Comments give the letters of the reference.
@@ -15,25 +15,30 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask, Picks
 from conformal_stats.core.maps import PerRow
+from conformal_stats.core.sequential.candidates import (
+    DIFFUSE,
+    Candidates,
+    Evolution,
+    matrix_product,
+)
 from conformal_stats.core.sequential.coordinates import Coordinates
-from conformal_stats.core.sequential.kinds import DIFFUSE, Evolution, Kinds, times
 from conformal_stats.core.sequential.scales import Components, Observations, Scales
 
-# What is left, after a step, of an error's part in the variance and in the evidence for a kind.
+# What is left, after a step, of an error's part in the variance and in the log likelihood.
 VARIANCE_DISCOUNT = 0.95
-EVIDENCE_DISCOUNT = 0.995
-# A kind's weight is its likelihood to this power, since no kind is the truth.
+LIKELIHOOD_DISCOUNT = 0.995
+# A candidate's weight is its likelihood to this power, since no candidate is the truth.
 TEMPERING = 0.55
 # An error counts as at most this many standard deviations, and more while those are ill known.
-_WILD = 4.0
-_WILD_AT_FIRST = 40.0
+_LARGEST_INNOVATION = 4.0
+_EXTRA_AT_FIRST = 40.0
 # Wild errors in a row are a real change, so each lets the next move the states this much further.
 # From the fourth on, that goes for the variance too.
 _YIELDING = 4.0
 # No error is wild where the expected square is under this share of its own, as after equal values.
 _UNRELATED = 1e-14
 # The variance of x'β, over |x|², above which the past has not shown what the row's effect is.
-_UNKNOWN = 300.0
+_DIFFUSE_VARIANCE = 300.0
 # The steps after which the disturbance has the variance that it starts with.
 _SETTLING = 30
 
@@ -42,7 +47,7 @@ _SETTLING = 30
 class State(PerRow):
     """What is known of each series after a time. The states are the disturbance's two, and β.
 
-    Series run along the first axis, and kinds along the last. Between them come the scales.
+    Series run along the first axis, and candidates along the last. Between them come the scales.
     """
 
     # m, with an axis for the states before that of the scales.
@@ -53,7 +58,7 @@ class State(PerRow):
     squares: Floats
     freedom: Floats
     # The discounted log likelihood.
-    evidence: Floats
+    log_likelihood: Floats
     # How many times the usual limit the next error may move the states.
     leeway: Floats
     # The recent mean of the observations' precision.
@@ -65,41 +70,41 @@ class Step(NamedTuple):
 
     # F', which is (1, 0) for the disturbance and then the row's coordinates.
     regressors: Floats
-    # The variance that each coefficient has gained since the last, in a kind with a drift of 1.
+    # The variance that each coefficient has gained since the last, at a drift of 1.
     drift: Floats
-    unknown_past: Floats
+    diffuse_threshold: Floats
     seen: Observations
 
     def take(self, picks: Picks) -> "Step":
         seen = Observations(*[field[picks] for field in self.seen])
-        return Step(self.regressors[picks], self.drift[picks], self.unknown_past[picks], seen)
+        return Step(self.regressors[picks], self.drift[picks], self.diffuse_threshold[picks], seen)
 
 
 @dataclass(frozen=True, eq=False)
 class Filter:
-    kinds: Kinds
+    candidates: Candidates
     scales: Scales
 
     def start(self, coordinates: Coordinates, values: Floats) -> State:
         """The prior, about each series' first `values`."""
-        kinds = self.kinds
+        candidates = self.candidates
         series, width = coordinates.drift.shape
-        shape = (series, values.shape[1], len(kinds))
+        shape = (series, values.shape[1], len(candidates))
         mean = np.zeros((series, 2 + width, *shape[1:]))
         mean[:, 2] = values
 
         effects = np.maximum(coordinates.is_effect.sum(axis=1), 1)[:, None, None]
-        prior = np.where(coordinates.is_effect[..., None], kinds.effects / effects, DIFFUSE)
-        prior[coordinates.is_trend[..., None] & ~kinds.has_trend] = 0.0
-        covariance = np.zeros((series, 2 + width, 2 + width, len(kinds)))
-        covariance[:, :2, :2] = kinds.evolution(np.array([_SETTLING])).variance
+        prior = np.where(coordinates.is_effect[..., None], candidates.effects / effects, DIFFUSE)
+        prior[coordinates.is_trend[..., None] & ~candidates.has_trend] = 0.0
+        covariance = np.zeros((series, 2 + width, 2 + width, len(candidates)))
+        covariance[:, :2, :2] = candidates.evolution(np.array([_SETTLING])).variance
         _diagonal(covariance)[:, 2:] = np.minimum(prior, DIFFUSE)
         return State(
             mean=mean,
             covariance=covariance,
             squares=np.zeros(shape),
             freedom=np.zeros((series, 1, 1)),
-            evidence=np.zeros(shape),
+            log_likelihood=np.zeros(shape),
             leeway=np.ones(shape),
             precision=np.zeros((series, 1, 1)),
         )
@@ -110,39 +115,39 @@ class Filter:
 
         # The prior at this time: a = G m, and R = G C G' + W.
         mean = state.mean.copy()
-        mean[:, :2] = times(evolution.transition, mean[:, :2])
+        mean[:, :2] = matrix_product(evolution.transition, mean[:, :2])
         covariance = state.covariance.copy()
-        covariance[:, :2] = times(evolution.transition, covariance[:, :2])
+        covariance[:, :2] = matrix_product(evolution.transition, covariance[:, :2])
         transposed = covariance.swapaxes(1, 2)
-        transposed[:, :2] = times(evolution.transition, transposed[:, :2])
+        transposed[:, :2] = matrix_product(evolution.transition, transposed[:, :2])
         covariance[:, :2, :2] += evolution.variance
-        _diagonal(covariance)[:, 2:] += step.drift * self.kinds.drift
+        _diagonal(covariance)[:, 2:] += step.drift * self.candidates.drift
 
         # The forecast f = F'a, its error e, and its variance Q = F'R F + V.
         forecasts = _combined(step.regressors, mean)[:, 0]
         with_states = _combined(step.regressors, covariance)[:, 0]
         of_states = step.regressors @ with_states
-        is_new = of_states[..., :1] > step.unknown_past
-        surprise = self.scales.surprise(forecasts, seen, is_new)
+        is_new = of_states[..., :1] > step.diffuse_threshold
+        innovation = self.scales.innovation(forecasts, seen, is_new)
         rate = max(1 / count, 1 - VARIANCE_DISCOUNT)
-        precision = state.precision + rate * (surprise.precision - state.precision)
-        variance = of_states + self.kinds.noise * (precision / surprise.precision)
+        precision = state.precision + rate * (innovation.precision - state.precision)
+        variance = of_states + self.candidates.noise * (precision / innovation.precision)
 
         # The squared error that S leads one to expect.
-        counts = seen.tells & ~is_new
+        counts = seen.is_informative & ~is_new
         is_judged = counts & (state.freedom > 0)
         freedom = np.maximum(state.freedom, 1.0)
         unit = variance / precision
-        expected = np.maximum(state.squares * (unit / freedom), surprise.least_variance)
+        expected = np.maximum(state.squares * (unit / freedom), innovation.least_variance)
         expected += seen.rounding
-        errors = surprise.errors
+        errors = innovation.errors
         squared = judged = np.square(errors)
 
         # The one departure from the textbook: a wild error counts as a moderate one.
-        most = expected * np.square(_WILD + _WILD_AT_FIRST / np.square(freedom))
+        most = expected * np.square(_LARGEST_INNOVATION + _EXTRA_AT_FIRST / np.square(freedom))
         is_wild = is_judged & (squared > most)
         if is_wild.any():
-            # Against a kind it counts in full, up to what the vaguest kind would call wild.
+            # In a likelihood it counts in full, up to what the vaguest candidate would call wild.
             judged = np.minimum(squared, most.max(axis=2, keepdims=True))
             is_wild &= expected > _UNRELATED * squared
             limit = np.where(is_wild, np.sqrt(most), np.inf)
@@ -150,17 +155,17 @@ class Filter:
             lasting = np.maximum(state.leeway / _YIELDING**2, 1.0)
             squared = np.minimum(squared, np.square(limit * lasting))
 
-        # The Student likelihood of each kind.
+        # The Student likelihood of each candidate.
         log_expected = np.log(expected)
         log_excess = np.log(expected + judged / freedom) - log_expected
-        log_density = surprise.log_slope - (log_expected + (freedom + 1) * log_excess) / 2
-        evidence = EVIDENCE_DISCOUNT * state.evidence + seen.log_possible
-        evidence += is_judged * log_density
+        log_density = innovation.log_slope - (log_expected + (freedom + 1) * log_excess) / 2
+        log_likelihood = LIKELIHOOD_DISCOUNT * state.log_likelihood + seen.log_possible
+        log_likelihood += is_judged * log_density
 
         # The posterior of the states: m = a + A e, and C = R − A A' Q, with A = R F / Q.
         errors = self.scales.corrected(errors, forecasts, of_states / variance, seen, is_new)
         root = np.sqrt(variance)
-        scaled_gain = with_states * (seen.tells / root)
+        scaled_gain = with_states * (seen.is_informative / root)
         mean += scaled_gain[:, :, None] * (errors / root)[:, None]
         covariance -= np.einsum("nik,njk->nijk", scaled_gain, scaled_gain)
         discount = np.where(counts, VARIANCE_DISCOUNT, 1.0)
@@ -169,14 +174,14 @@ class Filter:
             covariance=covariance,
             squares=discount * state.squares + squared * (counts / unit),
             freedom=discount * state.freedom + counts,
-            evidence=evidence,
+            log_likelihood=log_likelihood,
             leeway=np.where(is_wild, _YIELDING * state.leeway, 1.0),
             precision=precision,
         )
 
     def weights(self, state: State) -> Floats:
-        """The weight of each kind on each scale."""
-        logs = TEMPERING * state.evidence + self.kinds.log_prior
+        """The weight of each candidate on each scale."""
+        logs = TEMPERING * state.log_likelihood + self.candidates.log_prior
         weights = np.exp(logs - logs.max(axis=(1, 2), keepdims=True))
         return weights / weights.sum(axis=(1, 2), keepdims=True)
 
@@ -184,29 +189,29 @@ class Filter:
         self, state: State, z: Floats, drift: Floats, horizons: Ints
     ) -> tuple[Components, Mask]:
         """Forecast a line of rows from each state, and mark those that it knows too little of."""
-        kinds = self.kinds
-        evolution = kinds.evolution(horizons.ravel())
+        candidates = self.candidates
+        evolution = candidates.evolution(horizons.ravel())
         # h steps on, the disturbance is g times its states, where g is the first row of G^h.
         g = evolution.transition[:, 0].reshape(*horizons.shape, 2, -1)
-        means = times(g, state.mean[:, :2]) + _combined(z, state.mean[:, 2:])
+        means = matrix_product(g, state.mean[:, :2]) + _combined(z, state.mean[:, 2:])
 
         # With F = (g, z), the states give the variance F'C F, and gain more on the way.
         with_z = _combined(z, state.covariance[:, 2:])
         of_z = (z[:, :, None] @ with_z[:, :, 2:])[:, :, 0]
-        with_disturbance = times(g, state.covariance[:, :2, :2]) + 2 * with_z[:, :, :2]
+        with_disturbance = matrix_product(g, state.covariance[:, :2, :2]) + 2 * with_z[:, :, :2]
         of_states = of_z + np.einsum("njik,njik->njk", g, with_disturbance)
         of_states += evolution.variance[:, 0, 0].reshape(of_states.shape)
-        of_states += horizons[..., None] * (z**2 @ drift[..., None]) * kinds.drift
+        of_states += horizons[..., None] * (z**2 @ drift[..., None]) * candidates.drift
 
         estimate = state.squares / np.maximum(state.freedom, 1.0)
         parts = Components(
             weights=self.weights(state),
             means=means,
             state_variances=(estimate / state.precision)[:, None] * of_states[:, :, None],
-            noise_variances=(estimate * kinds.noise)[:, None],
+            noise_variances=(estimate * candidates.noise)[:, None],
         )
         # One error alone says too little of the variance.
-        return parts, ((of_z[..., :1] > unknown_past(z)) | (state.freedom <= 1))[..., 0]
+        return parts, ((of_z[..., :1] > diffuse_threshold(z)) | (state.freedom <= 1))[..., 0]
 
 
 def _combined(regressors: Floats, array: Floats) -> Floats:
@@ -217,10 +222,10 @@ def _combined(regressors: Floats, array: Floats) -> Floats:
 
 def _diagonal(matrices: Floats) -> Floats:
     """A view of the diagonals, which can be written to."""
-    series, states, _, kinds = matrices.shape
-    return matrices.reshape(series, states**2, kinds)[:, :: states + 1]
+    series, states, _, candidates = matrices.shape
+    return matrices.reshape(series, states**2, candidates)[:, :: states + 1]
 
 
-def unknown_past(z: Floats) -> Floats:
+def diffuse_threshold(z: Floats) -> Floats:
     """The variance of z'β in the plain regression, past which its rows have not shown it."""
-    return _UNKNOWN * np.square(z).sum(axis=-1, keepdims=True)
+    return _DIFFUSE_VARIANCE * np.square(z).sum(axis=-1, keepdims=True)

@@ -14,15 +14,15 @@ from conformal_stats.core.learners.base import Learner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import PerRow
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.sequential.cells import Cells, ranges
+from conformal_stats.core.sequential.candidates import candidates_for
+from conformal_stats.core.sequential.cells import TimeCells, ranges
 from conformal_stats.core.sequential.coordinates import Coordinates
-from conformal_stats.core.sequential.filter import Filter, State, Step, unknown_past
-from conformal_stats.core.sequential.kinds import kinds_for
+from conformal_stats.core.sequential.filter import Filter, State, Step, diffuse_threshold
 from conformal_stats.core.sequential.lags import Lags, step_by_step
 from conformal_stats.core.sequential.laws import Forecasts, least_spread
 from conformal_stats.core.sequential.observing import observe, resolutions
 from conformal_stats.core.sequential.scales import Linked, Observations, PlainAndRoot, Scales
-from conformal_stats.core.sequential.stages import Division, Stage, refitted_stages
+from conformal_stats.core.sequential.stages import ColumnSplit, Stage, refitted_stages
 from conformal_stats.core.sequential.wild_starts import whole_tracks
 from conformal_stats.matrices import as_array, columns_at
 from conformal_stats.workers import in_parallel
@@ -31,7 +31,7 @@ from conformal_stats.workers import in_parallel
 class Questions(NamedTuple):
     """Rows of `targets` to forecast, at `positions`, each from its origin. Both are in order."""
 
-    targets: Cells
+    targets: TimeCells
     lags: Lags | None
     origins: Ints
     positions: Ints
@@ -49,7 +49,7 @@ class Origins(PerRow):
         return self if is_kept.all() else self[is_kept]
 
 
-class Ending(NamedTuple):
+class FinalStates(NamedTuple):
     """The last cells of some tracks, under a stage's refit."""
 
     stage: Stage
@@ -63,39 +63,39 @@ Answers = tuple[Ints, Forecasts]
 class Forecaster:
     """Filters the tracks of some `cells`, whose responses are `y`."""
 
-    def __init__(self, cells: Cells, y: Floats, learner: Learner, lags: Lags | None) -> None:
+    def __init__(self, cells: TimeCells, y: Floats, learner: Learner, lags: Lags | None) -> None:
         self.cells = cells
         self.lags = lags
         self.family = family = learner.family
         self.n_jobs = learner.request.get("n_jobs", 1)
-        self.division = division = Division.of(cells, learner)
+        self.split = split = ColumnSplit.of(cells, learner)
         scales: Scales = Linked(family)
         if family.is_least_squares:
-            is_additive = lags or division.needs_refits or cells.rows.offset is not None
+            is_additive = lags or split.needs_refits or cells.rows.offset is not None
             scales = PlainAndRoot(family, tries_root=not is_additive)
-        self.filter = Filter(kinds_for(len(division.own)), scales)
-        self._numbers_per_state = len(self.filter.kinds) * (3 + len(division.own)) ** 2
+        self.filter = Filter(candidates_for(len(split.own)), scales)
+        self._numbers_per_state = len(self.filter.candidates) * (3 + len(split.own)) ** 2
 
         self._y = y
         self._is_last = np.diff(cells.tracks, append=-1) != 0
         self._resolutions = resolutions(cells, y, family)
         self._x = self._own_columns(cells.rows)[cells.starts]
-        is_lag = np.isin(division.own, lags.columns if lags else [])
+        is_lag = np.isin(split.own, lags.columns if lags else [])
         self.coordinates = Coordinates.learn(np.split(self._x, cells.track_edges[1:-1]), is_lag)
 
         stages = self._stages(learner)
         self.fits: dict[int, Fit] = dict(pair for stage in stages for pair in stage.fits)
         self.stages = [batch for stage in stages for batch in self._batches(stage)]
-        self.endings: list[Ending] = []
+        self.final_states: list[FinalStates] = []
 
     def _stages(self, learner: Learner) -> list[Stage]:
         cells = self.cells
-        if not self.division.needs_refits:
+        if not self.split.needs_refits:
             edges = cells.track_edges
             seen, _ = self._observe(Stage(edges[:-1], edges[:-1], edges[1:]), np.arange(len(cells)))
             return whole_tracks(cells, self._x, self.coordinates, seen, self.family)
         series = cells.rows.roles["series"][cells.edges[cells.track_edges[:-1]]]
-        jobs = [(cells, self._y, learner, self.division, tracks) for _, tracks in members(series)]
+        jobs = [(cells, self._y, learner, self.split, tracks) for _, tracks in members(series)]
         refitted = progress(in_parallel(refitted_stages, jobs, self.n_jobs), len(jobs), "Refitting")
         return [stage for stages in refitted for stage in stages]
 
@@ -114,7 +114,7 @@ class Forecaster:
             yield stage.part(order[start : start + size])
 
     def _own_columns(self, rows: Rows) -> Floats:
-        return as_array(columns_at(rows.matrix, self.division.own))
+        return as_array(columns_at(rows.matrix, self.split.own))
 
     def past(self, origins: Ints, positions: Ints) -> Forecasts:
         """Forecast the fitted rows at some positions, each from its origin. Both are in order."""
@@ -123,34 +123,34 @@ class Forecaster:
         forecasts = Forecasts.empty(len(origins))
         all_endings = []
         results = in_parallel(self._run, jobs, self.n_jobs)
-        for answers, endings in progress(results, len(jobs), "Filtering"):
-            all_endings += endings
+        for answers, final_states in progress(results, len(jobs), "Filtering"):
+            all_endings += final_states
             for numbers, found in answers:
                 forecasts.put(numbers, found)
-        self.endings = all_endings
+        self.final_states = all_endings
         return forecasts
 
     def future(self, new: Rows, lags: Lags | None) -> Forecasts:
         """Forecast new rows, each from the last cell of its track."""
-        targets = Cells.sort(new)
+        targets = TimeCells.sort(new)
         origins = self.cells.last_of(targets.rows.roles["tracks"])
         questions = Questions(targets, lags, origins, np.arange(len(new)))
         forecasts = Forecasts.empty(len(new))
-        for ending in self.endings:
-            for numbers, found in self._answer(*ending, questions):
+        for final in self.final_states:
+            for numbers, found in self._answer(*final, questions):
                 forecasts.put(targets.order[numbers], found)
         return forecasts
 
-    def _run(self, stage: Stage, questions: Questions) -> tuple[list[Answers], list[Ending]]:
+    def _run(self, stage: Stage, questions: Questions) -> tuple[list[Answers], list[FinalStates]]:
         """Filter a batch of tracks, and answer the questions put to the origins that it serves."""
         answers: list[Answers] = []
-        endings = []
+        final_states = []
         for origins in self._states(stage):
             answers += self._answer(stage, origins, questions)
             is_last = self._is_last[origins.cells]
             if is_last.any():
-                endings.append(Ending(stage, origins[is_last]))
-        return answers, endings
+                final_states.append(FinalStates(stage, origins[is_last]))
+        return answers, final_states
 
     def _states(self, stage: Stage) -> Iterator[Origins]:
         """Yield a few of a batch's cells at a time, with the state after each."""
@@ -167,7 +167,7 @@ class Forecaster:
         steps = Step(
             regressors=np.column_stack([np.ones(len(z)), np.zeros(len(z)), z])[:, None],
             drift=(coordinates.drift[tracks] * gaps[:, None])[..., None],
-            unknown_past=unknown_past(z[:, None]),
+            diffuse_threshold=diffuse_threshold(z[:, None]),
             seen=seen,
         )
         # By age, so that each turn of the filter takes the next cell of every track that has one.
@@ -175,7 +175,7 @@ class Forecaster:
         steps = steps.take(order)
         gaps = gaps[order]
         is_regular = np.bincount(ages[order], gaps != 1) == 0
-        kinds = self.filter.kinds
+        candidates = self.filter.candidates
         edges = np.append(0, np.cumsum(np.bincount(ages))).tolist()
 
         state = self.filter.start(coordinates, steps.seen.values[: edges[1]])
@@ -184,7 +184,9 @@ class Forecaster:
         for age, (start, stop) in enumerate(pairwise(edges)):
             if stop - start < len(state.mean):
                 state = state[: stop - start]
-            evolution = kinds.one_step if is_regular[age] else kinds.evolution(gaps[start:stop])
+            evolution = (
+                candidates.one_step if is_regular[age] else candidates.evolution(gaps[start:stop])
+            )
             state = self.filter.update(state, steps.take(slice(start, stop)), evolution, age + 1)
             held.append(state)
             if (stop - done) * self._numbers_per_state >= CELLS or stop == len(order):
@@ -223,7 +225,7 @@ class Forecaster:
             found = step_by_step(predict, targets, lags, slots, horizons)
             yield numbers, found[lines, positions[numbers] - start[lines]]
             return
-        for block in blocks(int((stop - first).max()), origins.state.evidence.size):
+        for block in blocks(int((stop - first).max()), origins.state.log_likelihood.size):
             wanted = first[:, None] + np.arange(block.start, block.stop)
             numbers = np.minimum(wanted, stop[:, None] - 1).ravel()
             yield numbers, predict(targets.rows.take(positions[numbers]))
@@ -234,7 +236,7 @@ class Forecaster:
         cells = origins.cells
         shape = (len(cells), len(rows) // len(cells))
         coordinates = self.coordinates[self.cells.track_numbers[cells]]
-        z = coordinates.of(self._own_columns(rows).reshape(*shape, len(self.division.own)))
+        z = coordinates.of(self._own_columns(rows).reshape(*shape, len(self.split.own)))
         horizons = rows.roles["steps"].reshape(shape) - self.cells.steps[cells, None]
         parts, is_unknown = self.filter.forecast(origins.state, z, coordinates.drift, horizons)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.sequential.cells import Cells, place_of
+from conformal_stats.core.sequential.cells import TimeCells, place_of
 from conformal_stats.core.sequential.laws import Forecasts
 
 
@@ -29,7 +29,7 @@ class Lags(Protocol):
         """
 
 
-class Memory(NamedTuple):
+class LagStructure(NamedTuple):
     """What a formula knows of earlier responses."""
 
     lags: Lags | None = None
@@ -39,7 +39,11 @@ class Memory(NamedTuple):
 
 @np.errstate(over="ignore", invalid="ignore")
 def step_by_step(
-    forecast: Callable[[Rows], Forecasts], targets: Cells, lags: Lags, slots: Ints, horizons: Ints
+    forecast: Callable[[Rows], Forecasts],
+    targets: TimeCells,
+    lags: Lags,
+    slots: Ints,
+    horizons: Ints,
 ) -> Forecasts:
     """Forecast a line of consecutive rows from each origin, each from the forecasts before it.
 

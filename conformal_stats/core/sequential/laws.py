@@ -18,7 +18,7 @@ SETTLED = 5
 _FARTHEST = 4.0
 # A little of the law stays unskewed, so that every response has a score.
 MOST_SKEWED = 0.99
-# Added to the degrees of freedom. A mixture of kinds has heavier tails than each, by its variance.
+# Added to the degrees of freedom. A mixture has heavier tails than each part, by its variance.
 ADDED_FREEDOM = 2.0
 
 

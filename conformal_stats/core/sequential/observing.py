@@ -7,11 +7,11 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.sequential.cells import Cells, ranges
+from conformal_stats.core.sequential.cells import TimeCells, ranges
 from conformal_stats.core.sequential.scales import ROUNDING, Observations, Scales
 
 
-def resolutions(cells: Cells, y: Floats, family: Family) -> Floats:
+def resolutions(cells: TimeCells, y: Floats, family: Family) -> Floats:
     """For each cell, about the least mean response above 0 that it could have.
 
     For an amount, that is the track's latest above 0, and NaN until there has been one.
@@ -27,7 +27,7 @@ def resolutions(cells: Cells, y: Floats, family: Family) -> Floats:
 
 
 def observe(
-    cells: Cells,
+    cells: TimeCells,
     chosen: Ints,
     y: Floats,
     resolutions: Floats,
@@ -49,8 +49,8 @@ def observe(
     rows, y = family.as_glm(rows, y[positions])
     weights = rows.weighted(np.ones(len(y)))
     counts = np.bincount(cell)
-    tells = has_scale & (np.bincount(cell, weights) > 0)
-    weights = np.where(tells[cell], weights, 1.0)
+    is_informative = has_scale & (np.bincount(cell, weights) > 0)
+    weights = np.where(is_informative[cell], weights, 1.0)
     weight = np.bincount(cell, weights) / counts
 
     mean, offset, within = y, offsets, np.zeros(len(chosen))
@@ -66,7 +66,9 @@ def observe(
         mean = mean.copy()
         mean[is_wild] = [repairs[cell] for cell in chosen[is_wild]]
         resolution = np.where(is_wild, np.minimum(resolution, mean), resolution)
-    fields = [each[:, None, None] for each in (mean, offset, weight, counts, resolution, tells)]
+    fields = [
+        each[:, None, None] for each in (mean, offset, weight, counts, resolution, is_informative)
+    ]
     values, *logs = scales.view(*(each[:, None, None] for each in (mean, offset, resolution)))
     fields += [values, *logs, np.square(ROUNDING * values) + 1e-300]
     return Observations(*fields), within

@@ -19,7 +19,7 @@ PRIOR_FAR_ERRORS = 8.0
 # A far forecast from a short past is vaguer than later ones. It needs this much for each step.
 PAST_PER_STEP = 4
 # In a spread, a score counts as at most this.
-_WILD = 4.0
+_LARGEST_SCORE = 4.0
 # Beside the scores stands a standard normal law of this mass, which short series lean on.
 # It is held at evenly spaced points.
 PRIOR_MASS = 40.0
@@ -115,4 +115,4 @@ class Record:
 
 
 def _tamed_squares(scores: Floats) -> Floats:
-    return np.square(np.clip(scores, -_WILD, _WILD))
+    return np.square(np.clip(scores, -_LARGEST_SCORE, _LARGEST_SCORE))

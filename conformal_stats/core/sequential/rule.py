@@ -58,7 +58,7 @@ class RollingRule(FitRule):
     def intervals(self, past: Past, alpha: Fraction) -> PastIntervals:
         """What past forecasts would have been given, from the scores known at their origins."""
         calibration = self.calibration
-        rows = calibration.beside(past.positions)
+        rows = calibration.without_design(past.positions)
         made = calibration.cells.times[past.origins]
         law = calibration.stretched_law(past.forecasts, rows, past.horizons, made)
         # No magnitude, so that no later response changes a digit.

@@ -9,8 +9,8 @@ import numpy as np
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import Family
 
-# The kinds' disagreement counts this many times in a forecast's variance. Their weights come from
-# single steps, and so are too sure of which kind will do best over many.
+# The candidates' disagreement counts this many times in a forecast's variance. Their weights come
+# from single steps, and so are too sure of which will do best over many.
 DISAGREEMENT = 4.0
 # A standard deviation under this share of a response is rounding.
 ROUNDING = 1e-13
@@ -21,7 +21,7 @@ _LEAST_MEAN = 0.05
 class Observations(NamedTuple):
     """What each series showed at a time: the mean of `size` rows, with their mean `weight`.
 
-    Each array has an axis for the series, one for the scales, and one that spans the kinds.
+    Each array has an axis for the series, one for the scales, and one that spans the candidates.
     """
 
     y: Floats
@@ -31,7 +31,7 @@ class Observations(NamedTuple):
     # About the least response above 0.
     resolution: Floats
     # Whether the filter can learn from it, as it cannot from no trials.
-    tells: Mask
+    is_informative: Mask
     # The response on each scale, less its offset.
     values: Floats
     # The log of each scale's derivative there, where that is known before any forecast.
@@ -42,7 +42,7 @@ class Observations(NamedTuple):
     rounding: Floats
 
 
-class Surprise(NamedTuple):
+class Innovation(NamedTuple):
     """A response against each forecast of it, on the scale of that forecast."""
 
     errors: Floats
@@ -54,7 +54,7 @@ class Surprise(NamedTuple):
 
 
 class Components(NamedTuple):
-    """Each kind's weight and forecasts. Forecasts are by origin, row, scale and kind."""
+    """Each candidate's weight and forecasts. Forecasts are by origin, row, scale and candidate."""
 
     weights: Floats
     means: Floats
@@ -66,15 +66,15 @@ class Components(NamedTuple):
         return np.einsum("nsk,njsk->nj", self.weights, values)
 
     def pooled(self, variances: Floats, deviations: Floats) -> Floats:
-        """The variance of the mixture, given how far each kind's forecast lies from the centre.
+        """The variance of the mixture, given how far each forecast lies from the centre.
 
-        Standard deviations are averaged, so that a vague kind of little weight adds little.
+        Standard deviations are averaged, so that a vague candidate of little weight adds little.
         """
         return np.square(self.average(np.sqrt(variances + DISAGREEMENT * np.square(deviations))))
 
 
 class Mixture(NamedTuple):
-    """The kinds' forecasts made into one, with the share of it that is skewed as a square is."""
+    """The candidates' forecasts made into one, with the share that is skewed as a square is."""
 
     centre: Floats
     variance: Floats
@@ -96,7 +96,7 @@ class Scales(ABC):
         """The `values`, `log_slope` and `log_possible` of some observations."""
 
     @abstractmethod
-    def surprise(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Surprise:
+    def innovation(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Innovation:
         """Compare a response with its forecasts, which mean nothing where it `is_new`."""
 
     def corrected(
@@ -129,8 +129,8 @@ class PlainAndRoot(Scales):
             np.hstack([zeros, np.where(has_root, 0.0, -np.inf)]),
         )
 
-    def surprise(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Surprise:
-        return Surprise(seen.values - forecasts, seen.weight, seen.log_slope)
+    def innovation(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Innovation:
+        return Innovation(seen.values - forecasts, seen.weight, seen.log_slope)
 
     def mix(self, parts: Components, offset: Floats, weight: Floats) -> Mixture:
         means = parts.means.copy()
@@ -163,12 +163,12 @@ class Linked(Scales):
         mean = self._inside(family.mean(forecasts + seen.offset), _LEAST_MEAN * seen.resolution)
         return mean, family.slope(family.link_object(mean))
 
-    def surprise(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Surprise:
+    def innovation(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Innovation:
         mean, slope = self._tangent(np.where(is_new, seen.values, forecasts), seen)
         errors = np.where(is_new, seen.values - forecasts, (seen.y - mean) / slope)
         precision = seen.weight * slope**2 / self.family.variance(mean)
         least = self.family.discrete / (precision * seen.size)
-        return Surprise(errors, precision, -np.log(np.abs(slope)), least)
+        return Innovation(errors, precision, -np.log(np.abs(slope)), least)
 
     def corrected(
         self, errors: Floats, forecasts: Floats, gains: Floats, seen: Observations, is_new: Mask

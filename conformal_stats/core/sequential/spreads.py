@@ -15,7 +15,8 @@ _FEWEST_ROWS = 20
 _ROWS_PER_COLUMN = 5
 # The mean absolute value of a standard normal variable.
 _USUAL_SIZE = math.sqrt(2 / math.pi)
-_WILD = 6.0
+# An error counts as at most this many spreads.
+_LARGEST_ERROR = 6.0
 
 
 def _columns_of(rows: Rows) -> Rows:
@@ -34,7 +35,7 @@ class Spreads:
         self._times = times[
             list(refit_times(counts.cumsum(), fewest)) if len(due) >= fewest else []
         ]
-        errors = np.clip(errors, -_WILD, _WILD)
+        errors = np.clip(errors, -_LARGEST_ERROR, _LARGEST_ERROR)
         self._spreads = [
             fit_spread(columns.take(due <= time), errors[due <= time], shrink=True)
             for time in self._times

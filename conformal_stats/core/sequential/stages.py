@@ -17,7 +17,7 @@ from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm.fit import fit_linear
 from conformal_stats.core.penalties import Smooth
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.sequential.cells import Cells, place_of
+from conformal_stats.core.sequential.cells import TimeCells, place_of
 from conformal_stats.errors import held_warnings
 from conformal_stats.matrices import as_array, columns_at, each_column
 
@@ -56,7 +56,7 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Division:
+class ColumnSplit:
     """The columns that are a track's `own`, and those that are `shared`, and so refitted."""
 
     own: Ints
@@ -65,7 +65,7 @@ class Division:
     needs_refits: bool
 
     @classmethod
-    def of(cls, cells: Cells, learner: Learner) -> "Division":
+    def of(cls, cells: TimeCells, learner: Learner) -> "ColumnSplit":
         rows = cells.rows
         has_units = len(np.unique(rows.roles["series"])) < len(cells.track_edges) - 1
         same_track = np.diff(rows.roles["tracks"]) == 0
@@ -88,7 +88,7 @@ class Division:
 
 
 def refitted_stages(
-    cells: Cells, y: Floats, learner: Learner, division: Division, tracks: Ints
+    cells: TimeCells, y: Floats, learner: Learner, split: ColumnSplit, tracks: Ints
 ) -> list[Stage]:
     """The stages of the series that has these tracks, which are numbered as in `track_edges`."""
     firsts = cells.track_edges[tracks]
@@ -104,7 +104,7 @@ def refitted_stages(
 
     stages = []
     sizes = counts.cumsum()
-    ample = _FEWEST_ROWS + 2 * (len(division.own) + len(division.shared))
+    ample = _FEWEST_ROWS + 2 * (len(split.own) + len(split.shared))
     starts = list(refit_times(sizes, _FEWEST_ROWS if learner.is_regularised else ample))
     for start, end in zip(starts, [*starts[1:], len(counts)], strict=True):
         seen = start + 1
@@ -122,7 +122,7 @@ def refitted_stages(
         stage = stage.part(np.flatnonzero(is_served))
         # The fit to all rows has already said all there is to say.
         with held_warnings():
-            stages.append(_with_refit(stage, cells, y, learner, division, past, in_series.start))
+            stages.append(_with_refit(stage, cells, y, learner, split, past, in_series.start))
     return stages
 
 
@@ -138,25 +138,25 @@ def refit_times(sizes: Ints, fewest: int) -> Iterator[int]:
 
 def _with_refit(
     stage: Stage,
-    cells: Cells,
+    cells: TimeCells,
     y: Floats,
     learner: Learner,
-    division: Division,
+    split: ColumnSplit,
     past: Ints,
     before: int,
 ) -> Stage:
     is_plain = not (learner.is_regularised or learner.request.penalties)
-    if is_plain and division.has_units and learner.family.is_least_squares:
-        slopes = _slopes_of_changes(cells, y, np.sort(past), division.shared, learner)
-        return replace(stage, mean=partial(_linear_mean, division.shared, slopes))
+    if is_plain and split.has_units and learner.family.is_least_squares:
+        slopes = _slopes_of_changes(cells, y, np.sort(past), split.shared, learner)
+        return replace(stage, mean=partial(_linear_mean, split.shared, slopes))
     key = before + len(past)
     fit = learner.fit(cells.rows.take(past), y[past], key)
-    held = cells.rows.matrix[past[-1:]][0, division.own]
-    return replace(stage, mean=partial(_mean_at, fit, division.own, held), fits=((key, fit),))
+    held = cells.rows.matrix[past[-1:]][0, split.own]
+    return replace(stage, mean=partial(_mean_at, fit, split.own, held), fits=((key, fit),))
 
 
 def _slopes_of_changes(
-    cells: Cells, y: Floats, past: Ints, columns: Ints, learner: Learner
+    cells: TimeCells, y: Floats, past: Ints, columns: Ints, learner: Learner
 ) -> Floats:
     """Regress the units' changes on those of the columns, so that no level matters.
 

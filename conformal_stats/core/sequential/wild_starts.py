@@ -9,7 +9,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.sequential.cells import Cells
+from conformal_stats.core.sequential.cells import TimeCells
 from conformal_stats.core.sequential.coordinates import Coordinates
 from conformal_stats.core.sequential.scales import Observations
 from conformal_stats.core.sequential.stages import Stage
@@ -19,12 +19,12 @@ _ROWS_TO_OUTVOTE = 3
 # Beside those that find the coefficients, this many rows come before the variance is known.
 _MORE_ON_TRUST = 2
 # A wild value lies this many typical residuals out.
-_WILD = 10.0
+_LARGEST_RESIDUAL = 10.0
 _REWEIGHTINGS = 12
 
 
 def whole_tracks(
-    cells: Cells, x: Floats, coordinates: Coordinates, seen: Observations, family: Family
+    cells: TimeCells, x: Floats, coordinates: Coordinates, seen: Observations, family: Family
 ) -> list[Stage]:
     """The stages of a model that needs no refits: each whole track, but for any new starts."""
     first, stop = cells.track_edges[:-1], cells.track_edges[1:]
@@ -59,5 +59,5 @@ def _wild_at_start(z: Floats, values: Floats) -> tuple[Ints, Floats]:
         # The fit can pass through a third of the rows, so this is the median of the others.
         typical = np.quantile(sizes, 2 / 3) + 1e-12 * deviations.max()
         weights = 1 / np.maximum(sizes, typical)
-    wild = np.flatnonzero(sizes[:trusted] > _WILD * typical)
+    wild = np.flatnonzero(sizes[:trusted] > _LARGEST_RESIDUAL * typical)
     return wild, fitted[wild]

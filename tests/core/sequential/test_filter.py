@@ -8,7 +8,7 @@ from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 
 import conformal_stats as cs
 from conformal_stats.core.sequential import filter as kalman
-from conformal_stats.core.sequential.kinds import DIFFUSE, KINDS, kinds_for
+from conformal_stats.core.sequential.candidates import CANDIDATES, DIFFUSE, candidates_for
 from conformal_stats.core.sequential.laws import Student
 from conformal_stats.core.sequential.scales import DISAGREEMENT
 from conformal_stats.fitting.source import source_of
@@ -17,11 +17,11 @@ FITTED = 45
 STEPS = 52
 
 
-def one_step_forecasts(kind, z, coordinates, y):
+def one_step_forecasts(model, z, coordinates, y):
     """The mean and variance at each step, which go on from the last where y is missing."""
-    disturbance = kind.disturbance
-    prior = np.where(coordinates.is_effect, kind.effects / coordinates.is_effect.sum(), DIFFUSE)
-    prior = np.where(coordinates.is_trend & (not kind.has_trend), 0, np.minimum(prior, DIFFUSE))
+    disturbance = model.disturbance
+    prior = np.where(coordinates.is_effect, model.effects / coordinates.is_effect.sum(), DIFFUSE)
+    prior = np.where(coordinates.is_trend & (not model.has_trend), 0, np.minimum(prior, DIFFUSE))
     settled = np.zeros((2, 2))
     transition = np.array(disturbance.transition)
     for _ in range(30):
@@ -33,25 +33,27 @@ def one_step_forecasts(kind, z, coordinates, y):
     model["obs_cov"] = [[disturbance.noise]]
     model["transition"] = linalg.block_diag(transition, np.eye(z.shape[1]))
     model["selection"] = np.eye(states)
-    model["state_cov"] = np.diag([*disturbance.variances, *(kind.drift * coordinates.drift)])
+    model["state_cov"] = np.diag([*disturbance.variances, *(model.drift * coordinates.drift)])
     model.initialize_known(y[0] * np.eye(states)[2], linalg.block_diag(settled, np.diag(prior)))
     result = model.filter()
     return result.forecasts[0], result.forecasts_error_cov[0, 0]
 
 
-def evidence_and_variance(errors, variances):
-    evidence = squares = freedom = 0.0
+def log_likelihood_and_variance(errors, variances):
+    log_likelihood = squares = freedom = 0.0
     for error, variance in zip(errors, variances, strict=True):
-        evidence *= kalman.EVIDENCE_DISCOUNT
+        log_likelihood *= kalman.LIKELIHOOD_DISCOUNT
         if freedom:
-            evidence += stats.t.logpdf(error, freedom, scale=np.sqrt(variance * squares / freedom))
+            log_likelihood += stats.t.logpdf(
+                error, freedom, scale=np.sqrt(variance * squares / freedom)
+            )
         squares = kalman.VARIANCE_DISCOUNT * squares + error**2 / variance
         freedom = kalman.VARIANCE_DISCOUNT * freedom + 1
-    return evidence, squares / freedom
+    return log_likelihood, squares / freedom
 
 
 def test_forecasts_are_the_mixture_of_textbook_filters(monkeypatch):
-    monkeypatch.setattr(kalman, "_WILD", 1e6)
+    monkeypatch.setattr(kalman, "_LARGEST_INNOVATION", 1e6)
     rng = np.random.default_rng(1)
     data = pd.DataFrame({"t": np.arange(STEPS), "x": rng.normal(size=STEPS)})
     data["y"] = 9 + 0.2 * data["t"] + data["x"] + 0.4 * rng.normal(size=STEPS).cumsum()
@@ -68,11 +70,15 @@ def test_forecasts_are_the_mixture_of_textbook_filters(monkeypatch):
     logs, means, variances = [], [], []
     for is_root in (False, True):
         values = 2 * np.sqrt(y) if is_root else y
-        jacobian = -np.log(y[counted[1:]]) / 2 @ kalman.EVIDENCE_DISCOUNT ** ages[1:]
-        for kind in KINDS:
-            mean, variance = one_step_forecasts(kind, z, coordinates[0], values)
-            evidence, scale = evidence_and_variance((values - mean)[counted], variance[counted])
-            logs.append(kalman.TEMPERING * (evidence + is_root * jacobian) + np.log(kind.prior))
+        jacobian = -np.log(y[counted[1:]]) / 2 @ kalman.LIKELIHOOD_DISCOUNT ** ages[1:]
+        for model in CANDIDATES:
+            mean, variance = one_step_forecasts(model, z, coordinates[0], values)
+            log_likelihood, scale = log_likelihood_and_variance(
+                (values - mean)[counted], variance[counted]
+            )
+            logs.append(
+                kalman.TEMPERING * (log_likelihood + is_root * jacobian) + np.log(model.prior)
+            )
             mean, variance = mean[FITTED:], scale * variance[FITTED:]
             means.append(mean**2 / 4 if is_root else mean)
             variances.append(variance * (mean**2 / 4 + variance / 8) if is_root else variance)
@@ -84,15 +90,15 @@ def test_forecasts_are_the_mixture_of_textbook_filters(monkeypatch):
     found = calibration.forecasts_of(source.read(data[FITTED:]).rows)
     np.testing.assert_allclose(found.centre, centre, rtol=1e-5)
     np.testing.assert_allclose(found.spread**2, variance, rtol=1e-3)
-    np.testing.assert_allclose(found.skewed, weights[len(KINDS) :].sum(), atol=1e-4)
+    np.testing.assert_allclose(found.skewed, weights[len(CANDIDATES) :].sum(), atol=1e-4)
 
 
 def test_many_steps_at_once_are_so_many_single_steps():
-    kinds = kinds_for(1)
-    stepped = kinds.one_step
+    candidates = candidates_for(1)
+    stepped = candidates.one_step
     for _ in range(199):
-        stepped = stepped.followed_by(kinds.one_step)
-    at_once = kinds.evolution(np.array([200]))
+        stepped = stepped.followed_by(candidates.one_step)
+    at_once = candidates.evolution(np.array([200]))
     np.testing.assert_allclose(at_once.transition, stepped.transition, atol=1e-12)
     np.testing.assert_allclose(at_once.variance, stepped.variance, atol=1e-12)
 

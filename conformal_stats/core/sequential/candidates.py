@@ -1,4 +1,4 @@
-"""The kinds of series that the filter tries side by side.
+"""The candidate models that the filter tries side by side.
 
 Each is a dynamic linear model, y = x'β + d + noise, whose variances are multiples of one unknown
 variance. The disturbance d is the first of two states. The list was chosen on the M3 competition
@@ -17,9 +17,11 @@ from conformal_stats.core.maps import PerRow
 
 # The prior variance of a coefficient about which nothing is known.
 DIFFUSE = 1e9
-# A wider design tries only the first few kinds, since each costs the square of the width.
+# A wider design tries only the first few candidates, since each costs the square of the width.
 _WIDEST_FOR_ALL = 60
-_KINDS_IF_WIDE = 6
+_CANDIDATES_IF_WIDE = 6
+# What is left of a cycle after a step.
+_CYCLE_DAMPING = 0.88
 
 
 class Disturbance(NamedTuple):
@@ -47,17 +49,17 @@ def _fading(correlation: float, noise: float = 0.0) -> Disturbance:
     return Disturbance("fading", [[correlation, 0], [0, 0]], [1 - noise, 0], noise)
 
 
-def _cycle(period: float, damping: float = 0.88) -> Disturbance:
-    cosine = damping * math.cos(2 * math.pi / period)
-    sine = damping * math.sin(2 * math.pi / period)
+def _cycle(period: float) -> Disturbance:
+    cosine = _CYCLE_DAMPING * math.cos(2 * math.pi / period)
+    sine = _CYCLE_DAMPING * math.sin(2 * math.pi / period)
     return Disturbance("cycle", [[cosine, sine], [-sine, cosine]], [0.1, 1], 0.1)
 
 
-class Kind(NamedTuple):
+class CandidateModel(NamedTuple):
     """A disturbance, and what is assumed of the coefficients.
 
     Seasons and predictors `drift` by this variance a step, and their effects have the prior
-    variance `effects`. A trend never drifts, but a kind may do without it.
+    variance `effects`. A trend never drifts, but a candidate may do without it.
     """
 
     disturbance: Disturbance
@@ -68,31 +70,31 @@ class Kind(NamedTuple):
 
 
 # The first is the plain regression, by which the filter tells what the rows have not yet shown.
-KINDS = [
-    Kind(_walk(0), prior=3),
-    Kind(_walk(0.15)),
-    Kind(_walk(1)),
-    Kind(_fading(0.5)),
-    Kind(_fading(0.9, noise=0.5)),
-    Kind(_fading(0.97), drift=0.002),
-    Kind(_fading(0.85), has_trend=False),
-    Kind(_sloped(1, 1, 0.6), drift=0.02, has_trend=False, prior=2),
-    Kind(_walk(0.04), drift=0.003, effects=0.3, has_trend=False),
-    Kind(_walk(0.01), effects=0.02, has_trend=False),
-    Kind(_walk(0.04), has_trend=False),
-    Kind(_walk(0.1), drift=0.08),
-    Kind(_walk(0.5), drift=0.01),
-    Kind(_walk(1), drift=0.02, has_trend=False),
-    Kind(_walk(1), drift=0.15, prior=2),
-    Kind(_fading(0.9, noise=0.5), has_trend=False),
-    Kind(_sloped(0.1, 0.01, 0.9), drift=0.05, has_trend=False),
-    Kind(_sloped(0.3, 0.6, 0.8)),
-    Kind(_sloped(0.3, 0.6, 0.8), drift=0.02, has_trend=False),
-    Kind(_sloped(0.5, 0.015, 0.95)),
-    Kind(_sloped(1, 1, 0.6), drift=0.15, prior=3),
-    Kind(_cycle(6), prior=0.2),
-    Kind(_cycle(10), prior=0.2),
-    Kind(_cycle(20), prior=0.2),
+CANDIDATES = [
+    CandidateModel(_walk(0), prior=3),
+    CandidateModel(_walk(0.15)),
+    CandidateModel(_walk(1)),
+    CandidateModel(_fading(0.5)),
+    CandidateModel(_fading(0.9, noise=0.5)),
+    CandidateModel(_fading(0.97), drift=0.002),
+    CandidateModel(_fading(0.85), has_trend=False),
+    CandidateModel(_sloped(1, 1, 0.6), drift=0.02, has_trend=False, prior=2),
+    CandidateModel(_walk(0.04), drift=0.003, effects=0.3, has_trend=False),
+    CandidateModel(_walk(0.01), effects=0.02, has_trend=False),
+    CandidateModel(_walk(0.04), has_trend=False),
+    CandidateModel(_walk(0.1), drift=0.08),
+    CandidateModel(_walk(0.5), drift=0.01),
+    CandidateModel(_walk(1), drift=0.02, has_trend=False),
+    CandidateModel(_walk(1), drift=0.15, prior=2),
+    CandidateModel(_fading(0.9, noise=0.5), has_trend=False),
+    CandidateModel(_sloped(0.1, 0.01, 0.9), drift=0.05, has_trend=False),
+    CandidateModel(_sloped(0.3, 0.6, 0.8)),
+    CandidateModel(_sloped(0.3, 0.6, 0.8), drift=0.02, has_trend=False),
+    CandidateModel(_sloped(0.5, 0.015, 0.95)),
+    CandidateModel(_sloped(1, 1, 0.6), drift=0.15, prior=3),
+    CandidateModel(_cycle(6), prior=0.2),
+    CandidateModel(_cycle(10), prior=0.2),
+    CandidateModel(_cycle(20), prior=0.2),
 ]
 
 
@@ -100,33 +102,37 @@ KINDS = [
 class Evolution(PerRow):
     """Over some steps, the disturbance is multiplied by `transition`, and gains `variance`.
 
-    Each holds a line of 2 × 2 matrices, with the kinds along a last axis.
+    Each holds a line of 2 × 2 matrices, with the candidates along a last axis.
     """
 
     transition: Floats
     variance: Floats
 
     def followed_by(self, later: "Evolution") -> "Evolution":
-        carried = times(later.transition, times(later.transition, self.variance).swapaxes(1, 2))
-        return Evolution(times(later.transition, self.transition), carried + later.variance)
+        carried = matrix_product(
+            later.transition, matrix_product(later.transition, self.variance).swapaxes(1, 2)
+        )
+        return Evolution(
+            matrix_product(later.transition, self.transition), carried + later.variance
+        )
 
 
-def times(left: Floats, right: Floats) -> Floats:
-    """The matrix product, for each entry of the first axis and each kind along the last."""
+def matrix_product(left: Floats, right: Floats) -> Floats:
+    """The matrix product, for each entry of the first axis and each candidate along the last."""
     return np.einsum("nijk,njlk->nilk", left, right)
 
 
-class Kinds:
-    """Some kinds, which run along the last axis of every array."""
+class Candidates:
+    """Some candidates, which run along the last axis of every array."""
 
-    def __init__(self, kinds: list[Kind]) -> None:
-        disturbances = [kind.disturbance for kind in kinds]
+    def __init__(self, candidates: list[CandidateModel]) -> None:
+        disturbances = [model.disturbance for model in candidates]
         self.names = np.array([each.name for each in disturbances])
         self.noise = np.array([each.noise for each in disturbances])
-        self.drift = np.array([kind.drift for kind in kinds])
-        self.effects = np.array([kind.effects for kind in kinds])
-        self.has_trend: Mask = np.array([kind.has_trend for kind in kinds])
-        self.log_prior = np.log([kind.prior for kind in kinds])
+        self.drift = np.array([model.drift for model in candidates])
+        self.effects = np.array([model.effects for model in candidates])
+        self.has_trend: Mask = np.array([model.has_trend for model in candidates])
+        self.log_prior = np.log([model.prior for model in candidates])
         self.one_step = Evolution(
             transition=np.dstack([each.transition for each in disturbances])[None],
             variance=np.dstack([np.diag(each.variances) for each in disturbances])[None],
@@ -156,11 +162,11 @@ class Kinds:
         return total
 
 
-def kinds_for(width: int) -> Kinds:
-    """The kinds that are tried on a design of this width."""
-    return _first_kinds(len(KINDS) if width <= _WIDEST_FOR_ALL else _KINDS_IF_WIDE)
+def candidates_for(width: int) -> Candidates:
+    """The candidates that are tried on a design of this width."""
+    return _first_candidates(len(CANDIDATES) if width <= _WIDEST_FOR_ALL else _CANDIDATES_IF_WIDE)
 
 
 @cache
-def _first_kinds(count: int) -> Kinds:
-    return Kinds(KINDS[:count])
+def _first_candidates(count: int) -> Candidates:
+    return Candidates(CANDIDATES[:count])
