@@ -17,11 +17,15 @@ FITTED = 45
 STEPS = 52
 
 
-def one_step_forecasts(model, z, coordinates, y):
+def one_step_forecasts(candidate, z, coordinates, y):
     """The mean and variance at each step, which go on from the last where y is missing."""
-    disturbance = model.disturbance
-    prior = np.where(coordinates.is_effect, model.effects / coordinates.is_effect.sum(), DIFFUSE)
-    prior = np.where(coordinates.is_trend & (not model.has_trend), 0, np.minimum(prior, DIFFUSE))
+    disturbance = candidate.disturbance
+    prior = np.where(
+        coordinates.is_effect, candidate.effects / coordinates.is_effect.sum(), DIFFUSE
+    )
+    prior = np.where(
+        coordinates.is_trend & (not candidate.has_trend), 0, np.minimum(prior, DIFFUSE)
+    )
     settled = np.zeros((2, 2))
     transition = np.array(disturbance.transition)
     for _ in range(30):
@@ -33,7 +37,7 @@ def one_step_forecasts(model, z, coordinates, y):
     model["obs_cov"] = [[disturbance.noise]]
     model["transition"] = linalg.block_diag(transition, np.eye(z.shape[1]))
     model["selection"] = np.eye(states)
-    model["state_cov"] = np.diag([*disturbance.variances, *(model.drift * coordinates.drift)])
+    model["state_cov"] = np.diag([*disturbance.variances, *(candidate.drift * coordinates.drift)])
     model.initialize_known(y[0] * np.eye(states)[2], linalg.block_diag(settled, np.diag(prior)))
     result = model.filter()
     return result.forecasts[0], result.forecasts_error_cov[0, 0]
@@ -71,13 +75,13 @@ def test_forecasts_are_the_mixture_of_textbook_filters(monkeypatch):
     for is_root in (False, True):
         values = 2 * np.sqrt(y) if is_root else y
         jacobian = -np.log(y[counted[1:]]) / 2 @ kalman.LIKELIHOOD_DISCOUNT ** ages[1:]
-        for model in CANDIDATES:
-            mean, variance = one_step_forecasts(model, z, coordinates[0], values)
+        for candidate in CANDIDATES:
+            mean, variance = one_step_forecasts(candidate, z, coordinates[0], values)
             log_likelihood, scale = log_likelihood_and_variance(
                 (values - mean)[counted], variance[counted]
             )
             logs.append(
-                kalman.TEMPERING * (log_likelihood + is_root * jacobian) + np.log(model.prior)
+                kalman.TEMPERING * (log_likelihood + is_root * jacobian) + np.log(candidate.prior)
             )
             mean, variance = mean[FITTED:], scale * variance[FITTED:]
             means.append(mean**2 / 4 if is_root else mean)
