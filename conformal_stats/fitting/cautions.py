@@ -68,11 +68,7 @@ def check_separate_rows(learned: Learned, data_rows: int) -> None:
 
 def warn_of_fit(calibration: Calibration, design: FormulaDesign) -> None:
     fit = calibration.fit
-    learner = calibration.learner
-    if learner.request.has("series"):
-        # No one fit serves all rows.
-        return
-    for caution in learner.cautions(fit, str(design.response_name)):
+    for caution in calibration.cautions(str(design.response_name)):
         warn(caution)
     saw_every_row = len(calibration.fitting) == len(calibration.y)
     if saw_every_row or fit.basis is None or fit.basis.rank == len(design.names):

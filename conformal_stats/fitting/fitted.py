@@ -198,16 +198,15 @@ class Fitted:
             "draws": self.calibration.draws,
         }
 
-    def answers(self) -> Answers:
-        """A few numbers that would show any change in the learner, the score or the intervals."""
+    def answers(self, rows: Rows | None) -> Answers:
+        """A few numbers that would show a change in the learner, the score, or rows' intervals."""
         calibration = self.calibration
         sample = thinned(len(calibration.scores), ANSWERED_ROWS)
         answers = {
             "scores": calibration.scores[sample],
             "predictions": calibration.held.fit[sample],
         }
-        if self.rule.has_distribution and self.call.time is None:
-            rows = self.cases.rows.take(thinned(len(self.y), ANSWERED_ROWS))
+        if rows is not None:
             bounds = self.distribution(rows).interval(Fraction(1, 2), None)
             answers["intervals"] = np.array([bounds.lower, bounds.upper])
         return answers

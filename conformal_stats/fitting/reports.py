@@ -32,7 +32,7 @@ def describe_call(fitted: Fitted) -> dict[str, str]:
     given = fitted.call.given
     lines |= {name.capitalize(): str(given[name]) for name in _SHOWN_ARGUMENTS if name in given}
 
-    method = [fitted.method.name, f"{fitted.score.name} score"]
+    method = [fitted.method.name, fitted.method.describe_score()]
     method += fitted.score.details()
     method += fitted.method.details(fitted.calibration)
     if fitted.procedure.is_random:

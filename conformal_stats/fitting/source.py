@@ -2,10 +2,11 @@
 
 import pandas as pd
 
+from conformal_stats.arrays import thinned
 from conformal_stats.core.distribution.numbers import Distribution
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.reading.cases import Cases
-from conformal_stats.storage import Answers, Stored
+from conformal_stats.storage import ANSWERED_ROWS, Answers, Stored
 
 
 class Source:
@@ -15,6 +16,8 @@ class Source:
     default_frame: pd.DataFrame | None = None
     # Whether, without rows, it can speak of the fit's own calibration rows.
     has_held_out = True
+    # Whether a row's answer rests on other new rows, so that a table must be read whole.
+    links_rows = False
 
     def __init__(self, fitted: Fitted) -> None:
         self.fitted = fitted
@@ -27,7 +30,9 @@ class Source:
 
     def answers(self) -> Answers:
         """What a pickle holds, to check that loading gives the same."""
-        return self.fitted.answers()
+        fitted = self.fitted
+        rows = fitted.cases.rows.take(thinned(len(fitted.y), ANSWERED_ROWS))
+        return fitted.answers(rows if fitted.rule.has_distribution else None)
 
     def require_distribution(self, asked: str) -> None:
         self.fitted.rule.require_distribution(asked)

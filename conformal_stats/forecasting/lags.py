@@ -23,6 +23,8 @@ _ROWS_COMPARED = 200
 # It is that lag if this share of the rows agree, of at least so many.
 _AGREEMENT = 0.97
 _FEWEST_ROWS = 10
+# Rows at which the response changed must agree too, and be at least so many.
+_FEWEST_CHANGES = 4
 
 
 def find_steps(tracks: Ints, steps: Ints, sought_tracks: Ints, sought_steps: Ints) -> Ints:
@@ -133,20 +135,32 @@ def find_hand_made_lag(
     x = frame[numeric].take(order).to_numpy(float, na_value=np.nan)
     y = frame[response].take(order).to_numpy(float, na_value=np.nan)
     tracks = tracks[order]
-    # A trend is in the order of any lag of a response that only rises.
-    turns = (np.diff(x, axis=0)[np.diff(tracks) == 0] < 0).any(axis=0)
     for steps in range(1, min(_LONGEST_LAG, len(y) - _FEWEST_ROWS) + 1):
         rows = np.flatnonzero((tracks[steps:] == tracks[:-steps]) & ~np.isnan(y[:-steps]))
-        rows = rows[np.argsort(y[rows])]
-        earlier = y[rows, None]
-        later = x[rows + steps]
-        rises = np.sign(np.diff(earlier, axis=0))
-        if len(rows) < _FEWEST_ROWS or not rises.any():
+        if len(rows) < _FEWEST_ROWS:
             continue
-        is_copy = np.mean(later == earlier, axis=0) >= _AGREEMENT
-        is_alike = np.sign(np.diff(later, axis=0)) == rises
-        is_function = turns & (is_alike.mean(axis=0) >= _AGREEMENT) & (rises.sum() >= _FEWEST_ROWS)
-        found = np.flatnonzero((is_copy & (rises.sum() > 1)) | is_function)
+        found = np.flatnonzero(_follows(x[rows + steps], y[rows], tracks[rows]))
         if len(found):
             return HandMadeLag(numeric[found[0]], response, steps)
     return None
+
+
+def _follows(x: Floats, y: Floats, tracks: Ints) -> Mask:
+    """Mark the columns of x that are y, or a rising function of it."""
+
+    def mostly(agrees: Mask) -> Mask:
+        return agrees.sum(axis=0) >= max(_AGREEMENT * len(agrees), _FEWEST_CHANGES)
+
+    changes = np.where(np.diff(tracks) == 0, np.diff(y), 0.0)
+    is_equal = x == y[:, None]
+    # Any two columns that are nearly always 0 are nearly always equal.
+    is_copy = mostly(is_equal) & mostly(is_equal[1:][changes != 0])
+
+    order = np.argsort(y)
+    in_order = mostly(np.sign(np.diff(x[order], axis=0)) == np.sign(np.diff(y[order]))[:, None])
+    if not in_order.any():
+        return is_copy
+    # Any two trends are in the same order, so a function must follow both rises and falls.
+    x_changes = np.diff(x, axis=0)
+    turns_alike = mostly(x_changes[changes > 0] > 0) & mostly(x_changes[changes < 0] < 0)
+    return is_copy | (in_order & turns_alike & (len(np.unique(y)) > _FEWEST_ROWS))

@@ -52,6 +52,8 @@ class History:
     hand_made: HandMadeLag | None
     # Whether the formulas read the times, which were text, as dates.
     parses_text: bool
+    # Whether the main formula has season() or fourier() of the times.
+    has_seasons: bool
 
 
 @ROLES.register
@@ -213,6 +215,7 @@ def _learn_history(call: Call, frame: pd.DataFrame) -> History:
         response_lags,
         hand_made,
         parses_text,
+        has_seasons=_has_seasons(main, name),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Ints
+from conformal_stats.arrays import Ints, thinned
 from conformal_stats.core.sequential.cells import ranges
 from conformal_stats.data.frames import name_rows, stack_frames
 from conformal_stats.data.times import read_times
@@ -19,9 +19,11 @@ from conformal_stats.forecasting.panel import MISSING
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.formula.design.learned import UNSEEN_ADVICE
 from conformal_stats.reading.cases import Cases
+from conformal_stats.storage import ANSWERED_ROWS, Answers
 
 # With a lag of the response, each step takes a pass through the formula.
 _MOST_STEPS_WITH_LAGS = 2000
+_ANSWERED_HORIZONS = (1, 6, 48)
 
 
 def source_for(fitted: Fitted) -> Source:
@@ -34,6 +36,16 @@ class ForecastSource(Source):
     def __init__(self, fitted: Fitted) -> None:
         super().__init__(fitted)
         self.timeline = Timeline.of(fitted, "A forecast")
+        self.links_rows = bool(self.timeline.history.lags)
+
+    def answers(self) -> Answers:
+        """The intervals are those of some tracks' last rows, if they came again later."""
+        cells = self.timeline.calibration.cells
+        last = cells.edges[cells.track_edges[1:]] - 1
+        last = last[thinned(len(last), ANSWERED_ROWS)]
+        rows = cells.rows.take(np.repeat(last, len(_ANSWERED_HORIZONS)))
+        steps = rows.roles["steps"] + np.tile(_ANSWERED_HORIZONS, len(last))
+        return self.fitted.answers(rows.with_roles(steps=steps))
 
     def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
         timeline = self.timeline

@@ -68,11 +68,9 @@ def _steps(timeline: Timeline) -> str:
 
 def _findings(timeline: Timeline) -> str:
     """What the candidates with the most weight say of each track."""
-    dynamics = dynamics_of(timeline.calibration.forecaster)
-    has_season = any(
-        "season(" in term.name or "fourier(" in term.name for term in timeline.fitted.design.terms
-    )
-    effects = "the season" if has_season else "the predictors' effect"
+    calibration = timeline.calibration
+    dynamics = dynamics_of(calibration.forecaster, calibration.final_states)
+    effects = "the season" if timeline.history.has_seasons else "the predictors' effect"
     findings = [_LEVEL[name] for name in dynamics.disturbances]
     by_aspect = [
         np.array(findings),

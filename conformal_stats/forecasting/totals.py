@@ -13,6 +13,7 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.sequential.cells import ranges
 from conformal_stats.core.sequential.laws import ADDED_FREEDOM, MOST_SKEWED, Forecasts, Student
+from conformal_stats.core.sequential.rule import RollingRule
 from conformal_stats.fitting.source import Source
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.units import Units
@@ -25,6 +26,10 @@ _MOST_FORECASTS = 2 * 10**6
 _PRIOR_TOTALS = 2.0
 # About the correlation of a random walk's errors at different horizons, beyond the first step's.
 _CORRELATION = 0.85
+
+WHY_FORECASTS_ARE_UNBOUNDED = (
+    f"{RollingRule.cause_of_unbounded}. {RollingRule.remedy_for_unbounded}"
+)
 
 
 def forecast_totals(

@@ -9,12 +9,15 @@ from conformal_stats.display.summary import Block, Table
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.formula.design.groupings import GroupingCoder
+from conformal_stats.inference.estimates import coefficients_of
 
 # A correlation matrix with an eigenvalue under this is singular.
 _SINGULAR = 1e-9
 
 
 def _groupings(fitted: Fitted, asked: str) -> list[tuple[GroupingCoder, RandomEffects]]:
+    if fitted.design.groupings and fitted.call.learner is None:
+        coefficients_of(fitted.fit, asked)
     if not is_mixed(fitted):
         raise ConformalError(
             f"{asked} needs a random term such as (1 | g) in the formula, and no `learner`."

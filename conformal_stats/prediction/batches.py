@@ -57,7 +57,7 @@ def batch_size(fitted: Fitted) -> int:
 def batches(source: Source, frame: pd.DataFrame, unseen: str) -> Iterator[Batch]:
     """Read a table. All but very large ones are a single batch."""
     size = batch_size(source.fitted)
-    if len(frame) <= size:
+    if len(frame) <= size or source.links_rows:
         yield Batch(0, frame, source.read(frame, unseen))
         return
     starts = range(0, len(frame), size)

@@ -22,6 +22,10 @@ def check_has_classical(fitted: Fitted) -> None:
             "classical=True needs a GLM, and this fit has a `learner`. "
             "Use fit.update(learner=None), or look at the estimator in fit.model."
         )
+    if fitted.fit.coefficients is None:
+        raise ConformalError(
+            f"classical=True needs coefficients, and {fitted.fit.lack_of_coefficients}."
+        )
     if not fitted.is_linear:
         raise ConformalError(
             "classical=True needs a plain GLM, without a penalty and with at most two labels."

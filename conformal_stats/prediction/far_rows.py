@@ -28,7 +28,7 @@ def warn_of_vast_intervals(fitted: Fitted, labels: pd.Index, x: Floats) -> None:
     rows = name_rows(labels, np.ones(len(labels), dtype=bool))
     warn(
         f"The intervals of {rows} are over {_MOST_RANGES} times as wide as the range of the "
-        f"fitted {fitted.response!r}. {_cause(fitted, x)}"
+        f"fitted {fitted.response!r}. {fitted.rule.cause_of_vast or _cause(fitted, x)}"
     )
 
 

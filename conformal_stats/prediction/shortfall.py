@@ -140,7 +140,7 @@ def _other_cause(distribution: Distribution, rows: Rows) -> str:
             "their survey weight is too large a share of the calibration rows' total. A row that "
             "has no weight is given the largest"
         )
-    if np.any(distribution.atoms.own != 1):
+    if not np.isin(distribution.atoms.own, (0, 1)).all():
         return "the calibration rows overlap them too little, so their own weight is too large"
     return distribution.rule.cause_of_unbounded
 

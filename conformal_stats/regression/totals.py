@@ -14,12 +14,16 @@ from conformal_stats.data.frames import as_frame, name_rows
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.fitting.fitted import Fitted
 from conformal_stats.fitting.source import HasSource
-from conformal_stats.forecasting.totals import forecast_totals
+from conformal_stats.forecasting.totals import WHY_FORECASTS_ARE_UNBOUNDED, forecast_totals
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.totals import Totals
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.call import resolve_seed
 from conformal_stats.reading.roles import check_column_name
+
+_WHY_UNBOUNDED = (
+    "too few fitted rows or groups are like theirs to show their error. Add rows, or leave out `by`"
+)
 
 
 class CanTotal(HasSource):
@@ -80,7 +84,9 @@ class CanTotal(HasSource):
         seed = resolve_seed(seed)
         if fitted.call.time is None:
             lines = Totals(fitted, units).of_groups(frame, cases.rows, groups, by, alpha, seed)
+            why_unbounded = _WHY_UNBOUNDED
         else:
+            why_unbounded = WHY_FORECASTS_ARE_UNBOUNDED
             lines = np.column_stack(
                 forecast_totals(self._source, cases, groups, alpha, units, seed)
             )
@@ -95,10 +101,7 @@ class CanTotal(HasSource):
         table = pd.DataFrame(lines, names, ["fit", "lower", "upper"])
         table.insert(0, "n", sizes)
         if is_unbounded := int(np.sum(np.isinf(table["upper"]) & (sizes > 1))):
-            warn(
-                f"{is_unbounded:,} of {len(table):,} totals are unbounded, since too few fitted "
-                "rows or groups are like theirs to show their error. Add rows, or leave out `by`."
-            )
+            warn(f"{is_unbounded:,} of {len(table):,} totals are unbounded, since {why_unbounded}.")
         return table
 
 

@@ -10,6 +10,7 @@ from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import conformal_stats as cs
+from conformal_stats.core.sequential import adaptive, record
 
 ENDS = ["fit", "lower", "upper"]
 
@@ -317,3 +318,39 @@ def test_dates_that_say_nothing_of_the_errors_pass_in_silence(monthly):
     with warnings.catch_warnings(action="error"):
         fit.predict(data[100:])
     assert "correlated" not in repr(fit.summary())
+
+
+@pytest.mark.parametrize("method", ["rolling", "aci"])
+def test_a_stored_forecaster_whose_intervals_have_changed_says_so(monkeypatch, method):
+    stored = pickle.dumps(fitted(series(40), {"method": method}))
+    monkeypatch.setattr(record, "PRIOR_MASS", 1.0)
+    with pytest.warns(cs.ConformalWarning, match="its 'intervals' differ"):
+        pickle.loads(stored)
+
+
+@pytest.mark.parametrize(
+    ("call", "law"),
+    [
+        ({"score": "residual"}, "Student's"),
+        ({"score": "pearson"}, "Student's"),
+        ({}, "the family's"),
+        ({"scale": "auto"}, "the family's"),
+    ],
+)
+def test_the_summary_names_the_law_that_gives_the_scores(call, law):
+    fit = fitted(series(40, family="poisson"), {"family": "poisson"} | call)
+    assert f"rolling, scores by {law} law" in repr(fit.summary())
+
+
+def test_vast_intervals_are_put_down_to_the_horizon():
+    walk = pd.DataFrame({"t": range(50), "y": np.random.default_rng(1).normal(size=50).cumsum()})
+    with pytest.warns(cs.ConformalWarning, match="times as wide.*Shorten the horizon"):
+        cs.conformal("y ~ 1", walk, time="t").predict({"t": 10**6})
+
+
+def test_an_adapted_share_of_0_gives_an_infinite_bound_and_says_why(monkeypatch):
+    monkeypatch.setattr(adaptive, "_STEP_SHARE", 2)
+    y = np.append(np.random.default_rng(1).normal(size=40), 10)
+    fit = cs.conformal("y ~ 1", pd.DataFrame({"t": range(41), "y": y}), time="t", method="aci")
+    with pytest.warns(cs.ConformalWarning, match="unbounded: the latest forecasts missed so often"):
+        assert np.isinf(fit.forecast(1)["upper"]).all()

@@ -5,8 +5,10 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from statsmodels.datasets import macrodata
 
 import conformal_stats as cs
+from conformal_stats.prediction import batches
 
 ENDS = ["fit", "lower", "upper"]
 
@@ -121,3 +123,31 @@ def test_a_trend_is_not_taken_for_a_lag_of_a_rising_response(data):
 def test_lags_that_have_no_meaning_are_refused(data, call, message):
     with pytest.raises(cs.ConformalError, match=message):
         cs.conformal(**{"formula": "y ~ lag(x)", "data": data, "time": "t"} | call)
+
+
+@pytest.mark.parametrize("formula", ["pop ~ cpi", "cpi ~ m1", "realcons ~ cpi", "cpi ~ realcons"])
+def test_nor_is_one_real_trend_for_a_lag_of_another(formula):
+    economy = macrodata.load_pandas().data.assign(t=range(203))
+    assert len(cs.conformal(formula, economy[:195], time="t").predict(economy[195:])) == 8
+
+
+def test_nor_is_a_rare_event_for_a_lag_of_a_rare_count():
+    data = pd.DataFrame({"t": range(205), "y": 0, "strike": 0})
+    data.loc[[50, 120], "y"] = [1, 2]
+    data.loc[80, "strike"] = 1
+    assert len(cs.conformal("y ~ strike", data[:200], time="t").predict(data[200:])) == 5
+
+
+def test_a_copy_of_a_response_that_only_rises_is_found(data):
+    data = data.assign(y=data["y"].cumsum(), before=lambda d: d["y"].shift())
+    with pytest.raises(cs.ConformalError, match="'before' follows 'y' by 1 step"):
+        cs.conformal("y ~ before", data[:60], time="t").predict(data[60:])
+
+
+@pytest.mark.parametrize("formula", ["y ~ lag(y) + x", "y ~ lag(x)"])
+def test_a_large_table_is_not_cut_within_a_chain_of_lags(monkeypatch, data, formula):
+    fit = cs.conformal(formula, data[:30], time="t")
+    whole = fit.predict(data[30:]), fit.evaluate(data[30:])
+    monkeypatch.setattr(batches, "MOST_CELLS", 10)
+    pd.testing.assert_frame_equal(fit.predict(data[30:]), whole[0])
+    pd.testing.assert_frame_equal(fit.evaluate(data[30:]), whole[1])

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from joblib import parallel_config
+from sklearn.linear_model import Ridge
 
 import conformal_stats as cs
 
@@ -162,3 +163,17 @@ def test_each_series_gets_a_panel_up_to_twelve():
     assert "12 of 14" in axes[0].figure.legends[0].get_title().get_text()
     assert fit.plot_forecast({"g": "u13", "t": [12, 13]}).get_title() == "u13"
     assert pickle.loads(pickle.dumps(fit.backtest())).plot()[-1].get_title() == "all 14 series"
+
+
+def test_what_needs_one_fit_says_that_each_series_has_its_own():
+    data = walks(2, 12).assign(h=lambda d: d["t"] % 3)
+    fit = cs.conformal("y ~ t", data, time="t", series="g")
+    mixed = fit.update("y ~ (1 | h)")
+    for ask in (
+        lambda: fit.predict({"g": "u00", "t": 12}, classical=True),
+        lambda: fit.update(learner=Ridge()).model,
+        lambda: mixed.variance_components,
+        lambda: mixed.random_effects,
+    ):
+        with pytest.raises(cs.ConformalError, match="each series has its own"):
+            ask()

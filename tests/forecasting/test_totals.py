@@ -45,7 +45,7 @@ def test_a_total_over_series_allows_for_the_shocks_that_they_share():
 def test_a_total_with_an_unbounded_part_is_unbounded():
     data = table(np.random.default_rng(3).normal(size=(2, 23))).query("id == 0 or t > 17")
     fit = cs.conformal("y ~ 1", data[data["t"] < 20], time="t", series="id")
-    with pytest.warns(cs.ConformalWarning, match="1 of 2 totals are unbounded"):
+    with pytest.warns(cs.ConformalWarning, match="1 of 2 totals are unbounded.*two more times"):
         found = fit.total(data[data["t"] >= 20], "id")
     assert np.isinf(found["upper"]).tolist() == [False, True]
 

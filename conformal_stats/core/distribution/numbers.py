@@ -22,7 +22,7 @@ from conformal_stats.core.atoms.crps import general
 from conformal_stats.core.atoms.crps.general import Convert
 from conformal_stats.core.distribution.rank_rule import Rule
 from conformal_stats.core.families.support import COUNTING_MARGIN, Support
-from conformal_stats.core.ranks import INTERVALS, Side, Sign, Tail, rows_needed
+from conformal_stats.core.ranks import BOTH_SIDES, INTERVALS, Side, Sign, Tail, rows_needed
 from conformal_stats.core.rows import Rows
 
 
@@ -47,6 +47,60 @@ class Bounds:
     def widths(self) -> Floats:
         """The lengths of intervals, or the sizes of sets."""
         return self.upper - self.lower + self.discrete
+
+
+def finished_bounds(
+    ends: dict[Side, Floats],
+    support: Support,
+    centre: Floats,
+    rule: Rule,
+    fell_back: Mask,
+    anchor: Callable[[], Floats],
+    ends_straddle: bool = False,
+) -> Bounds:
+    """Round raw ends outward, uncross them, and cut them to the support.
+
+    A side without an end is open. A set of whole numbers is stretched to hold its `anchor`, which
+    need not always be found if the `ends_straddle` it.
+    """
+    lower, upper = (
+        support.outward(ends[side], side, centre)
+        if side in ends
+        else np.full(len(centre), side * np.inf)
+        for side in BOTH_SIDES
+    )
+    crossed = 0
+    if support.discrete:
+        extremes = [support.nearest(end, centre) for end in ends.values()] if ends_straddle else []
+        lower, upper = _holding(lower, upper, support, anchor, extremes)
+    else:
+        crossed = int(np.count_nonzero(lower > upper))
+        lower, upper = rule.uncrossed(lower, upper)
+    return Bounds(
+        lower=support.clip(lower),
+        upper=support.clip(upper),
+        discrete=support.discrete,
+        unbounded=np.logical_or.reduce([np.isinf(end) for end in ends.values()]),
+        fell_back=fell_back,
+        crossed=crossed,
+    )
+
+
+def _holding(
+    lower: Floats,
+    upper: Floats,
+    support: Support,
+    anchor: Callable[[], Floats],
+    extremes: list[Floats],
+) -> Floats:
+    """The two ends of sets that hold an `anchor`, whose least and most may be known."""
+
+    def stretched_to(value: Floats) -> Floats:
+        return support.clip(np.array([np.minimum(lower, value), np.maximum(upper, value)]))
+
+    sets = [stretched_to(value) for value in extremes]
+    # If both extremes give the same sets, so does the anchor.
+    return sets[0] if sets and np.array_equal(sets[0], sets[1]) else stretched_to(anchor())
 
 
 class Observed(NamedTuple):
@@ -108,57 +162,20 @@ class Distribution:
             count = self.atoms.independent
             fell_back |= (count < rows_needed(alpha / 2)) & (count >= rows_needed(alpha))
         shape = INTERVALS[kind or self.usual_kind]
-        unbounded = np.zeros(len(centre), dtype=bool)
-        ends = {side: np.full(len(centre), side * np.inf) for side in (Side.LOWER, Side.UPPER)}
-        unrounded = []
+        ends = {}
         for side in shape.sides:
-            end = self._end(alpha / shape.tails, side, shape.sign(side))
+            ends[side] = self._end(alpha / shape.tails, side, shape.sign(side))
             if fell_back.any():
-                end = np.where(fell_back, self._end(alpha, side, Sign(side)), end)
-            unbounded |= np.isinf(end)
-            unrounded.append(end)
-            ends[side] = self.support.outward(end, side, centre)
-        lower = ends[Side.LOWER]
-        upper = ends[Side.UPPER]
-        crossed = 0
-        if self.support.discrete:
-            is_equal_tailed = shape.tails == 2 and not fell_back.any()
-            anchor_is_median = self.rule.has_distribution and not self.about_fit
-            around_anchor = unrounded if is_equal_tailed and anchor_is_median else None
-            lower, upper = self._holding_anchor(lower, upper, around_anchor)
-        else:
-            crossed = int(np.count_nonzero(lower > upper))
-            lower, upper = self.rule.uncrossed(lower, upper)
-        return Bounds(
-            lower=self.support.clip(lower),
-            upper=self.support.clip(upper),
-            discrete=self.support.discrete,
-            unbounded=unbounded,
-            fell_back=fell_back,
-            crossed=crossed,
+                ends[side] = np.where(fell_back, self._end(alpha, side, Sign(side)), ends[side])
+        is_equal_tailed = shape.tails == 2 and not fell_back.any()
+        anchor_is_median = self.rule.has_distribution and not self.about_fit
+        ends_straddle = is_equal_tailed and anchor_is_median
+        return finished_bounds(
+            ends, self.support, centre, self.rule, fell_back, lambda: self.anchor, ends_straddle
         )
 
     def _end(self, tail: Tail, side: Side, sign: Sign) -> Floats:
         return self.rule.end(self.atoms, self.rows, tail, side, sign)
-
-    def _holding_anchor(
-        self, lower: Floats, upper: Floats, around_anchor: list[Floats] | None
-    ) -> Floats:
-        """Stretch sets of whole numbers to hold the `anchor`, and return their two ends.
-
-        `around_anchor` is an atom on each side of it, if such are known.
-        """
-
-        def stretched_to(value: Floats) -> Floats:
-            return self.support.clip(np.array([np.minimum(lower, value), np.maximum(upper, value)]))
-
-        if around_anchor is not None:
-            least, most = (self.support.nearest(end, self.atoms.centre) for end in around_anchor)
-            ends = stretched_to(least)
-            # If both extremes give the same sets, the median need not be found.
-            if np.array_equal(ends, stretched_to(most)):
-                return ends
-        return stretched_to(self.anchor)
 
     @cached_property
     def anchor(self) -> Floats:

@@ -27,6 +27,8 @@ class Rule:
         "they share a level with a single fitted row, or the model has too many terms"
     )
     remedy_for_unbounded: str = "Lower the level, or get data like those rows"
+    # Why some intervals dwarf the fitted responses, if held-out rows have nothing to do with it.
+    cause_of_vast: str | None = None
     # Where the ends of its intervals can cross, if users should be warned when they do.
     cause_of_crossing: str | None = None
 

@@ -85,6 +85,9 @@ class Method(Part, ABC):
         """What a summary says of it beside its name."""
         return []
 
+    def describe_score(self) -> str:
+        return f"{self.score.name} score"
+
     def describe_rows(self, calibration: Calibration) -> str:
         return f"{len(calibration.y):,}"
 

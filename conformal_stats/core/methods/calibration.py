@@ -84,6 +84,10 @@ class Calibration(ABC):
     def fit(self) -> Fit:
         return self.fits[MAIN]
 
+    def cautions(self, response: str) -> list[str]:
+        """What the user should be warned of in `fit`."""
+        return self.learner.cautions(self.fit, response)
+
     @property
     def scored_by(self) -> Ints:
         """The key of the model that scored each calibration row, where it is in `models`."""

@@ -67,6 +67,8 @@ class Score(Part, ABC):
 
     # Whether its unit follows the family's variance.
     uses_variance: ClassVar[bool] = True
+    # Whether it is the response's place in the family's own law.
+    uses_working_law: ClassVar[bool] = False
     # Whether it is learned anew for each level, and so gives no whole distribution.
     depends_on_level: ClassVar[bool] = False
     # Whether it places a discrete response within its step at random.

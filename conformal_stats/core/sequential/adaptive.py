@@ -69,7 +69,7 @@ class AdaptiveRule(RollingRule):
             now = np.full(len(some), np.inf)
             record = self.calibration.record(group)
             shares[some] = self.shares(record, horizons[some], now, float(tail), side, sign)
-        return atoms.bound(shares, side, sign)
+        return np.where(shares > 0, atoms.bound(shares, side, sign), side * np.inf)
 
 
 def adapted_shares(places: Floats, made: Floats, due: Floats, tail: float, step: float) -> Floats:

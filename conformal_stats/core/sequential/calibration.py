@@ -1,6 +1,6 @@
 """The calibration of a fit with `time`: its forecaster, and the scores of its past forecasts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -18,7 +18,6 @@ from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import PerRow, ScoreMap
 from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.quantile.score import Quantile
 from conformal_stats.core.sequential.cells import TimeCells, ranges
 from conformal_stats.core.sequential.forecaster import Forecaster
 from conformal_stats.core.sequential.lags import Lags, LagStructure
@@ -27,8 +26,6 @@ from conformal_stats.core.sequential.record import HORIZONS_SCORED, Record, Scor
 from conformal_stats.core.sequential.spreads import Spreads
 from conformal_stats.errors import ConformalError
 
-# No level is too high for the number of scores, since the normal law stands in for those it lacks.
-_ENOUGH_FOR_ANY_LEVEL = 2**60
 _UNSEEN_GROUP = -1
 _UNKNOWN = -2
 
@@ -67,22 +64,20 @@ class RollingCalibration(Calibration):
         self.fits |= self.forecaster.fits
         self.models = {}
 
-        self._pairs = origins, positions = self._scored_pairs()
-        self._kept = self.forecaster.past(origins, positions)
-        self._spreads: Spreads | None = None
-        following = self.past(*ranges(cells.stops, cells.following(1)))
-        if request.has("scale"):
-            rows = cells.rows.take(following.positions)
-            y = self.family.as_glm(rows, self.ordered_y[following.positions])[1]
-            errors = (y - following.forecasts.centre) / following.forecasts.spread
-            self._spreads = Spreads(rows, errors)
-            following = self.past(*ranges(cells.stops, cells.following(1)))
+        self._pairs = self._scored_pairs()
+        self._kept, self.final_states = self.forecaster.past(*self._pairs)
+        following = self._unscaled_past(*ranges(cells.stops, cells.following(1)))
+        self._spreads = self._learn_spreads(following) if request.has("scale") else None
+        following = self._scaled_past(following)
         self.scored = cells.order[following.positions]
         self.held = self.law(following.forecasts, self.without_design(following.positions))
 
     @property
     def fit(self) -> Fit:
         return self.fits.get(MAIN) or FitOfEachSeries(self.family)
+
+    def cautions(self, response: str) -> list[str]:
+        return super().cautions(response) if MAIN in self.fits else []
 
     def _fit_to_all_rows(self) -> Fit:
         """The regression that a summary shows. An estimator may depend on the order of its rows."""
@@ -114,29 +109,36 @@ class RollingCalibration(Calibration):
         rows = self.cells.rows
         return Rows(np.empty((len(rows), 0)), rows.offset, rows.weights, rows.roles).take(positions)
 
-    @property
-    def _is_in_family(self) -> bool:
-        """Whether the score is a place in the family's own law."""
-        return self.score.name == Quantile.name
-
     def law(self, forecasts: Forecasts, rows: Rows) -> ScoreMap:
-        return forecasts.law(self.family, rows, in_family=self._is_in_family)
+        return forecasts.law(self.family, rows, in_family=self.score.uses_working_law)
 
     def past(self, origins: Ints, positions: Ints) -> Past:
         """Forecast fitted rows, each from its origin, and keep those that could be forecast."""
+        return self._scaled_past(self._unscaled_past(origins, positions))
+
+    def _unscaled_past(self, origins: Ints, positions: Ints) -> Past:
         cells = self.cells
         kept = np.append(self._keys(*self._pairs), -1)
         places = kept[:-1].searchsorted(self._keys(origins, positions))
         if np.array_equal(kept[places], self._keys(origins, positions)):
             forecasts = self._kept[places]
         else:
-            forecasts = self.forecaster.past(origins, positions)
+            forecasts = self.forecaster.past(origins, positions).forecasts
         horizons = cells.rows.roles["steps"][positions] - cells.steps[origins]
-        if self._spreads is not None:
-            factors = self._spreads.at(cells.rows.take(positions), cells.times[origins])
-            forecasts = forecasts.with_spread(forecasts.spread * factors)
         past = Past(origins, positions, horizons, forecasts)
         return past[forecasts.is_known & (horizons <= self.lag_structure.reach)]
+
+    def _learn_spreads(self, past: Past) -> Spreads:
+        rows = self.cells.rows.take(past.positions)
+        y = self.family.as_glm(rows, self.ordered_y[past.positions])[1]
+        return Spreads(rows, (y - past.forecasts.centre) / past.forecasts.spread)
+
+    def _scaled_past(self, past: Past) -> Past:
+        if self._spreads is None:
+            return past
+        rows = self.cells.rows.take(past.positions)
+        made = self.cells.times[past.origins]
+        return replace(past, forecasts=self._spreads.scaled(past.forecasts, rows, made))
 
     @cached_property
     def records(self) -> dict[int, Record]:
@@ -145,7 +147,7 @@ class RollingCalibration(Calibration):
         past = self.past(*self._pairs)
         # After a run of equal responses there is no spread for a score to be measured in.
         is_scored = ~past.forecasts.is_exact
-        if self._is_in_family:
+        if self.score.uses_working_law:
             # Those laws have light tails, which allow too little for a spread that is ill known.
             is_scored &= past.forecasts.freedom >= SETTLED
         past = past[is_scored]
@@ -175,10 +177,9 @@ class RollingCalibration(Calibration):
 
     def with_forecasts(self, new: Rows, lags: Lags | None = None) -> Rows:
         """New rows, each with its forecast. With `lags`, that rests on the rows before it."""
-        forecasts = self.forecaster.future(new, lags)
+        forecasts = self.forecaster.future(self.final_states, new, lags)
         if self._spreads is not None:
-            factors = self._spreads.at(new, np.full(len(new), np.inf))
-            forecasts = forecasts.with_spread(forecasts.spread * factors)
+            forecasts = self._spreads.scaled(forecasts, new, np.full(len(new), np.inf))
         return new.with_roles(forecast=np.column_stack(list(forecasts.arrays())))
 
     def forecasts_of(self, new: Rows) -> Forecasts:
@@ -195,9 +196,10 @@ class RollingCalibration(Calibration):
 
         def make(group: int, picks: Ints) -> Atoms:
             pool = self.record(group).pool
-            atoms = FixedAtoms(law[picks], pool.take(np.arange(0)) if group == _UNKNOWN else pool)
-            atoms.independent = _ENOUGH_FOR_ANY_LEVEL
-            return atoms
+            if group == _UNKNOWN:
+                return FixedAtoms(law[picks], pool.take(np.arange(0)))
+            # A new row has no mass of its own, so that a bound is a plain quantile.
+            return FixedAtoms(law[picks], pool, own=0.0)
 
         return GroupedAtoms(np.where(forecasts.is_known, groups_of(new), _UNKNOWN), make)
 

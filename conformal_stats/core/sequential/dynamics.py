@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.sequential.forecaster import Forecaster
+from conformal_stats.core.sequential.forecaster import FinalStates, Forecaster
 
 # A slower drift than this is not worth a word.
 _NOTABLE_DRIFT = 0.01
@@ -24,12 +24,12 @@ class Dynamics(NamedTuple):
     on_root: Mask
 
 
-def dynamics_of(forecaster: Forecaster) -> Dynamics:
+def dynamics_of(forecaster: Forecaster, final_states: list[FinalStates]) -> Dynamics:
     candidates = forecaster.filter.candidates
     coordinates = forecaster.coordinates
     by_candidate = np.zeros((len(coordinates.drift), len(candidates)))
     on_root = np.zeros(len(by_candidate))
-    for final in forecaster.final_states:
+    for final in final_states:
         weights = forecaster.filter.weights(final.origins.state)
         tracks = forecaster.cells.track_numbers[final.origins.cells]
         by_candidate[tracks] = weights.sum(axis=1)

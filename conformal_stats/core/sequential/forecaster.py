@@ -56,6 +56,13 @@ class FinalStates(NamedTuple):
     origins: Origins
 
 
+class Filtered(NamedTuple):
+    """A run of the filter over all tracks: the `forecasts` on the way, and where it ended."""
+
+    forecasts: Forecasts
+    final_states: list[FinalStates]
+
+
 # The numbers of some questions, and their forecasts.
 Answers = tuple[Ints, Forecasts]
 
@@ -86,7 +93,6 @@ class Forecaster:
         stages = self._stages(learner)
         self.fits: dict[int, Fit] = dict(pair for stage in stages for pair in stage.fits)
         self.stages = [batch for stage in stages for batch in self._batches(stage)]
-        self.final_states: list[FinalStates] = []
 
     def _stages(self, learner: Learner) -> list[Stage]:
         cells = self.cells
@@ -116,27 +122,26 @@ class Forecaster:
     def _own_columns(self, rows: Rows) -> Floats:
         return as_array(columns_at(rows.matrix, self.split.own))
 
-    def past(self, origins: Ints, positions: Ints) -> Forecasts:
+    def past(self, origins: Ints, positions: Ints) -> Filtered:
         """Forecast the fitted rows at some positions, each from its origin. Both are in order."""
         questions = Questions(self.cells, self.lags, origins, positions)
         jobs = [(stage, questions) for stage in self.stages]
         forecasts = Forecasts.empty(len(origins))
-        all_endings = []
+        final_states = []
         results = in_parallel(self._run, jobs, self.n_jobs)
-        for answers, final_states in progress(results, len(jobs), "Filtering"):
-            all_endings += final_states
+        for answers, finals in progress(results, len(jobs), "Filtering"):
+            final_states += finals
             for numbers, found in answers:
                 forecasts.put(numbers, found)
-        self.final_states = all_endings
-        return forecasts
+        return Filtered(forecasts, final_states)
 
-    def future(self, new: Rows, lags: Lags | None) -> Forecasts:
+    def future(self, final_states: list[FinalStates], new: Rows, lags: Lags | None) -> Forecasts:
         """Forecast new rows, each from the last cell of its track."""
         targets = TimeCells.sort(new)
         origins = self.cells.last_of(targets.rows.roles["tracks"])
         questions = Questions(targets, lags, origins, np.arange(len(new)))
         forecasts = Forecasts.empty(len(new))
-        for final in self.final_states:
+        for final in final_states:
             for numbers, found in self._answer(*final, questions):
                 forecasts.put(targets.order[numbers], found)
         return forecasts

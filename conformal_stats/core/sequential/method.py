@@ -45,6 +45,11 @@ class Rolling(Method):
     def check_question(self, asked: str) -> None:
         raise _refusal(asked, "To see how the forecasts have fared, use fit.backtest().")
 
+    def describe_score(self) -> str:
+        """Every score is a place in the forecast's law, so `score` can only choose that law."""
+        law = "the family's" if self.score.uses_working_law else "Student's"
+        return f"scores by {law} law"
+
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
         return RollingCalibration(self.learner, self.score, rows, y, partition)
 

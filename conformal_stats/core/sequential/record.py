@@ -25,9 +25,6 @@ _LARGEST_SCORE = 4.0
 PRIOR_MASS = 40.0
 _POINTS = np.linspace(-4.5, 4.5, 601)
 _DENSITY = np.exp(-(_POINTS**2) / 2)
-# A new row has the mass 1. Against masses in these units that is nothing, so that a bound is a
-# plain quantile.
-_POOL_UNIT = 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +66,7 @@ class Record:
 
     @cached_property
     def pool(self) -> Pool:
-        return Pool(np.arange(len(self.scores)), self.scores, masses=_POOL_UNIT * self.masses)
+        return Pool(np.arange(len(self.scores)), self.scores, masses=self.masses)
 
     @property
     def prior_share(self) -> float:

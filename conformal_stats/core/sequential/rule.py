@@ -7,7 +7,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import members
-from conformal_stats.core.distribution.numbers import Bounds
+from conformal_stats.core.distribution.numbers import Bounds, finished_bounds
 from conformal_stats.core.methods.base import Method
 from conformal_stats.core.ranks import BOTH_SIDES, Side, Sign
 from conformal_stats.core.request import Request
@@ -39,15 +39,24 @@ class RollingRule(FitRule):
     name = "rolling rank"
     precedence = 2
     calibration: RollingCalibration
+    may_fall_back = False
     cause_of_unbounded = (
         "a series needs two more times than it has coefficients, and must have shown the effect "
         "of every predictor"
     )
     remedy_for_unbounded = "Add earlier rows, or drop terms"
+    cause_of_vast = (
+        "A forecast is vague far ahead, after a short past or a wild value, and at predictors "
+        "unlike the past ones. Shorten the horizon, or look at fit.backtest().plot()."
+    )
 
     @classmethod
     def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
         return request.has("time")
+
+    def rows_needed(self, alpha: Fraction, tails: int) -> float:
+        """None, since the normal law stands in for the scores that a record lacks."""
+        return 0
 
     def shares(
         self, record: Record, horizons: Ints, times: Floats, tail: float, side: Side, sign: Sign
@@ -63,7 +72,8 @@ class RollingRule(FitRule):
         law = calibration.stretched_law(past.forecasts, rows, past.horizons, made)
         # No magnitude, so that no later response changes a digit.
         support = calibration.family.support(0.0, rows)
-        ends = {side: np.empty(len(rows)) for side in Side}
+        ends = {side: np.empty(len(rows)) for side in BOTH_SIDES}
+        medians = np.zeros(len(rows))
         for group, some in members(groups_of(rows)):
             record = calibration.record(group)
             for side in BOTH_SIDES:
@@ -74,24 +84,11 @@ class RollingRule(FitRule):
                 responses = law[some].response(-side * scores)
                 ends[side][some] = np.where(shares > 0, responses, side * np.inf)
             if support.discrete:
-                medians = record.quantiles(record.scores, made[some], 0.5)
-                ends[Side.MIDDLE][some] = law[some].response(medians)
+                medians[some] = law[some].response(record.quantiles(record.scores, made[some], 0.5))
 
-        lower = support.outward(ends[Side.LOWER], Side.LOWER, law.fit)
-        upper = support.outward(ends[Side.UPPER], Side.UPPER, law.fit)
-        if support.discrete:
-            median = support.nearest(ends[Side.MIDDLE], law.fit)
-            lower = np.minimum(lower, median)
-            upper = np.maximum(upper, median)
-        else:
-            lower, upper = self.uncrossed(lower, upper)
-        bounds = Bounds(
-            lower=support.clip(lower),
-            upper=support.clip(upper),
-            discrete=support.discrete,
-            unbounded=np.isinf(ends[Side.LOWER]) | np.isinf(ends[Side.UPPER]),
-            fell_back=np.zeros(len(rows), dtype=bool),
-        )
+        median = support.nearest(medians, law.fit)
+        fell_back = np.zeros(len(rows), dtype=bool)
+        bounds = finished_bounds(ends, support, law.fit, self, fell_back, lambda: median)
         return PastIntervals(
             calibration.cells.order[past.positions], past.horizons, law.fit, bounds
         )

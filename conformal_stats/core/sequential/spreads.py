@@ -9,6 +9,7 @@ from conformal_stats.blocks import members
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.residual.model import spread_rows
 from conformal_stats.core.scores.residual.spread import fit_spread
+from conformal_stats.core.sequential.laws import Forecasts
 from conformal_stats.core.sequential.stages import refit_times
 
 _FEWEST_ROWS = 20
@@ -41,11 +42,11 @@ class Spreads:
             for time in self._times
         ]
 
-    def at(self, rows: Rows, made: Floats) -> Floats:
-        """The factor of each row, as known at the time when its forecast was `made`."""
+    def scaled(self, forecasts: Forecasts, rows: Rows, made: Floats) -> Forecasts:
+        """Multiply each spread by its row's factor, as known when the forecast was `made`."""
         columns = _columns_of(rows)
         factors = np.ones(len(rows))
         for known, some in members(self._times.searchsorted(made, side="right")):
             if known:
                 factors[some] = self._spreads[known - 1].at(columns.take(some)) / _USUAL_SIZE
-        return factors
+        return forecasts.with_spread(forecasts.spread * factors)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import statsmodels.formula
 
+from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm.fit import LinearFit
 from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
@@ -26,8 +27,9 @@ from conformal_stats.inference.estimates import coefficients_of
 
 def model_of(fitted: Fitted) -> Any:
     """statsmodels' result, or a copy of the estimator if one was given."""
-    if fitted.fit.coefficients is None and fitted.call.series is None:
-        return copy.deepcopy(fitted.learner.saved(fitted.fit))
+    estimators = fitted.calibration.trained
+    if fitted.fit.coefficients is None and MAIN in estimators:
+        return copy.deepcopy(estimators[MAIN])
     coefficients = coefficients_of(fitted.fit, "`model`")
     if len(coefficients.values) == 0:
         raise ConformalError(

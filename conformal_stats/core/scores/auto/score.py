@@ -115,6 +115,10 @@ class Auto(Score):
         return self.plain.uses_variance
 
     @property
+    def uses_working_law(self) -> bool:  # type: ignore[override]
+        return self.plain.uses_working_law
+
+    @property
     def needs_folds(self) -> str:
         return 'scale="auto"'
 

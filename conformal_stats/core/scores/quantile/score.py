@@ -35,6 +35,7 @@ class Quantile(Score):
     """The score of a family that has a `working_law`."""
 
     name = "quantile"
+    uses_working_law = True
     needs_draws = True
 
     @property
