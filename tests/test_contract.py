@@ -54,6 +54,16 @@ def test_every_family_method_and_score(names):
             assert_frame_equal(fit.under_shift().predict(new, 0.7), fit.predict(new, 0.7))
 
 
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+@pytest.mark.parametrize("family", named("family="))
+def test_every_family_draws_its_fit_and_its_curve(family):
+    arguments = merged(CHOICES[family])
+    fit = build(arguments)
+    row = fit.distribution(rows_for(arguments, 300, 3))[0]
+    for ax in (fit.plot(), row.plot(level=0.8), row.plot("pv", 0.8)):
+        assert ax.has_data()
+
+
 DATA = simulate("gaussian", 200, 5)
 TREE = DecisionTreeRegressor(max_depth=2)
 SPLIT = {"method": "split", "seed": 1}

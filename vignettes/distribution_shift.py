@@ -159,8 +159,8 @@ legend = figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside low
 #
 # ## Exercises
 #
-# 1. Make the target the women married for 5 to 10 years, and fit to all the women. Read the
-#    warning, and try the `ratio` that it names.
+# 1. Make the target the women married for 5 to 10 years, and fit to all the women. The means
+#    hardly move. Which column of the balance table shows the shift, and do the weights undo it?
 # 2. The true ratio in the first section is `np.exp(rows["yrs_married"] / 5)`, up to a constant.
 #    Pass it as a function of the rows. How does the guarantee in the summary change?
 # 3. Divide the women with `rng.logistic(11, 1, len(women))`, so that the two parts hardly overlap.

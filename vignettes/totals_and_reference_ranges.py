@@ -54,7 +54,7 @@ def three_ways(fit, new):
 
 
 lines = []
-for seed in range(100):
+for seed in range(300):
     fit, new = study(seed)
     truth = new["mdvis"].sum()
     for way, (lower, upper) in three_ways(fit, new).items():

@@ -83,10 +83,9 @@ class PredictedRows:
         bounds = None
         holding = []
         if alpha is not None:
-            # The set that the curve cuts off at α, where there are rows enough for it.
-            bounds = self.bounds(
-                alpha, None if distribution.usual_kind == "equal-tailed" else "equal-tailed"
-            )
+            # Unnamed, the usual kind can fall back where the rows are too few for it.
+            is_usual = distribution.curve_kind == distribution.usual_kind
+            bounds = self.bounds(alpha, None if is_usual else distribution.curve_kind)
             holding = [bounds.lower[0], bounds.upper[0]]
         y = self.grids(_PLOTTED_POINTS, holding)[1]
         y = np.unique(y[np.isfinite(y)])
@@ -113,7 +112,7 @@ class PredictedRows:
         name = "set"
         if bounds.fell_back[0]:
             name = "symmetric set"
-        elif self.distribution.usual_kind != "equal-tailed":
+        elif self.distribution.curve_kind != self.distribution.usual_kind:
             # Here `predict` gives another set by default.
             name = "equal-tailed set"
         holds = bounds.covers(y) if labels is None else label_members(bounds, len(labels))[0]

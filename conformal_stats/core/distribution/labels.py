@@ -52,6 +52,10 @@ class LabelDistribution(Distribution):
     def usual_kind(self) -> str:
         return "symmetric"
 
+    @property
+    def curve_kind(self) -> str:
+        return self.usual_kind
+
     @cached_property
     def anchor(self) -> Floats:
         return self.chances.argmax(axis=1).astype(float)

@@ -148,6 +148,11 @@ class Distribution:
     def usual_kind(self) -> str:
         return "symmetric" if self.about_fit else "equal-tailed"
 
+    @property
+    def curve_kind(self) -> str:
+        """The kind of set that the predictive curve cuts off at α."""
+        return "equal-tailed"
+
     def interval(self, alpha: Fraction, kind: str | None) -> Bounds:
         """Intervals that miss at most `alpha`, of a kind in `INTERVALS` or of the usual one."""
         if not self.rule.may_fall_back:
