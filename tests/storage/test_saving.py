@@ -33,11 +33,18 @@ def results():
     study = DATA.assign(arm=np.arange(120) % 2)
     series = cs.conformal("y ~ x0", DATA, "poisson", time="day")
     labels = DATA.assign(y=DATA["y"].clip(0, 2))
+    panel = DATA.assign(day=119 - DATA.groupby("g").cumcount())
     return {
         "auto": cs.conformal("y ~ s(x0, k=4)", DATA, scale="auto", bounds=(0, None), seed=1),
         "ridge": cs.conformal("y ~ x0 + x1", DATA, penalty="ridge", by="~ x0", seed=1),
         "clusters": cs.conformal("y ~ x0", DATA, "tweedie", cluster="c"),
         "random": cs.conformal("y ~ x0 + (1 | c)", DATA, seed=1),
+        "slopes": cs.conformal("y ~ x0 + (x0 | c)", DATA, seed=1),
+        "cox": cs.conformal("Surv(t, y > 0) ~ x0", DATA, "cox", seed=1),
+        "weibull": cs.conformal("Surv(t, y > 0) ~ x0", DATA, "weibull", seed=1),
+        "survey": cs.conformal("y ~ x0", DATA, sampling="w", seed=1),
+        "table": cs.conformal("y ~ x0", DATA.assign(k=1 + DATA["c"] % 3), frequency="k", seed=1),
+        "panel": cs.conformal("y ~ 1", panel, time="day", series="g"),
         "trials": cs.conformal("cbind(y, n - y) ~ x0", DATA, "quasibinomial"),
         "ordinal": cs.conformal("y ~ x0", labels, "ordinal", seed=1),
         "by class": cs.conformal("y ~ x0", labels, "multinomial", by="y", seed=1),
