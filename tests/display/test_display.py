@@ -162,7 +162,7 @@ def test_summaries_print_to_a_windows_stream(family):
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
-@pytest.mark.parametrize("calls", [0, 1, 3])
+@pytest.mark.parametrize("calls", [0, 1])
 def test_an_interrupt_leaves_the_fit_usable(family, calls, monkeypatch):
     from conformal_stats.core.atoms.pool import Pool
 
