@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.sequential.cells import ranges
-from conformal_stats.core.sequential.laws import ADDED_FREEDOM, MOST_SKEWED, Forecasts, Student
+from conformal_stats.core.sequential.laws import ADDED_FREEDOM, Forecasts, bend_of_square
 from conformal_stats.core.sequential.rule import RollingRule
 from conformal_stats.fitting.source import Source
 from conformal_stats.forecasting.timeline import Timeline
@@ -24,6 +25,8 @@ _MOST_ORIGINS = 300
 _MOST_FORECASTS = 2 * 10**6
 # The working model's own spread counts as this many independent totals.
 _PRIOR_TOTALS = 2.0
+# A past total's error counts as at most this many times its rows' spreads, which can be near 0.
+_LARGEST_ERROR = 4.0
 # About the correlation of a random walk's errors at different horizons, beyond the first step's.
 _CORRELATION = 0.85
 
@@ -36,7 +39,7 @@ def forecast_totals(
     source: Source, cases: Cases, groups: Ints, alpha: Fraction, units: Units, seed: int
 ) -> tuple[Floats, Floats, Floats]:
     """The total of each group of the rows that a source has read, and its two limits."""
-    from scipy.special import ndtri
+    from scipy.special import exprel, stdtrit
 
     timeline = Timeline.of(source.fitted, "A total of forecasts")
     calibration = timeline.calibration
@@ -46,18 +49,20 @@ def forecast_totals(
         timeline, rows, forecasts, calibration.horizons(rows), rows.roles["tracks"], units
     ).assign(group=groups)
     past = _past_lines(timeline, new, units, seed)
-    by_group = new.groupby("group")
-    fit = by_group["fit"].sum().to_numpy()
+    sums = new.groupby("group")[["fit", "spread", "curvature"]].sum()
+    fit = sums["fit"].to_numpy()
     spread, freedom = _spreads(new, past)
+    # Under a logarithm this is spread / (2 fit), with which the law below starts at 0.
+    curvature = sums["curvature"].to_numpy()
+    bend = spread * curvature / (np.maximum(sums["spread"].to_numpy(), spread) ** 2 + curvature**2)
     is_known = np.bincount(groups, ~forecasts.is_known) == 0
-    is_transformed = units.name != source.fitted.response
-    skewed = np.maximum(np.bincount(groups, forecasts.skewed) / by_group.size(), is_transformed)
-    law = Student(fit, spread, freedom, np.minimum(np.asarray(skewed), MOST_SKEWED))
 
-    score = -ndtri(float(alpha) / 2)
-    lower = np.where(is_known, law.response(-score), -np.inf)
-    upper = np.where(is_known, law.response(score), np.inf)
-    return fit, lower, upper
+    def limit(side: Side) -> Floats:
+        # A lognormal law about its mean, which is Student's own where there is no bend.
+        t = side * stdtrit(freedom, 1 - float(alpha) / 2) - bend
+        return np.where(is_known, fit + spread * t * exprel(2 * bend * t), side * np.inf)
+
+    return fit, limit(Side.LOWER), limit(Side.UPPER)
 
 
 def _lines(
@@ -68,20 +73,26 @@ def _lines(
     origins: Ints,
     units: Units,
 ) -> pd.DataFrame:
-    """Each forecast's mean and spread in the answer's units, from a point on each side of it."""
+    """Each forecast in the answer's units, from a point on each side of it.
 
-    def either_side(distances: Floats) -> list[Floats]:
-        points = [forecasts.centre - distances, forecasts.centre + distances]
-        return [units.measured(timeline.fitted.family.expected(each, rows)) for each in points]
+    At t of its own spreads, it is about `fit` + `spread` t + `curvature` t².
+    """
+
+    def at(distances: Floats | float) -> Floats:
+        return units.measured(timeline.fitted.family.expected(forecasts.centre + distances, rows))
 
     spreads = np.nan_to_num(forecasts.spread)
-    below, above = either_side(spreads)
     # Under a logarithm, the doubt about a far horizon would inflate its mean.
-    near = either_side(pd.Series(spreads).groupby(origins).transform("min").to_numpy())
-    columns = {"track": rows.roles["tracks"], "horizon": horizons}
-    return pd.DataFrame(
-        columns | {"fit": np.mean(near, axis=0), "spread": np.abs(above - below) / 2}
-    )
+    near = pd.Series(spreads).groupby(origins).transform("min").to_numpy()
+    skew = np.nan_to_num(forecasts.skewed * bend_of_square(forecasts.centre, spreads)) * spreads
+    columns = {
+        "track": rows.roles["tracks"],
+        "horizon": horizons,
+        "fit": (at(-near) + at(near)) / 2,
+        "spread": np.abs(at(spreads) - at(-spreads)) / 2,
+        "curvature": (at(skew - spreads) + at(skew + spreads)) / 2 - at(0.0),
+    }
+    return pd.DataFrame(columns)
 
 
 def _past_lines(timeline: Timeline, new: pd.DataFrame, units: Units, seed: int) -> pd.DataFrame:
@@ -117,7 +128,8 @@ def _spreads(new: pd.DataFrame, past: pd.DataFrame) -> tuple[Floats, Floats]:
     alike = new[["group", "track", "horizon", "place"]].merge(past)
     alike = alike[alike["back"] >= farthest[alike["group"]].to_numpy()]
     totals = alike.groupby(["group", "back"])[["error", "spread"]].sum().reset_index()
-    totals = totals.assign(square=(totals["error"] / totals["spread"]) ** 2).groupby("group")
+    ratios = (totals["error"] / totals["spread"]).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
+    totals = totals.assign(square=ratios**2).groupby("group")
     span = totals["back"].max() - totals["back"].min() + 1
     count = np.minimum(totals.size(), span / farthest).reindex(summed.index).fillna(0.0)
     observed = totals["square"].mean().reindex(summed.index).fillna(0.0) * summed**2

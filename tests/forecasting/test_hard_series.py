@@ -139,3 +139,25 @@ def test_a_wild_value_in_the_first_cycle_is_outvoted(family, place):
 def test_an_exact_fit_to_the_first_rows_is_forgotten(start, family):
     y = np.append(start, 1 + np.random.default_rng(12).poisson(4, 60))
     assert fit_to(y, "y ~ t", family).forecast(6, level=0.9)["upper"].between(7, 14).all()
+
+
+@pytest.mark.parametrize("place", [10, 20])
+def test_one_wild_value_does_not_set_the_bounds_of_a_high_level(place):
+    y = np.random.default_rng(11).poisson(20 + 10 * (np.arange(72) % 12 == 3))
+    usual = fit_to(y, "y ~ t + season(t, 12)").forecast(12, level=0.99)
+    y[place] = 5000
+    found = fit_to(y, "y ~ t + season(t, 12)").forecast(12, level=0.99)
+    assert (widths(found) < 3 * widths(usual)).all()
+
+
+def test_wild_values_that_recur_do():
+    y = np.random.default_rng(13).normal(size=400) + 100 * (np.arange(400) % 40 == 20)
+    assert fit_to(y).forecast(1, level=0.99)["upper"].item() > 50
+
+
+def test_bursts_of_counts_do_not_overflow_the_link():
+    draws = np.random.default_rng(14).negative_binomial(0.2, 0.02, (40, 60))
+    found = many(draws).update(family="poisson").forecast(1, level=0.9)
+    # The true bound is 50.
+    assert 35 < found["upper"].median() < 80
+    assert found["upper"].max() < 10 * draws.max()

@@ -59,3 +59,31 @@ def test_one_row_gets_its_own_interval_and_a_missing_one_is_an_error():
     np.testing.assert_allclose(found.iloc[1, 1:], fit.predict(new, 0.9).iloc[2, :3])
     with pytest.raises(cs.ConformalError, match="missing in row 31"):
         fit.total(new.assign(t=[30, np.nan, 30]))
+
+
+def total_of_six(formula, y, family="gaussian"):
+    fit = cs.conformal(formula, pd.DataFrame({"t": range(len(y)), "y": y}), family, time="t")
+    return fit.total({"t": len(y) + np.arange(6)}, back_transform=True).iloc[0, 1:]
+
+
+@pytest.mark.parametrize("response", ["I(y / 1000)", "I(-y)", "I(y - 5000)"])
+@pytest.mark.parametrize("mean", [-1000, 1000])
+def test_a_change_of_units_gives_a_total_no_skew(response, mean):
+    y = np.random.default_rng(5).normal(mean, 1400, 200)
+    np.testing.assert_allclose(total_of_six(f"{response} ~ 1", y), total_of_six("y ~ 1", y), 1e-4)
+
+
+def test_a_total_leans_the_way_that_its_transform_bends():
+    y = np.random.default_rng(6).lognormal(0, 0.7, 200)
+    fit, lower, upper = total_of_six("log(y) ~ 1", y)
+    assert upper - fit > 1.3 * (fit - lower)
+    np.testing.assert_allclose(total_of_six("log(-y) ~ 1", -y), [-fit, -upper, -lower])
+    shifted = total_of_six("log(y + 100) ~ 1", y - 100)
+    np.testing.assert_allclose(shifted + 600, [fit, lower, upper], rtol=1e-6)
+
+
+def test_past_totals_that_were_forecast_without_doubt_do_not_set_the_spread():
+    y = np.append(np.zeros(12), np.random.default_rng(7).poisson(3, 40))
+    assert total_of_six("y ~ 1", y, "poisson")["upper"] < 60
+    y = np.append([1, 2, 3, 4, 5], np.random.default_rng(7).normal(5, 1, 40))
+    assert total_of_six("y ~ t", y)["upper"] < 70

@@ -51,13 +51,13 @@ class AdaptiveRule(RollingRule):
         self, record: Record, horizons: Ints, times: Floats, tail: float, side: Side, sign: Sign
     ) -> Floats:
         shares = np.empty(len(times))
-        scores = outward_scores(record, side, sign)
+        scores = outward_scores(record.scores, side, sign)
         for horizon, some in members(np.minimum(horizons, HORIZONS_SCORED)):
-            picks = np.flatnonzero(record.scored.horizons == horizon)
-            scored = record.scored[picks]
-            # Forecasts that overlap miss together, so that one surprise counts `horizon` times.
+            scored = record.scored[record.scored.horizons == horizon]
+            places = record.places(scores, scored.made, outward_scores(scored.scores, side, sign))
+            # Forecasts that overlap miss together, so that one shock counts `horizon` times.
             step = _STEP_SHARE * tail / horizon
-            path = adapted_shares(record.places(scores, picks), scored.made, scored.due, tail, step)
+            path = adapted_shares(places, scored.made, scored.due, tail, step)
             shares[some] = path[np.unique(scored.due).searchsorted(times[some], side="right")]
         return shares
 

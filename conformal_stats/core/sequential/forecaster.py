@@ -179,8 +179,6 @@ class Forecaster:
         order = np.argsort(ages, kind="stable")
         steps = steps.take(order)
         gaps = gaps[order]
-        is_regular = np.bincount(ages[order], gaps != 1) == 0
-        candidates = self.filter.candidates
         edges = np.append(0, np.cumsum(np.bincount(ages))).tolist()
 
         state = self.filter.start(coordinates, steps.seen.values[: edges[1]])
@@ -189,9 +187,7 @@ class Forecaster:
         for age, (start, stop) in enumerate(pairwise(edges)):
             if stop - start < len(state.mean):
                 state = state[: stop - start]
-            evolution = (
-                candidates.one_step if is_regular[age] else candidates.evolution(gaps[start:stop])
-            )
+            evolution = self.filter.candidates.evolution(gaps[start:stop])
             state = self.filter.update(state, steps.take(slice(start, stop)), evolution, age + 1)
             held.append(state)
             if (stop - done) * self._numbers_per_state >= CELLS or stop == len(order):

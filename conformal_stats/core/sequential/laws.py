@@ -27,6 +27,11 @@ def least_spread(centre: Floats) -> Floats:
     return ROUNDING * np.abs(centre) + 1e-140
 
 
+def bend_of_square(centre: Floats, spread: Floats) -> Floats:
+    """The b of the square t + b t², whose least value lies just under a response of 0."""
+    return spread / (4 * np.maximum(centre, 0.0) + spread / 2)
+
+
 @dataclass(frozen=True, eq=False)
 class Forecasts(PerRow):
     """The centre and spread of some forecasts, as a learner takes the response.
@@ -103,8 +108,7 @@ class Student(ScoreMap):
 
     @property
     def _bend(self) -> Floats:
-        """The b of the square t + b t², whose least value lies just under a response of 0."""
-        return self.spread / (4 * np.maximum(self.fit, 0.0) + self.spread / 2)
+        return bend_of_square(self.fit, self.spread)
 
     @property
     def _shrinkage(self) -> Floats:

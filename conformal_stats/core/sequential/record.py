@@ -57,7 +57,7 @@ class Record:
         masses = 1 / (HORIZONS_SCORED * np.sqrt(counts[shared]))
         is_near = scored.doublings == 0
         self.scored = scored[is_near]
-        self.scores = np.append(_POINTS, self.scored.scores)
+        self.scores = np.append(_POINTS, _winsorised(self.scored))
         near_masses = masses[is_near] / self.scored.horizons
         self.masses = np.append(PRIOR_MASS * _DENSITY / _DENSITY.sum(), near_masses)
         self._totals = running_total(self.masses)
@@ -104,11 +104,17 @@ class Record:
         known = self._known(times)
         return first_past(scores, self.masses, known, shares * self._totals[known])
 
-    def places(self, scores: Floats, picks: Ints) -> Floats:
-        """The share of the scores known when each of some forecasts was made, up to its own."""
-        known = self._known(self.scored.made[picks])
-        own = scores[len(_POINTS) + picks]
+    def places(self, scores: Floats, times: Floats, own: Floats) -> Floats:
+        """The share of those of `scores` that were known at each time, up to its `own` score."""
+        known = self._known(times)
         return mass_through(scores, self.masses, known, own) / self._totals[known]
+
+
+def _winsorised(scored: Scored) -> Floats:
+    """Cut each score to the largest known when it was made, so that one shock sets no bound."""
+    largest = np.maximum.accumulate(np.append(_POINTS[-1], np.abs(scored.scores)))
+    limits = largest[scored.due.searchsorted(scored.made, side="right")]
+    return np.clip(scored.scores, -limits, limits)
 
 
 def _tamed_squares(scores: Floats) -> Floats:

@@ -26,10 +26,9 @@ class PastIntervals(NamedTuple):
     bounds: Bounds
 
 
-def outward_scores(record: Record, side: Side, sign: Sign = Sign.KEPT) -> Floats:
+def outward_scores(scores: Floats, side: Side, sign: Sign = Sign.KEPT) -> Floats:
     """The scores, turned so that the least lie furthest out on one side."""
-    scores = record.scores if sign is Sign.KEPT else sign * np.abs(record.scores)
-    return -side * scores
+    return -side * (scores if sign is Sign.KEPT else sign * np.abs(scores))
 
 
 @RULES.register
@@ -80,7 +79,7 @@ class RollingRule(FitRule):
                 shares = self.shares(
                     record, past.horizons[some], made[some], float(alpha) / 2, side, Sign.KEPT
                 )
-                scores = record.quantiles(outward_scores(record, side), made[some], shares)
+                scores = record.quantiles(outward_scores(record.scores, side), made[some], shares)
                 responses = law[some].response(-side * scores)
                 ends[side][some] = np.where(shares > 0, responses, side * np.inf)
             if support.discrete:
