@@ -1,5 +1,8 @@
 """Adaptive conformal inference: a level that moves with the past misses.
 
+Each tail at each horizon leaves out a share of the scores, which its misses move by steps of γ. In
+T steps at horizon 1, its misses then exceed T × tail by at most tail / γ + 1, which is 6.
+
 References
 ----------
 Gibbs, I. and Candès, E. (2021). Adaptive conformal inference under distribution shift. NeurIPS.
