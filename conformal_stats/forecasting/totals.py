@@ -84,7 +84,8 @@ def _lines(
     spreads = np.nan_to_num(forecasts.spread)
     # Under a logarithm, the doubt about a far horizon would inflate its mean.
     near = pd.Series(spreads).groupby(origins).transform("min").to_numpy()
-    skew = np.nan_to_num(forecasts.skewed * bend_of_square(forecasts.centre, spreads)) * spreads
+    skew = np.nan_to_num(forecasts.skewed * bend_of_square(forecasts.centre, forecasts.spread))
+    skew *= spreads
     columns = {
         "track": rows.roles["tracks"],
         "horizon": horizons,
