@@ -160,4 +160,4 @@ def test_bursts_of_counts_do_not_overflow_the_link():
     found = many(draws).update(family="poisson").forecast(1, level=0.9)
     # The true bound is 50.
     assert 35 < found["upper"].median() < 80
-    assert found["upper"].max() < 10 * draws.max()
+    assert found["upper"].max() < draws.max()

@@ -141,23 +141,21 @@ class Filter:
         expected = np.maximum(state.squares * (unit / freedom), innovation.least_variance)
         expected += seen.rounding
         errors = innovation.errors
-        squared = judged = np.square(errors)
+        squared = np.square(errors)
 
         # The one departure from the textbook: a wild error counts as a moderate one.
         most = expected * np.square(_LARGEST_INNOVATION + _EXTRA_AT_FIRST / np.square(freedom))
         is_wild = is_judged & (squared > most)
         if is_wild.any():
-            # In a likelihood it counts in full, up to what the vaguest candidate would call wild.
-            judged = np.minimum(squared, most.max(axis=2, keepdims=True))
             is_wild &= expected > _UNRELATED * squared
             limit = np.where(is_wild, np.sqrt(most), np.inf)
             errors = np.clip(errors, -limit * state.leeway, limit * state.leeway)
             lasting = np.maximum(state.leeway / _YIELDING**2, 1.0)
             squared = np.minimum(squared, np.square(limit * lasting))
 
-        # The Student likelihood of each candidate.
+        # The Student likelihood of each candidate, in which a wild error counts in full.
         log_expected = np.log(expected)
-        log_excess = np.log(expected + judged / freedom) - log_expected
+        log_excess = np.log(expected + np.square(innovation.errors) / freedom) - log_expected
         log_density = innovation.log_slope - (log_expected + (freedom + 1) * log_excess) / 2
         log_likelihood = LIKELIHOOD_DISCOUNT * state.log_likelihood + seen.log_possible
         log_likelihood += is_judged * log_density
