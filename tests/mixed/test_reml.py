@@ -10,6 +10,7 @@ from statsmodels.genmod import families
 
 import conformal_stats as cs
 from conformal_stats.core.learners.penalised.cholesky import EffectsShape, factorise
+from conformal_stats.core.learners.penalised.equations import PenalisedSolution
 from conformal_stats.fitting.source import source_of
 
 
@@ -152,3 +153,42 @@ def test_separated_labels_get_a_finite_fit():
     data = draw(6)[0].assign(y=lambda d: d["x"] > 0)
     found = fitted("y ~ x + s(u) + (1 | g)", data, "binomial")
     assert_allclose(found.fit.mean(found.cases.rows), data["y"], atol=1e-3)
+
+
+@pytest.fixture
+def solutions(monkeypatch):
+    """A list that grows by one whenever the equations are solved."""
+    calls = []
+    solve = PenalisedSolution.__init__
+    monkeypatch.setattr(
+        PenalisedSolution, "__init__", lambda *given: calls.append(1) or solve(*given)
+    )
+    return calls
+
+
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_labels_that_random_slopes_separate_are_fitted_in_bounded_work(seed, solutions):
+    data, rng = draw(seed)
+    data["y"] = data["x"] > rng.normal(size=12)[data["g"]]
+    found = fitted("y ~ x + (x | g)", data, "binomial")
+    assert np.abs(found.fit.mean(found.cases.rows) - data["y"]).mean() < 0.05
+    assert len(solutions) < 3 * 400
+
+
+@pytest.mark.parametrize("terms", ["x + s(u)", "x + (1 | g)"])
+@pytest.mark.parametrize(("family", "most"), [("gaussian", 15), ("poisson", 25)])
+def test_a_small_fit_solves_few_equations(terms, family, most, solutions):
+    data, rng = draw(7, rows=400)
+    data["y"] = rng.poisson(np.exp(data["eta"]))
+    fitted(f"y ~ {terms}", data, family)
+    assert len(solutions) <= 3 * most
+
+
+def test_a_variance_of_zero_leaves_the_plain_fit_of_a_response_that_hardly_varies():
+    years = np.tile(np.arange(1980.0, 1990), 30)
+    data = pd.DataFrame({"y": years, "g": np.arange(300) // 10})
+    data["x"] = years + np.random.default_rng(8).normal(0, 9, 300)
+    found = fitted("y ~ x + (1 | g)", data, "gamma")
+    expected = cs.conformal("y ~ x", data, "gamma").model.fittedvalues
+    assert_allclose(found.fit.mean(found.cases.rows), expected, rtol=0, atol=1e-5)

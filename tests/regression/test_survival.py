@@ -12,6 +12,7 @@ from scipy import stats
 from statsmodels.duration.hazard_regression import PHReg
 
 import conformal_stats as cs
+from conformal_stats.core.learners.survival.likelihoods import PartialLikelihood
 
 FAMILIES = ("weibull", "lognormal", "cox")
 FORMULA = "Surv(time, event) ~ x"
@@ -244,3 +245,15 @@ def test_a_new_censored_response_takes_the_default_family():
         fit.update(by="event")
     with pytest.raises(cs.ConformalError, match="cannot undo"):
         fit.update("Surv(time / 12, event) ~ .").predict(NEW, back_transform=True)
+
+
+def test_a_cox_fit_gives_up_quickly_where_a_predictor_is_the_time_itself(monkeypatch):
+    rng = np.random.default_rng(9)
+    times = rng.integers(1, 140, 400)
+    data = pd.DataFrame({"time": times, "x": times, "event": rng.random(400) < 0.4})
+    calls = []
+    slope = PartialLikelihood.slope
+    monkeypatch.setattr(PartialLikelihood, "slope", lambda *given: calls.append(1) or slope(*given))
+    with pytest.warns(cs.ConformalWarning, match="did not converge"):
+        cs.conformal("Surv(time, event) ~ x", data, "cox", folds=2, seed=1)
+    assert len(calls) < 3 * 500

@@ -8,8 +8,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 
-# The limits of a line search, in whole steps.
-_SHORTEST_STEP = 1e-15
+# The longest line search, in whole steps.
 _LONGEST_STEP = 64.0
 _BISECTIONS = 12
 # A step needs no line search if its typical and its largest change are under these.
@@ -33,6 +32,9 @@ class Point(ABC):
     # Where a matrix costs far more than a gradient, it is kept for this many further steps.
     steps_per_matrix: ClassVar[int] = 0
     most_matrices: ClassVar[int] = 200
+    # Without separation, a line search only halves the step, down to the shortest.
+    can_separate: ClassVar[bool] = True
+    shortest_step: ClassVar[float] = 1e-15
 
     @abstractmethod
     def moved(self, step: Floats) -> Self: ...
@@ -76,6 +78,7 @@ class PenalisedPoint(Point):
     """Such a likelihood under independent normal priors, which have these `precisions`."""
 
     steps_per_matrix = 20
+    shortest_step = 1e-6
     # This share of the gradient's length keeps steps short where separation leaves no information.
     damping: ClassVar[float] = 0.003
 
@@ -157,13 +160,13 @@ def newton(start: P, tolerance: float = 1e-9) -> tuple[P, bool]:
 
 def _step(factor: Floats, secants: list[_Secant], gradient: Floats) -> Floats:
     """Newton's step, corrected by each secant: the two loops of limited-memory BFGS."""
-    from scipy.linalg import cho_solve
+    from scipy.linalg.lapack import dpotrs
 
     shares = []
     for step, fall in reversed(secants):
         shares.append(step @ gradient / (step @ fall))
         gradient = gradient - shares[-1] * fall
-    found = cho_solve((factor.T, False), gradient, check_finite=False)
+    found = dpotrs(factor.T, gradient)[0]
     for (step, fall), share in zip(secants, reversed(shares), strict=True):
         found += (share - fall @ found / (step @ fall)) * step
     return found
@@ -181,17 +184,20 @@ def line_search(point: P, step: Floats, *, is_small: bool = False) -> tuple[floa
         return 1.0, reached
     acceptable = point.loss + 1e-9 * abs(point.loss)
     length = 1.0
-    if not reached.loss <= acceptable:
+    if point.can_separate and not reached.loss <= acceptable:
         length = _last_rise(point, step, shortest=0.01 / max(largest_change, 1.0))
-    elif largest_change > 0.5:
+    elif point.can_separate and largest_change > 0.5:
         while length < _LONGEST_STEP and _is_rising(point, step, 2 * length):
             length *= 2
-    if length == 1:
-        return length, reached
-    while not (reached := point.moved(length * step)).loss <= acceptable:
+    if length != 1:
+        reached = point.moved(length * step)
+    while not reached.loss <= acceptable:
         length /= 2
-        if length < _SHORTEST_STEP:
+        # The allowance for rounding shrinks too, or tiny harmful steps would never end.
+        acceptable = (acceptable + point.loss) / 2
+        if length < point.shortest_step:
             return 0.0, point
+        reached = point.moved(length * step)
     return length, reached
 
 

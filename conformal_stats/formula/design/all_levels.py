@@ -35,18 +35,21 @@ def with_all_levels(design: FormulaDesign) -> AllLevels:
     for block in blocks:
         numeric = frozenset(part.variable for part in block.parts if part.contrast is None)
         families.setdefault(numeric, []).append(block)
-    columns = [np.arange(0)]
-    matrices = [np.empty((0, 0))]
-    shares = [np.empty(0)]
+    columns: list[int] = []
+    shares: list[float] = []
+    entries = [(np.empty(0), np.arange(0), np.arange(0))]
     for family in families.values():
         own = np.concatenate([np.arange(block.start, block.stop) for block in family])
         matrix, own_shares = _recoded(family)
         is_slope = own >= design.has_intercept
-        columns.append(own[is_slope])
-        matrices.append(matrix[is_slope])
-        shares.append(own_shares)
-    matrix = sparse.csr_array(sparse.block_diag(list(map(sparse.coo_array, matrices))))
-    return AllLevels(np.concatenate(columns), matrix, np.concatenate(shares))
+        matrix = matrix[is_slope]
+        lines, features = matrix.nonzero()
+        entries.append((matrix[lines, features], len(columns) + lines, len(shares) + features))
+        columns.extend(own[is_slope])
+        shares.extend(own_shares)
+    values, *places = map(np.concatenate, zip(*entries, strict=True))
+    matrix = sparse.csr_array((values, places), shape=(len(columns), len(shares)))
+    return AllLevels(np.array(columns, dtype=int), matrix, np.array(shares))
 
 
 def _recoded(blocks: list[Block]) -> tuple[Floats, Floats]:

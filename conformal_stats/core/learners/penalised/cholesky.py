@@ -59,16 +59,17 @@ class ByLevel(Factor):
     def __init__(self, matrices: Floats) -> None:
         width, _, count = matrices.shape
         self.size = width * count
-        self.log_determinant = 0.0
         # Gauss's elimination turns [A, I] into [Lᵀ, L⁻¹], here for all levels at once.
-        identity = np.broadcast_to(np.eye(width)[..., None], matrices.shape)
-        both = np.concatenate([matrices, identity], axis=1)
+        both = np.zeros((width, 2 * width, count))
+        both[:, :width] = matrices
         for row in range(width):
-            if not (both[row, row] > 0).all():
+            if not both[row, row].min() > 0:
                 raise np.linalg.LinAlgError("A level's matrix is not positive definite.")
-            self.log_determinant += np.log(both[row, row]).sum()
+            both[row, width + row] = 1.0
             both[row] /= np.sqrt(both[row, row])
-            both[row + 1 :] -= both[row, row + 1 : width, None] * both[row]
+            for below in range(row + 1, width):
+                both[below] -= both[row, below] * both[row]
+        self.log_determinant = 2 * np.log(both.diagonal()).sum()
         self.roots = both[:, width:]
 
     @property
@@ -94,17 +95,19 @@ class ByLevel(Factor):
         return _row_products([each @ self.sparse_root.T for each in lines])
 
     def inverse_sums(self, shapes: Sequence[EffectsShape]) -> list[Floats]:
-        return [self.inverses.sum(axis=2) for _ in shapes]
+        return [np.einsum("kam,kbm->ab", self.roots, self.roots)]
 
 
 class Dense(Factor):
     """A matrix that has no pattern. It is overwritten."""
 
     def __init__(self, matrix: Floats) -> None:
-        from scipy.linalg import cholesky
+        from scipy.linalg.lapack import dpotrf
 
         self.size = len(matrix)
-        self.lower = cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)
+        self.lower, has_failed = dpotrf(matrix.T, lower=True, overwrite_a=True)
+        if has_failed:
+            raise np.linalg.LinAlgError("The matrix is not positive definite.")
         self.log_determinant = 2 * np.log(self.lower.diagonal()).sum()
 
     @cached_property
@@ -154,12 +157,12 @@ class Partitioned(Factor):
     def forward(self, columns: Floats) -> Floats:
         top = self.first.forward(columns[: self.first.size])
         bottom = self.rest.forward(columns[self.first.size :] - self.coupling.T @ top)
-        return np.vstack([top, bottom])
+        return np.concatenate([top, bottom])
 
     def backward(self, columns: Floats) -> Floats:
         bottom = self.rest.backward(columns[self.first.size :])
         top = self.first.backward(columns[: self.first.size] - self.coupling @ bottom)
-        return np.vstack([top, bottom])
+        return np.concatenate([top, bottom])
 
     def forms(self, lines: Sequence[Any]) -> Floats:
         cut = self.first.size
@@ -184,7 +187,7 @@ def factorise(matrix: Any, shapes: Sequence[EffectsShape]) -> Factor:
     """
     if not shapes:
         return Dense(matrix.toarray())
-    first = ByLevel(level_blocks(matrix, shapes[0]))
+    first = ByLevel(_level_blocks(matrix, shapes[0]))
     cut = first.size
     if cut == matrix.shape[0]:
         return first
@@ -193,7 +196,7 @@ def factorise(matrix: Any, shapes: Sequence[EffectsShape]) -> Factor:
     return Partitioned(first, coupling, factorise(complement, shapes[1:]))
 
 
-def level_blocks(matrix: Any, shape: EffectsShape) -> Floats:
+def _level_blocks(matrix: Any, shape: EffectsShape) -> Floats:
     """Each level's block, for the grouping with which a sparse matrix starts."""
     width, count = shape
     found = np.empty((width, width, count))
@@ -204,7 +207,7 @@ def level_blocks(matrix: Any, shape: EffectsShape) -> Floats:
 
 
 def from_level_blocks(groupings: Sequence[Floats]) -> Any:
-    """A sparse matrix from each grouping's lower triangular blocks, of q by q by m."""
+    """A sparse matrix from each grouping's blocks, of q by q by m."""
     from scipy import sparse
 
     entries = []
@@ -212,8 +215,9 @@ def from_level_blocks(groupings: Sequence[Floats]) -> Any:
     for matrices in groupings:
         width, _, count = matrices.shape
         places = size + np.arange(width * count).reshape(width, count)
-        for a in range(width):
-            entries += [(matrices[a, b], places[a], places[b]) for b in range(a + 1)]
+        for a, b in product(range(width), repeat=2):
+            if matrices[a, b].any():
+                entries.append((matrices[a, b], places[a], places[b]))
         size += width * count
     values, rows, columns = map(np.concatenate, zip(*entries, strict=True))
     return sparse.csr_array((values, (rows, columns)), shape=(size, size))

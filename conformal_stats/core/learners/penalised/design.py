@@ -6,11 +6,12 @@ directions that no penalty touches, and then those of the smooths and of ridge.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.learners.penalised.levels import RandomDesign, random_design
 from conformal_stats.core.linalg.basis import ALIAS_TOLERANCE, CONSTANT_WITHIN, find_basis
 from conformal_stats.core.penalties import Grouping, Penalty, Ridge, Smooth
@@ -52,14 +53,20 @@ class MixedDesign:
     def size(self) -> int:
         return self.random.size + self.z.shape[1]
 
+    @cached_property
+    def is_penalised(self) -> Mask:
+        return self.roughness.sum(axis=0) > 0
+
     def combine(self, coordinates: Floats) -> Floats:
         """The linear predictor, without any offset."""
-        effects, dense = np.split(coordinates, [self.random.size])
-        return self.z @ dense + self.random.matrix @ effects
+        cut = self.random.size
+        values = self.z @ coordinates[cut:]
+        return values + self.random.matrix @ coordinates[:cut] if cut else values
 
     def sums(self, values: Floats) -> Floats:
-        """The design's transpose times a value for each row."""
-        return np.concatenate([self.random.transposed @ values, values @ self.z])
+        """The design's transpose times some columns."""
+        sums = self.z.T @ values
+        return np.concatenate([self.random.transposed @ values, sums]) if self.random.size else sums
 
 
 def mixed_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -> MixedDesign:
@@ -72,17 +79,19 @@ def mixed_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -
     if width and (x[:, 0] == 1).all():
         centre[1:] = shares @ x[:, 1:]
 
-    centred = x - centre
+    def centred(columns: Ints) -> Floats:
+        values = x.T.take(columns, axis=0).T
+        values -= centre[columns]
+        return values
 
     parts = {}
     is_plain = np.ones(width, bool)
     for penalty in penalties:
         if not isinstance(penalty, Grouping):
-            own = centred.T.take(penalty.columns, axis=0).T
             if isinstance(penalty, Smooth):
-                part = _smooth(penalty, own)
+                part = _smooth(penalty, centred(penalty.columns))
             else:
-                part = _ridge(penalty, own, centre[penalty.columns], shares)
+                part = _ridge(penalty, centred(penalty.columns), centre[penalty.columns], shares)
             parts[penalty.name] = part
             is_plain[part.columns] = False
 
@@ -95,7 +104,8 @@ def mixed_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -
     sources = np.repeat(np.arange(len(directions)), [each.shape[1] for each in directions])
 
     transforms = [free @ basis.transform]
-    columns = [centred @ transforms[0]]
+    used = np.flatnonzero(free.any(axis=1))
+    columns = [centred(used) @ transforms[0][used]]
     count = basis.rank + sum(part.z.shape[1] for part in parts.values())
     roughness = [np.empty((0, count))]
     owners = {}
@@ -138,12 +148,11 @@ def _ridge(ridge: Ridge, centred: Floats, centre: Floats, shares: Floats) -> _Pa
     z = (ridge.features.T @ centred.T).T
     variances = _sums_of_squares(z, shares) - (shares @ z) ** 2
     spreads = np.sqrt(_sums_of_squares(centred, shares))
-    rounding = abs(ridge.features).T @ (
-        CONSTANT_WITHIN * np.abs(centre) + ALIAS_TOLERANCE * spreads
-    )
+    directions = ridge.features.toarray()
+    rounding = (CONSTANT_WITHIN * np.abs(centre) + ALIAS_TOLERANCE * spreads) @ np.abs(directions)
     factors = np.sqrt(ridge.variances / np.where(variances > rounding**2, variances, np.inf))
     z *= factors
-    directions = ridge.features.toarray() * factors
+    directions *= factors
     if z.shape[1] > len(z):
         # The coefficients lie in the span of the rows.
         span, triangle = np.linalg.qr(z.T)

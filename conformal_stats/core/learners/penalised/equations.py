@@ -25,7 +25,6 @@ from conformal_stats.core.learners.penalised.cholesky import (
     factorise,
     from_level_blocks,
     gram_by_column,
-    level_blocks,
 )
 from conformal_stats.core.learners.penalised.design import MixedDesign
 from conformal_stats.matrices import weighted_gram
@@ -39,116 +38,110 @@ _TINY = 1e-300
 
 
 class Prior:
-    """The map Λ, from a lower triangular `root` of the variances relative to the errors'.
+    """The map Λ, from the principal axes of the variances and the standard deviations along them.
 
-    `root` has a block for each grouping, and then 1/√λ for each strength λ.
+    Those are relative to the errors'. Their `root` has a block for each grouping, and then 1/√λ
+    for each strength λ.
     """
 
-    def __init__(self, design: MixedDesign, root: Floats) -> None:
-        self.root = root
-        self.shapes = design.random.shapes
-        self.cut = design.random.size
-        ends = np.cumsum([0] + [shape.columns for shape in self.shapes]).tolist()
-        self.places = list(map(slice, ends, ends[1:]))
-        self.strengths = np.arange(ends[-1], len(root))
-        precisions = design.roughness / root.diagonal()[self.strengths, None] ** 2
-        total = precisions.sum(axis=0)
-        self.is_penalised = total > 0
-        total[~self.is_penalised] = 1.0
-        self.deviations = total**-0.5
-        # Each strength's share in the precision of each dense coordinate.
-        self.shares = precisions / total
+    def __init__(self, design: MixedDesign, axes: Floats, deviations: Floats) -> None:
+        self.design = design
+        self.root = axes * deviations
+        self.inverse_root = (axes / deviations).T
+        self.blocks = [self.root[place, place] for place in design.random.places]
+        self.strengths = np.arange(len(axes) - len(design.roughness), len(axes))
+        self._lambdas = deviations[self.strengths] ** -2
+        self.deviations = (self._lambdas @ design.roughness + ~design.is_penalised) ** -0.5
 
-    @property
-    def blocks(self) -> list[Floats]:
-        return [self.root[place, place] for place in self.places]
+    @cached_property
+    def shares(self) -> Floats:
+        """Each strength's share in the precision of each dense coordinate."""
+        return self._lambdas[:, None] * self.design.roughness * self.deviations**2
 
     def times(self, columns: Floats, *, transposed: bool = False) -> Floats:
         """Λ times some columns, or Λᵀ."""
-        blocks = [block.T if transposed else block for block in self.blocks]
-        return self._scaled(columns, blocks, self.deviations)
+        return self._scaled(columns, self.root.T if transposed else self.root, self.deviations)
 
-    def spherical(self, columns: Floats) -> Floats:
-        """Λ⁻¹ times some columns."""
-        return self._scaled(columns, list(map(np.linalg.inv, self.blocks)), 1 / self.deviations)
+    def whitened(self, columns: Floats) -> Floats:
+        """Λ⁻¹ times some columns, with 0 for the free coordinates."""
+        return self._scaled(columns, self.inverse_root, self.design.is_penalised / self.deviations)
 
-    def _scaled(self, columns: Floats, blocks: list[Floats], factors: Floats) -> Floats:
-        pairs = zip(blocks, by_grouping(columns, self.shapes), strict=True)
-        parts = [(block @ part.reshape(len(block), -1)).reshape(-1) for block, part in pairs]
-        dense = factors[:, None] * columns[self.cut :]
+    def _scaled(self, columns: Floats, root: Floats, factors: Floats) -> Floats:
+        random = self.design.random
+        dense = factors[:, None] * columns[random.size :]
+        if not random.effects:
+            return dense
+        parts = []
+        for place, part in zip(random.places, by_grouping(columns, random.shapes), strict=True):
+            parts.append((root[place, place] @ part.reshape(len(part), -1)).ravel())
         return np.concatenate([*parts, dense.ravel()]).reshape(columns.shape)
 
     def sparse(self) -> Any:
         """The part of Λ that acts on the random effects."""
-        pairs = zip(self.blocks, self.shapes, strict=True)
+        pairs = zip(self.blocks, self.design.random.shapes, strict=True)
         return from_level_blocks(
             [block[..., None] * np.ones(shape.levels) for block, shape in pairs]
         )
 
     def like_root(self, blocks: list[Floats], dense: Floats) -> Floats:
         """Lay out a block for each grouping, and the sums of a value for each dense coordinate."""
-        whole = np.zeros_like(self.root)
-        for place, block in zip(self.places, blocks, strict=True):
+        whole = np.zeros(self.root.shape)
+        for place, block in zip(self.design.random.places, blocks, strict=True):
             whole[place, place] = block
         whole[self.strengths, self.strengths] = self.shares @ dense
         return whole
-
-    def products(self, left: Floats, right: Floats) -> Floats:
-        """The parts of `left @ right.T` that belong to each entry of the root."""
-        dense = row_products(left[self.cut :], right[self.cut :])
-        return self.like_root(gram_by_column(left, right, self.shapes), dense)
 
 
 class NormalEquations:
     """The weighted regression of `target` on a design. A `scale` of None is to be estimated.
 
-    The criterion gains the term `tilt @ b`, by which a GLM says how its weights would change.
+    The criterion gains the sum of `tilt` times the fitted values, by which a GLM says how its
+    weights would change.
     """
 
     def __init__(
-        self, design: MixedDesign, weights: Floats, target: Floats, scale: float | None
+        self,
+        design: MixedDesign,
+        weights: Floats,
+        target: Floats,
+        tilt: Floats,
+        scale: float | None,
     ) -> None:
         self.design = design
+        self.weights = weights
         self.scale = scale
-        self.tilt = np.zeros(design.size)
         self.total = float(weights @ target**2)
-        self.sums = design.sums(weights * target)
         self.residual_rows = max(int(np.count_nonzero(weights)) - design.free_rank, 1)
-        self.gram = weighted_gram(design.z, weights)
-        self.gram.flat[:: len(self.gram) + 1] *= 1 + _LEAST_PENALTY
-        random = design.random
-        self.cross = np.empty((0, len(self.gram)))
-        if random.effects:
-            weighted = random.weighted(weights)
-            self.cross = weighted @ design.z
-            self.random_gram = (weighted @ random.matrix).T
+        self.level_grams = design.random.level_grams(weights)
+        gram = weighted_gram(design.z, weights)
+        gram.flat[:: len(gram) + 1] *= 1 + _LEAST_PENALTY
+        self.information = gram.diagonal()
+        if design.random.effects:
+            gram = np.vstack([design.random.transposed @ (design.z * weights[:, None]), gram])
+        # The two right sides, and then the dense coordinates' columns of CᵀWC.
+        self.columns = np.hstack([design.sums(np.array([weights * target, tilt]).T), gram])
 
     @cached_property
-    def level_grams(self) -> list[Floats]:
-        """Each level's own part of ZᵀWZ, by grouping."""
-        grams = []
-        start = 0
-        for shape in self.design.random.shapes:
-            rest = self.random_gram[start:, start:] if start else self.random_gram
-            grams.append(level_blocks(rest, shape))
-            start += shape.size
-        return grams
+    def _random_gram(self) -> Any:
+        random = self.design.random
+        return (random.transposed @ random.matrix.multiply(self.weights[:, None])).tocsr()
 
     def by_level(self, prior: Prior, grouping: int) -> ByLevel:
         """The factor of one grouping's own part of A."""
         block = prior.blocks[grouping]
-        half = np.tensordot(block, self.level_grams[grouping], (0, 0))
+        grams = self.level_grams[grouping]
+        half = (block.T @ grams.reshape(len(block), -1)).reshape(grams.shape)
         return ByLevel(block.T @ half + np.eye(len(block))[..., None])
 
     def random_factor(self, prior: Prior) -> Factor:
+        random = self.design.random
+        if len(random.effects) == 1:
+            return self.by_level(prior, 0)
         from scipy import sparse
 
-        random = self.design.random
-        if len(random.effects) > 1:
-            scaling = prior.sparse()
-            matrix = scaling.T.tocsr() @ self.random_gram @ scaling + sparse.identity(random.size)
-            return factorise(sparse.csr_array(matrix), random.shapes[: random.nested])
-        return self.by_level(prior, 0) if random.effects else ByLevel(np.empty((0, 0, 0)))
+        scaling = prior.sparse()
+        matrix = scaling.T.tocsr() @ self._random_gram @ scaling + sparse.identity(random.size)
+        return factorise(sparse.csr_array(matrix), random.shapes[: random.nested])
 
 
 class PenalisedSolution:
@@ -157,23 +150,27 @@ class PenalisedSolution:
     def __init__(self, equations: NormalEquations, prior: Prior) -> None:
         self.equations = equations
         self.prior = prior
-        random = equations.random_factor(prior)
-        columns = prior.times(np.vstack([equations.cross, equations.gram]), transposed=True)
-        columns *= prior.deviations
-        coupling = random.forward(columns[: prior.cut])
-        complement = columns[prior.cut :] - coupling.T @ coupling
-        complement.flat[:: len(complement) + 1] += prior.is_penalised + _TINY
-        self.dense = Dense(complement)
-        self.factor = Partitioned(random, coupling, self.dense)
+        self.random = equations.design.random
+        columns = prior.times(equations.columns, transposed=True)
+        columns[:, 2:] *= prior.deviations
+        top, bottom = columns[: self.random.size], columns[self.random.size :]
+        if self.random.effects:
+            first = equations.random_factor(prior)
+            top = first.forward(top)
+            bottom -= top[:, 2:].T @ top
+        bottom.flat[2 :: len(bottom) + 3] += equations.design.is_penalised + _TINY
+        self.dense = Dense(bottom[:, 2:])
+        self.factor: Any = Partitioned(first, top[:, 2:], self.dense) if len(top) else self.dense
 
-        sides = np.column_stack([equations.sums, equations.tilt])
-        self._whitened = self.factor.forward(prior.times(sides, transposed=True))
-        explained, tilt = self._whitened[:, 0] @ self._whitened
-        squares = max(equations.total - explained, 0.0) + _LEAST_RESIDUAL * equations.total + _TINY
-        self.scale = equations.scale or squares / equations.residual_rows
-        misfit = (
-            squares / self.scale if equations.scale else equations.residual_rows * np.log(squares)
-        )
+        self._whitened = np.concatenate([top[:, :2], self.dense.forward(bottom[:, :2])])
+        explained, tilt = (self._whitened[:, 0] @ self._whitened).tolist()
+        least = _LEAST_RESIDUAL * equations.total + _TINY
+        self.squares = max(equations.total - explained, 0.0) + least
+        self.scale = equations.scale or self.squares / equations.residual_rows
+        if equations.scale is None:
+            misfit = equations.residual_rows * np.log(self.squares)
+        else:
+            misfit = self.squares / self.scale
         # Minus twice the restricted log likelihood, but for a constant.
         self.criterion = float(misfit + self.factor.log_determinant + tilt)
 
@@ -193,17 +190,22 @@ class PenalisedSolution:
     def dense_root(self) -> Floats:
         """The last columns of L⁻ᵀ. With the random effects' own factor, they make up A⁻¹."""
         root = self.dense.root.T
-        return np.vstack([-self.factor.first.backward(self.factor.coupling @ root), root])
+        if not self.random.effects:
+            return root
+        return np.concatenate([-self.factor.first.backward(self.factor.coupling @ root), root])
 
     @cached_property
     def dense_freedom(self) -> Floats:
         """The effective degrees of freedom of each dense coordinate."""
-        return 1 - self.prior.is_penalised * np.einsum("ij,ij->j", self.dense.root, self.dense.root)
+        root = self.dense.root.T
+        return 1 - self.equations.design.is_penalised * row_products(root, root)
 
     @cached_property
     def level_freedom(self) -> list[Floats]:
         """For each grouping, I − Var(u) summed over its levels. Its trace is their freedom."""
-        shapes = self.prior.shapes
+        shapes = self.random.shapes
+        if not shapes:
+            return []
         own = self.factor.first.inverse_sums(shapes)
         shared = gram_by_column(self.dense_root, self.dense_root, shapes)
         parts = zip(shapes, own, shared, strict=True)
@@ -215,23 +217,24 @@ class PenalisedSolution:
 
         It is the degrees of freedom less the penalty, and so is 0 at a maximum of REML.
         """
-        solved, tilted = np.hsplit(self._solved, 2)
-        penalties = self.prior.products(solved, solved / self.scale - tilted)
-        freedom = self.prior.like_root(self.level_freedom, self.dense_freedom)
-        return freedom - (penalties + penalties.T) / 2
+        solved, tilted = self._solved.T
+        pulled = solved / self.scale - tilted
+        penalties = gram_by_column(solved, pulled, self.random.shapes)
+        levels = [a - (b + b.T) / 2 for a, b in zip(self.level_freedom, penalties, strict=True)]
+        dense = self.dense_freedom - (solved * pulled)[self.random.size :]
+        return self.prior.like_root(levels, dense)
 
     def fitted_variances(self) -> Floats:
         """The variance of each row's fitted linear predictor, over the scale."""
-        design = self.equations.design
-        random = design.random
-        effects, dense = np.split(self.prior.times(self.dense_root), [random.size])
-        variances = np.empty(len(design.z))
-        scaled = random.matrix @ self.prior.sparse() if random.effects else None
-        for block in blocks(len(variances), len(dense)):
-            whitened = design.z[block] @ dense
-            own = 0.0
-            if scaled is not None:
-                whitened += random.matrix[block] @ effects
-                own = self.factor.first.forms([scaled[block]])[0, 0]
-            variances[block] = row_products(whitened, whitened) + own
+        whitened = self.equations.design.combine(self.prior.times(self.dense_root))
+        variances = row_products(whitened, whitened)
+        if len(self.random.effects) == 1:
+            (effects,) = self.random.effects
+            slopes = self.prior.blocks[0].T @ effects.slopes.T
+            inverses = self.factor.first.inverses.take(effects.codes, axis=2)
+            variances += np.sum(inverses * slopes * slopes[:, None], axis=(0, 1))
+        elif self.random.effects:
+            scaled = self.random.matrix @ self.prior.sparse()
+            for block in blocks(*whitened.shape):
+                variances[block] += self.factor.first.forms([scaled[block]])[0, 0]
         return variances

@@ -155,20 +155,21 @@ def _random_effects(optimum: Optimum) -> list[RandomEffects]:
     """Each grouping's effects and covariances, in the units of its own columns."""
     reml = optimum.reml
     prior = reml.prior
+    random = reml.equations.design.random
     scale = reml.solution.scale
-    roots = reml.root * (np.linalg.norm(reml.root, axis=0) > _NEGLIGIBLE)
-    coordinates = by_grouping(optimum.coordinates, prior.shapes)
+    axes, deviations = reml.principal
+    roots = axes * np.where(deviations > _NEGLIGIBLE, deviations, 0.0)
+    coordinates = by_grouping(optimum.coordinates, random.shapes)
     found = []
-    for place, each in enumerate(reml.equations.design.random.effects):
-        own = prior.places[place]
+    for place, each in enumerate(random.effects):
+        own = random.places[place]
         root = each.transform @ roots[own, own]
         covariance = scale * root @ root.T
         effects = np.zeros((each.grouping.count + 1, len(root)))
         effects[each.present] = (each.transform @ coordinates[place]).T * root.any(axis=1)
         to_columns = each.transform @ prior.blocks[place]
         inverses = reml.equations.by_level(prior, place).inverses
-        half = np.tensordot(scale * to_columns, inverses, 1)
-        uncertainty = np.tile(covariance, (len(effects), 1, 1))
-        uncertainty[each.present] = np.moveaxis(to_columns @ half, 2, 0)
+        uncertainty = covariance[None].repeat(len(effects), axis=0)
+        uncertainty[each.present] = scale * to_columns @ inverses.T @ to_columns.T
         found.append(RandomEffects(each.grouping, effects, covariance, uncertainty))
     return found

@@ -46,7 +46,7 @@ class Satterthwaite:
 
         The parameters are first turned so that their estimates are independent.
         """
-        reml = self.reml
+        reml = self.reml.turned(self.reml.equations)
         information = []
         slopes = []
         for step in _DIFFERENCE * np.eye(len(reml.parameters)):
@@ -84,10 +84,9 @@ def by_row(optimum: Optimum, gradients: Floats, clusters: Ints | None) -> RowInf
     solution = optimum.reml.solution
     design = solution.equations.design
     random = design.random
-    effects, dense = np.split(solution.prior.times(solution.dense_root), [random.size])
-    whitened = design.z @ dense + random.matrix @ effects
+    whitened = design.combine(solution.prior.times(solution.dense_root))
     terms = whitened * gradients[:, None]
-    roots = [whitened * np.sqrt(optimum.weights)[:, None]]
+    roots = [whitened * np.sqrt(solution.equations.weights)[:, None]]
     directions = by_grouping(solution.dense_root, random.shapes)
     estimates = by_grouping(solution.spherical, random.shapes)
     for each, lines, spherical in zip(random.effects, directions, estimates, strict=True):

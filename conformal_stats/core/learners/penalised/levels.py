@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.learners.penalised.cholesky import EffectsShape
+from conformal_stats.core.learners.penalised.cholesky import EffectsShape, by_grouping
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.penalties import Grouping, Penalty, groupings_among, is_nested
 from conformal_stats.core.rows import Rows
@@ -22,7 +23,7 @@ MOST_CROSSED_EFFECTS = 5000
 class Effects:
     """A grouping in some rows: the levels that they have, and each row's place among those.
 
-    Its columns are multiplied by `transform`. That gives the average level the information I
+    Its `slopes` are its columns times `transform`. That gives the average level the information I
     within each term, and makes the fit the same for every origin and unit of a slope.
     """
 
@@ -30,6 +31,7 @@ class Effects:
     present: Ints
     codes: Ints
     transform: Floats
+    slopes: Floats
 
     @classmethod
     def of(cls, grouping: Grouping, rows: Rows, precisions: Floats) -> "Effects":
@@ -41,8 +43,9 @@ class Effects:
             basis = find_basis(slopes[:, term], precisions)
             kept = term.start + basis.kept
             unit = np.sqrt(basis.total_weight / is_present.sum())
-            transform[np.ix_(kept, kept)] = basis.to_coefficients() / unit
-        return cls(grouping, np.flatnonzero(is_present), is_present.cumsum()[levels] - 1, transform)
+            transform[kept[:, None], kept] = basis.to_coefficients() / unit
+        codes = is_present.cumsum()[levels] - 1
+        return cls(grouping, np.flatnonzero(is_present), codes, transform, slopes @ transform)
 
     @property
     def shape(self) -> EffectsShape:
@@ -55,30 +58,50 @@ class RandomDesign:
 
     effects: list[Effects]
     nested: int
-    matrix: Any
 
     @cached_property
     def shapes(self) -> list[EffectsShape]:
         return [each.shape for each in self.effects]
 
     @cached_property
+    def size(self) -> int:
+        return sum(shape.size for shape in self.shapes)
+
+    @cached_property
+    def places(self) -> list[slice]:
+        """Each grouping's columns, among those of all groupings."""
+        ends = list(accumulate((shape.columns for shape in self.shapes), initial=0))
+        return list(map(slice, ends, ends[1:]))
+
+    @cached_property
+    def matrix(self) -> Any:
+        from scipy import sparse
+
+        places = []
+        start = 0
+        for each in self.effects:
+            width, count = each.shape
+            places.append(start + count * np.arange(width) + each.codes[:, None])
+            start += width * count
+        entries = np.hstack([each.slopes for each in self.effects])
+        starts = entries.shape[1] * np.arange(len(entries) + 1)
+        return sparse.csr_array(
+            (entries.ravel(), np.hstack(places).ravel(), starts), (len(entries), self.size)
+        )
+
+    @cached_property
     def transposed(self) -> Any:
         return self.matrix.T
 
-    @property
-    def size(self) -> int:
-        return self.matrix.shape[1]
-
-    def weighted(self, weights: Floats) -> Any:
-        """Zᵀ W."""
-        weighted = self.matrix.copy()
-        weighted.data *= np.repeat(weights, np.diff(weighted.indptr))
-        return weighted.T
+    def level_grams(self, weights: Floats) -> list[Floats]:
+        """Each level's own part of ZᵀWZ, as an array of q by q by m for each grouping."""
+        sums = [self.transposed @ (each.slopes * weights[:, None]) for each in self.effects]
+        return [
+            by_grouping(own, self.shapes)[place].swapaxes(1, 2) for place, own in enumerate(sums)
+        ]
 
 
 def random_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -> RandomDesign:
-    from scipy import sparse
-
     effects = [Effects.of(each, rows, precisions) for each in groupings_among(penalties)]
     nested: list[Effects] = []
     crossed = []
@@ -88,21 +111,7 @@ def random_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) 
         else:
             crossed.append(each)
     _check_size(nested, crossed)
-
-    values = [np.empty((len(rows), 0))]
-    places = [np.empty((len(rows), 0), dtype=np.intp)]
-    size = 0
-    for each in nested + crossed:
-        width, count = each.shape
-        values.append(each.grouping.slopes(rows) @ each.transform)
-        places.append(size + count * np.arange(width) + each.codes[:, None])
-        size += width * count
-    entries = np.hstack(values)
-    starts = entries.shape[1] * np.arange(len(rows) + 1)
-    matrix = sparse.csr_array(
-        (entries.ravel(), np.hstack(places).ravel(), starts), (len(rows), size)
-    )
-    return RandomDesign(nested + crossed, len(nested), matrix)
+    return RandomDesign(nested + crossed, len(nested))
 
 
 def _check_size(nested: list[Effects], crossed: list[Effects]) -> None:

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, quadratic_forms
+from conformal_stats.arrays import Floats, Mask, quadratic_forms
 from conformal_stats.core.learners.penalised.cholesky import by_grouping
 from conformal_stats.core.learners.penalised.equations import (
     NormalEquations,
@@ -30,9 +30,9 @@ _RESTART = 0.1
 # No step is longer than this, and no standard deviation is greater.
 _LONGEST_STEP = 2.0
 _LARGEST_DEVIATION = 1e12
-# Each parameter is tried at these values, in search of another maximum. That leaves out a
+# Each standard deviation is tried at these values, in search of another maximum. That leaves out a
 # random effect which has more degrees of freedom than this, and so is well determined.
-_SCAN = np.append(0.0, np.arange(0.4, 15, 1.25))
+_SCAN = np.sinh([0, *np.arange(0.4, 15, 1.25)])
 _MOST_FREEDOM_SCANNED = 50
 _MOST_RESTARTS = 10
 # The criterion can differ by this much through rounding.
@@ -42,8 +42,10 @@ _NO_GAIN = 1e-4
 class Reml(Point):
     """The REML criterion of some equations, at some parameters."""
 
-    steps_per_matrix = 3
+    steps_per_matrix = 2
     most_matrices = 8
+    can_separate = False
+    shortest_step = 0.01
 
     def __init__(
         self, equations: NormalEquations, layout: ParameterLayout, parameters: Floats
@@ -51,23 +53,31 @@ class Reml(Point):
         self.equations = equations
         self.layout = layout
         self.parameters = parameters
+        self.root = layout.root(parameters)
 
     def moved(self, step: Floats) -> Self:
         return type(self)(self.equations, self.layout, self.parameters + step)
 
-    def with_parameter(self, place: int, value: float) -> "Reml":
-        parameters = self.parameters.copy()
-        parameters[place] = value
-        return Reml(self.equations, self.layout, parameters)
+    def turned(self, equations: NormalEquations, deviations: Floats | None = None) -> "Reml":
+        """Start again from the principal axes, where Newton's method does best."""
+        axes, own = self.principal
+        parameters = self.layout.parameters(own if deviations is None else deviations)
+        return Reml(equations, self.layout._replace(axes=axes), parameters)
+
+    def with_deviation(self, axes: Mask | int, value: float) -> "Reml":
+        """Change the standard deviation along some of the principal axes."""
+        deviations = self.principal[1].copy()
+        deviations[axes] = value
+        return self.turned(self.equations, deviations)
 
     @cached_property
-    def root(self) -> Floats:
-        return self.layout.root(self.parameters)
+    def principal(self) -> tuple[Floats, Floats]:
+        return self.layout.principal(self.root)
 
     @cached_property
     def prior(self) -> Prior:
-        stacked = np.vstack([self.root.T, _LEAST_DEVIATION * np.eye(len(self.root))])
-        return Prior(self.equations.design, _lower_root(stacked))
+        axes, deviations = self.principal
+        return Prior(self.equations.design, axes, np.hypot(deviations, _LEAST_DEVIATION))
 
     @cached_property
     def solution(self) -> PenalisedSolution:
@@ -84,15 +94,14 @@ class Reml(Point):
             return np.inf
 
     @cached_property
-    def _inverse_root(self) -> Floats:
-        return np.linalg.inv(self.prior.root)
+    def _rates(self) -> Floats:
+        return self.layout.slopes(self.parameters, self.root)
 
     @cached_property
     def _changes(self) -> tuple[Floats, Floats]:
         """A column p and a column q for each parameter, which moves Var(u) by p qᵀ + q pᵀ."""
-        layout = self.layout
-        first = self._inverse_root @ layout.slopes(self.parameters)
-        return first, self._inverse_root @ self.root[:, layout.columns]
+        inverse = self.prior.inverse_root
+        return inverse @ self._rates, inverse @ self.root.take(self.layout.columns, axis=1)
 
     @cached_property
     def gradient(self) -> Floats:
@@ -102,18 +111,14 @@ class Reml(Point):
         return -np.einsum("ia,ia->a", first, self.solution.excess @ second)
 
     @cached_property
-    def _slopes(self) -> tuple[Floats, Floats]:
-        """The positive and the negative part of the criterion's derivative in the variances."""
-        slopes = self._inverse_root.T @ self.solution.excess @ self._inverse_root
-        within = np.zeros_like(slopes)
-        for term in self.layout.terms:
-            within[term, term] = slopes[term, term]
-        values, vectors = np.linalg.eigh(within)
-        falling = vectors * np.maximum(-values, 0) @ vectors.T
-        return within + falling, falling
+    def _slopes(self) -> Floats:
+        """The criterion's derivative in the variances."""
+        return self.prior.inverse_root.T @ self.solution.excess @ self.prior.inverse_root
 
     def curvature(self) -> Curvature:
         """The average information, and the part of the Hessian that remains at a variance of 0."""
+        from scipy.linalg.lapack import dpotrf, dsyev
+
         solution = self.solution
         pulls = self._pulls(solution.spherical[:, 0])
         whitened = solution.factor.forward(pulls)
@@ -123,84 +128,81 @@ class Reml(Point):
             matrix -= np.outer(with_scale, with_scale) / (2 * self.equations.residual_rows)
 
         layout = self.layout
-        rates = layout.slopes(self.parameters)
-        matrix += (
-            rates.T @ np.add(*self._slopes) @ rates * (layout.columns[:, None] == layout.columns)
-        )
-        values, vectors = np.linalg.eigh(matrix)
+        bending = self._rates.T @ layout.absolute(self._slopes) @ self._rates
+        matrix += bending * (layout.columns[:, None] == layout.columns)
+        values, vectors, _ = dsyev(matrix)
         # The data may say nothing of a variance.
-        roots = vectors * np.sqrt(
-            np.maximum(values, np.abs(self.gradient @ vectors) / _LONGEST_STEP + 1e-6)
-        )
-        return Curvature(_lower_root(roots.T), total=1.0)
+        least = np.abs(self.gradient @ vectors) / _LONGEST_STEP + 1e-6 + 1e-14 * abs(values[-1])
+        factor, _ = dpotrf(vectors * np.maximum(values, least) @ vectors.T, lower=True)
+        return Curvature(factor, total=1.0)
 
     def _pulls(self, spherical: Floats) -> Floats:
         """Each parameter's change in Var(u) times u, as a column."""
         prior = self.prior
         first, second = self._changes
+        random = prior.design.random
+        by_level = by_grouping(spherical, random.shapes)
         pulls = []
-        for place, effects in zip(prior.places, by_grouping(spherical, prior.shapes), strict=True):
+        for place, effects in zip(random.places, by_level, strict=True):
             p = first[place]
             q = second[place]
             pulls.extend(p[:, None] * (effects.T @ q) + q[:, None] * (effects.T @ p))
         rates = 2 * first[prior.strengths] * second[prior.strengths]
-        return np.vstack([*pulls, spherical[prior.cut :, None] * (prior.shares.T @ rates)])
+        return np.concatenate([*pulls, spherical[random.size :, None] * (prior.shares.T @ rates)])
 
-    def turned(self) -> "Reml":
-        """The same variances, with no parameters off the diagonal."""
-        if len(self.parameters) == len(self.root):
-            return self
-        return Reml(self.equations, *self.layout.turned(self.parameters))
-
-    def released(self) -> Self | None:
-        """For a `turned` point, where to go on from if a variance is stuck at 0 but should grow."""
-        layout = self.layout
-        is_small = np.abs(self.parameters[layout.diagonal]) < _RESTART / 10
+    def released(self) -> "Reml | None":
+        """Where to go on from, if a variance is stuck at 0 but should grow."""
+        axes, deviations = self.principal
+        is_small = deviations < _RESTART / 10
         if not is_small.any():
             return None
-        is_stuck = is_small & (quadratic_forms(layout.axes.T, self._slopes[1]) > 1e-2)
-        return self.moved(layout.parameters(_RESTART * is_stuck)) if is_stuck.any() else None
-
-
-def _lower_root(lines: Floats) -> Floats:
-    """A lower triangular root of `lines.T @ lines`, without the digits that the product loses."""
-    return np.transpose(np.linalg.qr(lines, mode="r"))
+        falling = (self.layout.absolute(self._slopes) - self._slopes) / 2
+        is_stuck = is_small & (quadratic_forms(axes.T, falling) > 1e-2)
+        return self.with_deviation(is_stuck, _RESTART) if is_stuck.any() else None
 
 
 def first_guess(equations: NormalEquations) -> Reml:
-    """Middling strengths, and for each column of a grouping a moment estimate of its variance."""
+    """A moment estimate of each variance, but not so small that its gradient vanishes."""
     design = equations.design
-    layout = ParameterLayout.of(design)
     scale = equations.scale or equations.total / equations.residual_rows or 1.0
+
+    def estimate(squares: Floats, information: Floats, least: float) -> float:
+        excess = squares.sum() / scale - information.sum()
+        return min(max(excess / (information @ information + 1e-300), least), 1e8)
+
+    squares = equations.columns[:, 0] ** 2
+    by_level = by_grouping(squares, design.random.shapes)
     variances = []
-    sums = by_grouping(equations.sums, design.random.shapes)
-    for own, grams in zip(sums, equations.level_grams, strict=True):
-        information = np.einsum("aam->am", grams)
-        excess = (own**2 / scale - information).sum(axis=1)
-        variances.append(np.maximum(excess / (np.sum(information**2, axis=1) + 1e-300), 0.25))
-    deviations = np.sqrt(np.concatenate([*variances, 1 / design.middling]))
-    return Reml(equations, layout, layout.parameters(deviations))
+    for own, grams in zip(by_level, equations.level_grams, strict=True):
+        variances += [estimate(line, grams[a, a], 0.25) for a, line in enumerate(own)]
+    for roughness, middling in zip(design.roughness, design.middling, strict=True):
+        inverse = 1 / np.where(roughness > 0, roughness, np.inf)
+        own = squares[design.random.size :] * inverse
+        variances.append(estimate(own, equations.information * inverse, 1 / middling))
+    layout = ParameterLayout.of(design)
+    return Reml(equations, layout, layout.parameters(np.sqrt(variances)))
 
 
-def nearest_maximum(start: Reml) -> Reml:
-    """Climb from a point, and return a `turned` one."""
+def nearest_maximum(start: Reml, *, one_step: bool = False) -> Reml:
+    """Climb from a point, and release any variance that is stuck at 0."""
     best = start
     for restart in range(_MOST_RESTARTS):
-        found, converged = newton(start, _TOLERANCE)
+        # In an exact fit, rounding hides what a small step gains.
+        rounding = 1e-15 * start.equations.total / start.solution.scale
+        found, converged = newton(start, np.inf if one_step else _TOLERANCE + np.sqrt(rounding))
         if restart and not found.loss < best.loss:
             break
         has_gained = found.loss < best.loss - _NO_GAIN
-        best = found.turned()
-        following = best.released() if converged else best
-        if following is None or not (has_gained or converged):
+        best = found
+        following = best.released() if converged else best.turned(best.equations)
+        if following is None or not (has_gained or converged) or np.isinf(following.loss):
             break
         start = following
     return best
 
 
-def highest_maximum(start: Reml) -> Reml:
-    """REML can have several maxima, as when a weak direction holds a strong signal."""
-    point = nearest_maximum(start)
+def highest_maximum(point: Reml) -> Reml:
+    """Search from one maximum for others, as when a weak direction holds a strong signal."""
     for _ in range(_MOST_RESTARTS):
         climbed = map(nearest_maximum, _rivals(point))
         better = next((each for each in climbed if each.loss < point.loss - _NO_GAIN), None)
@@ -212,25 +214,27 @@ def highest_maximum(start: Reml) -> Reml:
 
 def _rivals(point: Reml) -> Iterator[Reml]:
     """The points that are better, or in another dip of the criterion, along each variance."""
+    axes, deviations = point.principal
     freedom = point.prior.like_root(point.solution.level_freedom, 0 * point.prior.deviations)
-    for place, axis in zip(point.layout.diagonal, point.layout.axes.T, strict=True):
-        if axis @ freedom @ axis > _MOST_FREEDOM_SCANNED:
+    for axis, own in enumerate(deviations):
+        if axes[:, axis] @ freedom @ axes[:, axis] > _MOST_FREEDOM_SCANNED:
             continue
-        own = abs(point.parameters[place])
-        line = sorted([(own, point.loss), *_scan(point, place)])
+        line = sorted([(own, point.loss), *_scan(point, axis, own)])
         losses = [np.inf, *(loss for _, loss in line), np.inf]
         for before, (value, loss), after in zip(losses, line, losses[2:], strict=False):
             if value != own and loss + _NO_GAIN < max(min(before, after), point.loss):
-                yield point.with_parameter(place, value)
+                yield point.with_deviation(axis, value)
 
 
-def _scan(point: Reml, place: int) -> Iterator[tuple[float, float]]:
+def _scan(point: Reml, axis: int, own: float) -> Iterator[tuple[float, float]]:
     """Raise one variance from 0, until its determinant costs more than any fit can gain."""
-    falling = (point.with_parameter(place, value) for value in _SCAN[::-1])
+    falling = (point.with_deviation(axis, value) for value in _SCAN[::-1])
     freest = next((each for each in falling if np.isfinite(each.loss)), point)
     least_misfit = freest.loss - freest.solution.factor.log_determinant
-    for value in _SCAN:
-        each = point.with_parameter(place, value)
+    # The point itself stands in for the nearest value.
+    nearest = np.abs(np.arcsinh(_SCAN) - np.arcsinh(own)).argmin()
+    for value in np.delete(_SCAN, nearest):
+        each = point.with_deviation(axis, value)
         if not np.isfinite(each.loss):
             return
         yield value, each.loss
