@@ -8,6 +8,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.laws.base import (
+    ANGLE_PRECISION,
     FAR_TAIL,
     CountLaw,
     Jump,
@@ -23,6 +24,8 @@ from conformal_stats.core.laws.gamma import gamma_quantile, gamma_score, log_gam
 _NEGLIGIBLE = 1e-7
 # Past this mean, single counts have too little probability to compute, and the law is a gamma.
 _HUGE = 1e9
+# Past this normal score, a tail may come from its asymptotic form.
+_FARTHEST_SCORE = 35.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,25 @@ class NegativeBinomialLaw(CountLaw):
                 part = jump_of(y[chosen], self.mean[chosen], self.extra[chosen])
                 found.below[chosen] = part.below
                 found.through[chosen] = part.through
+        return found
+
+    def agreed_response(self, others: Self, scores: Floats) -> Floats:
+        """Angles say little far out in a tail, so there the laws are put in order instead.
+
+        Every quantile rises with the law's size, which is mean/extra, and with its `extra`.
+        """
+        found = super().agreed_response(others, scores)
+        rest = np.flatnonzero(np.isnan(found) & (np.abs(scores) < _FARTHEST_SCORE))
+        means, extras = (each[rest] for each in np.broadcast_arrays(others.mean, others.extra))
+        extras = np.where(extras < _NEGLIGIBLE, _NEGLIGIBLE**3, extras)
+        sizes = means / extras
+        least = NegativeBinomialLaw(sizes.min(axis=1) * extras.min(axis=1), 1 / sizes.min(axis=1))
+        most = NegativeBinomialLaw(sizes.max(axis=1) * extras.max(axis=1), 1 / sizes.max(axis=1))
+        exact = np.flatnonzero(most.mean <= _HUGE)
+        rest = rest[exact]
+        lowest = least[exact].response(scores[rest] - ANGLE_PRECISION)
+        holds = most[exact].jump(lowest).through >= scores[rest] + ANGLE_PRECISION
+        found[rest[holds]] = lowest[holds]
         return found
 
     def moments(self, y: Floats) -> Moments:

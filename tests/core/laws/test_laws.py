@@ -142,6 +142,31 @@ def test_no_probability_moves_further_than_the_distance_between_laws(make):
             assert (moved <= law.distance(other) + ANGLE_PRECISION).all()
 
 
+@pytest.mark.parametrize("make", [counts, single_trials, trials])
+def test_a_quantile_that_the_corners_agree_on_is_that_of_every_law_between(make):
+    random = np.random.default_rng(3)
+    law = make(random)
+    scores = 4 * random.normal(size=SIZE)
+    size = log_uniform(random, 1e-4, 0.3)[:, None]
+
+    def moved(fits, dispersions):
+        line = law[:, None]
+        dispersion = line.dispersion * (1 + size * dispersions)
+        return replace(line, fit=line.fit * (1 + size * fits), dispersion=dispersion)
+
+    agreed = law.agreed_response(moved(np.array([-1, -1, 1, 1]), np.array([-1, 1, -1, 1])), scores)
+    between = moved(*random.uniform(-1, 1, (2, 12))).response(scores[:, None])
+    is_agreed = ~np.isnan(agreed)
+    assert 0.1 < is_agreed.mean() < 1
+    assert (between[is_agreed] == agreed[is_agreed, None]).all()
+
+
+def test_near_laws_of_counts_agree_far_out_in_a_tail():
+    law = NegativeBinomialLaw(np.array([60.0]), 0.02)
+    near = NegativeBinomialLaw(np.array([[59.95, 60.05]]), np.array([0.01999, 0.02001]))
+    assert law.agreed_response(near, np.array([-5.5])) == stats.nbinom.ppf(ndtr(-5.5), 50, 50 / 110)
+
+
 def test_angles_and_scores_are_inverses():
     scores = np.linspace(-6, 6, 25)
     np.testing.assert_allclose(score_at(angle(scores)), scores, atol=1e-9)

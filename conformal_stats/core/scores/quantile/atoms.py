@@ -146,27 +146,28 @@ class QuantileAtoms(MovingAtoms):
         unsure = np.flatnonzero(~place.holds(lowest, highest))
         if len(unsure) and len(picks) > CROWDED:
             # Moves can be long in directions that matter to few rows, as under separation.
-            radius = self._greatest_radius(rows[unsure], picks)
-            angles = self.pool.signed(sign, picks)[None]
-            lowest = self._past(angles, picks, remaining.min(keepdims=True)) - radius
-            highest = self._past(angles, picks, remaining.max(keepdims=True)) + radius
-            unsure = unsure[~place.take(unsure).holds(lowest, highest)]
+            agreed = self._agreed(rows[unsure], picks, remaining[unsure], sign)
+            unsure = unsure[agreed != found[unsure]]
         for block in blocks(len(unsure), 4 * len(picks), "Ranking"):
             some = unsure[block]
             near = place.take(some)
             found[some] = self._select_closely(rows[some], picks, remaining[some], sign, near)
         return found
 
-    def _greatest_radius(self, rows: Ints, picks: Ints) -> Floats:
-        """Bound the distance that each row's law moves, by the extremes of its own changes."""
+    def _agreed(self, rows: Ints, picks: Ints, masses: Floats, sign: Sign) -> Floats:
+        """The quantile that a row's laws all give the score past its mass, or else NaN."""
         positions = self.pool.positions[picks]
+        own = self._scores(picks, sign)[None]
+        scores = np.empty(len(rows))
         low = self.eta[rows]
         high = self.eta[rows]
         for block in blocks(len(rows), len(picks), "Ranking"):
+            scores[block] = self._past(own, picks, masses[block])
             changes = self._eta_changes(rows[block, None], positions)
             low[block] += changes.min(axis=1, initial=0)
             high[block] += changes.max(axis=1, initial=0)
-        return self.left_out.diameter(self.law[rows], low, high, positions)
+        law = self.law[rows]
+        return law.agreed_response(self.left_out.corners(law, low, high, positions), scores)
 
     def _select_closely(
         self, rows: Ints, picks: Ints, masses: Floats, sign: Sign, near: Place

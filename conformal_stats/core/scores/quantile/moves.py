@@ -124,15 +124,10 @@ class LeftOutLaws:
             fixed=to_mean * np.abs(most.mean - least.mean) + ANGLE_PRECISION,
         )
 
-    def diameter(self, law: CountLaw, low: Floats, high: Floats, positions: Ints) -> Floats:
-        """Bound the distance among some fits' laws, for linear predictors from `low` to `high`."""
-        dispersions = np.append(self.dispersions[positions], self.model.dispersion)
-        least, most = np.sort([self.family.mean(low), self.family.mean(high)], axis=0)
-        first = replace(law.moved_to(least), dispersion=dispersions.min())
-        last = replace(law.moved_to(most), dispersion=dispersions.max())
-        floors = {self.least_floor, self.greatest_floor}
-        radii = [
-            replace(first, floor=one).radius(replace(last, floor=other))
-            for one, other in product(floors, floors)
-        ]
-        return np.max(radii, axis=0)
+    def corners(self, law: CountLaw, low: Floats, high: Floats, positions: Ints) -> CountLaw:
+        """A column for each extreme of some fits' laws, whose predictors run `low` to `high`."""
+        own = np.append(self.dispersions[positions], self.model.dispersion)
+        extremes = [0, 1], {own.min(), own.max()}, {self.least_floor, self.greatest_floor}
+        ends, dispersions, floors = map(np.array, zip(*product(*extremes), strict=True))
+        means = self.family.mean(np.column_stack([low, high]))[:, ends]
+        return replace(law[:, None].moved_to(means), dispersion=dispersions, floor=floors)
