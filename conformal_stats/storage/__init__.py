@@ -30,7 +30,7 @@ def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
     """Rebuild a stored result."""
     if version > FORMAT or kind not in KINDS:
         raise ConformalError(
-            f"This {kind} was saved in format {version}, by a newer conformal_stats. "
+            f"The {kind} came in format {version}, from a newer conformal_stats. "
             f"This one reads formats up to {FORMAT}: upgrade it."
         )
     state, changes = migrated(version, kind, state)
@@ -41,8 +41,8 @@ def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
             changes = _differences(state["answers"], result._answers())
     if changes:
         warn(
-            f"This {kind} was saved in format {version}, and no longer answers quite as it did. "
-            f"{' '.join(changes)} It has all its rows and choices. The changelog says more."
+            f"The {kind}, saved in format {version}, will not answer quite as before. "
+            f"{' '.join(changes)} All rows and choices are kept. The changelog says more."
         )
     return result
 

@@ -103,7 +103,7 @@ def load(version):
 
 
 @pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_format_opens(version):
     stored, _ = load(version)
     assert stored["results"].keys() == stored["numbers"].keys() != set()
@@ -121,6 +121,7 @@ def test_loading_says_what_has_changed():
     assert all("bounded features" in load(version)[1] for version in (1, 2))
     assert "two-part working law" in load(2)[1]
     assert "Forecasts now come" in load(2)[1]
+    assert load(3)[1] == ""
 
 
 def test_loading_checks_the_stored_answers(monkeypatch):
