@@ -1,7 +1,5 @@
 """The papers' simulations at full size, and how well the homeostasis diagnostic foresees them."""
 
-import time
-
 import numpy as np
 import pandas as pd
 
@@ -15,19 +13,17 @@ COLUMNS = [f"`{formula}`" for formula in FORMULAS]
 
 def tables():
     yield header("Xie and Zheng: coverage (width)", *COLUMNS)
-    start = time.perf_counter()
     for family, method in (("gaussian", "split"), ("gaussian", "jackknife+"), ("poisson", "split")):
         arguments = {"family": family, "method": method, "score": "residual"}
         models = {formula: {"formula": formula, **arguments} for formula in FORMULAS}
         cells = cs.coverage_study(DESIGNS[family], models, seed=1).summary().coverage
         for scenario, line in cells.iterrows():
             yield row(f"{family}, {method}, {scenario}", *line)
-    seconds = time.perf_counter() - start
     models = {formula: {"formula": formula, "family": "poisson"} for formula in FORMULAS}
     cells = cs.coverage_study(poisson, models, seed=1).summary().coverage
     for scenario, line in cells.iterrows():
         yield row(f"poisson, our defaults, {scenario}", *line)
-    yield f"\nThe paper's 24 cells took {seconds:.0f} s on one worker.\n"
+    yield ""
 
 
 def diagnostic():
