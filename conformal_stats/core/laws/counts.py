@@ -144,15 +144,17 @@ def _mixed_jump(y: Floats, mean: Floats, extra: Floats) -> Jump:
     beyond[upper] = betainc(y[upper] + 1, size[upper], failure[upper])
     beyond[lower] = betainc(size[lower], y[lower], 1 / (1 + extra[lower]))
     log_mass = -size * np.log1p(extra) - y * np.log1p(1 / extra)
-    log_mass -= np.where(y > 0, betaln(size, y + 1) + np.log(size + y), 0.0)
-    rising = failure * (size + y) / (y + 1)
-    falling = y / (failure * (size + np.maximum(y - 1, 0)))
+    some = np.flatnonzero(y)
+    log_mass[some] -= betaln(size[some], y[some] + 1) + np.log(size[some] + y[some])
+    is_far = (beyond < FAR_TAIL) & (y > 0)
     with np.errstate(divide="ignore", invalid="ignore"):
         log_beyond = np.log(beyond)
-        # Far out, the masses are a geometric series.
-        far = np.flatnonzero(beyond < FAR_TAIL)
-        decay = np.where(upper, rising, falling)[far]
-        log_beyond[far] = log_mass[far] + np.log(decay / (1 - decay))
+        if is_far.any():
+            # Far out, the masses are a geometric series.
+            rising = failure * (size + y) / (y + 1)
+            falling = y / (failure * (size + y - 1))
+            decay = np.where(upper, rising, falling)[is_far]
+            log_beyond[is_far] = log_mass[is_far] + np.log(decay / (1 - decay))
     return _from_tail(log_beyond, log_mass, upper)
 
 

@@ -144,7 +144,7 @@ class QuantileAtoms(MovingAtoms):
         place = self.law[rows].place(np.broadcast_to(middle, len(rows)))
         found = place.value
         unsure = np.flatnonzero(~place.holds(lowest, highest))
-        if len(unsure) and len(picks) > CROWDED:
+        if min(len(unsure), len(picks)) > CROWDED:
             # Moves can be long in directions that matter to few rows, as under separation.
             agreed = self._agreed(rows[unsure], picks, remaining[unsure], sign)
             unsure = unsure[agreed != found[unsure]]
