@@ -1,5 +1,7 @@
 """REML against dense algebra that is written from its definition."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.optimize import minimize_scalar
 from statsmodels.genmod import families
+from threadpoolctl import ThreadpoolController
 
 import conformal_stats as cs
 from conformal_stats.core.learners.penalised.cholesky import EffectsShape, factorise
@@ -192,3 +195,22 @@ def test_a_variance_of_zero_leaves_the_plain_fit_of_a_response_that_hardly_varie
     found = fitted("y ~ x + (1 | g)", data, "gamma")
     expected = cs.conformal("y ~ x", data, "gamma").model.fittedvalues
     assert_allclose(found.fit.mean(found.cases.rows), expected, rtol=0, atol=1e-5)
+
+
+def test_fits_use_one_blas_thread_and_leave_the_setting_as_it_was(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in pools.info()}
+
+    pools = ThreadpoolController().select(user_api="blas")
+    during = set()
+    solve = PenalisedSolution.__init__
+    monkeypatch.setattr(
+        PenalisedSolution, "__init__", lambda *given: during.update(threads()) or solve(*given)
+    )
+    data, _ = draw(7)
+    with pools.limit(limits=2), ThreadPoolExecutor(4) as workers:
+        before = threads()
+        fitted("y ~ x + (1 | g)", data)
+        assert during <= {1}
+        list(workers.map(lambda _: fitted("y ~ x + (1 | g)", data), range(8)))
+        assert threads() == before

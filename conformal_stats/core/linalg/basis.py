@@ -130,8 +130,6 @@ def find_basis(x: Matrix, weights: Floats | None = None) -> Basis:
     correlation = gram[kept][:, kept] / np.outer(spread[kept], spread[kept]) / total
     inverse = _cholesky_inverse(correlation)
     if inverse is None:
-        from scipy.linalg import solve_triangular
-
         triangle: Any = np.zeros((0, len(kept)))
         step = max(8192, 8 * len(kept))
         for start in range(0, len(x), step):
@@ -140,7 +138,7 @@ def find_basis(x: Matrix, weights: Floats | None = None) -> Basis:
         noise = CONSTANT_WITHIN * np.abs(centre[kept]) / spread[kept]
         triangle, independent = _drop_aliased(triangle, np.maximum(ALIAS_TOLERANCE, noise))
         kept = kept[independent]
-        inverse = solve_triangular(triangle, np.eye(len(kept)))
+        inverse = np.linalg.inv(triangle)
     transform = np.zeros((width, len(kept)))
     transform[kept] = inverse / spread[kept, None]
     return Basis(centre=centre, transform=transform, kept=kept, spread=spread, total_weight=total)

@@ -160,13 +160,14 @@ def newton(start: P, tolerance: float = 1e-9) -> tuple[P, bool]:
 
 def _step(factor: Floats, secants: list[_Secant], gradient: Floats) -> Floats:
     """Newton's step, corrected by each secant: the two loops of limited-memory BFGS."""
-    from scipy.linalg.lapack import dpotrs
+    from scipy.linalg.blas import dtrsv
 
     shares = []
     for step, fall in reversed(secants):
         shares.append(step @ gradient / (step @ fall))
         gradient = gradient - shares[-1] * fall
-    found = dpotrs(factor.T, gradient)[0]
+    # Unlike LAPACK's solver, this routine does not wake scipy's pool of threads.
+    found = dtrsv(factor.T, dtrsv(factor.T, gradient, trans=True))
     for (step, fall), share in zip(secants, reversed(shares), strict=True):
         found += (share - fall @ found / (step @ fall)) * step
     return found

@@ -3,6 +3,7 @@
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
 from conformal_stats.core.learners.penalised.fit import PenalisedFit, fit_penalised
+from conformal_stats.core.linalg.threads import one_blas_thread
 from conformal_stats.core.penalties import Ridge
 from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
@@ -26,7 +27,8 @@ class Penalised(Learner):
         return bool(request.penalties)
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> PenalisedFit:
-        return fit_penalised(rows, y, self.family, self.request.penalties)
+        with one_blas_thread():
+            return fit_penalised(rows, y, self.family, self.request.penalties)
 
     def cautions(self, fit: PenalisedFit, response: str) -> list[str]:
         if fit.converged:
