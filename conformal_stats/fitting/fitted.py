@@ -179,13 +179,14 @@ class Fitted:
         frequency = self.call.frequency
         if frequency is None or frequency not in frame.columns:
             return frame
-        is_missing = np.isnan(read_counts(frame, frequency, "frequency"))
+        counts = read_counts(frame, frequency, "frequency")
+        is_missing = np.isnan(counts)
         if is_missing.any():
             raise ConformalError(
                 f"frequency={frequency!r} is missing in {name_rows(frame.index, is_missing)}. "
                 "Fill it in, or leave those rows out."
             )
-        return frame.take(originals(frame, frequency))
+        return frame.take(originals(counts, frequency))
 
     def state(self, also: tuple[Any, ...] = ()) -> dict[str, Any]:
         """The plain state, with the fit's columns and those named in `also`."""

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Ints, Mask
+from conformal_stats.data.columns import read_counts
 from conformal_stats.data.frames import stack_frames
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.counts import originals
@@ -24,7 +25,7 @@ class FittedTable(NamedTuple):
         frame = stack_frames(data, call.calibration) if is_separate else data
         if call.frequency is None:
             return cls(frame, np.arange(len(frame)), len(data))
-        lines = originals(frame, call.frequency)
+        lines = originals(read_counts(frame, call.frequency, "frequency"), call.frequency)
         return cls(frame.take(lines), lines, len(data))
 
     @property

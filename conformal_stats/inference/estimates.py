@@ -174,11 +174,12 @@ def estimates_of(fitted: Fitted) -> Estimates:
     if information.by_row is None or len(params) == 0:
         return estimates
     if "sampling" in rows.roles:
-        root = survey_root(information.by_row().gradients, independent_units(rows))
+        units = independent_units(rows)
+        root = survey_root(information.by_row().gradients, units)
         return replace(
             estimates,
             root=information.root @ root,
-            degrees=max(independent_units(rows).max() + 1 - fitted.fit.freedom, 0) or np.nan,
+            degrees=max(units.max() + 1 - fitted.fit.freedom, 0) or np.nan,
             premise="with the standard errors of a survey without strata",
             is_robust=True,
         )

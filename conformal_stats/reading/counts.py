@@ -30,10 +30,10 @@ class Frequencies(Role):
         return rows
 
 
-def originals(frame: pd.DataFrame, frequency: Hashable) -> Ints:
+def originals(counts: Floats, frequency: Hashable) -> Ints:
     """For each row that a table of counts stands for, the position of its line."""
     # A row without a frequency stays, to be counted among the incomplete ones.
-    counts = np.nan_to_num(read_counts(frame, frequency, "frequency"), nan=1)
+    counts = np.nan_to_num(counts, nan=1)
     if counts.sum() > MOST_COPIES:
         raise ConformalError(
             f"frequency={frequency!r} stands for {counts.sum():,.0f} rows, and the limit is "
@@ -41,7 +41,7 @@ def originals(frame: pd.DataFrame, frequency: Hashable) -> Ints:
         )
     if counts.sum() == 0:
         raise ConformalError(f"frequency={frequency!r} is 0 in every row, so there are no rows.")
-    return np.repeat(np.arange(len(frame)), counts.astype(np.intp))
+    return np.repeat(np.arange(len(counts)), counts.astype(np.intp))
 
 
 @ROLES.register

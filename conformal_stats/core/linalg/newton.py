@@ -11,6 +11,8 @@ from conformal_stats.arrays import Floats
 # The longest line search, in whole steps.
 _LONGEST_STEP = 64.0
 _BISECTIONS = 12
+# This share of the gradient's length keeps steps short where separation leaves no information.
+_DAMPING = 0.003
 # A step needs no line search if its typical and its largest change are under these.
 _SAFE_TYPICAL_CHANGE = 1e-4
 _SAFE_LARGEST_CHANGE = 0.1
@@ -79,8 +81,6 @@ class PenalisedPoint(Point):
 
     steps_per_matrix = 20
     shortest_step = 1e-6
-    # This share of the gradient's length keeps steps short where separation leaves no information.
-    damping: ClassVar[float] = 0.003
 
     def __init__(self, problem: Concave, precisions: Floats | float, parameters: Floats) -> None:
         self.problem = problem
@@ -109,7 +109,7 @@ class PenalisedPoint(Point):
         return matrix + np.diag(self.precisions + 1e-15 * matrix.trace())
 
     def curvature(self) -> Curvature:
-        damping = self.damping * np.linalg.norm(self.gradient) * np.eye(len(self.parameters))
+        damping = _DAMPING * np.linalg.norm(self.gradient) * np.eye(len(self.parameters))
         # scipy's own factorisation would start threads that compete with numpy's.
         return Curvature(np.linalg.cholesky(self.information + damping), total=self.problem.size)
 
