@@ -140,7 +140,8 @@ class Totals:
             influences = np.bincount(clusters, influences[calibration.scored])
         draws = errors.draws(new, influences, chance) + chance.skewed(shared_variance, 0.0)
         tail = float(alpha) / 2
-        return [total, *total + np.quantile(draws, [tail, 1 - tail])]
+        lower, upper = total + np.quantile(draws, [tail, 1 - tail])
+        return [total, lower, upper]
 
     @cached_property
     def _everyones(self) -> Floor:

@@ -35,11 +35,15 @@ def along_the_fit(fitted: Fitted, values: Floats, most_bins: int = 5) -> GroupCo
     return by_size(values, "fitted value", most_bins)
 
 
+def _range_of(values: Floats) -> str:
+    least = number(values.min())
+    most = number(values.max())
+    return least if least == most else f"{least} to {most}"
+
+
 def by_size(values: Floats, name: str, most_bins: int = 5) -> GroupCodes:
     bins = coverage.bins_by_size(values, most_bins)
-    parts = [values[bins == each] for each in range(bins.max() + 1)]
-    ends = [dict.fromkeys([number(part.min()), number(part.max())]) for part in parts]
-    names = [" to ".join(each) for each in ends]
+    names = [_range_of(values[bins == each]) for each in range(bins.max() + 1)]
     return GroupCodes(bins, pd.Index(names, name=name))
 
 

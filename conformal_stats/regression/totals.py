@@ -100,8 +100,8 @@ class CanTotal(HasSource):
             lines[groups[is_alone], 1:] = np.transpose(units.ends(bounds.lower, bounds.upper))
         table = pd.DataFrame(lines, names, ["fit", "lower", "upper"])
         table.insert(0, "n", sizes)
-        if is_unbounded := int(np.sum(np.isinf(table["upper"]) & (sizes > 1))):
-            warn(f"{is_unbounded:,} of {len(table):,} totals are unbounded, since {why_unbounded}.")
+        if unbounded := int(np.sum(np.isinf(table["upper"]) & (sizes > 1))):
+            warn(f"{unbounded:,} of {len(table):,} totals are unbounded, since {why_unbounded}.")
         return table
 
 

@@ -21,6 +21,8 @@ CROWDED = 128
 # Rows share a window if the masses that they seek are within this many atoms of each other.
 _ATOMS_PER_WINDOW = 16
 _FEW_ROWS = 5000
+# A class that spans this many powers of 2 holds every reach.
+_ALL_POWERS = 2000
 
 
 class MovingAtoms(PooledAtoms):
@@ -57,7 +59,7 @@ class MovingAtoms(PooledAtoms):
         """Among few rows, one wide window is cheaper than several narrow ones."""
         count = len(self.reach)
         if count * self.count <= CELLS // 8:
-            return list(by_magnitude(self.reach, powers=2000))
+            return list(by_magnitude(self.reach, powers=_ALL_POWERS))
         return list(by_magnitude(self.reach, powers=2 if count <= _FEW_ROWS else 1))
 
     def windows(self, mass: int | Floats, sign: Sign) -> Iterator[tuple[Ints, Window]]:

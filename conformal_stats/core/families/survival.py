@@ -26,6 +26,11 @@ class Survival(Family):
     # The law of the log time about its linear predictor, or None under proportional hazards.
     errors: ClassVar[type[LogTimeErrors] | None] = None
 
+    @property
+    def has_baseline_hazard(self) -> bool:
+        """Whether it is Cox's, which has that in place of an intercept and a scale."""
+        return self.errors is None
+
     def for_arguments(self, arguments: Mapping[str, Any]) -> Family:
         for argument in _REFUSED:
             if argument in arguments:
@@ -35,7 +40,7 @@ class Survival(Family):
         return super().for_arguments(arguments)
 
     def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
-        if self.errors is not None:
+        if not self.has_baseline_hazard:
             return y <= 0, 'positive times (family="cox" allows 0)'
         return y < 0, "times that are not negative"
 

@@ -90,10 +90,11 @@ class NegativeBinomialLaw(CountLaw):
         found = super().agreed_response(others, scores)
         rest = np.flatnonzero(np.isnan(found) & (np.abs(scores) < _FARTHEST_SCORE))
         means, extras = (each[rest] for each in np.broadcast_arrays(others.mean, others.extra))
+        # Poisson laws all get one tiny extra, so that their sizes are in the order of their means.
         extras = np.where(extras < _NEGLIGIBLE, _NEGLIGIBLE**3, extras)
         sizes = means / extras
-        least = NegativeBinomialLaw(sizes.min(axis=1) * extras.min(axis=1), 1 / sizes.min(axis=1))
-        most = NegativeBinomialLaw(sizes.max(axis=1) * extras.max(axis=1), 1 / sizes.max(axis=1))
+        least = _of_size(sizes.min(axis=1), extras.min(axis=1))
+        most = _of_size(sizes.max(axis=1), extras.max(axis=1))
         exact = np.flatnonzero(most.mean <= _HUGE)
         rest = rest[exact]
         lowest = least[exact].response(scores[rest] - ANGLE_PRECISION)
@@ -122,6 +123,10 @@ class NegativeBinomialLaw(CountLaw):
         # No path joins the exact law to the gamma one.
         by_mean = np.where((least <= _HUGE) & (most > _HUGE), np.inf, by_mean)
         return RootInformation(by_mean, most / (1 + dispersion * most))
+
+
+def _of_size(size: Floats, extra: Floats) -> NegativeBinomialLaw:
+    return NegativeBinomialLaw(fit=size * extra, dispersion=1 / size)
 
 
 def _poisson_jump(y: Floats, mean: Floats, extra: Floats) -> Jump:

@@ -39,8 +39,9 @@ class ToleranceRule(Rule):
 
     def _tail(self, count: int, alpha: Fraction) -> Fraction:
         """The share of the gaps that can be left out."""
-        too_many = range(1, count + 1)
-        gaps = bisect.bisect(too_many, False, key=lambda r: not self._is_enough(count, r, alpha))
+        choices = range(1, count + 1)
+        # The choices that reach the confidence come first, and bisection counts them.
+        gaps = bisect.bisect(choices, False, key=lambda r: not self._is_enough(count, r, alpha))
         return Fraction(gaps, count + 1)
 
     def working_alpha(self, alpha: Fraction) -> Tail:

@@ -97,7 +97,9 @@ def _hazards(
     """
     hazards = np.zeros(len(scores))
     events = np.flatnonzero(is_event)
-    for stage in np.array_split(events, min(len(events), _STAGES)) if len(events) else ():
+    if len(events) == 0:
+        return hazards
+    for stage in np.array_split(events, min(len(events), _STAGES)):
         at_risk = slice(stage[0], None)
         weights = masses[at_risk]
         if censoring is not None:

@@ -54,7 +54,7 @@ class RollingRule(FitRule):
         return request.has("time")
 
     def rows_needed(self, alpha: Fraction, tails: int) -> float:
-        """None, since the normal law stands in for the scores that a record lacks."""
+        """No rows, since the normal law stands in for the scores that a record lacks."""
         return 0
 
     def shares(

@@ -12,7 +12,7 @@ from conformal_stats.inference.estimates import estimates_of
 
 
 def cox_result(fit: SurvivalFit, fitted: Fitted) -> Any:
-    if fit.family.errors is not None or fit.freedom_by_penalty:
+    if not fit.family.has_baseline_hazard or fit.freedom_by_penalty:
         raise ConformalError(
             "Of the models for censored times, statsmodels has only Cox's, without penalties. "
             "Use fit.params and fit.summary()."

@@ -35,6 +35,9 @@ _LEAST_PENALTY = 1e-13
 # The residuals keep this share of the sum of squares, so that an exact fit has finite variances.
 _LEAST_RESIDUAL = 1e-11
 _TINY = 1e-300
+# The two parts of `NormalEquations.columns`.
+_SIDES = slice(None, 2)
+_MATRIX = slice(2, None)
 
 
 class Prior:
@@ -152,17 +155,20 @@ class PenalisedSolution:
         self.prior = prior
         self.random = equations.design.random
         columns = prior.times(equations.columns, transposed=True)
-        columns[:, 2:] *= prior.deviations
+        columns[:, _MATRIX] *= prior.deviations
         top, bottom = columns[: self.random.size], columns[self.random.size :]
         if self.random.effects:
             first = equations.random_factor(prior)
             top = first.forward(top)
-            bottom -= top[:, 2:].T @ top
-        bottom.flat[2 :: len(bottom) + 3] += equations.design.is_penalised + _TINY
-        self.dense = Dense(bottom[:, 2:])
-        self.factor: Any = Partitioned(first, top[:, 2:], self.dense) if len(top) else self.dense
+            bottom -= top[:, _MATRIX].T @ top
+        complement = bottom[:, _MATRIX]
+        complement.flat[:: len(complement) + 1] += equations.design.is_penalised + _TINY
+        self.dense = Dense(complement)
+        self.factor: Any = (
+            Partitioned(first, top[:, _MATRIX], self.dense) if len(top) else self.dense
+        )
 
-        self._whitened = np.concatenate([top[:, :2], self.dense.forward(bottom[:, :2])])
+        self._whitened = np.concatenate([top[:, _SIDES], self.dense.forward(bottom[:, _SIDES])])
         explained, tilt = (self._whitened[:, 0] @ self._whitened).tolist()
         least = _LEAST_RESIDUAL * equations.total + _TINY
         self.squares = max(equations.total - explained, 0.0) + least

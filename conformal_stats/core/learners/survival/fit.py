@@ -53,7 +53,7 @@ class SurvivalFit(Fit):
         events = rows.roles["events"]
         design = mixed_design(rows, penalties, np.full(len(y), events.mean()))
         # The baseline hazard takes the place of the first coordinate, which is the intercept's.
-        first = int(family.errors is None)
+        first = int(family.has_baseline_hazard)
         problem = _likelihood(family, design.z[:, first:], rows, y)
         point, converged = _maximum(problem, design, first)
         smooths = [each for each in penalties if isinstance(each, Smooth)]
@@ -83,7 +83,7 @@ class SurvivalFit(Fit):
 
     @property
     def _has_scale(self) -> bool:
-        return self.family.errors is not None
+        return not self.family.has_baseline_hazard
 
     @property
     def _columns(self) -> Ints:

@@ -39,7 +39,7 @@ class SurvivalLearner(Learner):
             raise ConformalError(
                 "The events are so few that some rows to fit on have none. Add rows with events."
             )
-        if family.errors is None and not (rows.width and (rows.x[:, 0] == 1).all()):
+        if family.has_baseline_hazard and not (rows.width and (rows.x[:, 0] == 1).all()):
             raise ConformalError(
                 "The cox family has a baseline hazard in place of the intercept, and cannot do "
                 "without it. Leave `0 +` or `- 1` out of the formula."

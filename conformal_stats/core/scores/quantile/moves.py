@@ -127,7 +127,12 @@ class LeftOutLaws:
     def corners(self, law: CountLaw, low: Floats, high: Floats, positions: Ints) -> CountLaw:
         """A column for each extreme of some fits' laws, whose predictors run `low` to `high`."""
         own = np.append(self.dispersions[positions], self.model.dispersion)
-        extremes = [0, 1], {own.min(), own.max()}, {self.least_floor, self.greatest_floor}
-        ends, dispersions, floors = map(np.array, zip(*product(*extremes), strict=True))
-        means = self.family.mean(np.column_stack([low, high]))[:, ends]
-        return replace(law[:, None].moved_to(means), dispersion=dispersions, floor=floors)
+        dispersions = {own.min(), own.max()}
+        floors = {self.least_floor, self.greatest_floor}
+        corners = list(product([low, high], dispersions, floors))
+        etas = np.column_stack([eta for eta, _, _ in corners])
+        return replace(
+            law[:, None].moved_to(self.family.mean(etas)),
+            dispersion=np.array([dispersion for _, dispersion, _ in corners]),
+            floor=np.array([floor for _, _, floor in corners]),
+        )
