@@ -15,7 +15,7 @@ from scipy import stats
 import conformal_stats as cs
 from benchmarks.autoets import STORE
 from benchmarks.measure import duration, header, row
-from conformal_stats.core.coverage import interval_scores
+from conformal_stats.prediction.evaluation import interval_scores
 
 LEVEL = 0.9
 MONTHS_IN_TOTAL = 12

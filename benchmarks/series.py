@@ -13,7 +13,7 @@ from scipy import stats
 
 import conformal_stats as cs
 from benchmarks.measure import header, row
-from conformal_stats.core.coverage import interval_scores
+from conformal_stats.prediction.evaluation import interval_scores
 
 LEVEL = 0.9
 ORIGINS = 25

@@ -6,17 +6,20 @@ and pandas as ``pd``.
 
 from conformal_stats import designs
 from conformal_stats.display.summary import Summary
+from conformal_stats.display.tables import PlottedTable
 from conformal_stats.effects.result import TreatmentEffects, treatment_effects
 from conformal_stats.errors import ConformalError, ConformalWarning
 from conformal_stats.homeostasis.result import Homeostasis
-from conformal_stats.prediction.distribution import PredictiveDistribution
-from conformal_stats.prediction.overlays import plot_curves, plot_intervals
-from conformal_stats.prediction.tables import PlottedTable
+from conformal_stats.prediction.distribution import (
+    PredictiveDistribution,
+    plot_curves,
+    plot_intervals,
+)
 from conformal_stats.regression.comparison import compare
 from conformal_stats.regression.fit import ConformalFit
 from conformal_stats.regression.fitting import conformal
 from conformal_stats.shift.result import ShiftedFit
-from conformal_stats.study.result import CoverageStudy, coverage_study
+from conformal_stats.study import CoverageStudy, coverage_study
 
 __all__ = [
     "ConformalError",

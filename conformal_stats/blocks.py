@@ -1,16 +1,23 @@
-"""Long work, cut into pieces that fit the cache and report their progress."""
+"""Long work, cut into pieces that fit the cache, report their progress and go to workers."""
 
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
 from itertools import pairwise
+from threading import current_thread, main_thread
 from typing import Any, TypeVar
 
 import numpy as np
 
 from conformal_stats.arrays import Ints
+
+# --------------------------------------------------------------------------------------------------
+# Long work, cut into pieces that fit the cache and report their progress.
 
 T = TypeVar("T")
 
@@ -73,3 +80,46 @@ def members(codes: Ints) -> Iterator[tuple[int, Ints]]:
     starts = (ordered[1:] != ordered[:-1]).nonzero()[0] + 1
     for start, stop in pairwise([0, *starts.tolist(), len(order)]):
         yield least + int(ordered[start]), order[start:stop]
+
+
+# --------------------------------------------------------------------------------------------------
+# Jobs on joblib's workers, under whichever backend is active.
+
+
+def in_parallel(
+    task: Callable[..., T], jobs: Sequence[tuple[Any, ...]], n_jobs: int
+) -> Iterable[T]:
+    """Yield `task(*job)` for each job in order, as soon as the backend can give it."""
+    if n_jobs == 1:
+        return (task(*job) for job in jobs)
+    from joblib.parallel import get_active_backend
+
+    # scikit-learn's own versions carry its configuration to the workers.
+    parallel = import_module("sklearn.utils.parallel" if "sklearn" in sys.modules else "joblib")
+
+    backend, _ = get_active_backend()
+    return_as = "generator" if backend.supports_return_generator else "list"
+    return parallel.Parallel(n_jobs, return_as=return_as)(
+        parallel.delayed(task)(*job) for job in jobs
+    )
+
+
+# --------------------------------------------------------------------------------------------------
+# One BLAS thread, for loops that call numpy's and scipy's routines by turns.
+#
+# The two packages' wheels each bring a pool of threads, which spin while they wait. Used by turns,
+# the pools starve each other, and a small mixed model takes 30 times as long.
+
+
+@cache
+def _pools() -> Any:
+    # Only the libraries that are loaded by now will be found.
+    import scipy.linalg  # noqa: F401
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """The limit is the whole process's, so only its main thread may set and lift it."""
+    return _pools().limit(limits=1) if current_thread() is main_thread() else nullcontext()

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from oracle import KINDS, ends
 from pandas.testing import assert_frame_equal
 
-from conformal_stats.core.distribution.labels import LabelDistribution
+from conformal_stats.core.scores.labels import LabelDistribution
 from conformal_stats.fitting.source import source_of
 
 LEVEL = 0.7

@@ -10,12 +10,11 @@ from oracle import simulate
 
 import conformal_stats as cs
 from conformal_stats.core.families.family import FAMILIES
-from conformal_stats.core.learners.glm.fit import fit_linear
-from conformal_stats.core.learners.leave_out.moves import leave_one_out
+from conformal_stats.core.learners.glm import fit_linear
+from conformal_stats.core.learners.leave_out import leave_one_out
 from conformal_stats.core.linalg import basis
 from conformal_stats.core.rows import Rows
-from conformal_stats.formula import learn_design
-from conformal_stats.formula.design import learned as design
+from conformal_stats.formula import design, learn_design
 from conformal_stats.matrices import SparseMatrix
 
 

@@ -1,7 +1,9 @@
 """The one place where a column, of whatever type, becomes numbers or a factor."""
 
+import datetime as dt
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -9,11 +11,151 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.data.days import TimeKind, read_days, read_time_labels
 from conformal_stats.data.frames import column_values, name_rows
-from conformal_stats.data.levels import Levels, as_levels, bare_array
-from conformal_stats.data.spelling import odd_label
+from conformal_stats.data.levels import Levels, as_levels, bare_array, odd_label
 from conformal_stats.errors import ConformalError, listing
+
+# --------------------------------------------------------------------------------------------------
+# Dates, periods, durations and times of day, all of which enter a design as days.
+
+_MICROSECONDS_PER_DAY = 86_400e6
+
+
+@dataclass(frozen=True)
+class TimeKind:
+    """What a column of times means: "dates", "periods", "durations" or "times of day"."""
+
+    name: str
+    # The time zone of dates that have one. It is UTC if the rows have several.
+    zone: Any = None
+    has_several_zones: bool = False
+    # The length of periods.
+    frequency: Any = None
+
+    def show(self, days: Floats) -> Any:
+        """Turn days back into dates or periods. Other times stay numbers."""
+        if self.name != "dates" and self.frequency is None:
+            return days
+        times = pd.DatetimeIndex(np.round(days * _MICROSECONDS_PER_DAY).astype("datetime64[us]"))
+        if self.frequency is not None:
+            return times.to_period(self.frequency)
+        if self.zone is not None:
+            return times.tz_localize("UTC").tz_convert(self.zone)
+        return times
+
+    def check_matches(self, new: "TimeKind", column: Hashable) -> None:
+        """Refuse new times whose days would not mean what the fitted ones did."""
+        # A period stands for its first day.
+        if new.name != self.name and (self.name, new.name) != ("dates", "periods"):
+            raise ConformalError(
+                f"{column!r} holds {new.name}, but held {self.name} when fitted. "
+                "Convert it to match."
+            )
+        if self.zone is not None and new.zone is None:
+            raise ConformalError(
+                f"{column!r} has no time zone, but was in {self.zone} when fitted. Say which zone "
+                f"it is in, as with .dt.tz_localize('{self.zone}')."
+            )
+        if self.zone is None and new.zone is not None:
+            raise ConformalError(
+                f"{column!r} is in the time zone {new.zone}, but had none when fitted. Convert it "
+                "to the fitted rows' clock, and drop the zone with .dt.tz_localize(None)."
+            )
+        if self.frequency is not None and new.frequency != self.frequency:
+            raise ConformalError(
+                f"{column!r} holds periods of another length than when fitted. "
+                "Convert it to match, with .dt.asfreq()."
+            )
+
+
+class Times(NamedTuple):
+    """Times as days, counted from 1970 in UTC for dates, as in R."""
+
+    days: Floats
+    time_kind: TimeKind
+
+
+def read_days(values: Any) -> Times:
+    """Read an array whose dtype is one of dates or durations."""
+    if values.dtype.kind == "m":
+        return Times(_days(pd.TimedeltaIndex(values)), TimeKind("durations"))
+    dates = as_datetimes(values)
+    return Times(_days(dates), TimeKind("dates", dates.tz))
+
+
+def as_datetimes(values: Any) -> pd.DatetimeIndex:
+    """Return any array of dates as pandas' own, in the same time zone."""
+    try:
+        dates = pd.DatetimeIndex(values)
+    except (TypeError, ValueError):
+        return _in_utc(values).tz_convert("UTC" if _has_zone(values) else None)
+    if isinstance(values.dtype, pd.ArrowDtype) and dates.tz is None:
+        # pandas can lose the zone of Arrow's times on the way.
+        zone = getattr(values.dtype.pyarrow_dtype, "tz", None)
+        if zone is not None:
+            return dates.tz_localize("UTC").tz_convert(zone)
+    return dates
+
+
+def _in_utc(dates: Sequence[Any]) -> pd.DatetimeIndex:
+    """Read dates in any years and zones. Several zones in one column have only UTC in common."""
+    try:
+        return pd.DatetimeIndex(pd.to_datetime(dates, utc=True))
+    except pd.errors.OutOfBoundsDatetime:
+        # pandas 2 reads Python's dates as nanoseconds, which end in the year 2262.
+        moments = [pd.Timestamp(date).to_datetime64() for date in dates]
+        return pd.DatetimeIndex(np.array(moments, dtype="datetime64[us]"), tz="UTC")
+
+
+def _has_zone(dates: Sequence[Any]) -> bool:
+    return any(getattr(date, "tzinfo", None) for date in dates)
+
+
+def period_starts(periods: pd.PeriodIndex) -> pd.DatetimeIndex:
+    """The first moment of each period, in any year."""
+    microseconds = periods.asfreq("us", how="start").asi8
+    return pd.DatetimeIndex(microseconds.view("datetime64[us]"))
+
+
+def read_time_labels(labels: Sequence[Any], name: Hashable) -> Times | None:
+    """Read Python objects, if all are times of one kind."""
+    if all(isinstance(label, dt.date) for label in labels):
+        return Times(_days(_in_utc(labels)), _kind_of_dates(labels, name))
+    if all(isinstance(label, pd.Period) for label in labels):
+        starts = period_starts(pd.PeriodIndex([label.asfreq("us", "start") for label in labels]))
+        frequencies = {label.freq for label in labels}
+        frequency = frequencies.pop() if len(frequencies) == 1 else None
+        return Times(_days(starts), TimeKind("periods", frequency=frequency))
+    if all(isinstance(label, dt.timedelta) for label in labels):
+        return Times(_days(pd.to_timedelta(labels)), TimeKind("durations"))
+    if all(isinstance(label, dt.time) for label in labels):
+        since_midnight = pd.to_timedelta([str(label.replace(tzinfo=None)) for label in labels])
+        return Times(_days(since_midnight), TimeKind("times of day"))
+    return None
+
+
+def _kind_of_dates(labels: Sequence[Any], name: Hashable) -> TimeKind:
+    # By name, since one zone can be several objects, and not all of them can be hashed.
+    zones = {str(label.tzinfo): label.tzinfo for label in labels}
+    if len(zones) == 1:
+        return TimeKind("dates", zones.popitem()[1])
+    if None in zones.values():
+        raise ConformalError(
+            f"{name!r} has a time zone in some rows and none in others. Give every row its zone, "
+            "as with .dt.tz_localize()."
+        )
+    return TimeKind("dates", dt.UTC, has_several_zones=True)
+
+
+def _days(times: pd.DatetimeIndex | pd.TimedeltaIndex) -> Floats:
+    ticks_per_day = np.timedelta64(1, "D") / np.timedelta64(1, times.unit)
+    # Whole days apart, since a float cannot hold every count of nanoseconds.
+    days, ticks = np.divmod(times.view(np.int64), int(ticks_per_day))
+    return np.where(times.isna(), np.nan, days + ticks / ticks_per_day)
+
+
+# --------------------------------------------------------------------------------------------------
+# The one place where a column, of whatever type, becomes numbers or a factor.
 
 Values = Floats | Levels
 Labels = tuple[Any, Any]
@@ -169,3 +311,97 @@ def read_binary(
     values = normalise(column_values(frame, name), name)
     labels = labels or binary_labels(values, name, f"The {argument}")
     return code_binary(values, labels, name), labels
+
+
+# --------------------------------------------------------------------------------------------------
+# How a fit reads each of its columns, so that new data is read the same way.
+
+_CONVERSIONS = {
+    "dates": "pandas.to_datetime",
+    "periods": "pandas.PeriodIndex",
+    "durations": "pandas.to_timedelta",
+    "times of day": "datetime.time",
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    """One column, and what it held at fit time."""
+
+    name: Hashable
+    # "numbers", "booleans", "labels", or its kind of time, such as "dates".
+    kind: str
+    # The levels of ordered categories, which comparisons need.
+    order: tuple[Any, ...] | None = None
+    time_kind: TimeKind | None = None
+
+    @classmethod
+    def learn(cls, raw: Any, name: Hashable) -> tuple["Input", Values]:
+        """Return how a column of the fitted table is read, and its values."""
+        values, time_kind = read_array(raw, name)
+        if time_kind is not None:
+            return cls(name, time_kind.name, time_kind=time_kind), values
+        if not isinstance(values, Levels):
+            return cls(name, "numbers"), values
+        kind = "booleans" if values.is_boolean else "labels"
+        order = tuple(values.labels) if values.ordered else None
+        return cls(name, kind, order), values
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind not in ("labels", "booleans")
+
+    def read(self, raw: Any) -> Values:
+        """Read the column of another table, which must hold the same kind of thing."""
+        # The commonest case by far, and much of the time of predicting a few rows.
+        if self.kind == "numbers" and isinstance(raw, np.ndarray) and raw.dtype == np.float64:
+            return raw
+        if self.kind == "labels":
+            return to_levels(raw, self.name)
+        if self.kind == "booleans":
+            return to_levels(raw, self.name).matched([False, True], str(self.name))
+        values, time_kind = read_array(raw, self.name)
+        if isinstance(values, Levels):
+            self._refuse_text_for_times(values)
+            values, time_kind = read_numbers(values, self.name)
+        if time_kind != self.time_kind:
+            self._check_time(values, time_kind)
+        return values
+
+    def _refuse_text_for_times(self, values: Levels) -> None:
+        texts = [label for label in values.used().labels if isinstance(label, str)]
+        if texts and self.time_kind is not None:
+            raise ConformalError(
+                f"{self.name!r} held {self.kind} when fitted, but now has {texts[0]!r}. "
+                f"Convert it with {_CONVERSIONS[self.kind]}."
+            )
+
+    def _check_time(self, values: Floats, time_kind: TimeKind | None) -> None:
+        present = values[~np.isnan(values)]
+        if not len(present):
+            return
+        if time_kind is None:
+            raise ConformalError(
+                f"{self.name!r} held {self.kind} when fitted, but now has the number "
+                f"{present[0]:g}, which has no unit. Convert it with {_CONVERSIONS[self.kind]}."
+            )
+        if self.time_kind is None:
+            raise ConformalError(
+                f"{self.name!r} holds {time_kind.name}, but held numbers when fitted. "
+                "Convert it to match."
+            )
+        self.time_kind.check_matches(time_kind, self.name)
+
+    def series(self, values: Values) -> pd.Series:
+        """Return the values as an expression sees them, which is a copy."""
+        shown: Any
+        if not isinstance(values, Levels):
+            shown = values if self.time_kind is None else self.time_kind.show(values)
+        elif self.order is not None:
+            codes = values.matched(self.order, str(self.name)).codes
+            shown = Levels(codes, list(self.order), ordered=True).categorical()
+        elif self.kind == "booleans" and values.codes.min() >= 0:
+            shown = values.spread(values.labels, missing=False, dtype=bool)
+        else:
+            shown = values.spread(values.labels, missing=None, dtype=object)
+        return pd.Series(shown, name=self.name, dtype=shown.dtype, copy=True)

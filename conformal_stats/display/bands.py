@@ -9,7 +9,7 @@ import numpy as np
 from conformal_stats.arrays import Floats
 from conformal_stats.display import canvas
 from conformal_stats.display.canvas import ORANGE, plain
-from conformal_stats.display.numbers import percent
+from conformal_stats.display.summary import percent
 
 _BAR_WIDTH = 0.7
 

@@ -9,7 +9,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats, thinned
 from conformal_stats.display import canvas
 from conformal_stats.display.canvas import BLUE, GREY, ORANGE
-from conformal_stats.display.numbers import percent
+from conformal_stats.display.summary import percent
 
 _MOST_POINTS = 5000
 # The most series that a fan plot shows, and that a backtest's does.
@@ -75,6 +75,7 @@ def _share_legend(ax: Any, owns_figure: bool, shown: int, total: int) -> None:
     ax.figure.legend(handles, names, loc="outside upper center", **options)
 
 
+@canvas.plots_table("backtest")
 def draw_backtest(table: pd.DataFrame, level: float, ax: Any) -> Any:
     """Draw past intervals with their misses, for each of a few series, and the recent coverage."""
     keys = list(table.columns[: table.columns.get_loc("time")])
@@ -116,6 +117,7 @@ def _draw_misses(ax: Any, table: pd.DataFrame, level: float, title: str) -> None
     canvas.label(ax, y="observed", title=title)
 
 
+@canvas.plots_table("monitor")
 def draw_monitor(table: pd.DataFrame, level: float, ax: Any) -> Any:
     """Draw the p-values of arriving rows, and the martingale with its alarm."""
     pvalue_ax, martingale_ax = canvas.panels(ax, 2, sharex=True)

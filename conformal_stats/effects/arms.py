@@ -1,39 +1,173 @@
-"""The two arms of a study, each fitted and calibrated on its own, and weighted for the other."""
+"""The two arms of a study: their propensity, their fits, and the populations they stand for."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import members
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Weights
-from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.distribution import Distribution
 from conformal_stats.core.learners.fit import Fit
-from conformal_stats.core.methods.calibration import Calibration
-from conformal_stats.core.procedure import Procedure
+from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.rules.robust import Ball, RobustRule
-from conformal_stats.data.columns import read_binary
-from conformal_stats.data.frames import name_rows
-from conformal_stats.effects.populations import (
-    ARMS,
-    NEITHER,
-    POPULATIONS,
-    TREATED,
-    density_ratios,
-)
-from conformal_stats.effects.propensity import HALVES, Propensity, column_of, formula_of
+from conformal_stats.data.columns import read_binary, read_column
+from conformal_stats.data.frames import as_numbers, function_values, name_rows
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.fitting.choosing import settle
-from conformal_stats.fitting.estimable import Estimability
+from conformal_stats.fitting.cautions import Estimability
+from conformal_stats.fitting.procedure import Procedure, settle
 from conformal_stats.reading.call import Call
-from conformal_stats.reading.cases import Cases
-from conformal_stats.reading.reader import learn_reader
-from conformal_stats.shift.features import Features, KnownRows
-from conformal_stats.shift.odds import truncated
+from conformal_stats.reading.reader import Cases, learn_reader
+from conformal_stats.shift.balance import clear_gaps, encode, moments
+from conformal_stats.shift.odds import (
+    Features,
+    KnownOdds,
+    KnownRows,
+    LearnedOdds,
+    Odds,
+    is_function,
+    truncated,
+)
+
+# --------------------------------------------------------------------------------------------------
+# The arms of a study, the populations that they stand for, and the weights between the two.
+
+CONTROL = 0
+TREATED = 1
+ARMS = (CONTROL, TREATED)
+# The arm of a unit whose outcome has not been seen.
+NEITHER = -1
+
+EVERYONE = "all"
+# An arm's own population is at its code.
+POPULATIONS = ("control", "treated", EVERYONE)
+
+
+def belongs(treated: Ints, population: str) -> Mask:
+    """Mark the units of a population, given the arm of each."""
+    if population == EVERYONE:
+        return np.ones(len(treated), dtype=bool)
+    return treated == POPULATIONS.index(population)
+
+
+def density_ratios(odds: Floats, arm: int, population: str) -> Floats:
+    """The density of a population over that of one arm, up to a constant."""
+    if population == POPULATIONS[arm]:
+        return np.ones(len(odds))
+    against = odds_against(odds, arm)
+    return 1 + against if population == EVERYONE else against
+
+
+def ratio_slopes(odds: Floats, arm: int, population: str) -> Floats:
+    """The derivative of `density_ratios` in the log odds of treatment."""
+    if population == POPULATIONS[arm]:
+        return np.zeros(len(odds))
+    against = odds_against(odds, arm)
+    return -against if arm == TREATED else against
+
+
+def odds_against(odds: Floats, arm: int) -> Floats:
+    """The odds of being in the other arm, from those of treatment."""
+    return 1 / np.maximum(odds, 1e-200) if arm == TREATED else odds
+
+
+# --------------------------------------------------------------------------------------------------
+# The propensity: each unit's chance of treatment, known or learned, held as odds.
+
+HALVES = (0, 1)
+
+
+def column_of(choice: Any) -> Hashable | None:
+    """The column that `propensity` names, if it names one."""
+    return choice if isinstance(choice, str) and "~" not in choice else None
+
+
+def formula_of(choice: Any) -> str | None:
+    """The formula that `propensity` gives, if it gives one."""
+    return choice if isinstance(choice, str) and "~" in choice else None
+
+
+class Propensity:
+    """The odds of treatment. `choice` is the user's argument.
+
+    Learned odds come in one version for each half of the study, from the other half's rows.
+    """
+
+    def __init__(self, choice: Any, features: Features) -> None:
+        self.choice = choice
+        self.features = features
+        self.column = column_of(choice)
+        self.is_known = self.column is not None or is_function(choice)
+        self._odds: Odds
+        if self.is_known:
+            self._odds = KnownOdds(self._known_odds)
+        else:
+            self._odds = LearnedOdds(features, choice)
+
+    @property
+    def is_logistic(self) -> bool:
+        """Whether it is the built-in logistic regression."""
+        return self.choice is None or formula_of(self.choice) is not None
+
+    def describe(self) -> str:
+        if self.is_known:
+            return "known"
+        if self.choice is None:
+            return "estimated by logistic regression"
+        if self.is_logistic:
+            return f"estimated by logistic regression on {self.choice}"
+        return f"estimated by {self.choice}"
+
+    def learn(self, treated: Mask, halves: Ints, seed: int, drawn: dict[str, Any]) -> None:
+        """Learn the odds for each half, unless they are known."""
+        if isinstance(self._odds, LearnedOdds):
+            subsets = {half: halves != half for half in HALVES}
+            classifiers = drawn.setdefault("classifiers", {})
+            self._odds.learn(self.features.values, treated, subsets, seed, classifiers)
+
+    def own_odds(
+        self, data: pd.DataFrame, cases: Cases, halves: Ints, drawn: dict[str, Any]
+    ) -> Floats:
+        """The odds of the study's own rows."""
+        if not self.is_known:
+            return self._odds.by_key(halves, self.features.values)
+        if "odds" not in drawn:
+            drawn["odds"] = self._known_odds(data)[cases.complete]
+        missing = np.isnan(drawn["odds"])
+        if missing.any():
+            raise ConformalError(
+                f"`propensity` is missing in {name_rows(cases.labels, missing)}. "
+                "Fill it in, or leave those rows out."
+            )
+        return drawn["odds"]
+
+    def read(self, frame: pd.DataFrame, cases: Cases) -> tuple[Cases, Floats]:
+        """The new cases that have odds, and the inputs from which those follow."""
+        return self._odds.read(frame, cases)
+
+    def odds(self, halves: Ints, inputs: Floats) -> Floats:
+        return self._odds.by_key(halves, inputs)
+
+    def _known_odds(self, frame: pd.DataFrame) -> Floats:
+        if self.column is None:
+            chances = function_values(self.choice(frame.copy()), frame, "propensity")
+        else:
+            chances = as_numbers(read_column(frame, self.column), "propensity")
+        wrong = (chances <= 0) | (chances >= 1)
+        if wrong.any():
+            raise ConformalError(
+                f"`propensity` must lie strictly between 0 and 1, but does not in "
+                f"{name_rows(frame.index, wrong)}. Such rows have no counterpart: leave them out."
+            )
+        return chances / (1 - chances)
+
+
+# --------------------------------------------------------------------------------------------------
+# The two arms of a study, each fitted and calibrated on its own, and weighted for the other.
 
 _FEWEST_IN_ARM = 4
 
@@ -196,3 +330,42 @@ class Arms:
             return self._splits[half, arm].distribution(rows, RobustRule(ball), atoms_of)
 
         return [(picks, of_half(half, picks)) for half, picks in members(cases.extras["half"])]
+
+
+# --------------------------------------------------------------------------------------------------
+# Whether the propensity's weights make the two arms look alike.
+
+
+class ArmBalance(NamedTuple):
+    """A line for each number and level, and the variables that stay clearly `unbalanced`."""
+
+    table: pd.DataFrame
+    unbalanced: list[Any]
+
+
+def check_balance(arms: Arms) -> ArmBalance:
+    """Compare the arms' means, in units of the pooled standard deviation."""
+    features = arms.propensity.features
+    names = list(dict.fromkeys([*arms.design.predictors, *features.columns]))
+    variables = encode(arms.reader, names, (arms.data, np.flatnonzero(arms.cases.complete)))
+    plain = {}
+    weighted = {}
+    for arm in (CONTROL, TREATED):
+        in_arm = arms.treated == arm
+        values = variables.values[in_arm]
+        plain[arm] = moments(values)
+        weighted[arm] = moments(values, density_ratios(arms.odds[in_arm], arm, EVERYONE))
+    pooled_sd = np.sqrt((plain[CONTROL].sd ** 2 + plain[TREATED].sd ** 2) / 2)
+    # Rounding must not show as a difference in a column that is constant.
+    unit = pooled_sd + 1e-9 * np.abs(plain[CONTROL].mean) + 1e-300
+    columns = {
+        "control_mean": plain[CONTROL].mean,
+        "treated_mean": plain[TREATED].mean,
+        "difference": (plain[TREATED].mean - plain[CONTROL].mean) / unit,
+        "weighted_difference": (weighted[TREATED].mean - weighted[CONTROL].mean) / unit,
+    }
+    mean_gaps, sd_gaps = clear_gaps(weighted[TREATED], weighted[CONTROL])
+    is_off = mean_gaps | (sd_gaps & variables.numeric)
+    is_off &= pooled_sd > unit / 2
+    unbalanced = [names[owner] for owner in np.unique(variables.owners[is_off])]
+    return ArmBalance(pd.DataFrame(columns, variables.labels), unbalanced)

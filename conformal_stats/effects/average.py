@@ -16,21 +16,21 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.learners.glm.fit import LinearFit
+from conformal_stats.core.learners.glm import LinearFit
 from conformal_stats.core.linalg.basis import find_basis
-from conformal_stats.effects.arms import Arms
-from conformal_stats.effects.populations import (
+from conformal_stats.effects.arms import (
     CONTROL,
     EVERYONE,
+    HALVES,
     POPULATIONS,
     TREATED,
+    Arms,
     belongs,
     density_ratios,
     ratio_slopes,
 )
-from conformal_stats.effects.propensity import HALVES
 from conformal_stats.matrices import weighted_gram
-from conformal_stats.shift.classifier import PENALTY, BoundedFeatures
+from conformal_stats.shift.odds import PENALTY, BoundedFeatures
 
 # A combination of coefficients with less than this share of the most information is not estimated.
 _NO_INFORMATION = 1e-8

@@ -17,18 +17,18 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import members
 from conformal_stats.core.rules.robust import Ball, bisect
-from conformal_stats.display.numbers import percent
-from conformal_stats.effects.arms import Arms
-from conformal_stats.effects.populations import (
+from conformal_stats.display.summary import percent
+from conformal_stats.effects.arms import (
     ARMS,
     CONTROL,
     EVERYONE,
     NEITHER,
     POPULATIONS,
     TREATED,
+    Arms,
 )
 from conformal_stats.errors import warn
-from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.reader import Cases
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,3 +1,3 @@
-"""Rows in order of time: forecasts, their backtests, and a monitor of arriving rows."""
+"""Rows in order of time: their forecasts and backtests."""
 
-from conformal_stats.forecasting import role
+from conformal_stats.forecasting import calibration, rules, series

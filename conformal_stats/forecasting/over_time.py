@@ -7,14 +7,13 @@ import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
+from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import public
-from conformal_stats.forecasting.backtest import backtest, beside_keys, check_steps
-from conformal_stats.forecasting.fan import plot_fan
-from conformal_stats.forecasting.monitor import monitor
-from conformal_stats.forecasting.timeline import Timeline
+from conformal_stats.forecasting.summary import plot_fan
+from conformal_stats.forecasting.timeline import Timeline, backtest, beside_keys, check_steps
 from conformal_stats.prediction.predicting import CanPredict
-from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
+from conformal_stats.shift.monitor import monitor
 
 
 class OverTime(CanPredict):

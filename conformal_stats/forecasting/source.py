@@ -7,18 +7,17 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Ints, thinned
-from conformal_stats.core.sequential.cells import ranges
+from conformal_stats.data.clock import read_times
 from conformal_stats.data.frames import name_rows, stack_frames
-from conformal_stats.data.times import read_times
 from conformal_stats.errors import ConformalError, listing
-from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.fitting.notices import WatchedSource
 from conformal_stats.fitting.source import Source
-from conformal_stats.forecasting.drift import WatchedSource
-from conformal_stats.forecasting.lags import find_steps, values_at, with_columns
-from conformal_stats.forecasting.panel import MISSING
+from conformal_stats.forecasting.series import MISSING, find_steps, values_at, with_columns
+from conformal_stats.forecasting.stages import ranges
 from conformal_stats.forecasting.timeline import Timeline
-from conformal_stats.formula.design.learned import UNSEEN_ADVICE
-from conformal_stats.reading.cases import Cases
+from conformal_stats.formula.design import UNSEEN_ADVICE
+from conformal_stats.reading.reader import Cases
 from conformal_stats.storage import ANSWERED_ROWS, Answers
 
 # With a lag of the response, each step takes a pass through the formula.
@@ -26,14 +25,14 @@ _MOST_STEPS_WITH_LAGS = 2000
 _ANSWERED_HORIZONS = (1, 6, 48)
 
 
-def source_for(fitted: Fitted) -> Source:
+def source_for(fitted: FittedCall) -> Source:
     return WatchedSource(fitted) if fitted.call.time is None else ForecastSource(fitted)
 
 
 class ForecastSource(Source):
     """A fit with `time`. A row is forecast as it is read, while the rows before it are at hand."""
 
-    def __init__(self, fitted: Fitted) -> None:
+    def __init__(self, fitted: FittedCall) -> None:
         super().__init__(fitted)
         self.timeline = Timeline.of(fitted, "A forecast")
         self.links_rows = bool(self.timeline.history.lags)

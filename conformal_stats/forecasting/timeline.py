@@ -1,20 +1,29 @@
-"""A fit with `time`, as its forecasts, backtests, fans and summary see it."""
+"""A fit with `time` as its series see it, and its backtest."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Ints
-from conformal_stats.core.sequential.calibration import RollingCalibration
-from conformal_stats.core.sequential.rule import RollingRule
+from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, listing
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.forecasting.role import History, Time
-from conformal_stats.formula.functions.time import Lagged
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.forecasting.calibration import RollingCalibration
+from conformal_stats.forecasting.rules import PastIntervals, RollingRule
+from conformal_stats.forecasting.scales import SETTLED
+from conformal_stats.forecasting.series import History, Time
+from conformal_stats.formula.seasons import Lagged
+from conformal_stats.prediction.intervals import set_columns
+from conformal_stats.prediction.units import Units
+
+# --------------------------------------------------------------------------------------------------
+# A fit with `time`, as its forecasts, backtests, fans and summary see it.
 
 _MOST_ROWS = 10**7
 _DAYS_IN_WEEK = 7
@@ -24,12 +33,12 @@ _DAYS_IN_WEEK = 7
 class Timeline:
     """A fit with `time`, with the role of that column and its rule."""
 
-    fitted: Fitted
+    fitted: FittedCall
     role: Time
     rule: RollingRule
 
     @classmethod
-    def find(cls, fitted: Fitted) -> "Timeline | None":
+    def find(cls, fitted: FittedCall) -> "Timeline | None":
         """The fit's timeline, if it has `time`."""
         role = fitted.reader.roles.get(Time.name)
         if not isinstance(role, Time) or not isinstance(fitted.rule, RollingRule):
@@ -37,7 +46,7 @@ class Timeline:
         return cls(fitted, role, fitted.rule)
 
     @classmethod
-    def of(cls, fitted: Fitted, asked: str) -> "Timeline":
+    def of(cls, fitted: FittedCall, asked: str) -> "Timeline":
         """The fit's timeline, without which what was `asked` is an error."""
         timeline = cls.find(fitted)
         if timeline is None:
@@ -153,3 +162,58 @@ class Timeline:
                 f"{listing(unknown)}. Give future rows with their values to fit.predict()."
             )
         return self.future_rows(tracks, horizons)
+
+
+# --------------------------------------------------------------------------------------------------
+# Forecasts of past rows, each from what was known some steps before.
+
+
+def check_steps(steps: Any, argument: str) -> int:
+    is_number = isinstance(steps, Real) and not isinstance(steps, bool)
+    if not (is_number and 1 <= steps < 2**53 and steps == int(steps)):
+        raise ConformalError(
+            f"{argument}={steps!r} is not valid. Give one whole number of steps, from 1 up."
+        )
+    return int(steps)
+
+
+def past_intervals(timeline: Timeline, horizon: int, alpha: Fraction) -> PastIntervals:
+    """Forecast each row from the last origin at least `horizon` steps before it.
+
+    The first few are left out, unless there are no others.
+    """
+    calibration = timeline.calibration
+    past = calibration.past(*calibration.cells.reached(horizon))
+    is_settled = past.forecasts.freedom >= SETTLED
+    return timeline.rule.intervals(past[is_settled] if is_settled.any() else past, alpha)
+
+
+def backtest(timeline: Timeline, horizon: int, alpha: Fraction, units: Units) -> PlottedTable:
+    """Tabulate the forecasts of past rows at one horizon, with whether each covered."""
+    fitted = timeline.fitted
+    timeline.check_reach(horizon)
+    past = past_intervals(timeline, horizon, alpha)
+    if len(past.positions) == 0:
+        raise ConformalError(
+            f"No row lies {horizon:,} or more steps after a time from which it could be forecast: "
+            "a series needs two more times than it has coefficients. Add rows, drop terms, "
+            "or shorten the horizon."
+        )
+    y = fitted.y[past.positions]
+    columns = {
+        "time": timeline.times_at(past.positions).array,
+        "observed": units.shown(y),
+        "fit": units.shown(past.fit),
+        **set_columns(past.bounds, units),
+        "covered": past.bounds.covers(y),
+        "horizon": past.horizons,
+    }
+    labels = timeline.labels(fitted.cases.rows.roles["tracks"][past.positions])
+    table = beside_keys(labels, pd.DataFrame(columns)).set_axis(fitted.cases.labels[past.positions])
+    return PlottedTable.of("backtest", table, float(1 - alpha))
+
+
+def beside_keys(keys: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """Put the user's columns in front of ours. One that has a name of ours gets an underscore."""
+    keys = keys.rename(columns={name: f"{name}_" for name in table.columns})
+    return pd.concat([keys.set_axis(table.index), table], axis=1)

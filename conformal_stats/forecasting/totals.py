@@ -12,13 +12,13 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.sequential.cells import ranges
-from conformal_stats.core.sequential.laws import ADDED_FREEDOM, Forecasts, bend_of_square
-from conformal_stats.core.sequential.rule import RollingRule
 from conformal_stats.fitting.source import Source
+from conformal_stats.forecasting.rules import RollingRule
+from conformal_stats.forecasting.scales import ADDED_FREEDOM, Forecasts, bend_of_square
+from conformal_stats.forecasting.stages import ranges
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.units import Units
-from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.reader import Cases
 
 # Past totals start at no more origins than this, and rest on no more forecasts than this in all.
 _MOST_ORIGINS = 300

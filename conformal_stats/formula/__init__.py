@@ -1,13 +1,16 @@
 """R's formula syntax, turned into a design."""
 
-from conformal_stats.formula.design.back_transform import BackTransform
-from conformal_stats.formula.design.learned import Coded, FormulaDesign
-from conformal_stats.formula.design.learning import learn_design
-from conformal_stats.formula.design.planning import Term
-from conformal_stats.formula.design.scope import caller_scope, inherited_scope
-from conformal_stats.formula.syntax.left_side import has_censored_response
-from conformal_stats.formula.syntax.tokens import quote
-from conformal_stats.formula.syntax.updating import is_update, means_all_columns, update_formula
+from conformal_stats.formula.coding import Term
+from conformal_stats.formula.design import Coded, FormulaDesign, learn_design
+from conformal_stats.formula.parsing import (
+    has_censored_response,
+    is_update,
+    means_all_columns,
+    update_formula,
+)
+from conformal_stats.formula.responses import BackTransform
+from conformal_stats.formula.scope import caller_scope, inherited_scope
+from conformal_stats.formula.tree import quote
 
 __all__ = [
     "BackTransform",

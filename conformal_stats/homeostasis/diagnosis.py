@@ -1,42 +1,191 @@
-"""The homeostasis diagnostic, worked out for one fit, one reference and some new rows.
+"""The homeostasis diagnostic, worked out for one fit, one reference and some new rows."""
 
-References
-----------
-Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive distribution
-functions", International Journal of Approximate Reasoning 141.
-"""
-
+from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask, thinned
-from conformal_stats.core.distribution.rank_rule import Rule
-from conformal_stats.core.maps import ScoreMap
+from conformal_stats.arrays import Floats, Mask, row_products, thinned
+from conformal_stats.core.atoms.pool import rank_among
+from conformal_stats.core.distribution import Bounds, Rule
+from conformal_stats.core.families.family import Support
+from conformal_stats.core.maps import LocationScale, ScoreMap
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import Complement, chances_of
-from conformal_stats.core.scores.residual.model import ResidualModel
+from conformal_stats.core.scores.residual import ResidualModel
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.homeostasis.adequacy import check_model
-from conformal_stats.homeostasis.checks import FEWEST_ROWS, Check, effective_rows
-from conformal_stats.homeostasis.covariates import (
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.homeostasis.checks import (
+    FEWEST_ROWS,
+    Check,
     Comparison,
+    Regressors,
+    check_model,
+    check_response,
+    check_spread,
     compare_covariates,
     constant_until_now,
+    effective_rows,
+    model_spread,
 )
-from conformal_stats.homeostasis.expected import chances_of_intervals, chances_of_sets
-from conformal_stats.homeostasis.findings import Findings, LeftOut, Observed, verdict
 from conformal_stats.homeostasis.reference import learn_reference
-from conformal_stats.homeostasis.response import check_response
-from conformal_stats.homeostasis.spread import Regressors, check_spread
-from conformal_stats.prediction.intervals import warned_bounds
-from conformal_stats.reading.cases import Cases
-from conformal_stats.shift.variables import Variables, encode, telling_columns
+from conformal_stats.prediction.intervals import label_members, warned_bounds
+from conformal_stats.reading.reader import Cases
+from conformal_stats.shift.balance import SIZE, Variables, encode, telling_columns
+
+# --------------------------------------------------------------------------------------------------
+# The chance that a response falls in its interval, if the reference is right.
+
+# A working law has a spread of its own. Plain residuals get one on weaker evidence.
+_SIZE_FOR_RESIDUALS = 0.05
+
+
+def chances_of_intervals(
+    errors: Floats,
+    *,
+    old: Regressors,
+    new: Regressors,
+    score_map: ScoreMap,
+    bounds: Bounds,
+    support: Support,
+) -> Floats:
+    """The share of the `errors`, rescaled for each new row, that would land in its interval."""
+    size = _SIZE_FOR_RESIDUALS if isinstance(score_map, LocationScale) else SIZE
+    spread_at = model_spread(errors, old, size)
+    noise = np.sort(errors / spread_at(old))
+    spread = spread_at(new)
+    # Noise that would leave the support lands on its edge, and a count owns half a unit each way.
+    has_floor = bounds.lower > support.lowest
+    has_ceiling = bounds.upper < support.highest
+    lower = np.where(has_floor, bounds.lower, score_map.fit)
+    upper = np.where(has_ceiling, bounds.upper, score_map.fit)
+    if support.discrete:
+        lower = lower - 0.5
+        upper = upper + 0.5
+    else:
+        upper = np.nextafter(upper, np.inf)
+    lowest_score = np.where(has_floor, score_map.threshold(lower), -np.inf)
+    highest_score = np.where(has_ceiling, score_map.threshold(upper), np.inf)
+    count_below = rank_among(noise, lowest_score / spread)
+    count_at_or_below = rank_among(noise, highest_score / spread, inclusive=True)
+    return (count_at_or_below - count_below) / len(noise)
+
+
+def chances_of_sets(probabilities: Floats, bounds: Bounds) -> Floats:
+    """The total probability of the labels in each row's set."""
+    members = label_members(bounds, probabilities.shape[1])
+    return row_products(probabilities, members)
+
+
+# --------------------------------------------------------------------------------------------------
+# What the diagnostic found, as plain values, and the verdict that follows from its checks.
+
+RESPONSE_SHIFTED = "response shifted"
+UNDETERMINED = "undetermined"
+NO_SHIFT = "no shift detected"
+UNPROTECTED = "unprotected"
+RIGHT_MODEL = "right model"
+
+
+class ObservedCoverage(NamedTuple):
+    """How many new rows are `covered`, of those whose response is `known`."""
+
+    covered: int
+    known: int
+
+    @property
+    def coverage(self) -> float:
+        return self.covered / self.known
+
+
+class LeftOut(NamedTuple):
+    """How many rows lack a value that the fit or the reference needs."""
+
+    fitted: int
+    new: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Findings:
+    """All that the summary and the plot show, beside the table."""
+
+    level: float
+    has_new: bool
+    reference: str
+    reference_given: bool
+    verdict: str
+    # By name. A check that has no meaning for the fit or the rows is absent.
+    checks: dict[str, Check]
+    # The variables that were compared, and those of them that neither formula has.
+    variables: list[str]
+    unnamed: list[str]
+    # Each entry is a variable, or a pair whose link moved.
+    moved: list[list[str]]
+    # Columns that had one value in the fitted rows, and have others in the new ones.
+    constant: list[str] = field(default_factory=list)
+    width: float
+    reference_width: float
+    observed: ObservedCoverage
+    left_out: LeftOut
+    # The standard deviation of the responses about the reference.
+    noise: float
+
+    @property
+    def widening(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.divide(self.width, self.reference_width))
+
+    def failed(self, check: str) -> bool:
+        return check in self.checks and self.checks[check].failed
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {
+            "checks": {name: tuple(check) for name, check in self.checks.items()},
+            "observed": tuple(self.observed),
+            "left_out": tuple(self.left_out),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Findings":
+        """Rebuild stored findings."""
+        # States of format 1 lack some entries, and hold others that are worked out again.
+        values = {each.name: state[each.name] for each in fields(cls) if each.name in state}
+        values["checks"] = {name: Check(*check[:2]) for name, check in state["checks"].items()}
+        values["observed"] = ObservedCoverage(*state["observed"])
+        values["left_out"] = LeftOut(*state["left_out"])
+        return cls(**values)
+
+
+def verdict(checks: dict[str, Check], *, is_even: bool, reference_given: bool) -> str:
+    """What protects coverage, by the first rule that applies.
+
+    `is_even` says whether, under the fit's score, a right model's errors can be free of x.
+    """
+    if "response" in checks and checks["response"].failed:
+        return RESPONSE_SHIFTED
+    if not checks["covariates"].was_run:
+        return UNDETERMINED
+    if checks["covariates"].passed:
+        return NO_SHIFT
+    of_the_model = [checks[name] for name in ("model", "errors") if name in checks]
+    if not is_even or any(check.failed for check in of_the_model):
+        return UNPROTECTED
+    if reference_given and all(check.passed for check in of_the_model):
+        return RIGHT_MODEL
+    return UNDETERMINED
+
+
+# --------------------------------------------------------------------------------------------------
+# The homeostasis diagnostic, worked out for one fit, one reference and some new rows.
+#
+# References
+# ----------
+# Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive distribution
+# functions", International Journal of Approximate Reasoning 141.
 
 # Enough new rows to compare two mean widths.
 _WIDTH_ROWS = 20_000
@@ -52,7 +201,7 @@ class Diagnosis:
     """
 
     def __init__(
-        self, fitted: Fitted, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
+        self, fitted: FittedCall, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
     ) -> None:
         fitted.rule.require_distribution("`homeostasis`")
         fitted.check_question("`homeostasis`")
@@ -198,12 +347,12 @@ class Diagnosis:
                 warn(f"The new responses are not checked, since they cannot be read. {error}")
         return np.full(len(self.new), np.nan)
 
-    def _observe(self) -> Observed:
+    def _observe(self) -> ObservedCoverage:
         known = ~np.isnan(self._new_responses)
         covered = self.bounds.covers(np.where(known, self._new_responses, 0.0)) & known
-        return Observed(int(covered.sum()), int(known.sum()))
+        return ObservedCoverage(int(covered.sum()), int(known.sum()))
 
-    def _check_response(self, observed: Observed) -> Check:
+    def _check_response(self, observed: ObservedCoverage) -> Check:
         known = ~np.isnan(self._new_responses)
         owed = min(float(1 - self.alpha), float(self.chances[known].mean()))
         scored_share = len(self.fitted.calibration.scored) / len(self.fitted.y)
@@ -284,7 +433,7 @@ def _refuse_new_levels(rows: Rows) -> None:
         )
 
 
-def _warn_if_inestimable(fitted: Fitted, cases: Cases) -> None:
+def _warn_if_inestimable(fitted: FittedCall, cases: Cases) -> None:
     """Warn of rows that `predict` would refuse. They stay, since they are the ones that moved."""
     count = len(cases.rows) - len(fitted.estimability.checked(cases, unseen="nan").rows)
     if count:

@@ -9,23 +9,63 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, thinned
 from conformal_stats.core.learners.base import learner_for
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.maps import LocationScale
-from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.methods.cv import CrossValidation
-from conformal_stats.core.penalties import Penalty, with_dummies
+from conformal_stats.core.request import Penalty, with_dummies
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model
+from conformal_stats.data.columns import read_column
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.formula import is_update, update_formula
-from conformal_stats.homeostasis.default_reference import with_splines
-from conformal_stats.reading.cases import Cases
-from conformal_stats.reading.reader import learn_reader
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.formula import is_update, quote, update_formula
+from conformal_stats.reading.reader import Cases, learn_reader
+
+# --------------------------------------------------------------------------------------------------
+# The reference that is used where none is given: the fit's formula, allowed to bend.
+
+# Each degree of freedom takes power from the model check, so all splines share a budget.
+_ROWS_PER_DEGREE = 10
+_MOST_DEGREES = 30
+_KNOT_ROWS = 5000
+
+
+def with_splines(fitted: FittedCall) -> str:
+    """An update that lets each numeric predictor bend, as far as the rows can pay for it."""
+    design = fitted.design
+    smoothed = {name for term in design.terms if term.penalties for name in term.predictors}
+    names = [name for name in design.numeric_predictors if name not in smoothed]
+    budget = min(len(fitted.y) // _ROWS_PER_DEGREE, _MOST_DEGREES)
+    degrees = int(np.clip(budget // max(len(names), 1), 2, 4))
+    update = ". ~ ."
+    for name in names:
+        values = np.asarray(read_column(fitted.frame, name))[fitted.cases.complete]
+        curve = _curve(quote(name), values[np.isfinite(values)], degrees)
+        if curve is None:
+            continue
+        # A curve holds its own linear term, but only beside an intercept.
+        if design.has_intercept:
+            update += f" - {quote(name)}"
+        update += f" + {curve}"
+    return update if design.has_intercept else f"{update} + 1"
+
+
+def _curve(name: str, values: Floats, degrees: int) -> str | None:
+    """A spline, or a quadratic where ties leave too few knots, or nothing for two values."""
+    sample = values[thinned(len(values), _KNOT_ROWS)]
+    knots = np.unique(np.quantile(sample, np.linspace(0, 1, degrees + 1)))
+    if len(knots) > degrees and len(np.unique(values[:_KNOT_ROWS])) > degrees:
+        return f"ns({name}, df={degrees})"
+    return f"poly({name}, 2)" if len(np.unique(values)) > 2 else None
+
+
+# --------------------------------------------------------------------------------------------------
+# What stands for the true mean in the homeostasis diagnostic.
 
 
 class Reference(ABC):
@@ -41,7 +81,9 @@ class Reference(ABC):
     # The fit's arguments that its learner is not to have.
     unused: tuple[str, ...] = ("learner",)
 
-    def __init__(self, fitted: Fitted, cases: Cases, penalties: tuple[Penalty, ...] = ()) -> None:
+    def __init__(
+        self, fitted: FittedCall, cases: Cases, penalties: tuple[Penalty, ...] = ()
+    ) -> None:
         self.fitted = fitted
         self.cases = cases
         self.rows = cases.rows
@@ -109,7 +151,7 @@ class Reference(ABC):
 class FormulaReference(Reference):
     """A formula, an update of the fit's, or else the default."""
 
-    def __init__(self, fitted: Fitted, given: str | None) -> None:
+    def __init__(self, fitted: FittedCall, given: str | None) -> None:
         self.is_given = given is not None
         if given is None or is_update(given):
             formula = update_formula(fitted.design.expanded, given or with_splines(fitted))
@@ -138,7 +180,7 @@ class FunctionReference(Reference):
 
     unused = ("learner", "penalty")
 
-    def __init__(self, fitted: Fitted, function: Callable[[pd.DataFrame], Any]) -> None:
+    def __init__(self, fitted: FittedCall, function: Callable[[pd.DataFrame], Any]) -> None:
         if fitted.family.fit_is_label:
             raise ConformalError(
                 f"The {fitted.family.name} family has no mean, so `reference` cannot be a "
@@ -165,7 +207,7 @@ class FunctionReference(Reference):
         return replace(cases, rows=rows)
 
 
-def learn_reference(fitted: Fitted, given: Any) -> Reference:
+def learn_reference(fitted: FittedCall, given: Any) -> Reference:
     """Fit the reference that the user gave, or else the default one."""
     if callable(given):
         return FunctionReference(fitted, given)

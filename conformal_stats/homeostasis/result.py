@@ -8,17 +8,20 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Mask, Picks, thinned
-from conformal_stats.display.homeostasis import draw_cancellation, draw_chances
-from conformal_stats.display.numbers import percent
-from conformal_stats.display.summary import Summary
+from conformal_stats.display.checks import draw_cancellation, draw_chances
+from conformal_stats.display.summary import Summary, percent
 from conformal_stats.errors import ConformalError
-from conformal_stats.fitting.fitted import Fitted, restore_fitted
-from conformal_stats.homeostasis.advice import Remedy, try_reweighting, wants_reweighting
-from conformal_stats.homeostasis.cancellation import Noiseless
-from conformal_stats.homeostasis.diagnosis import Diagnosis
-from conformal_stats.homeostasis.findings import Findings
-from conformal_stats.homeostasis.summary import checks_table, summarise
-from conformal_stats.reading.cases import Cases
+from conformal_stats.fitting.fitted import FittedCall, restore_fitted
+from conformal_stats.homeostasis.bias_and_shift import Noiseless
+from conformal_stats.homeostasis.diagnosis import Diagnosis, Findings
+from conformal_stats.homeostasis.summary import (
+    Remedy,
+    checks_table,
+    summarise,
+    try_reweighting,
+    wants_reweighting,
+)
+from conformal_stats.reading.reader import Cases
 from conformal_stats.storage import Stored
 
 # Enough rows for the three digits of a summary, and for a plot.
@@ -50,7 +53,7 @@ class Pending(NamedTuple):
 
 
 def diagnose(
-    fitted: Fitted, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
+    fitted: FittedCall, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
 ) -> "Homeostasis":
     """Work out `ConformalFit.homeostasis`, but for the parts that can wait to be asked for."""
     work = Diagnosis(fitted, frame, reference, alpha)
@@ -82,7 +85,7 @@ class Homeostasis(Stored, kind="homeostasis"):
 
     def __init__(
         self,
-        fitted: Fitted,
+        fitted: FittedCall,
         cases: Cases,
         findings: Findings,
         *,

@@ -1,16 +1,301 @@
-"""The homeostasis diagnostic, in words that a client could read."""
+"""The homeostasis diagnostic in words that a client could read, with what to do next."""
+
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.display.numbers import number, percent
-from conformal_stats.display.summary import Block, Summary, Table
-from conformal_stats.errors import listing
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.homeostasis.advice import Remedy, next_steps
-from conformal_stats.homeostasis.findings import Findings
-from conformal_stats.homeostasis.wording import explain_verdict, headline
+from conformal_stats.core.distribution import Bounds
+from conformal_stats.core.ranks import miscoverage
+from conformal_stats.display.summary import Block, Summary, Table, number, percent
+from conformal_stats.errors import ConformalError, held_warnings, listing
+from conformal_stats.fitting.fitted import FittedCall, update
+from conformal_stats.fitting.source import source_of
+from conformal_stats.formula import quote
+from conformal_stats.homeostasis.checks import FEWEST_ROWS
+from conformal_stats.homeostasis.diagnosis import (
+    NO_SHIFT,
+    RESPONSE_SHIFTED,
+    RIGHT_MODEL,
+    UNPROTECTED,
+    Findings,
+)
+from conformal_stats.shift.result import under_shift
+
+# --------------------------------------------------------------------------------------------------
+# The two paragraphs that matter most: how much coverage is lost, and what the verdict means.
+
+# A loss is slight, and then grave, once the odds of a miss are this many times the level's.
+_SLIGHT = 1.2
+_GRAVE = 2.0
+_FEW_ROWS = 100
+
+
+def headline(findings: Findings, expected: float) -> str:
+    """The coverage to expect, and how bad that is."""
+    level = findings.level
+    if np.isnan(expected):
+        return "The expected coverage is unknown, since no new row is complete."
+    text = (
+        f"If the reference is right, the {percent(level)} intervals will cover "
+        f"{percent(expected, 3)} of these rows: {_loss(expected, level)}."
+    )
+    if findings.verdict != RESPONSE_SHIFTED:
+        return text + _blind_spot(findings)
+    observed = findings.observed.coverage
+    return (
+        f"The {percent(level)} intervals cover {percent(observed, 3)} of the new responses: "
+        f"{_loss(observed, level)}. From the predictors alone, {percent(expected, 3)} was expected."
+    )
+
+
+def _blind_spot(findings: Findings) -> str:
+    """Name what moved without the reference's knowing, unless responses have settled the matter."""
+    moved = {name for names in findings.moved for name in names}
+    unseen = findings.constant + [name for name in findings.unnamed if name in moved]
+    if not unseen or findings.observed.known >= _FEW_ROWS:
+        return ""
+    return (
+        f" But it knows nothing of the change in {listing(unseen, most=3)}, so the real coverage "
+        "may be far lower."
+    )
+
+
+def _loss(coverage: float, level: float) -> str:
+    odds_ratio = (1 - coverage) / max(coverage, 1e-300) * level / (1 - level)
+    if odds_ratio > _GRAVE:
+        return "a grave loss"
+    return "a slight loss" if odds_ratio > _SLIGHT else "no loss to speak of"
+
+
+def explain_verdict(findings: Findings, rows: int) -> str:
+    """What the verdict means for coverage. `rows` is the size of the smaller sample."""
+    if findings.verdict == RESPONSE_SHIFTED:
+        return (
+            "More responses are missed than the predictors can explain. So the response no longer "
+            "follows them as it did, or the reference is wrong at these rows, as when it lacks "
+            "something that moved. Reweighting for the same predictors cannot mend that."
+        )
+    if findings.verdict == NO_SHIFT:
+        return _no_shift(findings, rows)
+    if findings.verdict == UNPROTECTED:
+        return f"The new rows have shifted. Since {_causes(findings)}, nothing guarantees coverage."
+    if findings.verdict == RIGHT_MODEL:
+        return (
+            "The new rows have shifted, but the formula does as well as the reference, and no "
+            "check finds a fault. If the reference is right, coverage holds in large samples."
+        )
+    if findings.failed("covariates"):
+        return (
+            "The new rows have shifted, so coverage now rests on the model being right. No check "
+            "says otherwise, but that does not show it."
+        )
+    if not findings.has_new:
+        return "There are no new rows, so there is no shift to test for."
+    if not findings.variables:
+        return "No variable could be tested: the formulas name none, and no other is shared."
+    return f"A shift cannot be tested with under {FEWEST_ROWS} independent rows, fitted or new."
+
+
+def _no_shift(findings: Findings, rows: int) -> str:
+    text = (
+        "No test tells the new rows from the fitted ones. If they are drawn alike, and the "
+        "response still follows the predictors as it did, coverage holds whatever the model."
+    )
+    if findings.checks["covariates"].pvalue <= 0.05:
+        return f"{text} But the test nearly failed, so go by the expected coverage."
+    if rows < _FEW_ROWS:
+        return f"{text} But with {rows} rows, only a large shift would show."
+    return text
+
+
+def _causes(findings: Findings) -> str:
+    causes = []
+    if findings.failed("model"):
+        causes.append("the model is wrong")
+    # With no failed check, the cause is a discrete response under a score that ignores its law.
+    if findings.failed("errors") or not causes:
+        causes.append("the errors depend on the predictors")
+    return " and ".join(causes)
+
+
+# --------------------------------------------------------------------------------------------------
+# What to do next, and what the calls that are advised would give.
+
+_SEED = 1
+# With more rows than this, fitted and new, the call takes too long to try for a summary.
+_MOST_ROWS = 250_000
+
+
+class Rescaling(NamedTuple):
+    """A call that fits again with `scale="auto"`, and how its intervals would do on the new rows.
+
+    `coverage` is that of its held-out rows, once they are weighted to match the new ones. `width`
+    is its median width over that of the reweighted intervals.
+    """
+
+    call: str
+    coverage: float
+    width: float
+
+
+class Remedy(NamedTuple):
+    """A call to `under_shift`, and the share of the new rows that it leaves `unbounded`.
+
+    That is NaN if the call was not tried.
+    """
+
+    call: str
+    unbounded: float
+    rescaling: Rescaling | None = None
+
+    def state(self) -> tuple[Any, ...]:
+        return self.call, self.unbounded, *(self.rescaling or ())
+
+    @classmethod
+    def from_state(cls, call: str, unbounded: float, *rescaling: Any) -> "Remedy":
+        return cls(call, unbounded, Rescaling(*rescaling) if rescaling else None)
+
+
+def wants_reweighting(findings: Findings) -> bool:
+    return findings.failed("covariates") and findings.verdict not in (RIGHT_MODEL, RESPONSE_SHIFTED)
+
+
+def try_reweighting(fitted: FittedCall, findings: Findings, new: pd.DataFrame) -> Remedy | None:
+    """Reweight for all that moved, or failing that for the fit's own terms."""
+    predictors = [str(name) for name in fitted.design.predictors]
+    moved = [name for names in findings.moved for name in names]
+    ratios: list[str | None] = [None]
+    if not set(moved) <= set(predictors):
+        terms = [quote(name) for name in dict.fromkeys(predictors + moved)]
+        ratios.insert(0, "~ " + " + ".join(terms))
+    for ratio in ratios:
+        try:
+            return _reweight(fitted, new, ratio, findings.level)
+        except ConformalError:
+            # The user would get the same refusal, as for a level that only the new rows have.
+            continue
+    return None
+
+
+def _reweight(fitted: FittedCall, new: pd.DataFrame, ratio: str | None, level: float) -> Remedy:
+    arguments = ["new"]
+    if ratio is not None:
+        arguments.append(f"ratio={ratio!r}")
+    seed = fitted.call.seed
+    if seed is None:
+        seed = _SEED
+        arguments.append(f"seed={seed}")
+    call = f"fit.under_shift({', '.join(arguments)})"
+    if len(fitted.y) + len(new) > _MOST_ROWS:
+        # Without a target it costs little, and still refuses a fit that it cannot serve.
+        under_shift(fitted, seed=seed)
+        return Remedy(call, np.nan)
+    with held_warnings():
+        shifted = under_shift(fitted, new, ratio=ratio, seed=seed)
+        reweighting = source_of(shifted)
+        distribution = reweighting.distribution(reweighting.read(reweighting.default_frame))
+        bounds = distribution.interval(miscoverage(level), None)
+        rescaling = _rescale(reweighting, new, bounds, miscoverage(level), seed)
+    return Remedy(call, float(bounds.unbounded.mean()), rescaling)
+
+
+def _rescale(
+    reweighting: Any, new: pd.DataFrame, reweighted: Bounds, alpha: Fraction, seed: int
+) -> Rescaling | None:
+    fitted = reweighting.fitted
+    if fitted.call.scale == "auto" or fitted.call.learner is not None or fitted.family.has_labels:
+        return None
+    changes: dict[str, Any] = {"scale": "auto"}
+    if fitted.call.method is not None and fitted.calibration.partition is None:
+        changes["method"] = "cv+"
+    if fitted.call.seed is None:
+        changes["seed"] = seed
+    rescaled = update(fitted, None, changes)
+    covered = rescaled.distribution(None).interval(alpha, None).covers(rescaled.scored_y)
+    widths = rescaled.distribution(rescaled.read(new).rows).interval(alpha, None).widths
+    arguments = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+    return Rescaling(
+        call=f"fit.update({arguments})".replace("'", '"'),
+        coverage=float(np.average(covered, weights=reweighting.relative_ratios())),
+        width=float(np.median(widths) / (np.median(reweighted.widths) + 1e-300)),
+    )
+
+
+def next_steps(fitted: FittedCall, findings: Findings, remedy: Remedy | None) -> str:
+    """The summary's last paragraph, which is empty if nothing needs doing."""
+    if findings.verdict == RESPONSE_SHIFTED:
+        return (
+            'Next: Calibrate on rows like these, as with fit.update(method="split", '
+            "calibration=new), or fit to them. If they are too few, "
+            "fit.under_shift().required_rho(new) finds the radius that would have covered them."
+        )
+    steps = []
+    if not findings.has_new:
+        steps.append("Pass the new rows, as fit.homeostasis(new), to test them for a shift.")
+    if findings.unnamed:
+        steps.append(
+            f"The scores are related to {listing(findings.unnamed)}, which neither formula has: "
+            "consider a `reference` that does."
+        )
+    if findings.failed("model"):
+        has_shifted = findings.failed("covariates")
+        gain = "may restore coverage" if has_shifted else "would narrow the intervals"
+        steps.append(f"A formula nearer the reference {gain}.")
+    if wants_reweighting(findings):
+        steps += _better_fits(fitted, findings)
+        steps.append(_reweighting(remedy))
+        if remedy is not None and remedy.rescaling is not None:
+            steps.append(_rescaling(remedy.rescaling, remedy.unbounded, findings.level))
+    return " ".join(["Next:", *steps]) if steps else ""
+
+
+def _better_fits(fitted: FittedCall, findings: Findings) -> list[str]:
+    family = fitted.family
+    steps = []
+    is_uneven = family.discrete or (family.power > 0 and not fitted.score.uses_variance)
+    if is_uneven and fitted.call.score not in (None, family.default_score):
+        steps.append(f'score="{family.default_score}" lets each interval follow its own mean.')
+    elif findings.failed("errors") and not findings.unnamed and not family.has_labels:
+        steps.append("`scale` lets the width follow the spread.")
+    if not findings.reference_given and not findings.unnamed:
+        steps.append("Name a `reference` with every variable that may matter.")
+    return steps
+
+
+def _reweighting(remedy: Remedy | None) -> str:
+    if remedy is None:
+        return "Responses from rows like these would settle it."
+    if np.isnan(remedy.unbounded):
+        return f"Try {remedy.call}, which reweights the scores, and warns if the overlap is poor."
+    share = percent(remedy.unbounded, 2)
+    if remedy.unbounded > 0.5:
+        return (
+            f"There is too little overlap to reweight: {remedy.call} leaves {share} of the new "
+            "rows unbounded. Get responses from rows like these."
+        )
+    text = f"{remedy.call} reweights the scores to match the new rows in its terms"
+    if remedy.unbounded == 0:
+        return f"{text}."
+    return f"{text}, and leaves {share} of them unbounded."
+
+
+def _rescaling(rescaling: Rescaling, unbounded: float, level: float) -> str:
+    text = f"{rescaling.call} would cover about {percent(rescaling.coverage, 2)} of them"
+    if unbounded > 0.5:
+        return f"{rescaling.call} gives bounded intervals, but only responses can check them."
+    if rescaling.coverage < level - (1 - level) / 3:
+        return f"{text}, so reweighting would do better."
+    if rescaling.width > 1 and unbounded < 0.05:
+        return f"{text}, but with wider intervals, so reweighting would do better."
+    gain = "narrower" if rescaling.width <= 1 else "bounded"
+    return f"{text}, with {gain} intervals, so it would do better. It can be reweighted too."
+
+
+# --------------------------------------------------------------------------------------------------
+# The homeostasis diagnostic, in words that a client could read.
 
 _QUESTIONS = {
     "covariates": "new rows like the fitted ones",
@@ -30,7 +315,7 @@ def checks_table(findings: Findings) -> pd.DataFrame:
 
 
 def summarise(
-    fitted: Fitted,
+    fitted: FittedCall,
     findings: Findings,
     *,
     chances: Floats,
@@ -69,7 +354,7 @@ def summarise(
     return Summary("Homeostasis", blocks)
 
 
-def _facts(fitted: Fitted, findings: Findings, expected: float, rows: int) -> dict[str, str]:
+def _facts(fitted: FittedCall, findings: Findings, expected: float, rows: int) -> dict[str, str]:
     coverage = f"{percent(expected, 3)} expected" if rows else "unknown"
     observed = findings.observed
     if observed.known:

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.inference.estimates import Estimates, coefficients_of, estimates_of
-from conformal_stats.prediction.remembering import once_per_fit
 
 
-def reported_estimates(fitted: Fitted, asked: str) -> Estimates:
+def reported_estimates(fitted: FittedCall, asked: str) -> Estimates:
     """The coefficients with the covariance that the user chose."""
     coefficients_of(fitted.fit, asked)
     if fitted.call.inference is None or fitted.fit.freedom_by_penalty:
@@ -18,8 +17,8 @@ def reported_estimates(fitted: Fitted, asked: str) -> Estimates:
 
 
 @once_per_fit
-def _as_statsmodels_has_them(fitted: Fitted) -> Estimates:
-    from conformal_stats.inference.bridge.results import model_of
+def _as_statsmodels_has_them(fitted: FittedCall) -> Estimates:
+    from conformal_stats.inference.bridge import model_of
 
     result = model_of(fitted)
     covariance = np.asarray(result.cov_params())

@@ -8,14 +8,13 @@ import pandas as pd
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.base import learner_for
 from conformal_stats.core.request import Request
-from conformal_stats.display.numbers import number
-from conformal_stats.display.summary import Block, Table
+from conformal_stats.display.summary import Block, Table, number
 from conformal_stats.errors import held_warnings, listing
-from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.inference.converted import reported_estimates
 from conformal_stats.inference.estimates import Estimates
 from conformal_stats.inference.variances import variance_blocks
-from conformal_stats.prediction.classical import residuals_of
+from conformal_stats.prediction.predicting import residuals_of
 
 # Beyond this dispersion, a 5% test rejects about 8% of true hypotheses.
 _HARMFUL_DISPERSION = 1.25
@@ -23,7 +22,7 @@ _HARMFUL_DISPERSION = 1.25
 _HARMFUL_R_SQUARED = -0.1
 
 
-def model_blocks(fitted: Fitted) -> list[Block]:
+def model_blocks(fitted: FittedCall) -> list[Block]:
     """The coefficients with their notes, and the figures of the fit as a whole."""
     blocks: list[Block] = []
     figures = {}
@@ -50,7 +49,7 @@ def model_blocks(fitted: Fitted) -> list[Block]:
     return blocks
 
 
-def _textbook_figures(fitted: Fitted, estimates: Estimates) -> dict[str, float]:
+def _textbook_figures(fitted: FittedCall, estimates: Estimates) -> dict[str, float]:
     rows = fitted.fitting.rows
     y = fitted.fitting.y
     fit = fitted.fit
@@ -80,7 +79,7 @@ def _textbook_figures(fitted: Fitted, estimates: Estimates) -> dict[str, float]:
     return {name: value for name, value in figures.items() if not np.isnan(value)}
 
 
-def _null_deviance(fitted: Fitted) -> float:
+def _null_deviance(fitted: FittedCall) -> float:
     """That of the intercept and the offset alone, at the fit's own dispersion."""
     rows = fitted.fitting.rows
     rows = replace(rows, matrix=np.ones((len(rows), int(fitted.design.has_intercept))))
@@ -91,7 +90,7 @@ def _null_deviance(fitted: Fitted) -> float:
     return fit.deviance(rows, fitted.fitting.y)
 
 
-def _held_out_r_squared(fitted: Fitted) -> dict[str, float]:
+def _held_out_r_squared(fitted: FittedCall) -> dict[str, float]:
     """The share of the calibration rows' squared deviations that held-out predictions explain."""
     y = fitted.scored_y
     has_means = fitted.family.has_variance and not fitted.reader.is_by_class
@@ -104,7 +103,7 @@ def _held_out_r_squared(fitted: Fitted) -> dict[str, float]:
     return {"held_out_r2": 1 - float(weights @ errors**2 / (weights @ deviations**2))}
 
 
-def _aliased(fitted: Fitted) -> str:
+def _aliased(fitted: FittedCall) -> str:
     assert fitted.fit.coefficients is not None
     columns = fitted.fit.coefficients.columns
     # Thresholds or a baseline hazard may take the place of the intercept.
@@ -115,7 +114,7 @@ def _aliased(fitted: Fitted) -> str:
     return f"Dropped as aliased with earlier columns: {listing(fitted.names(aliased), most=20)}."
 
 
-def _penalties(fitted: Fitted) -> list[Block]:
+def _penalties(fitted: FittedCall) -> list[Block]:
     if not fitted.fit.freedom_by_penalty:
         return []
     widths: dict[str, int] = {}
@@ -126,7 +125,7 @@ def _penalties(fitted: Fitted) -> list[Block]:
     return [Table("penalties", "Effective degrees of freedom of the penalised terms", table)]
 
 
-def _dispersion(fitted: Fitted, estimates: Estimates) -> str:
+def _dispersion(fitted: FittedCall, estimates: Estimates) -> str:
     """A note on counts, whose tests assume a variance that the data may not have."""
     from scipy.special import chdtrc
 

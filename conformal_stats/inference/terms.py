@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-import conformal_stats.inference.bridge  # noqa: F401
+import conformal_stats.inference.model_formula  # noqa: F401
 from conformal_stats.core.ranks import miscoverage
+from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, did_you_mean, listing, public
 from conformal_stats.fitting.source import HasSource, source_of
-from conformal_stats.inference.anova import anova, nested_anova
+from conformal_stats.inference.anova import anova, importance, nested_anova
 from conformal_stats.inference.converted import reported_estimates
 from conformal_stats.inference.estimates import params_of
-from conformal_stats.inference.importance import importance
 from conformal_stats.inference.variances import random_effects, variance_components
-from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import Units
 
 
@@ -77,7 +76,7 @@ class Terms(HasSource):
         takes a DataFrame. For split, it has seen only the fitting rows. A least squares model
         holds the response less any offset. A Gaussian fit with one grouping is a `MixedLM`.
         """
-        from conformal_stats.inference.bridge.results import model_of
+        from conformal_stats.inference.bridge import model_of
 
         return model_of(self._fitted)
 

@@ -7,15 +7,15 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.penalised.fit import PenalisedFit, RandomEffects
 from conformal_stats.display.summary import Block, Table
 from conformal_stats.errors import ConformalError, listing
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.formula.design.groupings import GroupingCoder
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.formula.coding import GroupingCoder
 from conformal_stats.inference.estimates import coefficients_of
 
 # A correlation matrix with an eigenvalue under this is singular.
 _SINGULAR = 1e-9
 
 
-def _groupings(fitted: Fitted, asked: str) -> list[tuple[GroupingCoder, RandomEffects]]:
+def _groupings(fitted: FittedCall, asked: str) -> list[tuple[GroupingCoder, RandomEffects]]:
     if fitted.design.groupings and fitted.call.learner is None:
         coefficients_of(fitted.fit, asked)
     if not is_mixed(fitted):
@@ -26,18 +26,18 @@ def _groupings(fitted: Fitted, asked: str) -> list[tuple[GroupingCoder, RandomEf
     return list(zip(fitted.design.groupings, fitted.fit.random, strict=True))
 
 
-def is_mixed(fitted: Fitted) -> bool:
+def is_mixed(fitted: FittedCall) -> bool:
     return isinstance(fitted.fit, PenalisedFit) and bool(fitted.fit.random)
 
 
-def random_effects(fitted: Fitted) -> dict[str, pd.DataFrame]:
+def random_effects(fitted: FittedCall) -> dict[str, pd.DataFrame]:
     return {
         coder.name: pd.DataFrame(random.effects[:-1], coder.index, coder.slope_names, copy=True)
         for coder, random in _groupings(fitted, "`random_effects`")
     }
 
 
-def variance_components(fitted: Fitted) -> pd.DataFrame:
+def variance_components(fitted: FittedCall) -> pd.DataFrame:
     """As lme4 prints them: each effect has its correlations with those before it in its term."""
     lines = []
     for coder, random in _groupings(fitted, "`variance_components`"):
@@ -61,7 +61,7 @@ def _correlations(covariance: Floats) -> Floats:
     return (covariance / np.where(products > 0, products, np.nan)).clip(-1, 1)
 
 
-def variance_blocks(fitted: Fitted) -> list[Block]:
+def variance_blocks(fitted: FittedCall) -> list[Block]:
     """The summary's table of variances, and a sentence for each that the data leave in doubt."""
     if not is_mixed(fitted):
         return []
@@ -92,7 +92,7 @@ def _singular_terms(coder: GroupingCoder, random: RandomEffects) -> list[str]:
     return notes
 
 
-def _thin_levels(fitted: Fitted, coder: GroupingCoder, random: RandomEffects) -> list[str]:
+def _thin_levels(fitted: FittedCall, coder: GroupingCoder, random: RandomEffects) -> list[str]:
     """Name the levels whose own rows are too few, or too much alike, to give their effects."""
     rows = fitted.fitting.rows
     levels = random.grouping.levels(rows)

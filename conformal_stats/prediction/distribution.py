@@ -1,6 +1,6 @@
-"""Predictive distributions, one for each new row."""
+"""Predictive distributions, one for each new row, and several of them in one picture."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -9,21 +9,30 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks, members
-from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.distribution import Distribution
 from conformal_stats.core.ranks import as_fraction, miscoverage
-from conformal_stats.data.values import as_numbers
+from conformal_stats.data.frames import as_numbers
 from conformal_stats.display import curves
+from conformal_stats.display.curves import Curve, MarkedSet, draw_overlay, draw_sets
 from conformal_stats.errors import ConformalError, check_choice, check_count, public
 from conformal_stats.fitting.source import HasSource, source_of
-from conformal_stats.prediction import grids, masses
-from conformal_stats.prediction.envelope import Envelope
+from conformal_stats.prediction.envelope import (
+    MOST_CELLS,
+    Envelope,
+    PredictedRows,
+    draw_from,
+    plot_survival,
+    probabilities_at,
+    whole_range,
+)
 from conformal_stats.prediction.intervals import named_levels, set_columns
-from conformal_stats.prediction.predicted_rows import PredictedRows
-from conformal_stats.prediction.survival import plot_survival
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.call import resolve_seed
-from conformal_stats.reading.cases import Cases
+from conformal_stats.reading.reader import Cases
 from conformal_stats.storage import Stored
+
+# --------------------------------------------------------------------------------------------------
+# Predictive distributions, one for each new row.
 
 _MOST_PANELS = 12
 
@@ -174,7 +183,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         self._check_columns(size, "draws")
         generator = np.random.default_rng(resolve_seed(seed))
         uniforms = generator.random((len(predicted.cases.rows), size))
-        draws = predicted.units.shown(masses.sample(self._distribution, uniforms))
+        draws = predicted.units.shown(draw_from(self._distribution, uniforms))
         return self._frame(draws, pd.RangeIndex(size, name="draw"))
 
     def pmf(self) -> pd.DataFrame:
@@ -202,7 +211,7 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
             )
         rows = np.arange(len(predicted.cases.rows))
         if labels is None:
-            least, largest = masses.whole_range(distribution)
+            least, largest = whole_range(distribution)
             first = least.min() if len(rows) else 0.0
             last = largest.max(initial=first)
         else:
@@ -213,15 +222,15 @@ class PredictiveDistribution(Envelope, Stored, kind="distribution"):
         shares = np.empty((len(rows), len(values)))
         for block in blocks(*shares.shape, "Probabilities"):
             lines = np.tile(values, (len(rows[block]), 1))
-            shares[block] = masses.probabilities(distribution, rows[block], lines)
+            shares[block] = probabilities_at(distribution, rows[block], lines)
         names = values.astype(np.int64) if labels is None else list(labels)
         return self._frame(shares, pd.Index(names, name=predicted.units.name))
 
     def _check_columns(self, columns: float, noun: str) -> None:
-        if len(self) * columns > grids.MOST_CELLS:
+        if len(self) * columns > MOST_CELLS:
             raise ConformalError(
                 f"{len(self):,} rows by {columns:,.0f} {noun} are more than the limit of "
-                f"{grids.MOST_CELLS:,} cells. Take fewer rows at a time, as with dist[:1000]."
+                f"{MOST_CELLS:,} cells. Take fewer rows at a time, as with dist[:1000]."
             )
 
     def _frame(self, values: Any, columns: pd.Index) -> pd.DataFrame:
@@ -353,3 +362,99 @@ def _quantile_by_row(predicted: PredictedRows, probabilities: Floats) -> Any:
         distribution = predicted.take(positions[rows]).distribution
         quantiles[rows] = predicted.units.quantile(distribution, as_fraction(distinct[code]))
     return quantiles
+
+
+# --------------------------------------------------------------------------------------------------
+# Several distributions in one picture: ours, and frozen ones from scipy.
+
+
+@public
+def plot_curves(distributions: Mapping[Any, Any], ax: Any = None) -> Any:
+    """Overlay predictive curves, or confidence curves.
+
+    Parameters
+    ----------
+    distributions : dict
+        Maps each name to a `PredictiveDistribution` of one row, or to a frozen scipy
+        distribution, such as an oracle or a confidence distribution.
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> design = cs.designs.linear
+    >>> fit, new = cs.conformal("y ~ z", design.draw(200, seed=1)), design.draw(1, seed=2)
+    >>> ax = cs.plot_curves({"y ~ z": fit.distribution(new), "oracle": design.oracle(new)})
+    >>> len(ax.lines)
+    2
+    """
+    return draw_overlay(_curves(distributions, None), ax)
+
+
+@public
+def plot_intervals(distributions: Mapping[Any, Any], level: float = 0.95, ax: Any = None) -> Any:
+    """Stack the equal-tailed sets of several distributions.
+
+    Parameters
+    ----------
+    distributions : dict
+        As in `plot_curves`.
+    level : float, default 0.95
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> design = cs.designs.linear
+    >>> fit, new = cs.conformal("y ~ z", design.draw(200, seed=1)), design.draw(1, seed=2)
+    >>> ax = cs.plot_intervals({"y ~ z": fit.distribution(new), "oracle": design.oracle(new)})
+    >>> ax.get_title()
+    '95% sets, with their medians'
+    """
+    return draw_sets(_curves(distributions, miscoverage(level)), level, ax)
+
+
+def _curves(distributions: Mapping[Any, Any], alpha: Fraction | None) -> dict[Any, Curve]:
+    if not isinstance(distributions, Mapping) or not distributions:
+        raise ConformalError('`distributions` must be a dict of names, such as {"mine": dist[0]}.')
+    curves = {}
+    for name, each in distributions.items():
+        if isinstance(each, PredictiveDistribution) and len(each) == 1:
+            curves[name] = predicted_rows_of(each).curve(alpha)
+        elif hasattr(each, "ppf") and np.size(each.ppf(0.5)) == 1:
+            curves[name] = _scipy_curve(each, alpha)
+        else:
+            raise ConformalError(
+                f"{name!r} must be one distribution: a single row, such as dist[0], or a frozen "
+                "scipy distribution."
+            )
+    return curves
+
+
+def _scipy_curve(law: Any, alpha: Fraction | None) -> Curve:
+    def quantile(probability: Fraction | float) -> float:
+        return float(np.ravel(law.ppf(float(probability)))[0])
+
+    discrete = hasattr(law, "pmf")
+    low = quantile(0.0005)
+    high = quantile(0.9995)
+    median = quantile(0.5)
+    if discrete:
+        y = np.arange(low, high + 1, np.ceil((high - low + 1) / 800))
+        at_or_above = law.sf(y - 1)
+    else:
+        y = np.sort(np.append(np.linspace(low, high, 600), median))
+        at_or_above = law.sf(y)
+    pv = np.minimum(1, 2 * np.minimum(law.cdf(y), at_or_above))
+    marked = None
+    if alpha is not None:
+        lower = quantile(alpha / 2)
+        upper = quantile(1 - alpha / 2)
+        marked = MarkedSet(lower, upper, holds=(lower <= y) & (y <= upper))
+    return Curve(y=y, pv=pv, discrete=discrete, centre=median, marked=marked)

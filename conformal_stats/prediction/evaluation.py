@@ -8,21 +8,161 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core import coverage
-from conformal_stats.core.distribution.labels import LabelSets
-from conformal_stats.core.distribution.numbers import Bounds, Distribution
+from conformal_stats.core.distribution import Bounds, Distribution
 from conformal_stats.core.maps import PerRow
 from conformal_stats.core.ranks import INTERVALS
+from conformal_stats.core.scores.labels import LabelSets
 from conformal_stats.data.columns import read_labels
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.fitting.source import Source
-from conformal_stats.prediction.averages import Averages, GroupCodes
-from conformal_stats.prediction.batches import Batch, batches, frame_of, is_held_out
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.fitting.source import Batch, Source, batches, frame_of, is_held_out
 from conformal_stats.prediction.intervals import IntervalBuilder
 from conformal_stats.prediction.units import Units
-from conformal_stats.reading.cases import Cases
-from conformal_stats.reading.repeats import repeats
+from conformal_stats.reading.reader import Cases, repeats
+
+# --------------------------------------------------------------------------------------------------
+# How well intervals did on rows with known responses.
+
+
+def exact_limits(covered: Floats, n: Floats, confidence: float = 0.95) -> tuple[Floats, Floats]:
+    """Clopper–Pearson limits for a proportion."""
+    from scipy.special import betaincinv
+
+    tail = (1 - confidence) / 2
+    lower = np.where(covered > 0, betaincinv(np.maximum(covered, 1), n - covered + 1, tail), 0.0)
+    upper = np.where(covered < n, betaincinv(covered + 1, np.maximum(n - covered, 1), 1 - tail), 1)
+    return lower, upper
+
+
+def interval_widths(lower: Floats, upper: Floats, discrete: bool) -> Floats:
+    """The lengths of intervals, or the sizes of discrete sets."""
+    return upper - lower + discrete
+
+
+def interval_scores(lower: Floats, upper: Floats, y: Floats, alpha: float) -> Floats:
+    return upper - lower + 2 / alpha * (np.maximum(lower - y, 0) + np.maximum(y - upper, 0))
+
+
+def bins_by_size(values: Floats, most: int = 5) -> Ints:
+    """Number the rows by quantile of a value, keeping equal values together."""
+    count = int(np.clip(len(values) // 20, 1, most))
+    # Rounding error must not part equal values.
+    steps = np.round(
+        (values - values.min()) / (np.ptp(values) + 1e-9 * np.abs(values).max() or 1), 6
+    )
+    edges = np.unique(np.quantile(steps, np.arange(1, count) / count, method="lower"))
+    bins = edges.searchsorted(steps)
+    return (np.cumsum(np.bincount(bins) > 0) - 1)[bins]
+
+
+def plainly_short(covered: Floats, n: Floats, level: float) -> Mask:
+    """Mark the groups whose coverage misses the level by more than chance, and by enough."""
+    upper = exact_limits(covered, n, 1 - 0.02 / len(n))[1]
+    return (upper < level) & (covered / n < level - (1 - level) / 3)
+
+
+# --------------------------------------------------------------------------------------------------
+# Means over rows that may come in groups and clusters, and may have weights.
+
+_ALL = pd.Index(["all"])
+
+
+class GroupCodes(NamedTuple):
+    """A code for each row, and the names that the codes stand for."""
+
+    codes: Ints
+    names: pd.Index
+
+
+class Averages:
+    """Means within groups of rows. Without `weights`, each cluster or else row counts once."""
+
+    def __init__(
+        self,
+        rows: int,
+        clusters: Ints | None,
+        groups: GroupCodes | None = None,
+        weights: Floats | None = None,
+    ) -> None:
+        self.names = _ALL
+        self.rows = np.array([rows])
+        self._codes = None
+        if groups is not None:
+            counts = np.bincount(groups.codes, minlength=len(groups.names))
+            self.names = groups.names[counts > 0]
+            self.rows = counts[counts > 0]
+            self._codes = (np.cumsum(counts > 0) - 1)[groups.codes]
+        self._weights = weights
+        self.clusters = None
+        # The total weight of each row's cluster within its group, or else the row's own.
+        totals = weights
+        if clusters is not None:
+            cells = clusters.astype(np.int64) * len(self.names)
+            cells = pd.factorize(cells if self._codes is None else cells + self._codes)[0]
+            shares = 1 / np.bincount(cells)[cells]
+            self.clusters = self._sums(shares).round().astype(np.intp)
+            self._weights = shares if weights is None else weights
+            totals = np.bincount(cells, self._weights)[cells]
+        self._total = self.rows if self._weights is None else self._sums(self._weights)
+        # As many equal and independent rows would give a mean as precise (Kish 1965).
+        self.effective = self.rows
+        if totals is not None:
+            self.effective = (self._total**2 / (self._weighted_sums(totals) + 1e-300)).round(9)
+
+    def _sums(self, values: Floats) -> Floats:
+        if self._codes is None:
+            return values.sum(keepdims=True)
+        return np.bincount(self._codes, values)
+
+    def _weighted_sums(self, values: Floats) -> Floats:
+        return self._sums(values if self._weights is None else values * self._weights)
+
+    def of(self, values: Floats) -> Floats:
+        """The mean in each group of the values that are not NaN."""
+        with np.errstate(invalid="ignore"):
+            means = self._weighted_sums(values) / self._total
+            if not np.isnan(means).any():
+                return means
+            known = ~np.isnan(values)
+            return self._weighted_sums(np.where(known, values, 0.0)) / self._weighted_sums(known)
+
+    def columns(self, covered: Mask, **others: Floats) -> dict[str, Floats]:
+        """The counts, the coverage with its limits, and the means of other values."""
+        columns = {"n": self.rows}
+        if self.clusters is not None:
+            columns["clusters"] = self.clusters
+        # Weights that add up to a whole number do so only to rounding.
+        hits = (self.of(covered) * self.effective).round(9)
+        with np.errstate(invalid="ignore"):
+            columns["coverage"] = hits / self.effective
+        limits = exact_limits(hits, self.effective)
+        columns["coverage_lower"], columns["coverage_upper"] = limits
+        return columns | {name: self.of(values) for name, values in others.items()}
+
+    def table(self, columns: dict[str, Floats]) -> pd.DataFrame:
+        # A view, so that naming one table's index leaves the next one's alone.
+        return pd.DataFrame(columns, self.names.view())
+
+
+def mean_with_error(
+    values: Floats, clusters: Ints | None, weights: Floats | None = None
+) -> tuple[float, float]:
+    """The mean as `Averages` takes it, and its standard error."""
+    units = np.arange(len(values)) if clusters is None else pd.factorize(clusters)[0]
+    sizes = np.bincount(units)
+    if len(sizes) == 0:
+        return np.nan, np.nan
+    shares = 1 / sizes[units] if weights is None else weights
+    shares = shares / shares.sum()
+    with np.errstate(invalid="ignore", divide="ignore"):
+        mean = shares @ values
+        deviations = np.bincount(units, shares * (values - mean))
+        variance = deviations @ deviations * np.divide(len(sizes), len(sizes) - 1)
+    return float(mean), float(np.sqrt(variance)) if len(sizes) > 1 else np.nan
+
+
+# --------------------------------------------------------------------------------------------------
+# How intervals did on rows with known responses: row by row, and on average.
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +254,7 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
     return Evaluation(frame, outcomes, _clusters_in(frame, fitted.call.cluster, outcomes.positions))
 
 
-def _has_responses(fitted: Fitted, batch: Batch) -> bool:
+def _has_responses(fitted: FittedCall, batch: Batch) -> bool:
     y = fitted.design.response(batch.frame, new_labels=True)
     return not np.isnan(y[batch.cases.complete]).all()
 
@@ -130,7 +270,7 @@ def _clusters_in(frame: pd.DataFrame, column: Any, positions: Ints) -> Ints | No
 class _Judge:
     """Finds the outcomes of some batches of rows, and then warns of them all."""
 
-    def __init__(self, fitted: Fitted, question: Question) -> None:
+    def __init__(self, fitted: FittedCall, question: Question) -> None:
         self.fitted = fitted
         self.question = question
         kind = question.units.kind(question.interval)
@@ -151,7 +291,7 @@ class _Judge:
         self._rows += len(y)
         # A single bound has all of α in its tail.
         sides = INTERVALS[self.question.interval or distribution.usual_kind].sides
-        scores = interval_scores(bounds, y, self.question.alpha * 2 / len(sides))
+        scores = scores_of_bounds(bounds, y, self.question.alpha * 2 / len(sides))
         if units.labels is not None and (is_new_label := y < 0).any():
             # It has no place among the others, so it is 1 away from any set.
             scores[is_new_label] = bounds.widths[is_new_label] - 1 + 2 / float(self.question.alpha)
@@ -186,11 +326,11 @@ class _Judge:
             )
 
 
-def interval_scores(bounds: Bounds, y: Floats, alpha: Fraction) -> Floats:
+def scores_of_bounds(bounds: Bounds, y: Floats, alpha: Fraction) -> Floats:
     """Width plus a penalty for a miss. Labels without an order all lie 1 apart."""
     if isinstance(bounds, LabelSets):
         return bounds.widths - 1 + 2 / float(alpha) * ~bounds.covers(y)
-    return coverage.interval_scores(bounds.lower, bounds.upper, y, float(alpha))
+    return interval_scores(bounds.lower, bounds.upper, y, float(alpha))
 
 
 def averaged(outcomes: Outcomes, averages: Averages) -> dict[str, Floats]:

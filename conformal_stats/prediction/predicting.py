@@ -1,26 +1,110 @@
-"""What a fit and a shifted fit both do: predict, give distributions, and be evaluated."""
+"""What a fit and a shifted fit both do: predict, give distributions, and evaluate."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.core.ranks import miscoverage
-from conformal_stats.errors import ConformalError, public
-from conformal_stats.fitting.source import HasSource
-from conformal_stats.prediction.batches import check_unseen, distributions, frame_of, is_held_out
-from conformal_stats.prediction.classical import check_has_classical, classical_ends
+from conformal_stats.arrays import Floats
+from conformal_stats.core.distribution import Distribution, ToleranceRule
+from conformal_stats.core.learners.glm import Residuals
+from conformal_stats.core.ranks import INTERVALS, Side, miscoverage
+from conformal_stats.core.rows import Rows
+from conformal_stats.errors import ConformalError, check_probability, public
+from conformal_stats.fitting.fitted import FittedCall, once_per_fit
+from conformal_stats.fitting.source import (
+    HasSource,
+    Source,
+    check_unseen,
+    distributions,
+    frame_of,
+    is_held_out,
+)
 from conformal_stats.prediction.distribution import PredictiveDistribution
 from conformal_stats.prediction.evaluation import Question, evaluate
-from conformal_stats.prediction.intervals import (
-    IntervalBuilder,
-    named_levels,
-    set_columns,
-)
-from conformal_stats.prediction.tolerance import check_confidence, with_confidence
+from conformal_stats.prediction.intervals import IntervalBuilder, named_levels, set_columns
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.roles import check_column_name
+
+# --------------------------------------------------------------------------------------------------
+# The textbook prediction interval, to set beside the conformal one.
+
+
+@once_per_fit
+def residuals_of(fitted: FittedCall) -> Residuals:
+    return Residuals.of(fitted.fit, fitted.fitting.rows, fitted.fitting.y)
+
+
+def check_has_classical(fitted: FittedCall) -> None:
+    if fitted.call.learner is not None:
+        raise ConformalError(
+            "classical=True needs a GLM, and this fit has a `learner`. "
+            "Use fit.update(learner=None), or look at the estimator in fit.model."
+        )
+    if fitted.fit.coefficients is None:
+        raise ConformalError(
+            f"classical=True needs coefficients, and {fitted.fit.lack_of_coefficients}."
+        )
+    if not fitted.is_linear:
+        raise ConformalError(
+            "classical=True needs a plain GLM, without a penalty and with at most two labels."
+        )
+
+
+def classical_ends(
+    fitted: FittedCall, rows: Rows, alpha: Fraction, interval: str | None
+) -> tuple[Floats, Floats]:
+    """The lower and upper end. A symmetric interval gets the equal-tailed one."""
+    sides = INTERVALS[interval or "equal-tailed"].sides
+    tail = float(alpha) / len(sides)
+    below = tail if Side.LOWER in sides else 0.0
+    above = tail if Side.UPPER in sides else 0.0
+    lower, upper = residuals_of(fitted).predictive_quantiles(rows, [below, 1 - above])
+    return lower, upper
+
+
+# --------------------------------------------------------------------------------------------------
+# `confidence`, which turns a prediction interval into a tolerance interval.
+
+
+def check_confidence(source: Source, confidence: Any) -> None:
+    """Refuse a fit whose calibration scores are not independent draws under one model."""
+    check_probability("confidence", confidence)
+    fitted = source.fitted
+    given = fitted.call.given
+    obstacles = {f"`{name}`": name in given for name in ("time", "cluster", "sampling")} | {
+        "a shifted fit": not source.has_held_out,
+        "censored times": fitted.family.is_censored and not fitted.cases.rows.roles["events"].all(),
+        "`by` as the response": fitted.reader.is_by_class,
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise ConformalError(
+                f"`confidence` does not combine with {obstacle}, since the share that an interval "
+                "holds then has no known law."
+            )
+    source.require_distribution("`confidence`")
+    if not (fitted.method.has_one_model or fitted.learns_nothing):
+        raise ConformalError(
+            f'`confidence` needs method="split", and this fit is by {fitted.method.name}. '
+            'Use fit.update(method="split", seed=1).'
+        )
+
+
+def with_confidence(source: Source, distribution: Distribution, confidence: float) -> Distribution:
+    new_levels = source.fitted.new_levels
+    rows = distribution.rows
+    if new_levels is not None and rows is not None and new_levels.are_new(rows).any():
+        raise ConformalError("`confidence` does not combine with a new level of a random term.")
+    rule = ToleranceRule(confidence, distribution.atoms.count, distribution.rule.about_fit)
+    return replace(distribution, rule=rule)
+
+
+# --------------------------------------------------------------------------------------------------
+# What a fit and a shifted fit both do: predict, give distributions, and be evaluated.
 
 
 class CanPredict(HasSource):

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
-from conformal_stats.core.distribution.numbers import Bounds, Distribution, Ranks
-from conformal_stats.data.values import as_numbers
+from conformal_stats.core.distribution import Bounds, Distribution, Ranks
+from conformal_stats.data.frames import as_numbers
 from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
-from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.formula import BackTransform
 
 # Less than any atom's share of the mass, and more than its rounding.
@@ -31,7 +31,7 @@ class Units:
     labels: tuple[Any, ...] | None = None
 
     @staticmethod
-    def of(fitted: Fitted, back_transform: bool = False) -> "Units":
+    def of(fitted: FittedCall, back_transform: bool = False) -> "Units":
         """The units in which a fit answers."""
         design = fitted.design
         if fitted.family.fit_is_label:
@@ -140,9 +140,9 @@ class MirroredRanks:
     ranks: Ranks
 
     def q_minus(self) -> Floats:
-        return self.ranks.less()
+        return self.ranks.pvalue_less()
 
-    def less(self) -> Floats:
+    def pvalue_less(self) -> Floats:
         return self.ranks.q_minus()
 
     def q_plus(self) -> Floats:
@@ -156,7 +156,7 @@ class MirroredRanks:
 
     def cdf(self) -> Floats:
         with np.errstate(invalid="ignore"):
-            return 1 - self.ranks.under / self.ranks.total
+            return 1 - self.ranks.mass_below / self.ranks.total
 
 
 @dataclass(frozen=True, eq=False)

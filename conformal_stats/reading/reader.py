@@ -1,26 +1,170 @@
 """From data frames to rows: the formula, and all that is read beside it."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Mask
+from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.penalties import Penalty, Ridge
-from conformal_stats.core.rows import Rows
-from conformal_stats.data.frames import name_rows
+from conformal_stats.core.request import Grouping, Penalty, Recoding, Ridge, Smooth
+from conformal_stats.core.rows import Rows, take
+from conformal_stats.data.frames import name_rows, positions_in
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Coded, FormulaDesign, learn_design
+from conformal_stats.formula.other_codings import with_all_levels
 from conformal_stats.reading.call import Call
-from conformal_stats.reading.cases import Cases
-from conformal_stats.reading.events import Events
-from conformal_stats.reading.penalties import penalties_of
-from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, Reading, Role
-from conformal_stats.reading.trials import BoundTrials
+from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, BoundTrials, Events, Reading, Role
+from conformal_stats.storage.packing import pack_frame, unpack_frame
+
+# --------------------------------------------------------------------------------------------------
+# A user's rows, with their labels, as the core's arrays.
+
+
+@lru_cache(maxsize=64)
+def _header(*names: str) -> pd.Index:
+    """Making an index of text takes longer than predicting a row."""
+    return pd.Index(names)
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """The `index` of all of a table's rows, and arrays for those that are `complete`.
+
+    `extras` are further arrays over the complete rows, which a feature reads for its own use.
+    """
+
+    index: pd.Index
+    complete: Mask
+    rows: Rows
+    extras: dict[str, Floats] = field(default_factory=dict)
+
+    @cached_property
+    def labels(self) -> pd.Index:
+        """The index of the complete rows."""
+        return self.index if len(self.rows) == len(self.index) else self.index[self.complete]
+
+    def expand(self, values: Floats) -> Floats:
+        """Give every row a value, with NaN where it is incomplete."""
+        if len(values) == len(self.index):
+            return values
+        full = np.full(len(self.index), np.nan, dtype=np.result_type(values.dtype, float))
+        full[self.complete] = values
+        return full
+
+    def series(self, values: Floats, name: str) -> pd.Series:
+        # A view, so that naming the result's index leaves the user's alone.
+        return pd.Series(self.expand(values), self.index.view(), name=name, copy=False)
+
+    def table(self, columns: dict[str, Floats]) -> pd.DataFrame:
+        full = {name: self.expand(values) for name, values in columns.items()}
+        index = self.index.view()
+        if any(values.dtype != float for values in full.values()):
+            return pd.DataFrame(full, index)
+        # One block of floats is built many times faster than a column at a time.
+        return pd.DataFrame(
+            np.array(list(full.values())).T, index, _header(*full).view(), copy=False
+        )
+
+    def _among_complete(self, index: pd.Index, complete: Mask, picks: Ints) -> "Cases":
+        extras = {name: take(values, picks) for name, values in self.extras.items()}
+        return Cases(index, complete, self.rows.take(picks), extras)
+
+    def take(self, positions: Ints) -> "Cases":
+        """Pick among all rows, by position."""
+        complete = self.complete[positions]
+        picks = positions[complete]
+        if len(self.rows) < len(self.index):
+            picks = np.cumsum(self.complete)[picks] - 1
+        return self._among_complete(self.index[positions], complete, picks)
+
+    def narrowed(self, usable: Mask) -> "Cases":
+        """Count the rows that are not `usable` as incomplete too."""
+        if usable[self.complete].all():
+            return self
+        picks = np.flatnonzero(usable[self.complete])
+        return self._among_complete(self.index, self.complete & usable, picks)
+
+    def keeping(self, kept: Mask) -> "Cases":
+        """The same as `narrowed`, for a mask over the complete rows alone."""
+        usable = np.ones(len(self.index), dtype=bool)
+        usable[self.complete] = kept
+        return self.narrowed(usable)
+
+    def with_extras(self, **extras: Floats) -> "Cases":
+        return replace(self, extras=self.extras | extras)
+
+    def state(self) -> dict[str, Any]:
+        rows = self.rows
+        return {
+            "index": pack_frame(pd.DataFrame(index=self.index)),
+            "complete": self.complete,
+            "rows": {"x": rows.x, "offset": rows.offset, "weights": rows.weights},
+            "roles": dict(rows.roles),
+            "extras": self.extras,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Cases":
+        index = unpack_frame(state["index"]).index
+        parts = state["rows"]
+        rows = Rows(parts["x"], parts["offset"], parts["weights"], state["roles"])
+        return cls(index, state["complete"], rows, state["extras"])
+
+
+# --------------------------------------------------------------------------------------------------
+# A formula's penalised terms, as the core takes them.
+
+
+def penalties_of(design: FormulaDesign, *, has_ridge: bool) -> tuple[Penalty, ...]:
+    ridge = [Ridge(*with_all_levels(design))] if has_ridge else []
+    return (*_smooths(design), *ridge, *groupings_of(design))
+
+
+def _smooths(design: FormulaDesign) -> list[Smooth]:
+    smooths = []
+    for term in design.terms:
+        start = term.columns.start
+        for directions, roughness, suffix in term.penalties:
+            columns = start + np.arange(len(directions))
+            smooths.append(Smooth(term.name + suffix, columns, directions, roughness))
+            start += len(columns)
+    return smooths
+
+
+def groupings_of(design: FormulaDesign) -> list[Grouping]:
+    groupings = []
+    start = 0
+    for place, grouping in enumerate(design.groupings):
+        terms = {}
+        width = 0
+        for name, layout in grouping.layouts.items():
+            terms[name] = slice(width, width + len(layout.names))
+            width += len(layout.names)
+        columns = slice(start, start + width)
+        groupings.append(Grouping(grouping.name, len(grouping.cells), place, columns, terms))
+        start += width
+    return groupings
+
+
+def recoding_of(design: FormulaDesign) -> Recoding | None:
+    """That of all columns, or None if no factor is among them."""
+    from scipy import sparse
+
+    columns, matrix, shares = with_all_levels(design)
+    if (shares == 1).all():
+        return None
+    every = sparse.eye_array(len(design.names), format="csc")
+    smooths = [column for smooth in _smooths(design) for column in smooth.columns]
+    whole = sparse.hstack([every[:, columns] @ matrix, every[:, smooths]], format="csc")
+    return Recoding(whole, np.append(shares, np.ones(len(smooths))))
+
+
+# --------------------------------------------------------------------------------------------------
+# From data frames to rows: the formula, and all that is read beside it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,3 +415,87 @@ def assemble(
     for role, reading in readings.items():
         rows = role.attach(rows, reading.values[complete])
     return Cases(index, complete, family.completed(rows))
+
+
+# --------------------------------------------------------------------------------------------------
+# Whether some rows are others again, which would make a fit look better than it is.
+
+_ROWS_COMPARED = 1000
+# Matches by value count as repeats if chance gives as many less often than this, and if they
+# exceed what it gives by this share of the rows.
+_CHANCE = 1e-4
+_EXCESS = 0.05
+
+
+def repeats(new: Cases, y: Floats, old: Cases, old_y: Floats) -> bool:
+    """Match the new rows with the old: in order, by label, and by their values alone."""
+    guesses = [positions_in(old.labels, new.labels)]
+    if len(y) == len(old_y):
+        guesses.append(np.arange(len(y)))
+    if any(
+        _match_at(positions, new.rows.predictors, y, old.rows.predictors, old_y)
+        for positions in guesses
+    ):
+        return True
+    sample = thinned(len(y), _ROWS_COMPARED)
+    return _match_beyond_chance(new.rows.predictors[sample], y[sample], old.rows.predictors, old_y)
+
+
+def _match_at(positions: Ints, x: Floats, y: Floats, old_x: Floats, old_y: Floats) -> bool:
+    """Whether each new row equals the old one at its position, where it has one."""
+    shared = np.flatnonzero(positions >= 0)
+    if len(shared) == 0 or not np.array_equal(y[shared], old_y[positions[shared]]):
+        return False
+    sample = shared[:_ROWS_COMPARED]
+    # A few whole numbers can agree by chance, and so can a run of one value.
+    are_many = len(shared) >= 20 or (len(shared) == len(old_y) and np.ptp(x[sample], axis=0).any())
+    is_telling = (are_many and np.ptp(y[shared]) > 0) or (y[sample] % 1).any()
+    return bool(is_telling and np.allclose(x[sample], old_x[positions[sample]]))
+
+
+def _match_beyond_chance(x: Floats, y: Floats, old_x: Floats, old_y: Floats) -> bool:
+    """Whether too many new rows equal an old row that is the only one of its kind.
+
+    Of fresh rows that equal at most one old row, the share that equal one is about the same as
+    among the old rows themselves, each set against the others (Good and Turing's estimate).
+    """
+    if not pd.Series(old_y).isin(y).any():
+        return False
+    predictors = hash_rows(x, np.zeros(len(x), dtype=np.uint64))
+    old_predictors = hash_rows(old_x, np.zeros(len(old_x), dtype=np.uint64))
+    tally = pd.Series(hash_rows(old_y[:, None], old_predictors)).value_counts(sort=False)
+    copies = tally.reindex(np.unique(hash_rows(y[:, None], predictors)), fill_value=0)
+    matched = int((copies == 1).sum())
+    compared = int((copies <= 1).sum())
+    # The two rows of a pair are one piece of evidence, so pairs are set against half the singles.
+    pairs = int((tally == 2).sum())
+    old_compared = pairs + int((tally == 1).sum()) // 2
+    if matched == 0 or matched / compared < pairs / max(old_compared, 1) + _EXCESS:
+        return False
+    # This import is slow, and fresh rows seldom get so far.
+    from scipy.stats import hypergeom
+
+    pvalue = hypergeom.sf(matched - 1, compared + old_compared, matched + pairs, compared)
+    if pvalue >= _CHANCE:
+        return False
+    return not _have_fresh_responses(predictors, y, old_predictors, old_y)
+
+
+def _have_fresh_responses(predictors: Ints, y: Floats, old_predictors: Ints, old_y: Floats) -> bool:
+    """Whether the same units were measured again, so that responses agree by chance alone."""
+    response_of = pd.Series(old_y, old_predictors)
+    response_of = response_of[~response_of.index.duplicated(keep=False)]
+    before = response_of.reindex(predictors).to_numpy()
+    # The commonest response agrees too easily to tell.
+    is_telling = ~np.isnan(before) & (y != pd.Series(old_y).mode()[0])
+    return bool(is_telling.any() and np.mean(before[is_telling] == y[is_telling]) < 0.9)
+
+
+def hash_rows(matrix: Floats, keys: Ints) -> Ints:
+    """Mix each row's values into its key."""
+    for column in matrix.T:
+        # Single precision hides the rounding by which one batch differs from another.
+        with np.errstate(over="ignore"):
+            bits = (column + 0.0).astype(np.float32).view(np.uint32)
+        keys = (keys ^ (keys >> np.uint64(29)) ^ bits) * np.uint64(0x9E3779B97F4A7C15)
+    return keys

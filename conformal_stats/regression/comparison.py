@@ -9,21 +9,20 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.core.ranks import miscoverage
-from conformal_stats.data.frames import as_frame
-from conformal_stats.data.values import positions_in
+from conformal_stats.data.frames import as_frame, positions_in
+from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, listing, public, warn
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.fitting.source import Source, source_of
-from conformal_stats.prediction.averages import Averages, mean_with_error
-from conformal_stats.prediction.batches import check_unseen
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.fitting.source import Source, check_unseen, source_of
 from conformal_stats.prediction.evaluation import (
+    Averages,
     Evaluation,
     Question,
     averaged,
     evaluate,
+    mean_with_error,
 )
 from conformal_stats.prediction.predicting import CanPredict
-from conformal_stats.prediction.tables import PlottedTable
 from conformal_stats.prediction.units import LabelUnits, Units
 
 _LONGEST_FORMULA = 30
@@ -111,7 +110,7 @@ def compare(
     return PlottedTable.of("comparison", table, level)
 
 
-def _check_same_footing(fits: list[Fitted], newdata: Any) -> None:
+def _check_same_footing(fits: list[FittedCall], newdata: Any) -> None:
     """Refuse fits whose rows would be censored or weighted in different ways."""
     statuses = {each.design.status_name for each in fits}
     if len(statuses) > 1 or len({each.family.is_censored for each in fits}) > 1:
@@ -129,7 +128,7 @@ def _check_same_footing(fits: list[Fitted], newdata: Any) -> None:
             )
 
 
-def _with_shared_weights(evaluations: list[Evaluation], fits: list[Fitted]) -> list[Evaluation]:
+def _with_shared_weights(evaluations: list[Evaluation], fits: list[FittedCall]) -> list[Evaluation]:
     """Those of the widest design, which tells most of the censoring, where the rows are its own."""
     widest = evaluations[int(np.argmax([len(each.design.names) for each in fits]))].outcomes
     return [
@@ -158,7 +157,7 @@ def _named_sources(fits: Any, has_rows: bool) -> dict[Any, Source]:
     return dict(zip(names, sources, strict=True))
 
 
-def _names(fits: list[Fitted]) -> list[str]:
+def _names(fits: list[FittedCall]) -> list[str]:
     """Name fits by their formulas, and by the arguments that they do not all share."""
     settings = [_settings(fitted) for fitted in fits]
     shared = set(settings[0]).intersection(*settings)
@@ -171,7 +170,7 @@ def _names(fits: list[Fitted]) -> list[str]:
     return names
 
 
-def _short_formulas(fits: list[Fitted]) -> list[str]:
+def _short_formulas(fits: list[FittedCall]) -> list[str]:
     """The formulas. If they are long, a dot stands for the terms that all have."""
     formulas = [fitted.formula for fitted in fits]
     terms = [[term.name for term in each.design.terms if term.variables] for each in fits]
@@ -184,7 +183,7 @@ def _short_formulas(fits: list[Fitted]) -> list[str]:
     ]
 
 
-def _settings(fitted: Fitted) -> list[str]:
+def _settings(fitted: FittedCall) -> list[str]:
     settings = [fitted.family.name]
     for argument, value in fitted.call.given.items():
         shown = value if np.isscalar(value) or isinstance(value, tuple) else type(value).__name__
@@ -192,7 +191,7 @@ def _settings(fitted: Fitted) -> list[str]:
     return settings
 
 
-def _common_units(fits: list[Fitted], back_transform: bool) -> list[Units]:
+def _common_units(fits: list[FittedCall], back_transform: bool) -> list[Units]:
     """Units for each fit, in which all measure the same thing."""
     responses = list(dict.fromkeys(fitted.response for fitted in fits))
     if len(responses) == 1:
@@ -234,7 +233,7 @@ def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]
         return mean_with_error(ours - theirs, clusters, weights)
 
 
-def _measure(fitted: Fitted) -> str:
+def _measure(fitted: FittedCall) -> str:
     """How far apart a fit takes two responses to lie."""
     if not fitted.family.is_ordered:
         return "as a wrong label"

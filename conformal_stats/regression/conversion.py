@@ -10,16 +10,66 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.families.family import Family
-from conformal_stats.core.families.resolve import resolve_family
+from conformal_stats.core.families.family import Family, resolve_family
+from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, held_warnings, warn
-from conformal_stats.fitting.choosing import settle
-from conformal_stats.fitting.fitted import Fitted, carry_out
+from conformal_stats.fitting.fitted import FittedCall, fit_call
+from conformal_stats.fitting.procedure import settle
 from conformal_stats.formula import caller_scope, quote
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.reader import learn_reader
-from conformal_stats.regression.random_terms import check_same_model, random_term
+
+# --------------------------------------------------------------------------------------------------
+# The random part of a statsmodels `MixedLM` result, as a term of a formula.
+
+_ADVICE = "Give the formula and the data themselves, as in 'y ~ x + (x | g) + (1 | g:h)'."
+
+
+def random_term(result: Any, group: Hashable) -> str:
+    """statsmodels keeps no `re_formula`, but the names of the columns that it made."""
+    model = result.model
+    if model.k_vc:
+        raise ConformalError(f"The result's `vc_formula` cannot be read back. {_ADVICE}")
+    is_intercept = (model.exog_re == 1).all(axis=0)
+    names = np.array(model.data.exog_re_names)[~is_intercept]
+    # Take away the level or the number that ends each part of a column's name.
+    terms = dict.fromkeys(re.sub(r"\[[^\[\]]*\](?=:|$)", "", name) for name in names)
+    bar = "|"
+    if result.freepat is not None and not result.freepat.cov_re.all():
+        bar = "||"
+        is_diagonal = np.array_equal(result.freepat.cov_re, np.eye(model.k_re))
+        if not is_diagonal or len(terms) < len(names):
+            raise ConformalError(f"The result's `free` has no counterpart in one term. {_ADVICE}")
+    return f"({' + '.join([str(int(is_intercept.any())), *terms])} {bar} {quote(group)})"
+
+
+def check_same_model(result: Any, fitted: FittedCall) -> None:
+    """Refuse a formula that has not come out as the result's model."""
+    model = result.model
+    rows = fitted.cases.rows
+    is_same = (
+        len(fitted.y) == len(model.endog)
+        and np.allclose(fitted.y, model.endog)
+        and _span_alike(rows.x, model.exog)
+        and _span_alike(rows.roles["slopes"], model.exog_re)
+    )
+    if not is_same:
+        raise ConformalError(
+            f"Read as R would, {fitted.formula!r} is not the result's model, as when its data have "
+            f"changed since. {_ADVICE}"
+        )
+    if not result.reml:
+        warn("The result was fitted by maximum likelihood. The new fit uses REML.")
+
+
+def _span_alike(ours: Floats, theirs: Floats) -> bool:
+    ranks = {find_basis(x).rank for x in (ours, theirs, np.hstack([ours, theirs]))}
+    return len(ranks) == 1
+
+
+# --------------------------------------------------------------------------------------------------
+# From a statsmodels result to the call that fits the same model.
 
 # The family of each model that does not carry one.
 _FAMILY_OF_MODEL = {
@@ -44,7 +94,7 @@ def is_statsmodels(candidate: Any) -> bool:
     return hasattr(candidate, "model") and hasattr(candidate.model, "endog")
 
 
-def from_statsmodels(result: Any, call: Call, scope: Mapping[str, Any]) -> Fitted:
+def from_statsmodels(result: Any, call: Call, scope: Mapping[str, Any]) -> FittedCall:
     """Carry out a call whose formula, data, family and standard errors are a result's."""
     model = result.model
     _check(model)
@@ -54,12 +104,12 @@ def from_statsmodels(result: Any, call: Call, scope: Mapping[str, Any]) -> Fitte
     call = _with_weights(replace(call, formula=model.formula, family=_family(model)), model, used)
     if type(model).__name__ == "MixedLM":
         term = random_term(result, _cluster_column(used, model.groups))
-        fitted = carry_out(replace(call, formula=f"{call.formula} + {term}"), data, scope)
+        fitted = fit_call(replace(call, formula=f"{call.formula} + {term}"), data, scope)
         check_same_model(result, fitted)
         return fitted
     call = _with_offsets(call, model, used)
     call = _with_covariance(call, result, used)
-    fitted = carry_out(call, data, scope)
+    fitted = fit_call(call, data, scope)
 
     ours = _plain_means(fitted)
     theirs = np.asarray(result.predict())
@@ -218,7 +268,7 @@ def _cluster_column(used: pd.DataFrame, groups: Any) -> Hashable:
     return (same or alike)[0]
 
 
-def _plain_means(fitted: Fitted) -> Floats:
+def _plain_means(fitted: FittedCall) -> Floats:
     """Those of the GLM on all complete rows, whatever else the call asks for."""
     call = fitted.call
     if call.given.keys() <= {"exposure", "weights", "trials"}:

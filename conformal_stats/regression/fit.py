@@ -8,8 +8,7 @@ from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.display.summary import Summary
 from conformal_stats.errors import public
-from conformal_stats.fitting.fitted import Fitted, restore_fitted
-from conformal_stats.fitting.updating import update
+from conformal_stats.fitting.fitted import FittedCall, restore_fitted, update
 from conformal_stats.forecasting.over_time import OverTime
 from conformal_stats.forecasting.source import source_for
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
@@ -31,7 +30,7 @@ class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
     <ConformalFit y ~ z + w: gaussian, jackknife+, 200 rows>
     """
 
-    def __init__(self, fitted: Fitted) -> None:
+    def __init__(self, fitted: FittedCall) -> None:
         self._source = source_for(fitted)
 
     def __repr__(self) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from conformal_stats.core.families.resolve import resolve_family
+from conformal_stats.core.families.family import resolve_family
 from conformal_stats.data.frames import as_frame
 from conformal_stats.errors import ConformalError, public
-from conformal_stats.fitting.fitted import carry_out
+from conformal_stats.fitting.fitted import fit_call
 from conformal_stats.formula import caller_scope
 from conformal_stats.reading.call import Call, default_family
 from conformal_stats.regression.conversion import from_statsmodels, is_statsmodels
@@ -184,4 +184,4 @@ def conformal(
         return ConformalFit(from_statsmodels(formula, call, caller_scope()))
     if data is None:
         raise ConformalError("`data` is missing. Give a DataFrame with the formula's columns.")
-    return ConformalFit(carry_out(call, as_frame(data).copy(), caller_scope()))
+    return ConformalFit(fit_call(call, as_frame(data).copy(), caller_scope()))

@@ -6,18 +6,16 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core import coverage
-from conformal_stats.core.distribution.numbers import Bounds, Observed
+from conformal_stats.core.distribution import Bounds, Observed
 from conformal_stats.core.scores.labels import held_out_chances
-from conformal_stats.display.numbers import number
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.prediction.averages import Averages, GroupCodes
-from conformal_stats.prediction.remembering import once_per_fit
+from conformal_stats.display.summary import number
+from conformal_stats.fitting.fitted import FittedCall, once_per_fit
+from conformal_stats.prediction.evaluation import Averages, GroupCodes, bins_by_size
 
 _MOST_LABELS = 6
 
 
-def fitted_values(fitted: Fitted) -> Floats:
+def fitted_values(fitted: FittedCall) -> Floats:
     """A prediction for each calibration row that says nothing of that row's own error."""
     # A GLM's held-out mean falls as its own response rises, and an estimator's fitted one follows
     # it. Either would sort the rows by their errors.
@@ -26,7 +24,7 @@ def fitted_values(fitted: Fitted) -> Floats:
     return fitted.calibration.held.fit
 
 
-def along_the_fit(fitted: Fitted, values: Floats, most_bins: int = 5) -> GroupCodes:
+def along_the_fit(fitted: FittedCall, values: Floats, most_bins: int = 5) -> GroupCodes:
     """Group the calibration rows by the size of their fitted value, or by their fitted label."""
     if fitted.family.fit_is_label:
         return GroupCodes(
@@ -42,18 +40,18 @@ def _range_of(values: Floats) -> str:
 
 
 def by_size(values: Floats, name: str, most_bins: int = 5) -> GroupCodes:
-    bins = coverage.bins_by_size(values, most_bins)
+    bins = bins_by_size(values, most_bins)
     names = [_range_of(values[bins == each]) for each in range(bins.max() + 1)]
     return GroupCodes(bins, pd.Index(names, name=name))
 
 
 @once_per_fit
-def _observed(fitted: Fitted) -> Observed:
+def _observed(fitted: FittedCall) -> Observed:
     return fitted.distribution(None).observed(fitted.scored.rows, fitted.scored_y)
 
 
 def coverage_table(
-    fitted: Fitted, bounds: Bounds, groups: GroupCodes | None, **others: Floats
+    fitted: FittedCall, bounds: Bounds, groups: GroupCodes | None, **others: Floats
 ) -> pd.DataFrame:
     """The coverage and mean width of the calibration rows' own held-out intervals."""
     observed = _observed(fitted)
@@ -63,7 +61,7 @@ def coverage_table(
     return averages.table(averages.columns(bounds.covers(y), width=bounds.widths, **others))
 
 
-def calibration_of_labels(fitted: Fitted, most_bins: int) -> dict[Any, pd.DataFrame]:
+def calibration_of_labels(fitted: FittedCall, most_bins: int) -> dict[Any, pd.DataFrame]:
     """For the commonest labels: how often rows have one, in bins of its held-out probability."""
     labels = fitted.design.labels
     if labels is None:

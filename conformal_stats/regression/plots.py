@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from conformal_stats.core.ranks import miscoverage
-from conformal_stats.display.scores import draw_scores
+from conformal_stats.display.checks import draw_scores
 from conformal_stats.errors import ConformalError, public
-from conformal_stats.forecasting.fan import plot_fan
+from conformal_stats.forecasting.summary import plot_fan
 from conformal_stats.prediction.intervals import named_levels, warned_bounds
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units

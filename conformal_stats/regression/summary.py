@@ -6,27 +6,25 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Mask, thinned
-from conformal_stats.core import coverage
-from conformal_stats.core.distribution.numbers import Bounds
-from conformal_stats.display.numbers import percent
-from conformal_stats.display.summary import Block, Summary, Table
-from conformal_stats.fitting.fitted import Fitted
-from conformal_stats.fitting.reports import describe_call, describe_guarantee
-from conformal_stats.forecasting.drift import note_drift
+from conformal_stats.core.distribution import Bounds
+from conformal_stats.display.summary import Block, Summary, Table, percent
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.fitting.notices import note_drift, notice_of_clusters
+from conformal_stats.fitting.source import describe_call, describe_guarantee
 from conformal_stats.forecasting.summary import backtest_blocks
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.inference.figures import model_blocks
-from conformal_stats.prediction.classical import classical_ends
+from conformal_stats.prediction.evaluation import interval_widths, plainly_short
 from conformal_stats.prediction.intervals import warned_bounds
+from conformal_stats.prediction.predicting import classical_ends
 from conformal_stats.regression import held_out
-from conformal_stats.regression.clustering import notice_of_clusters
 from conformal_stats.regression.survival import censoring_lines, survival_blocks
 
 # Classical quantiles are slow, and this many rows fix their mean width.
 _WIDTH_ROWS = 5000
 
 
-def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
+def summarise(fitted: FittedCall, alpha: Fraction) -> Summary:
     """Report the call, the guarantee, the coefficients, and how the held-out rows fared."""
     opening = describe_call(fitted)
     if fitted.family.is_censored:
@@ -42,7 +40,7 @@ def summarise(fitted: Fitted, alpha: Fraction) -> Summary:
     return Summary("Conformal fit", [opening, *model_blocks(fitted), *record, *note_drift(fitted)])
 
 
-def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
+def _held_out(fitted: FittedCall, alpha: Fraction) -> list[Block]:
     bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
     return [
         _scores(fitted, alpha),
@@ -54,25 +52,25 @@ def _held_out(fitted: Fitted, alpha: Fraction) -> list[Block]:
     ]
 
 
-def _scores(fitted: Fitted, alpha: Fraction) -> Table:
+def _scores(fitted: FittedCall, alpha: Fraction) -> Table:
     quartiles = np.quantile(fitted.rule.scores(alpha), [0, 0.25, 0.5, 0.75, 1])
     table = pd.DataFrame([quartiles], [""], ["min", "25%", "median", "75%", "max"])
     heading = "Held-out scores" + ("" if fitted.call.sampling is None else ", unweighted")
     return Table("scores", heading, table)
 
 
-def _widths(fitted: Fitted, bounds: Bounds, alpha: Fraction) -> Table:
+def _widths(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Table:
     widths = {"conformal": held_out.coverage_table(fitted, bounds, None)["width"].item()}
     if fitted.is_linear:
         rows = fitted.scored.rows
         sample = rows.take(thinned(len(rows), _WIDTH_ROWS))
         lower, upper = classical_ends(fitted, sample, alpha, interval=None)
-        widths["classical"] = coverage.widths(lower, upper, bounds.discrete).mean()
+        widths["classical"] = interval_widths(lower, upper, bounds.discrete).mean()
     heading = f"Mean {'size' if bounds.discrete else 'width'} at {percent(float(1 - alpha))}"
     return Table("widths", heading, pd.DataFrame(widths, [""]))
 
 
-def _coverage(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
+def _coverage(fitted: FittedCall, bounds: Bounds, level: float) -> list[Block]:
     groups = held_out.along_the_fit(fitted, held_out.fitted_values(fitted))
     parts = held_out.coverage_table(fitted, bounds, groups)
     whole = held_out.coverage_table(fitted, bounds, None)
@@ -91,7 +89,7 @@ def _coverage(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
     return [Table("coverage", heading, table.rename_axis(groups.names.name)), text]
 
 
-def _along_weights(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
+def _along_weights(fitted: FittedCall, bounds: Bounds, level: float) -> list[Block]:
     """Weights that are no precisions leave the heaviest rows short."""
     if fitted.call.weights is None:
         return []
@@ -107,7 +105,7 @@ def _along_weights(fitted: Fitted, bounds: Bounds, level: float) -> list[Block]:
     return [Table("weights", heading, parts), f"Coverage falls short along the weights. {text}"]
 
 
-def _uninformative_sets(fitted: Fitted, bounds: Bounds) -> str:
+def _uninformative_sets(fitted: FittedCall, bounds: Bounds) -> str:
     labels = fitted.design.labels
     if labels is None or len(labels) != 2 or (share := np.mean(bounds.widths == 2)) < 0.5:
         return ""
@@ -125,12 +123,12 @@ def _uninformative_sets(fitted: Fitted, bounds: Bounds) -> str:
 
 def _is_short(parts: pd.DataFrame, level: float) -> Mask:
     counts = parts.get("clusters", parts["n"])
-    is_short = coverage.plainly_short((parts["coverage"] * counts).round(), counts, level)
+    is_short = plainly_short((parts["coverage"] * counts).round(), counts, level)
     # Unequal weights make the limits wider than the counts suggest.
     return is_short & (parts["coverage_upper"] < level)
 
 
-def _evenness(fitted: Fitted, parts: pd.DataFrame, level: float) -> str:
+def _evenness(fitted: FittedCall, parts: pd.DataFrame, level: float) -> str:
     is_short = _is_short(parts, level)
     if not is_short.any():
         is_under = parts["coverage_upper"] < level
@@ -145,7 +143,7 @@ def _evenness(fitted: Fitted, parts: pd.DataFrame, level: float) -> str:
     return f"Coverage is uneven: it falls short for {where}. {_remedy(fitted)}"
 
 
-def _remedy(fitted: Fitted) -> str:
+def _remedy(fitted: FittedCall) -> str:
     """What may even out this fit's coverage."""
     family = fitted.family
     groups = "`by` for coverage within groups"

@@ -9,21 +9,20 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, thinned
-from conformal_stats.display.numbers import number, percent
-from conformal_stats.display.summary import Block, Table
-from conformal_stats.display.survival import draw_against_kaplan_meier
-from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.display.curves import draw_against_kaplan_meier
+from conformal_stats.display.summary import Block, Table, number, percent
+from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source
+from conformal_stats.prediction.envelope import PredictedRows, plot_survival, survival_curves
 from conformal_stats.prediction.intervals import warned_bounds
-from conformal_stats.prediction.predicted_rows import PredictedRows
-from conformal_stats.prediction.survival import plot_survival, survival_curves
 from conformal_stats.prediction.units import Units
 from conformal_stats.regression import held_out
-from conformal_stats.regression.axis import factor_axis, numeric_axis
-from conformal_stats.regression.typical import (
+from conformal_stats.regression.along import (
     chosen_predictor,
     describe_values,
+    factor_axis,
     held_values,
+    numeric_axis,
     read_with,
 )
 
@@ -33,7 +32,7 @@ _DRAWN_QUANTILES = (0.1, 0.5, 0.9)
 _ROWS_AVERAGED = 500
 
 
-def censoring_lines(fitted: Fitted, alpha: Fraction) -> dict[str, str]:
+def censoring_lines(fitted: FittedCall, alpha: Fraction) -> dict[str, str]:
     """The lines with which a summary opens, as far as censoring changes them."""
     events = fitted.cases.rows.roles["events"]
     lines = {"Events": f"{int(events.sum()):,}, and {int(np.sum(events == 0)):,} censored"}
@@ -56,7 +55,7 @@ def censoring_lines(fitted: Fitted, alpha: Fraction) -> dict[str, str]:
     return lines
 
 
-def survival_blocks(fitted: Fitted, alpha: Fraction) -> list[Block]:
+def survival_blocks(fitted: FittedCall, alpha: Fraction) -> list[Block]:
     """How the held-out lower bounds fared along the fit."""
     bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
     groups = held_out.by_size(held_out.fitted_values(fitted), "fitted median")
@@ -91,7 +90,7 @@ def plot_curves(
     return plot_survival(PredictedRows(source, cases, Units.of(fitted)), levels, ax, caption)
 
 
-def _drawn_values(fitted: Fitted, frame: pd.DataFrame, x: Hashable | None) -> pd.DataFrame:
+def _drawn_values(fitted: FittedCall, frame: pd.DataFrame, x: Hashable | None) -> pd.DataFrame:
     """A predictor's commonest levels, or a low, a middle and a high number."""
     if x is None:
         return pd.DataFrame(index=[0])

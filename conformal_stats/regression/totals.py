@@ -12,7 +12,7 @@ from conformal_stats.core.rows import Rows
 from conformal_stats.data.columns import read_labels
 from conformal_stats.data.frames import as_frame, name_rows
 from conformal_stats.errors import ConformalError, public, warn
-from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import HasSource
 from conformal_stats.forecasting.totals import WHY_FORECASTS_ARE_UNBOUNDED, forecast_totals
 from conformal_stats.prediction.intervals import warned_bounds
@@ -105,7 +105,7 @@ class CanTotal(HasSource):
         return table
 
 
-def _check(fitted: Fitted) -> None:
+def _check(fitted: FittedCall) -> None:
     if fitted.family.fit_is_label:
         raise ConformalError(
             f"The labels of {fitted.response!r} have no total. To count one label, make it the "
@@ -125,7 +125,7 @@ def _groups(frame: pd.DataFrame, by: Hashable | None) -> tuple[Ints, pd.Index]:
     return labels.codes.astype(np.intp), labels.categories.rename(by)
 
 
-def _possible(lines: Floats, fitted: Fitted, rows: Rows, groups: Ints, units: Units) -> Floats:
+def _possible(lines: Floats, fitted: FittedCall, rows: Rows, groups: Ints, units: Units) -> Floats:
     """Keep each total within what its rows can add up to, and a count's limits whole."""
     support = fitted.calibration.support(rows)
     ends = units.ends(

@@ -1,22 +1,241 @@
-"""The odds of one kind of row against another, known or learned.
-
-They are the density ratio of a target to its source, or the odds of treatment.
-"""
+"""The odds of one kind of row against another: known, or learned by a classifier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.blocks import members, progress
-from conformal_stats.core.learners.estimators.fit import own_estimator
+from conformal_stats.arrays import Floats, Ints, Mask, thinned
+from conformal_stats.blocks import blocks, members, progress
+from conformal_stats.core.families.family import FAMILIES
+from conformal_stats.core.learners.estimators import own_estimator, predict_mean, train
+from conformal_stats.core.learners.likelihood import Likelihood, best_coordinates
+from conformal_stats.core.request import Grouping, with_dummies
+from conformal_stats.core.rows import Rows, take
+from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.reading.cases import Cases
-from conformal_stats.shift.classifier import OddsLearner
-from conformal_stats.shift.features import Features
+from conformal_stats.formula import FormulaDesign
+from conformal_stats.reading.reader import Cases, groupings_of, hash_rows, learn_side, within
+
+# --------------------------------------------------------------------------------------------------
+# What `ratio`, `propensity` and `debias` learn from: a formula's design, or the fit's own.
+
+
+class Features:
+    """The design of a one-sided formula, or else the fit's own terms.
+
+    `values` are those of the fitted `cases`, which were read from `frame` by the `main` design.
+    """
+
+    design: FormulaDesign | None = None
+
+    def __init__(
+        self,
+        formula: str | None,
+        argument: str,
+        *,
+        main: FormulaDesign,
+        frame: pd.DataFrame,
+        cases: Cases,
+        scope: Mapping[str, Any],
+        reserved: tuple[Hashable, ...] = (),
+    ) -> None:
+        self.groupings = groupings_of(main)
+        if formula is None:
+            self._cases = cases
+            return
+        design, coded = learn_side(formula, frame, scope, main, reserved, cases.complete, argument)
+        missing = cases.complete & ~coded.complete
+        if missing.any():
+            raise ConformalError(
+                f"`{argument}` lacks a value in {name_rows(frame.index, missing)} of the "
+                "fitted data. Fill them in, or fit without those rows."
+            )
+        self.design = design
+        self.values = coded.x
+
+    @cached_property
+    def values(self) -> Floats:
+        """The fit's own terms wait until they are needed, since its levels may be many."""
+        return _own_terms(self._cases, self.groupings)
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return () if self.design is None else self.design.predictors
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {} if self.design is None else self.design.constants
+
+    def stored(self, choice: Any) -> Any:
+        """The user's choice, as it must be given again to data with fewer columns."""
+        return choice if self.design is None else self.design.expanded
+
+    def read(
+        self, frame: pd.DataFrame, cases: Cases, unseen: str = "error"
+    ) -> tuple[Cases, Floats]:
+        """The new cases that have these features, and their values."""
+        if self.design is None:
+            return cases, _own_terms(cases, self.groupings)
+        coded = self.design.code(frame, unseen)
+        cases = cases.narrowed(coded.complete)
+        return cases, within(coded, cases.complete).x
+
+
+def _own_terms(cases: Cases, groupings: list[Grouping]) -> Floats:
+    rows = with_dummies(cases.rows, groupings)
+    return rows.x if rows.offset is None else np.column_stack([rows.x, rows.offset])
+
+
+class KnownRows:
+    """Recognises rows by index label and values, so that a slice agrees with the whole."""
+
+    def __init__(self, cases: Cases) -> None:
+        self.codes, keys = pd.factorize(_keys(cases))
+        self._keys = pd.Index(keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def find(self, cases: Cases) -> Ints:
+        """Each row's code among the known rows, or −1."""
+        return self._keys.get_indexer(_keys(cases))
+
+
+def _keys(cases: Cases) -> Ints:
+    labels = pd.util.hash_pandas_object(cases.labels).to_numpy(copy=True)
+    return hash_rows(cases.rows.predictors, labels)
+
+
+# --------------------------------------------------------------------------------------------------
+# A classifier's odds for one set of rows against another: density ratios and propensities.
+
+# A standard normal prior on each standardised slope. It keeps a small sample from separating.
+PENALTY = 1.0
+_LARGEST_LOG_ODDS = 300.0
+_CUT = 0.02
+_KNOTS = 100
+# More rows than these add nothing to the ranks, or of one kind to the regression.
+_ROWS_RANKED = 20_000
+_ROWS_FITTED = 50_000
+
+
+class OddsLearner:
+    """Learns the odds of `labels` from subsets of the rows of `x`.
+
+    Without a `classifier`, that is by logistic regression on bounded features. `trained` holds the
+    classifiers by key, and any that it starts with are not trained again.
+    """
+
+    def __init__(
+        self, x: Floats, labels: Mask, classifier: Any, seed: int, trained: dict[int, Any]
+    ) -> None:
+        self.x = x
+        self.labels = labels
+        self.classifier = classifier
+        self.seed = seed
+        self.trained = trained
+
+    @cached_property
+    def features(self) -> "BoundedFeatures":
+        return BoundedFeatures.of(self.x)
+
+    def fit(self, key: int, chosen: Mask) -> Callable[[Floats], Floats]:
+        """Learn from the `chosen` rows, and return the odds as a function of a design."""
+        picks = np.flatnonzero(chosen)
+        if self.classifier is None:
+            return self._logistic_odds(picks)
+        if key not in self.trained:
+            labels = self.labels[picks].astype(int)
+            self.trained[key] = train(self.classifier, take(self.x, picks), labels, None, self.seed)
+        classifier = self.trained[key]
+
+        def odds(new: Floats) -> Floats:
+            if len(new) == 0:
+                return np.empty(0)
+            chance = predict_mean(classifier, new, binary=True)
+            return chance / np.maximum(1 - chance, 1e-100)
+
+        return odds
+
+    def _logistic_odds(self, picks: Ints) -> Callable[[Floats], Floats]:
+        """With a free intercept, and a ridge penalty on the rest."""
+        features = self.features
+        labels = self.labels[picks]
+        share = labels.mean()
+        # Each kind of row is thinned alone, so that a rare kind keeps all of its rows.
+        kinds = [picks[labels], picks[~labels]]
+        kept = [kind[thinned(len(kind), _ROWS_FITTED)] for kind in kinds]
+        z = features.at(take(self.x, np.concatenate(kept)))
+        y = np.repeat([1.0, 0.0], [len(each) for each in kept])
+        ridge = np.append(0.0, np.full(z.shape[1] - 1, PENALTY))
+        start = np.append(np.log(y.mean() / (1 - y.mean())), np.zeros(z.shape[1] - 1))
+        problem = Likelihood(Rows(z), y, FAMILIES["binomial"], ridge)
+        slopes, _ = best_coordinates(problem, start, tolerance=1e-5)
+        slopes[0] += np.log(share / (1 - share)) - start[0]
+
+        def odds(new: Floats) -> Floats:
+            log_odds = np.empty(len(new))
+            for block in blocks(len(new), len(slopes)):
+                log_odds[block] = features.at(new[block]) @ slopes
+            return np.exp(np.clip(log_odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
+
+        return odds
+
+
+@dataclass(frozen=True, eq=False)
+class BoundedFeatures:
+    """Standardised functions of each column, none of which a far row can make large.
+
+    A column with over two values gives its rank share u, (u − ½)², and its normal score and its own
+    value, both cut where u reaches `_CUT` or 1 − `_CUT`. Any other column stays as it is.
+    """
+
+    # By column, some of its values and their rank shares.
+    knots: list[tuple[Floats, Floats]]
+    centre: Floats | float = 0.0
+    spread: Floats | float = 1.0
+
+    @classmethod
+    def of(cls, x: Floats) -> "BoundedFeatures":
+        sample = x[thinned(len(x), _ROWS_RANKED)]
+        knots = []
+        for column in sample.T:
+            values, counts = np.unique(column, return_counts=True)
+            shares = (counts.cumsum() - counts / 2) / len(column)
+            kept = np.unique(np.linspace(0, len(values) - 1, _KNOTS).round().astype(int))
+            knots.append((values[kept], shares[kept]))
+        raw = cls(knots).at(sample)
+        spread = raw.std(axis=0)
+        spread[spread <= 1e-12 * np.abs(raw).max(axis=0)] = np.inf
+        centre = raw.mean(axis=0)
+        # The first column is the intercept.
+        centre[0] = 0.0
+        spread[0] = 1.0
+        return cls(knots, centre, spread)
+
+    def at(self, x: Floats) -> Floats:
+        from scipy.special import ndtri
+
+        features = [np.ones(len(x))]
+        for column, (values, shares) in zip(x.T, self.knots, strict=True):
+            if len(values) <= 2:
+                features.append(column.clip(values[0], values[-1]))
+                continue
+            u = np.interp(column, values, shares)
+            cut = column.clip(*np.interp([_CUT, 1 - _CUT], shares, values))
+            features += [u, (u - 0.5) ** 2, ndtri(u.clip(_CUT, 1 - _CUT)), cut]
+        return (np.array(features).T - self.centre) / self.spread
+
+
+# --------------------------------------------------------------------------------------------------
+# The odds of one kind of row against another, known or learned.
+#
+# They are the density ratio of a target to its source, or the odds of treatment.
 
 
 def own_choice(choice: Any, argument: str) -> Any:

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.distribution.numbers import Distribution
+from conformal_stats.core.distribution import Distribution
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.core.rules.robust import Ball, bisect
-from conformal_stats.display.numbers import percent
+from conformal_stats.display.summary import percent
+from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, warn
-from conformal_stats.prediction.tables import PlottedTable
 
 RADII = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1)
 

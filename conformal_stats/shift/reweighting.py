@@ -18,22 +18,28 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.atoms.grouped import GroupedAtoms
+from conformal_stats.core.atoms.fixed import GroupedAtoms
 from conformal_stats.core.atoms.pool import Weights
-from conformal_stats.core.distribution.numbers import Distribution
-from conformal_stats.core.distribution.rank_rule import Rule
+from conformal_stats.core.distribution import Distribution, Rule
 from conformal_stats.core.learners.base import MAIN
-from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.methods.cv import FoldCalibration
 from conformal_stats.core.rules.debiased import DebiasedRule, Debiasing, ScoreModel
 from conformal_stats.core.rules.robust import Ball, RobustRule
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
-from conformal_stats.fitting.fitted import Fitted
+from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source
-from conformal_stats.reading.cases import Cases
-from conformal_stats.shift.features import Features, KnownRows
-from conformal_stats.shift.odds import KnownOdds, LearnedOdds, Odds, is_function, truncated
+from conformal_stats.reading.reader import Cases
+from conformal_stats.shift.odds import (
+    Features,
+    KnownOdds,
+    KnownRows,
+    LearnedOdds,
+    Odds,
+    is_function,
+    truncated,
+)
 from conformal_stats.storage import Answers
 
 FOLDS = 5
@@ -64,7 +70,7 @@ class Reweighting(Source):
     weights: dict[int, Weights]
 
     def __init__(
-        self, fitted: Fitted, shift: Shift, scope: Mapping[str, Any], drawn: dict[str, Any]
+        self, fitted: FittedCall, shift: Shift, scope: Mapping[str, Any], drawn: dict[str, Any]
     ) -> None:
         super().__init__(fitted)
         self.shift = shift

@@ -2,7 +2,7 @@
 
 A result's pickle names `restore` and nothing else in this package, so that name must never move.
 States hold builtins, numpy arrays, other stored results, and the user's functions and estimators.
-Only `fit.model`, which statsmodels pickles, names other modules: see `moved`.
+Only `fit.model`, which statsmodels pickles, names other modules: see `migrations`.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-import conformal_stats.storage.moved
 from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
 from conformal_stats.storage.migrations import migrated

@@ -1,15 +1,245 @@
-"""Steps that bring a stored state from each earlier format to the next.
+"""Steps that bring a stored state from each earlier format to the next."""
 
-A step names the defaults of its day, and rewrites formulas so that they mean what they meant.
-"""
+import datetime
+import importlib
+import sys
+from collections.abc import Callable, Collection
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
 
-from collections.abc import Callable
+import numpy as np
 
-from conformal_stats.storage.changes import changes_since_format_2
-from conformal_stats.storage.old_formulas import in_todays_syntax, with_patsys_te
-from conformal_stats.storage.old_levels import with_level_codes
-from conformal_stats.storage.old_times import with_tracks
+from conformal_stats.data.clock import whole_steps
+from conformal_stats.formula.known import FACTOR_MAKERS, KNOWN, LEARNERS
+from conformal_stats.formula.tree import CLOSER_OF, Token, quote, tokenize
 from conformal_stats.storage.packing import State, pack_frame, unpack_frame
+
+# --------------------------------------------------------------------------------------------------
+# Formulas of earlier formats, rewritten so that they keep their meaning under today's rules.
+
+_ARITHMETIC = {"+", "-", "*", "/", "//", "%%", "%/%"}
+_LOOSER = {",", "=", "<", ">", "<=", ">=", "==", "!=", "&", "&&", "|", "||", "!", "%in%"}
+_READ_PERIODS_ALIKE = {*FACTOR_MAKERS, *LEARNERS, "as.numeric"}
+_KEYWORDS = {"and", "or", "not", "if", "else", "in"}
+
+
+def in_todays_syntax(
+    formulas: dict[str, str], constants: State, data: State
+) -> tuple[dict[str, str], State]:
+    """Rewrite some formulas, and the packed constants that they share."""
+    # Any function of the caller's hid ours. Under another name, it still does.
+    hidden = {name for name, packed in constants.items() if _hides_ours(name, packed[1])}
+    columns = zip(data["names"], data["columns"], strict=True)
+    periods = {str(name) for name, column in columns if column[0] == "period"}
+    rewritten = {key: _rewritten(text, hidden, periods) for key, text in formulas.items()}
+    renamed = {f"{name}_" if name in hidden else name: each for name, each in constants.items()}
+    return rewritten, renamed
+
+
+def with_patsys_te(formula: str) -> str:
+    """Up to format 2, te() was the plain product of its arguments, as it still is of matrices."""
+    tokens = tokenize(formula)
+    insertions = []
+    for place, token in enumerate(tokens[:-3]):
+        is_call = token.text == "te" and tokens[place + 1].text == "("
+        if is_call and tokens[place + 2].text not in ("cr", "cc", "bs", "ns"):
+            ends = (each for each in tokens[place + 2 :] if each.depth <= token.depth + 1)
+            end = next(each for each in ends if each.depth == token.depth or each.text == ",")
+            insertions += [(tokens[place + 2].start, "np.c_["), (end.start, "]")]
+    for position, text in sorted(insertions, reverse=True):
+        formula = formula[:position] + text + formula[position:]
+    return formula
+
+
+def _hides_ours(name: str, value: Any) -> bool:
+    return name in KNOWN and callable(value) and value is not getattr(np, name, None)
+
+
+def _rewritten(formula: str, hidden: Collection[str], periods: Collection[str]) -> str:
+    tokens = tokenize(formula)
+    words = [token.text for token in tokens]
+    for place, token in enumerate(tokens):
+        calls = _calls_around(tokens, place)
+        is_called = words[place + 1 : place + 2] == ["("]
+        if is_called and token.text in hidden:
+            words[place] = words[place].replace(token.text, f"{token.text}_")
+        elif token.is_name and (is_called or (calls and calls[0] not in _READ_PERIODS_ALIKE)):
+            words[place] = words[place].replace(token.text, _in_days(token, periods))
+        elif calls and token.text == "%in%":
+            # It bound more loosely than arithmetic.
+            for operand in (_operand(tokens, place, -1), _operand(tokens, place, 1)):
+                if any(tokens[each].text in _ARITHMETIC for each in operand):
+                    words[min(operand)] = f"({words[min(operand)]}"
+                    words[max(operand)] += ")"
+    starts = [0, *(token.end for token in tokens)]
+    gaps = [formula[start : token.start] for start, token in zip(starts, tokens, strict=False)]
+    return "".join(gap + word for gap, word in zip(gaps, words, strict=True))
+
+
+def _in_days(token: Token, periods: Collection[str]) -> str:
+    """A term saw periods as days."""
+    if token.name in periods:
+        return f"as.numeric({quote(token.name)})"
+    owner, dot, method = token.text.partition(".")
+    return f"as.numeric({owner}){dot}{method}" if owner in periods else token.text
+
+
+def _calls_around(tokens: list[Token], place: int) -> list[str]:
+    """The functions whose brackets enclose a token, from the innermost out."""
+    calls = []
+    depth = tokens[place].depth
+    for earlier in reversed(range(1, place)):
+        if tokens[earlier].text in CLOSER_OF and tokens[earlier].depth < depth:
+            depth = tokens[earlier].depth
+            if tokens[earlier - 1].is_name:
+                calls.append(tokens[earlier - 1].text)
+    return calls
+
+
+def _operand(tokens: list[Token], operator: int, step: int) -> list[int]:
+    """The places of the tokens on one side of an operator, as far as its operand went."""
+    depth = tokens[operator].depth
+    places = []
+    place = operator + step
+    while tokens[place].depth >= depth:
+        if tokens[place].depth == depth and tokens[place].text in _LOOSER | _KEYWORDS:
+            break
+        places.append(place)
+        place += step
+    return places
+
+
+# --------------------------------------------------------------------------------------------------
+# Rows of format 2, whose design ended with a dummy for each level of each `(1 | g)`.
+
+
+def with_level_codes(cases: State, design: Any) -> State:
+    """Turn the dummies into codes. `design` is the fit's, as it has been learned again."""
+    if not design.groupings:
+        return cases
+    x = cases["rows"]["x"]
+    ends = np.cumsum([len(design.names), *(len(each.cells) for each in design.groupings)])
+    fixed, *dummies, _ = np.hsplit(x, ends)
+    levels = np.transpose([np.where(each.any(axis=1), each.argmax(axis=1), -1) for each in dummies])
+    roles = cases["roles"] | {"levels": levels, "slopes": np.ones(levels.shape)}
+    return cases | {"rows": cases["rows"] | {"x": fixed}, "roles": roles}
+
+
+# --------------------------------------------------------------------------------------------------
+# Future rows of format 2, which counted steps on one clock for all rows, and had no tracks.
+
+
+def with_tracks(cases: State, calibration: Any) -> State:
+    """Give rows their track and step. `calibration` is the fit's, as it has been learned again."""
+    if "times" not in cases["roles"]:
+        return cases
+    cells = calibration.cells
+    times = np.unique(cells.times)
+    positions = times[-1] + cases["roles"]["times"] - whole_steps(np.diff(times)).sum()
+    # A unit is known by the columns that never change within one.
+    x = cells.rows.x
+    last = cells.last_of(cells.rows.roles["tracks"])
+    is_label = (x == x[cells.starts[last]]).all(axis=0)
+    last_cells = {x[cells.starts[cell], is_label].tobytes(): cell for cell in np.unique(last)}
+    labels = cases["rows"]["x"][:, is_label]
+    ends = np.array([last_cells.get(label.tobytes(), last[0]) for label in labels], dtype=np.intp)
+    roles = {
+        "times": positions,
+        "steps": cells.steps[ends] + whole_steps(positions - cells.times[ends]),
+        "tracks": cells.tracks[ends],
+    }
+    return cases | {"roles": cases["roles"] | roles}
+
+
+# --------------------------------------------------------------------------------------------------
+# The kinds of stored result whose numbers have changed, as the changelog lists them.
+
+_COUNTS = ("poisson", "quasipoisson", "negative_binomial")
+_AMOUNTS = ("gamma", "inverse_gaussian", "tweedie")
+
+
+def changes_since_format_2(state: State, call: State | None) -> list[str]:
+    """A sentence for each change that touches a result in format 2, with the call that it holds."""
+    if call is None:
+        return []
+    arguments = call["arguments"]
+    family = call["family"]["name"]
+    words = [token.text for token in tokenize(call["formula"])]
+    has_levels = ("(", "1", "|") in zip(words, words[1:], words[2:], strict=False)
+    has_smooths = ("s", "(") in pairwise(words)
+    applies = {
+        "Forecasts now come from a working model whose level and coefficients move, in which "
+        "each unit of a panel has its own level, and all horizons share their calibration.": (
+            arguments.get("time") is not None
+        ),
+        "Tweedie amounts now have a two-part working law, whose default method is cv+.": (
+            family == "tweedie" and arguments["score"] in (None, "quantile")
+        ),
+        "A Tweedie amount's variance now grows in proportion to its exposure.": (
+            family == "tweedie" and arguments["exposure"] is not None
+        ),
+        "Standard errors under `cluster` now have a correction for few clusters.": (
+            arguments.get("cluster") is not None and not arguments.get("inference")
+        ),
+        "The standard errors of a quasibinomial fit now allow for its trials.": (
+            family == "quasibinomial" or "X2" in str(arguments.get("inference"))
+        )
+        and (arguments.get("trials") is not None or call["formula"].startswith("cbind")),
+        "Smooths, random effects and ridge are now fitted to REML's highest maximum, by Laplace's "
+        "approximation where that is needed, and ridge treats all levels of a factor alike.": (
+            call["learner"] is None
+            and (has_levels or has_smooths or arguments.get("penalty") == "ridge")
+        ),
+        "A loaded `learner` now calibrates new levels as it did before it was saved.": (
+            has_levels and call["learner"] is not None
+        ),
+        "Scores now allow for the variance of random effects, whose levels are no columns.": (
+            has_levels
+            and (
+                call["learner"] is None
+                or family != "gaussian"
+                or call["scale"] == "auto"
+                or arguments["score"] == "cqr"
+            )
+        ),
+        "Estimated density ratios and propensities now rest on bounded features, and no "
+        "calibration row may hold a large share of their mass.": (
+            "classifiers" in state.get("drawn", {})
+        ),
+        'With a factor, scale="auto" now treats all its levels alike.': call["scale"] == "auto",
+        "The standard errors of an ordinal fit now come from its exact information.": (
+            family == "ordinal" and call["learner"] is None
+        ),
+    }
+    if not arguments.get("guards", True):
+        # It was first saved in format 1.
+        applies |= {
+            "Pearson's score now takes a count's variance at a mean no lower than a floor.": (
+                family in _COUNTS and arguments["score"] == "pearson"
+            ),
+            "The spread of a `scale` formula is now drawn toward the common one.": (
+                call["scale"] is not None
+            ),
+            "A `learner`'s means of amounts now have a floor that is learned from the rows.": (
+                call["learner"] is not None and family in _AMOUNTS
+            ),
+            "Terms now see zoned times that are held as objects in their own zone, not in UTC.": (
+                any(map(_holds_zoned_objects, call["data"]["columns"]))
+            ),
+        }
+    return [sentence for sentence, does_apply in applies.items() if does_apply]
+
+
+def _holds_zoned_objects(column: tuple[Any, ...]) -> bool:
+    labels = column[2] if column[0] == "coded" else []
+    return any(isinstance(label, datetime.datetime) and label.tzinfo for label in labels)
+
+
+# --------------------------------------------------------------------------------------------------
+# Steps that bring a stored state from each earlier format to the next.
+#
+# A step names the defaults of its day, and rewrites formulas so that they mean what they meant.
 
 # Where each kind of result keeps its call, if not at the top of its state.
 _PLACE_OF_CALL = {
@@ -128,3 +358,39 @@ def _cases_in_format_3(cases: State) -> State:
     parts = cases["rows"]
     roles = {name: each for name, each in parts.items() if name not in own and each is not None}
     return cases | {"rows": {name: parts.get(name) for name in own}, "roles": roles}
+
+
+# --------------------------------------------------------------------------------------------------
+# The modules that pickles of `fit.model` named in formats 2 and 3, which have since moved.
+
+_MOVED = {
+    "regression.bridge": "inference.bridge",
+    "regression.bridge_labels": "inference.bridge",
+    "regression.rescaled": "inference.bridge",
+    "inference.bridge.glm": "inference.bridge",
+    "inference.bridge.labels": "inference.bridge",
+    "inference.bridge.rescaled": "inference.bridge",
+    "core.learners.basis": "core.linalg.basis",
+    # These held the function that made a formula again, and its argument, which is not needed.
+    "regression.parametric": "storage.migrations",
+    "regression.parametric_glm": "storage.migrations",
+    "regression.parametric_labels": "storage.migrations",
+}
+GlmCoefficients = MultinomialCoefficients = OrdinalCoefficients = None
+
+
+def _formula_again(kind: None, state: dict[str, Any]) -> Any:
+    restore = importlib.import_module("conformal_stats.storage").restore
+    return restore(2, "statsmodels formula", {"fit": state})
+
+
+class _Forwarding(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        place = _MOVED[self.__name__.removeprefix("conformal_stats.")]
+        return getattr(importlib.import_module(f"conformal_stats.{place}"), name)
+
+
+for _old in _MOVED:
+    sys.modules[f"conformal_stats.{_old}"] = _Forwarding(f"conformal_stats.{_old}")

@@ -29,7 +29,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.data.days import as_datetimes
+from conformal_stats.data.columns import as_datetimes
 from conformal_stats.data.levels import bare_array
 
 State = dict[str, Any]

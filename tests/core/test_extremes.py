@@ -105,7 +105,7 @@ def test_a_level_whose_amounts_are_all_zero_disturbs_no_other_row(power, unit):
 
 
 def test_an_absurd_row_leaves_the_crps_of_the_others_alone(monkeypatch):
-    monkeypatch.setattr("conformal_stats.core.atoms.crps.closed.EXACT_CELLS", 0)
+    monkeypatch.setattr("conformal_stats.core.atoms.crps.EXACT_CELLS", 0)
     x, noise = np.random.default_rng(1).normal(size=(2, 5300))
     data = pd.DataFrame({"x": x, "y": x + noise})
     fit = cs.conformal("y ~ x", data[:5000], method="cv+", seed=1)

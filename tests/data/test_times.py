@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 from conformal_stats import ConformalError, conformal
-from conformal_stats.data.clock import Clock, steps_in_tracks, whole_steps
-from conformal_stats.data.times import read_times
+from conformal_stats.data.clock import Clock, read_times, steps_in_tracks, whole_steps
 
 MONTHS = pd.date_range("2001-01-01", periods=230, freq="MS")
 DAYS = pd.date_range("2020-01-01", periods=230)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from conformal_stats.display.numbers import column, percent
+from conformal_stats.display.summary import column, percent
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import conformal_stats as cs
-from conformal_stats.core.sequential import adaptive, record
+from conformal_stats.forecasting import calibration as record
+from conformal_stats.forecasting import rules as adaptive
 
 ENDS = ["fit", "lower", "upper"]
 

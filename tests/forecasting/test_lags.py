@@ -8,7 +8,7 @@ import pytest
 from statsmodels.datasets import macrodata
 
 import conformal_stats as cs
-from conformal_stats.prediction import batches
+from conformal_stats.fitting import source
 
 ENDS = ["fit", "lower", "upper"]
 
@@ -148,6 +148,6 @@ def test_a_copy_of_a_response_that_only_rises_is_found(data):
 def test_a_large_table_is_not_cut_within_a_chain_of_lags(monkeypatch, data, formula):
     fit = cs.conformal(formula, data[:30], time="t")
     whole = fit.predict(data[30:]), fit.evaluate(data[30:])
-    monkeypatch.setattr(batches, "MOST_CELLS", 10)
+    monkeypatch.setattr(source, "MOST_CELLS", 10)
     pd.testing.assert_frame_equal(fit.predict(data[30:]), whole[0])
     pd.testing.assert_frame_equal(fit.evaluate(data[30:]), whole[1])

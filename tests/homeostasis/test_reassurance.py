@@ -9,7 +9,7 @@ import pytest
 
 import conformal_stats as cs
 from conformal_stats.designs import linear, poisson
-from conformal_stats.homeostasis import advice
+from conformal_stats.homeostasis import summary as advice
 
 DATA = linear.draw(500, 1)
 FIT = cs.conformal("y ~ z + w", DATA)

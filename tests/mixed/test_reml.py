@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 import conformal_stats as cs
 from conformal_stats.core.learners.penalised.cholesky import EffectsShape, factorise
-from conformal_stats.core.learners.penalised.equations import PenalisedSolution
+from conformal_stats.core.learners.penalised.reml import PenalisedSolution
 from conformal_stats.fitting.source import source_of
 
 

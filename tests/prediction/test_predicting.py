@@ -11,7 +11,7 @@ from oracle import ends, simulate
 from pandas.testing import assert_frame_equal
 
 import conformal_stats as cs
-from conformal_stats.prediction import batches
+from conformal_stats.fitting import source
 
 DATA = simulate("gaussian", 200, 1)
 NEW = simulate("gaussian", 50, 2)
@@ -46,7 +46,7 @@ def test_unseen_levels_give_nan_on_request():
 def test_batches_change_no_answer(monkeypatch):
     new = NEW.assign(x0=NEW["x0"].where(NEW.index % 7 > 0), y=NEW["y"].where(NEW.index > 11))
     whole = FIT.predict(new, classical=True), FIT.evaluate(new, by="g")
-    monkeypatch.setattr(batches, "batch_size", lambda fitted: 11)
+    monkeypatch.setattr(source, "batch_size", lambda fitted: 11)
     assert_frame_equal(FIT.predict(new, classical=True), whole[0])
     assert_frame_equal(FIT.evaluate(new, by="g"), whole[1])
 
@@ -72,12 +72,12 @@ def test_batches_change_no_warning(monkeypatch, call, arguments, stretch, level,
 
     whole = messages()
     assert re.search(words, " ".join(whole))
-    monkeypatch.setattr(batches, "batch_size", lambda fitted: 11)
+    monkeypatch.setattr(source, "batch_size", lambda fitted: 11)
     assert messages() == whole
 
 
 def test_a_wide_design_is_never_held_whole(monkeypatch):
-    monkeypatch.setattr(batches, "MOST_CELLS", 10**5)
+    monkeypatch.setattr(source, "MOST_CELLS", 10**5)
     rng = np.random.default_rng(3)
     data = pd.DataFrame({"h": np.arange(1000) % 100, "y": rng.normal(size=1000)})
     fit = cs.conformal("y ~ factor(h)", data)

@@ -12,7 +12,7 @@ from scipy import stats
 from statsmodels.duration.hazard_regression import PHReg
 
 import conformal_stats as cs
-from conformal_stats.core.learners.survival.likelihoods import PartialLikelihood
+from conformal_stats.core.learners.survival import PartialLikelihood
 
 FAMILIES = ("weibull", "lognormal", "cox")
 FORMULA = "Surv(time, event) ~ x"

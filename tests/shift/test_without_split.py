@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose
 from oracle import KINDS, design, ends, simulate, words
 
 import conformal_stats as cs
-from conformal_stats.core.atoms.crps import closed as crps
-from conformal_stats.core.atoms.crps import general
+from conformal_stats.core.atoms import crps
 
 
 def tilt(rows):
@@ -75,12 +74,12 @@ def test_the_weighted_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
     dist, _, new = build(case, 20_000)
     atoms = dist[20:80]._distribution.atoms
     y = new["y"].to_numpy()[20:80]
-    exact = general.crps(atoms, dist._distribution.support, y, None)
+    exact = crps.crps_of_atoms(atoms, dist._distribution.support, y, None)
     monkeypatch.setattr(crps, "EXACT_CELLS", 0)
     quick = atoms.quick_crps(y, dist._distribution.support)
     taken = ~np.isnan(quick)
     if case == "cv+":
-        quick = general.crps(atoms, dist._distribution.support, y, None)
+        quick = crps.crps_of_atoms(atoms, dist._distribution.support, y, None)
         taken[:] = True
     assert taken.any()
     allowed = 1e-3 if case == "cv+" else 1e-5 * np.abs(atoms.pool.scores).mean() * atoms.map.unit

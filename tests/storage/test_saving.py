@@ -131,7 +131,7 @@ def test_loading_checks_the_stored_answers(monkeypatch):
         patch.setattr("conformal_stats.core.scores.base.draws_for", lambda *_: np.full(120, 0.5))
         pickle.loads(stored)
     monkeypatch.setattr(
-        "conformal_stats.core.scores.quantile.moves.floor_of_means", lambda _, rows: 0 * rows + 3.0
+        "conformal_stats.core.scores.quantile.floor_of_means", lambda _, rows: 0 * rows + 3.0
     )
     with pytest.warns(cs.ConformalWarning, match="'scores' and 'intervals' differ") as caught:
         pickle.loads(stored)

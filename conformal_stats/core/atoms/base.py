@@ -11,7 +11,7 @@ import numpy as np
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import blocks
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.families.support import Support
+from conformal_stats.core.families.family import Support
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Side, Sign, Tail
 

@@ -1,3 +1,3 @@
-"""What a response can be: its support, variance and law. Each module registers its families."""
+"""What a response can be: its support, variance and law."""
 
-from conformal_stats.core.families import amounts, binary, counts, gaussian, labels, survival
+from conformal_stats.core.families import standard

@@ -1,18 +1,93 @@
-"""A family of responses with its link, and the table of families."""
+"""A family of responses: its support, link and variance, and how users name it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
-from conformal_stats.core.families.support import Support, read_bounds
 from conformal_stats.core.laws.base import Law
+from conformal_stats.core.maps import PerRow
+from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.registry import Registry
+
+# --------------------------------------------------------------------------------------------------
+# Where a response can lie, and when two values count as tied.
+
+# Counting takes in slightly more than a bound does, so that a bound lies in its own set.
+COUNTING_MARGIN = 1.25
+
+
+def read_bounds(bounds: Any) -> tuple[float, float]:
+    """The two numbers of `bounds`, where None stands for no limit."""
+    if isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2:
+        lowest = -np.inf if bounds[0] is None else bounds[0]
+        highest = np.inf if bounds[1] is None else bounds[1]
+        if isinstance(lowest, Real) and isinstance(highest, Real) and lowest < highest:
+            return float(lowest), float(highest)
+    raise ConformalError(
+        f"bounds={bounds!r} is not valid. Give the least and then the greatest possible response, "
+        "with None for no limit, as in bounds=(0, None)."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Support(PerRow):
+    """The support of some rows' responses. Its upper end may differ by row.
+
+    Values tie within `floor` + `precision` · (their size).
+    """
+
+    lowest: float
+    highest: float | Floats
+    discrete: bool
+    precision: float
+    floor: float
+
+    def tolerance(self, values: Floats, centre: Floats) -> Floats:
+        sizes = np.abs(values)
+        sizes += np.abs(centre)
+        # A finite tolerance keeps ∞ − tolerance defined.
+        np.minimum(sizes, 1e300, out=sizes)
+        sizes *= self.precision
+        sizes += self.floor
+        return sizes
+
+    def clip(self, values: Floats) -> Floats:
+        if self.lowest == -np.inf and np.all(self.highest == np.inf):
+            return values
+        return np.clip(values, self.lowest, self.highest)
+
+    def nearest(self, values: Floats, centre: Floats) -> Floats:
+        """The nearest point of the support. Halves round up."""
+        if self.discrete:
+            values = np.floor(values + 0.5 + self.tolerance(values, centre))
+        return self.clip(values)
+
+    def just_past(self, values: Floats, centre: Floats) -> Floats:
+        """A limit under which lie the atoms whose nearest possible response is at most a value."""
+        if not self.discrete:
+            return values + COUNTING_MARGIN * self.tolerance(values, centre)
+        edges = np.floor(values) + 0.5
+        return edges - COUNTING_MARGIN * self.tolerance(edges, centre)
+
+    def outward(self, bound: Floats, side: Side, centre: Floats) -> Floats:
+        """Move a bound outward to take in its ties, and then inward to a whole number."""
+        bound = bound + side * self.tolerance(bound, centre)
+        if not self.discrete:
+            return bound
+        whole = np.ceil(bound) if side is Side.LOWER else np.floor(bound)
+        # Adding 0 turns −0 into 0.
+        return whole + 0.0
+
+
+# --------------------------------------------------------------------------------------------------
+# A family of responses with its link, and the table of families.
 
 # Keeps a variance positive where a mean reaches the edge of the support.
 EDGE = 1e-100
@@ -269,3 +344,63 @@ class Family:
     def variance_slope(self, mean: Floats) -> Floats:
         mean = np.clip(mean, EDGE, self.highest)
         return mean ** (self.power - 1) * (self.power + self.dispersion * (self.power + 1) * mean)
+
+
+# --------------------------------------------------------------------------------------------------
+# From what a user gives as `family` to a `Family`.
+
+# statsmodels' link classes, with subclasses before their parents.
+_LINKS = (
+    "Identity",
+    "Sqrt",
+    "InversePower",
+    "InverseSquared",
+    "Power",
+    "Log",
+    "LogC",
+    "Probit",
+    "Cauchy",
+    "CLogLog",
+    "LogLog",
+    "Logit",
+    "NegativeBinomial",
+)
+_LINK_PARAMETERS = {"Power": "power", "NegativeBinomial": "alpha"}
+
+
+def resolve_family(family: Any) -> Family:
+    """Turn a name, or a statsmodels family with its link, into a `Family`."""
+    if isinstance(family, Family):
+        return family
+    if isinstance(family, type) and hasattr(family, "safe_links"):
+        family = family()
+    for known in FAMILIES.values():
+        if known.statsmodels_class == type(family).__name__:
+            return _with_settings_of(known, family)
+    return FAMILIES.named(family)
+
+
+def _with_settings_of(known: Family, given: Any) -> Family:
+    link = _name_of_link(given.link)
+    parameter = _LINK_PARAMETERS.get(link)
+    return replace(
+        known,
+        link=link,
+        link_parameter=float(getattr(given.link, parameter)) if parameter else None,
+        power=float(getattr(given, "var_power", known.power)),
+        dispersion=float(getattr(given, "alpha", known.dispersion)),
+        learns_dispersion=False,
+    )
+
+
+def _name_of_link(link: Any) -> str:
+    from statsmodels.genmod.families import links
+
+    name = next((name for name in _LINKS if isinstance(link, getattr(links, name))), None)
+    has_own_cdf = name == "Logit" and isinstance(link, links.CDFLink)
+    if name is None or has_own_cdf or type(link).__module__ != links.__name__:
+        raise ConformalError(
+            f"The link {type(link).__name__} of `family` is not supported. "
+            f"Use one of statsmodels' own: {', '.join(_LINKS)}."
+        )
+    return name

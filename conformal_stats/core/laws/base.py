@@ -1,7 +1,4 @@
-"""Working laws: a guess at the response's distribution, under which it is given a place.
-
-Probabilities are held as normal scores, Φ⁻¹(F), which keep their digits far out in both tails.
-"""
+"""Working laws: a guess at the response's distribution, under which it is given a place."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -11,6 +8,11 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.maps import ScoreMap
+
+# --------------------------------------------------------------------------------------------------
+# Working laws: a guess at the response's distribution, under which it is given a place.
+#
+# Probabilities are held as normal scores, Φ⁻¹(F), which keep their digits far out in both tails.
 
 # A tail under this is about to underflow, and is taken from its asymptotic form.
 FAR_TAIL = 1e-280
@@ -23,23 +25,23 @@ class Jump(NamedTuple):
     """The normal scores of the probabilities below a value, and up to and including it."""
 
     below: Floats
-    through: Floats
+    at_or_below: Floats
 
 
 class Place(NamedTuple):
-    """A quantile. All scores above `below` and up to `through` have the same one."""
+    """A quantile. All scores above `below` and up to `at_or_below` have the same one."""
 
     value: Floats
     below: Floats
-    through: Floats
+    at_or_below: Floats
 
     def take(self, picks: Ints) -> "Place":
-        return Place(self.value[picks], self.below[picks], self.through[picks])
+        return Place(self.value[picks], self.below[picks], self.at_or_below[picks])
 
     def holds(self, lowest: Floats, highest: Floats) -> Mask:
         """Whether all the scores between two angles have this quantile."""
         starts_under = (self.below < score_at(lowest)) | (self.below == -np.inf)
-        return starts_under & (score_at(highest) <= self.through)
+        return starts_under & (score_at(highest) <= self.at_or_below)
 
 
 class Moments(NamedTuple):
@@ -173,8 +175,8 @@ class CountLaw(Law):
             jump = law.jump(y)
             found.value[pending] = y
             found.below[pending] = jump.below
-            found.through[pending] = jump.through
-            too_low = jump.through < scores
+            found.at_or_below[pending] = jump.at_or_below
+            too_low = jump.at_or_below < scores
             too_high = jump.below >= scores
             # Past 2⁵³, the next whole number is more than 1 away.
             gap = 1 + np.floor(y * 1e-14)
@@ -190,17 +192,17 @@ class CountLaw(Law):
             most = most[missed]
             steps += 1
             if steps <= _NEWTON_STEPS:
-                y = _newton_step(y[missed], jump.below[missed], jump.through[missed], scores)
+                y = _newton_step(y[missed], jump.below[missed], jump.at_or_below[missed], scores)
             else:
                 y = np.full(len(missed), np.nan)
             y = np.where(np.isfinite(y), np.clip(y, least, most), _midway(least, most))
 
 
-def _newton_step(y: Floats, below: Floats, through: Floats, scores: Floats) -> Floats:
+def _newton_step(y: Floats, below: Floats, at_or_below: Floats, scores: Floats) -> Floats:
     """Newton's step toward a score, on the cube root of the count, where scores are straightest."""
     with np.errstate(all="ignore"):
-        slope = through - below
-        step = np.where(np.isinf(slope), 0.0, (scores - (below + through) / 2) / slope)
+        slope = at_or_below - below
+        step = np.where(np.isinf(slope), 0.0, (scores - (below + at_or_below) / 2) / slope)
         return np.rint((y + 1) * (1 + step / (3 * (y + 1))) ** 3 - 1)
 
 
@@ -238,10 +240,10 @@ def within(jump: Jump, draws: Floats | None) -> Floats:
     upper = jump.below > 0
     side = np.where(upper, -1.0, 1.0)
     at_foot = log_ndtr(side * jump.below) + np.log1p(-share)
-    at_top = log_ndtr(side * jump.through) + np.log(share)
+    at_top = log_ndtr(side * jump.at_or_below) + np.log(share)
     scores = normal_score(np.logaddexp(at_foot, at_top), upper)
     # Rounding must not move a score out of its own step.
-    return np.minimum(np.maximum(scores, np.nextafter(jump.below, np.inf)), jump.through)
+    return np.minimum(np.maximum(scores, np.nextafter(jump.below, np.inf)), jump.at_or_below)
 
 
 def skewed_quantile(scores: Floats, mean: Floats, spread: Floats, skewness: Floats) -> Floats:
@@ -264,3 +266,17 @@ def score_at(angles: Floats) -> Floats:
 
     from_edge = np.fmax(np.pi / 2 - np.abs(angles), 0.0)
     return -np.sign(angles) * ndtri(np.sin(from_edge / 2) ** 2)
+
+
+# --------------------------------------------------------------------------------------------------
+# The floor on fitted means of counts.
+
+_HIGHEST_FLOOR = 0.25
+
+
+def floor_of_means(columns: int, rows: int | Ints) -> Floats:
+    """Half an event, over the number of rows that typically inform a fitted mean.
+
+    Leaving out a level's only event sends its mean to 0, and would send its score to infinity.
+    """
+    return np.minimum(columns / (2 * np.maximum(rows, 1)), _HIGHEST_FLOOR)

@@ -1,4 +1,4 @@
-"""The working law of counts: negative binomial, or Poisson where there is no extra variance."""
+"""The working laws of counts, and of amounts with exact zeros. Both rest on the gamma law."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,13 +12,92 @@ from conformal_stats.core.laws.base import (
     FAR_TAIL,
     CountLaw,
     Jump,
+    Law,
     Moments,
     Place,
     RootInformation,
+    flattened,
+    just_above,
     normal_score,
     skewed_quantile,
 )
-from conformal_stats.core.laws.gamma import gamma_quantile, gamma_score, log_gamma_tail
+
+# --------------------------------------------------------------------------------------------------
+# The gamma law's tails and quantiles, on the log scale and beyond where scipy is exact.
+
+# Past this shape, scipy cuts its series short for lower tails that are under the second number.
+_LARGE_SHAPE = 1e5
+_SHORT_SERIES_TAIL = 1e-5
+
+
+def gamma_score(shape: Floats, x: Floats) -> Floats:
+    """The normal score of x under the gamma law of unit scale."""
+    upper = x > shape
+    return normal_score(log_gamma_tail(shape, x, upper), upper)
+
+
+def log_gamma_tail(shape: Floats, x: Floats, upper: Mask) -> Floats:
+    """The log of the probability below x, or above it where `upper`."""
+    from scipy.special import gammainc, gammaincc
+
+    tail = np.empty(len(x))
+    tail[upper] = gammaincc(shape[upper], x[upper])
+    tail[~upper] = gammainc(shape[~upper], x[~upper])
+    log_tail = np.log(np.maximum(tail, FAR_TAIL))
+    far = np.flatnonzero(_is_far(shape, log_tail, upper))
+    log_tail[far] = _log_far_tail(shape[far], x[far])
+    return log_tail
+
+
+def _is_far(shape: Floats, log_tail: Floats, upper: Mask) -> Mask:
+    is_cut_short = (shape > _LARGE_SHAPE) & ~upper & (log_tail < np.log(_SHORT_SERIES_TAIL))
+    return is_cut_short | (log_tail <= np.log(FAR_TAIL))
+
+
+def _log_far_tail(shape: Floats, x: Floats) -> Floats:
+    """Barndorff-Nielsen's r* for a large shape, and else the first term of a continued fraction."""
+    from scipy.special import gammaln, log_ndtr
+
+    with np.errstate(all="ignore"):
+        gap = (x - shape) / shape
+        excess = shape * (gap - np.where(np.abs(gap) < 0.5, np.log1p(gap), np.log(x / shape)))
+        root = np.sqrt(2 * excess)
+        by_r_star = log_ndtr(-root - np.log(np.abs(gap) * np.sqrt(shape) / root) / root)
+        divisor = np.where(gap > 0, x + 1 - shape, shape * (1 - x / (shape + 1)))
+        by_fraction = (
+            shape * (np.log(shape) - 1) - gammaln(shape) - excess - np.log(np.abs(divisor))
+        )
+    return np.where((shape > _LARGE_SHAPE) & np.isfinite(root), by_r_star, by_fraction)
+
+
+def gamma_quantile(shape: Floats, log_tail: Floats, upper: Mask) -> Floats:
+    """The inverse of `log_gamma_tail`."""
+    from scipy.special import gammainccinv, gammaincinv
+
+    tail = np.exp(np.maximum(log_tail, np.log(FAR_TAIL)))
+    x = np.empty(len(tail))
+    x[upper] = gammainccinv(shape[upper], tail[upper])
+    x[~upper] = gammaincinv(shape[~upper], tail[~upper])
+    far = np.flatnonzero(_is_far(shape, log_tail, upper) & (x > 0))
+    if len(far):
+        x[far] = _far_quantile(shape[far], log_tail[far], upper[far])
+    return x
+
+
+def _far_quantile(shape: Floats, log_tail: Floats, upper: Mask) -> Floats:
+    """Halve the way from the mean, on the log scale."""
+    inner = np.log(shape)
+    outer = np.where(upper, 700.0, -700.0)
+    for _ in range(62):
+        middle = (inner + outer) / 2
+        short = _log_far_tail(shape, np.exp(middle)) > log_tail
+        inner = np.where(short, middle, inner)
+        outer = np.where(short, outer, middle)
+    return np.where(np.isinf(log_tail) & upper, np.inf, np.exp(inner))
+
+
+# --------------------------------------------------------------------------------------------------
+# The working law of counts: negative binomial, or Poisson where there is no extra variance.
 
 # With less extra variance than this share, the Poisson law has more correct digits.
 _NEGLIGIBLE = 1e-7
@@ -79,7 +158,7 @@ class NegativeBinomialLaw(CountLaw):
             if chosen.any():
                 part = jump_of(y[chosen], self.mean[chosen], self.extra[chosen])
                 found.below[chosen] = part.below
-                found.through[chosen] = part.through
+                found.at_or_below[chosen] = part.at_or_below
         return found
 
     def agreed_response(self, others: Self, scores: Floats) -> Floats:
@@ -98,7 +177,7 @@ class NegativeBinomialLaw(CountLaw):
         exact = np.flatnonzero(most.mean <= _HUGE)
         rest = rest[exact]
         lowest = least[exact].response(scores[rest] - ANGLE_PRECISION)
-        holds = most[exact].jump(lowest).through >= scores[rest] + ANGLE_PRECISION
+        holds = most[exact].jump(lowest).at_or_below >= scores[rest] + ANGLE_PRECISION
         found[rest[holds]] = lowest[holds]
         return found
 
@@ -174,3 +253,68 @@ def _from_tail(log_beyond: Floats, log_mass: Floats, upper: Mask) -> Jump:
     outer = normal_score(log_beyond, upper)
     inner = normal_score(np.logaddexp(log_beyond, log_mass), upper)
     return Jump(np.where(upper, inner, outer), np.where(upper, outer, inner))
+
+
+# --------------------------------------------------------------------------------------------------
+# The working law of amounts with exact zeros.
+
+
+@dataclass(frozen=True, eq=False)
+class TwoPartLaw(Law):
+    """An amount that is 0 with the chance `zero`, and otherwise gamma with shape/dispersion."""
+
+    zero: Floats | float = 0.5
+    shape: Floats | float = 1.0
+
+    @cached_property
+    def mean(self) -> Floats:
+        return np.maximum(self.fit, self.floor)
+
+    @cached_property
+    def _shape(self) -> Floats:
+        return self.shape / np.broadcast_to(self.dispersion, self.fit.shape)
+
+    @cached_property
+    def _scale(self) -> Floats:
+        return self.mean / ((1 - self.zero) * self._shape)
+
+    def widened(self, variances: Floats) -> Self:
+        added = (self.shape + self.dispersion) * variances / self.mean**2
+        return replace(self, dispersion=self.dispersion + added)
+
+    def jump(self, y: Floats) -> Jump:
+        x = y / self._scale
+        upper = x > self._shape
+        log_tail = log_gamma_tail(self._shape, x, upper) + np.log1p(-self.zero)
+        log_tail = np.where(upper, log_tail, np.logaddexp(log_tail, np.log(self.zero)))
+        at_or_below = normal_score(log_tail, upper)
+        return Jump(np.where(y > 0, at_or_below, -np.inf), at_or_below)
+
+    def threshold(self, y: Floats | float) -> Floats:
+        shape = self.shape_with(y)
+        amounts = flattened(np.clip(y, 0, 1e200), shape)
+        return just_above(self.flat(shape).jump(amounts).below).reshape(shape)
+
+    def place(self, scores: Floats) -> Place:
+        at_zero = normal_score(np.log(self.zero), upper=False)
+        positive = scores > at_zero
+        amounts = np.zeros(len(scores))
+        amounts[positive] = self[positive]._amount(scores[positive])
+        below = np.where(positive, scores, -np.inf)
+        return Place(amounts, below, np.where(positive, scores, at_zero))
+
+    def _amount(self, scores: Floats) -> Floats:
+        """The quantiles at scores above that of zero."""
+        from scipy.special import log_ndtr
+
+        upper = scores > 0
+        log_tail = log_ndtr(-np.abs(scores))
+        with np.errstate(all="ignore"):
+            less_zeros = log_tail + np.log(-np.expm1(np.fmin(np.log(self.zero) - log_tail, 0.0)))
+        log_tail = np.where(upper, log_tail, less_zeros) - np.log1p(-self.zero)
+        return self._scale * gamma_quantile(self._shape, np.minimum(log_tail, 0.0), upper)
+
+    def moments(self, y: Floats) -> Moments:
+        is_positive = (y > 0).astype(float)
+        ratios = y * (1 - self.zero) / self.mean
+        return Moments(is_positive * self.shape * (ratios - 1) ** 2, is_positive)

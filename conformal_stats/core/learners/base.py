@@ -1,21 +1,26 @@
-"""What a learner is: something that fits a mean, with all rows or without a group of them."""
+"""What a learner is, the default one, and how any learner takes weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.blocks import in_parallel
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.fit import Fit
-from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
+from conformal_stats.core.learners.glm import LinearFit, fit_linear
+from conformal_stats.core.learners.leave_out import LeaveOneOut, fits_without, leave_one_out
 from conformal_stats.core.request import Part, Request, strongest
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, check_choice, held_warnings, listing
 from conformal_stats.registry import Registry
-from conformal_stats.workers import in_parallel
+
+# --------------------------------------------------------------------------------------------------
+# What a learner is: something that fits a mean, with all rows or without a group of them.
 
 # A fit is known by the number of the group that it leaves out. This one saw all fitting rows.
 MAIN = -1
@@ -111,3 +116,124 @@ def learner_for(request: Request) -> type[Learner]:
         words = [kind.penalty for kind in LEARNERS.values() if kind.penalty is not None]
         check_choice("penalty", request.get("penalty"), words)
     return strongest([kind for kind in LEARNERS.values() if kind.claims(request)])
+
+
+# --------------------------------------------------------------------------------------------------
+# The default learner: least squares, or the family's GLM.
+
+
+@LEARNERS.register
+class Glm(Learner):
+    name = "glm"
+    has_moves = True
+    is_likelihood = True
+    # It serves every call that no other learner claims.
+    precedence = -1
+
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        return True
+
+    def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> LinearFit:
+        return fit_linear(rows, y, self.family)
+
+    def refit(self, fit: LinearFit, rows: Rows, y: Floats, key: int) -> LinearFit:
+        if self.family.is_least_squares:
+            return self.fit(rows, y)
+        start = replace(self.family, dispersion=fit.family.dispersion)
+        return fit_linear(rows, y, start, near=fit.eta(rows))
+
+    def leave_out(self, fit: LinearFit, rows: Rows, y: Floats, groups: Ints) -> list[LinearFit]:
+        return fits_without(fit, rows, y, self.family, groups)
+
+    def moves(self, fit: LinearFit, rows: Rows, y: Floats) -> LeaveOneOut:
+        return leave_one_out(fit, rows, y, self.family, rows.clusters)
+
+    def cautions(self, fit: LinearFit, response: str) -> list[str]:
+        if fit.rows_at_edge:
+            return [
+                f"The fitted mean of {response!r} runs to the edge of its range in "
+                f"{fit.rows_at_edge:,} rows, as with {self.family.cause_of_edge}. The intervals "
+                "hold, but some coefficients are infinite in theory: merge rare levels, or drop "
+                "a term."
+            ]
+        if not fit.converged:
+            return [
+                f"The {self.family.name} fit of {response!r} did not converge. The intervals may "
+                "be wide, and the coefficients are unreliable: try the default link, or fewer "
+                "terms."
+            ]
+        return []
+
+
+# --------------------------------------------------------------------------------------------------
+# Trials and survey weights, both of which any learner takes as the weights of its rows.
+
+
+@LEARNERS.register
+class WeightedLearner(Learner):
+    """Hands weighted rows to the learner that the call would otherwise have."""
+
+    name = "weighted"
+    precedence = 3
+
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        has_trials = request.has("trials") and "trials" in request.family.arguments
+        return has_trials or request.has("sampling")
+
+    @cached_property
+    def inner(self) -> Learner:
+        given = self.request.arguments
+        arguments = {name: given[name] for name in given if name not in ("trials", "sampling")}
+        request = replace(self.request, arguments=arguments)
+        return learner_for(request)(request, self.trained)
+
+    @property
+    def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.inner.arguments
+
+    @property
+    def default_method(self) -> str | None:  # type: ignore[override]
+        return self.inner.default_method
+
+    @property
+    def has_moves(self) -> bool:  # type: ignore[override]
+        return self.inner.has_moves
+
+    @property
+    def is_likelihood(self) -> bool:  # type: ignore[override]
+        return self.inner.is_likelihood
+
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return self.inner.is_random
+
+    def check(self) -> None:
+        if self.request.has("sampling") and self.request.groupings:
+            raise ConformalError(
+                "`sampling` does not combine with a random term such as (1 | g), which would need "
+                "the weights of each stage. Use `cluster`."
+            )
+        self.inner.check()
+
+    def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> Fit:
+        return self.inner.fit(*self.family.as_glm(rows, y), key)
+
+    def refit(self, fit: Any, rows: Rows, y: Floats, key: int) -> Fit:
+        return self.inner.refit(fit, *self.family.as_glm(rows, y), key)
+
+    def leave_out(self, fit: Any, rows: Rows, y: Floats, groups: Ints) -> Iterable[Fit]:
+        return self.inner.leave_out(fit, *self.family.as_glm(rows, y), groups)
+
+    def moves(self, fit: Any, rows: Rows, y: Floats) -> LeaveOneOut:
+        return self.inner.moves(fit, *self.family.as_glm(rows, y))
+
+    def saved(self, fit: Any) -> Any:
+        return self.inner.saved(fit)
+
+    def cautions(self, fit: Any, response: str) -> list[str]:
+        return self.inner.cautions(fit, response)
+
+    def describe(self) -> str | None:
+        return self.inner.describe()

@@ -21,12 +21,12 @@ from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import ScoreMap, interleaved
 from conformal_stats.core.methods.base import (
     METHODS,
+    Calibration,
     Guarantee,
     Method,
     check_whole_clusters,
     independent_units,
 )
-from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.errors import ConformalError, held_warnings
 

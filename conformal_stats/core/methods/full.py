@@ -17,13 +17,11 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, row_lengths
 from conformal_stats.core.atoms.base import Atoms
-from conformal_stats.core.atoms.drifting import DriftingAtoms
-from conformal_stats.core.atoms.moving import products
+from conformal_stats.core.atoms.moving import DriftingAtoms, products
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.maps import LocationScale
-from conformal_stats.core.methods.base import METHODS, Guarantee, Method
-from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.methods.base import METHODS, Calibration, Guarantee, Method
 from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
 

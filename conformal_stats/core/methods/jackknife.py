@@ -13,9 +13,8 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN
-from conformal_stats.core.learners.leave_out.moves import LeaveOneOut
-from conformal_stats.core.methods.base import METHODS, Guarantee, Method
-from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.learners.leave_out import LeaveOneOut
+from conformal_stats.core.methods.base import METHODS, Calibration, Guarantee, Method
 from conformal_stats.core.methods.cv import FoldCalibration
 from conformal_stats.core.rows import Rows
 

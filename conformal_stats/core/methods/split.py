@@ -17,12 +17,12 @@ from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.methods.base import (
     METHODS,
+    Calibration,
     Guarantee,
     Method,
     check_whole_clusters,
     independent_units,
 )
-from conformal_stats.core.methods.calibration import Calibration
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.errors import ConformalError
 

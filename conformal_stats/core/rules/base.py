@@ -5,10 +5,9 @@ from fractions import Fraction
 import numpy as np
 
 from conformal_stats.arrays import Floats
-from conformal_stats.core.distribution.rank_rule import Rule
+from conformal_stats.core.distribution import Rule
 from conformal_stats.core.maps import ScoreMap
-from conformal_stats.core.methods.base import Method
-from conformal_stats.core.methods.calibration import Calibration
+from conformal_stats.core.methods.base import Calibration, Method
 from conformal_stats.core.ranks import Side
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.scores.base import Score

@@ -16,12 +16,12 @@ from conformal_stats.core.atoms.base import SAME_MASS, Atoms, PooledAtoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.atoms.pool import Pool, running_total
 from conformal_stats.core.families.family import FAMILIES
-from conformal_stats.core.learners.glm.fit import fit_linear
+from conformal_stats.core.learners.glm import fit_linear
 from conformal_stats.core.ranks import Side, Sign, Tail
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import ends_at
 from conformal_stats.core.rules.robust import Ball, RobustRule
-from conformal_stats.core.scores.residual.spread import fit_spread
+from conformal_stats.core.scores.residual import fit_spread
 
 _BINS = 8192
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
 from conformal_stats.blocks import blocks
-from conformal_stats.core.distribution.rank_rule import Rule
+from conformal_stats.core.distribution import Rule
 from conformal_stats.errors import ConformalError, check_choice
 
 DIVERGENCES: dict[str, Callable[[Floats], Floats]] = {

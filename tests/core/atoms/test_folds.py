@@ -6,14 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from conformal_stats.core.atoms.crps import closed, general
-from conformal_stats.core.atoms.folds import fold_atoms
+from conformal_stats.core.atoms import crps
+from conformal_stats.core.atoms.folds import SortedLists, aimed_searches, fold_atoms
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.atoms.search.aiming import aimed_searches
-from conformal_stats.core.atoms.search.selection import SortedLists
-from conformal_stats.core.families.support import Support
-from conformal_stats.core.laws.amounts import TwoPartLaw
-from conformal_stats.core.laws.counts import NegativeBinomialLaw
+from conformal_stats.core.families.family import Support
+from conformal_stats.core.laws.counts import NegativeBinomialLaw, TwoPartLaw
 from conformal_stats.core.maps import LocationScale, side_by_side
 from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
@@ -107,7 +104,7 @@ def test_amounts_with_exact_zeros_and_counts(law, size, dispersion):
 def test_the_crps_and_the_mean_keep_their_tolerance(
     kind, gap, stretch, is_weighted, convert, monkeypatch
 ):
-    monkeypatch.setattr(closed, "EXACT_CELLS", 0)
+    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
     rng = np.random.default_rng(5)
     # The mass of the last fold is 0.
     masses = np.append(rng.uniform(size=4999), 0) if is_weighted else None
@@ -116,9 +113,11 @@ def test_the_crps_and_the_mean_keep_their_tolerance(
     listed = (convert or np.array)(atoms.matrix(np.arange(20)))
 
     def tolerance(centres):
-        return closed.TOLERANCE * np.average(np.abs(listed.T - centres), 0, masses)
+        return crps.TOLERANCE * np.average(np.abs(listed.T - centres), 0, masses)
 
-    errors = general.crps(atoms, REAL_LINE, y, convert) - general.of_matrix(listed, masses, y)
+    errors = crps.crps_of_atoms(atoms, REAL_LINE, y, convert) - crps.crps_of_matrix(
+        listed, masses, y
+    )
     assert (np.abs(errors) <= tolerance(y)).all()
     means = np.average(listed, 1, masses)
-    assert (np.abs(general.mean(atoms, REAL_LINE, convert) - means) <= tolerance(means)).all()
+    assert (np.abs(crps.mean_of_atoms(atoms, REAL_LINE, convert) - means) <= tolerance(means)).all()

@@ -9,8 +9,7 @@ from oracle import simulate
 from sklearn.tree import DecisionTreeRegressor
 
 import conformal_stats as cs
-from conformal_stats.core.atoms import folds, moving
-from conformal_stats.core.atoms.crps import closed as crps
+from conformal_stats.core.atoms import crps, folds, moving
 from conformal_stats.core.ranks import Side, Sign
 
 PROBIT = sm.families.Binomial(sm.families.links.Probit())

@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from conformal_stats.core.atoms.crps import closed as crps
-from conformal_stats.core.atoms.crps import general
+from conformal_stats.core.atoms import crps
 from conformal_stats.core.atoms.fixed import FixedAtoms, HeldOutAtoms
 from conformal_stats.core.atoms.folds import fold_atoms
 from conformal_stats.core.atoms.pool import Pool
-from conformal_stats.core.families.support import Support
+from conformal_stats.core.families.family import Support
 from conformal_stats.core.maps import TwoSided
 from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
@@ -30,7 +29,7 @@ def draw_map(rng, jitter=0.0):
 
 def listed_crps(atoms, y, support):
     matrix = np.clip(atoms.matrix(np.arange(ROWS)), support.lowest, support.highest)
-    return general.of_matrix(matrix, atoms.pool.masses, y)
+    return crps.crps_of_matrix(matrix, atoms.pool.masses, y)
 
 
 def crossed_atoms(rng, count, jitter, masses=None):
@@ -48,7 +47,7 @@ def test_the_crps_of_one_model(kind, support):
     atoms = kind(draw_map(rng), Pool(np.arange(ROWS), rng.normal(size=ROWS)))
     y = 2 * rng.normal(size=ROWS)
     np.testing.assert_allclose(
-        general.crps(atoms, support, y, None), listed_crps(atoms, y, support)
+        crps.crps_of_atoms(atoms, support, y, None), listed_crps(atoms, y, support)
     )
 
 
@@ -69,5 +68,5 @@ def test_the_crps_of_many_atoms_from_several_models(support, is_weighted, monkey
     atoms = crossed_atoms(rng, 8000, 0.03, rng.uniform(size=8000) if is_weighted else None)
     y = 2 * rng.normal(size=ROWS)
     np.testing.assert_allclose(
-        general.crps(atoms, support, y, None), listed_crps(atoms, y, support), 3e-3, 1e-3
+        crps.crps_of_atoms(atoms, support, y, None), listed_crps(atoms, y, support), 3e-3, 1e-3
     )

@@ -26,9 +26,9 @@ from sklearn.svm import LinearSVC
 
 import conformal_stats as cs
 from conformal_stats.core.families.family import FAMILIES
-from conformal_stats.core.learners.estimators.fit import fit_estimator, train
-from conformal_stats.core.learners.quantiles import quantile_fitter, quantile_learner
+from conformal_stats.core.learners.estimators import fit_estimator, train
 from conformal_stats.core.rows import Rows
+from conformal_stats.core.rules.cqr import quantile_fitter, quantile_learner
 
 COUNTS = simulate("poisson", 120, 1)
 DATA = simulate("gaussian", 120, 1)

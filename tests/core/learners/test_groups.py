@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from conformal_stats.core.families.family import FAMILIES
-from conformal_stats.core.learners.glm.fit import fit_linear
-from conformal_stats.core.learners.leave_out import moves as module
-from conformal_stats.core.learners.leave_out.moves import fits_without, leave_one_out
+from conformal_stats.core.learners import leave_out as module
+from conformal_stats.core.learners.glm import fit_linear
+from conformal_stats.core.learners.leave_out import fits_without, leave_one_out
 from conformal_stats.core.rows import Rows
 
 

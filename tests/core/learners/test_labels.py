@@ -7,7 +7,7 @@ from statsmodels.discrete.discrete_model import MNLogit
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 from conformal_stats.core.families.family import FAMILIES
-from conformal_stats.core.learners.labels.fit import MultinomialFit, OrdinalFit
+from conformal_stats.core.learners.labels import MultinomialFit, OrdinalFit
 from conformal_stats.core.rows import Rows
 
 FAMILY = FAMILIES["multinomial"].for_labels(tuple("abcd"))

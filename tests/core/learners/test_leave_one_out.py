@@ -12,11 +12,11 @@ from scipy import optimize, special
 
 import conformal_stats as cs
 from conformal_stats.core.families.family import FAMILIES as TABLE
-from conformal_stats.core.learners.glm import dispersion
-from conformal_stats.core.learners.glm.fit import fit_linear
-from conformal_stats.core.learners.glm.maximum import maximise
-from conformal_stats.core.learners.leave_out import deletion
-from conformal_stats.core.learners.leave_out import moves as leave_one_out
+from conformal_stats.core.learners import deletion
+from conformal_stats.core.learners import leave_out as leave_one_out
+from conformal_stats.core.learners import likelihood as dispersion
+from conformal_stats.core.learners.glm import fit_linear
+from conformal_stats.core.learners.likelihood import maximise
 from conformal_stats.core.rows import Rows
 
 links = sm.families.links

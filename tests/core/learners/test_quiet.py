@@ -7,7 +7,7 @@ import pytest
 from oracle import simulate
 
 import conformal_stats as cs
-from conformal_stats.core.learners.quiet import quietly
+from conformal_stats.core.learners.glm import quietly
 
 
 def test_only_the_calling_thread_is_silenced():

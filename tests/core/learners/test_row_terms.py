@@ -5,9 +5,9 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
-from conformal_stats.core.families.resolve import resolve_family
-from conformal_stats.core.learners.glm.fit import fit_linear
-from conformal_stats.core.learners.glm.row_terms import row_terms
+from conformal_stats.core.families.family import resolve_family
+from conformal_stats.core.learners.glm import fit_linear
+from conformal_stats.core.learners.likelihood import row_terms
 from conformal_stats.core.rows import Rows
 
 links = sm.families.links

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from conformal_stats.core.rules.conditional.cutoffs import ConditionalCutoffs
+from conformal_stats.core.rules.conditional import ConditionalCutoffs
 
 
 def defined_cutoff(x, scores, level, new):

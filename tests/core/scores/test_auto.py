@@ -10,8 +10,8 @@ from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import conformal_stats as cs
-from conformal_stats.core.scores.auto import shape as auto_shape
-from conformal_stats.core.scores.auto.shape import fit_shape
+from conformal_stats.core.scores import auto as auto_shape
+from conformal_stats.core.scores.auto import fit_shape
 
 
 def draw(rows, seed):

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from conformal_stats.core.scores.auto.features import MOST_COLUMNS
-from conformal_stats.core.scores.auto.shape import fit_shape
+from conformal_stats.core.scores.auto import MOST_COLUMNS, fit_shape
 
 
 def design(rng, rows, columns=3):

@@ -87,7 +87,8 @@ def test_unordered_labels_equal_their_definition(method):
     assert_allclose(by_label(distribution, lambda ranks: ranks.pv()), pvalues)
     assert_array_equal(members(fit, new, "1/5"), pvalues > 0.2)
     assert_allclose(
-        by_label(distribution, lambda ranks: ranks.through - ranks.under), reached - passed
+        by_label(distribution, lambda ranks: ranks.mass_at_or_below - ranks.mass_below),
+        reached - passed,
     )
     errors = (reached - passed) / count - np.eye(3)[new["y"]]
     assert_allclose(distribution.crps(new["y"].to_numpy(float)), (errors**2).sum(axis=1) / 2)

@@ -14,12 +14,12 @@ from sklearn.linear_model import PoissonRegressor
 
 import conformal_stats as cs
 from conformal_stats.core.laws.counts import NegativeBinomialLaw
-from conformal_stats.core.learners.glm.fit import fit_linear
-from conformal_stats.core.learners.leave_out.moves import leave_one_out
+from conformal_stats.core.learners.glm import fit_linear
+from conformal_stats.core.learners.leave_out import leave_one_out
 from conformal_stats.core.ranks import Side, Sign
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.draws import draws_for
-from conformal_stats.core.scores.quantile.dispersion import common_dispersion, left_out_dispersions
+from conformal_stats.core.scores.base import draws_for
+from conformal_stats.core.scores.working_model import common_dispersion, left_out_dispersions
 from conformal_stats.fitting.source import source_of
 
 N = 40
@@ -188,7 +188,7 @@ def awkward(case, rows, seed):
 )
 @pytest.mark.filterwarnings("ignore:The fitted mean of")
 def test_the_search_finds_what_listing_every_atom_does(case, monkeypatch):
-    monkeypatch.setattr("conformal_stats.core.scores.quantile.atoms.CROWDED", 8)
+    monkeypatch.setattr("conformal_stats.core.scores.quantile.CROWDED", 8)
     data, arguments = awkward(case, 500, 5)
     new, _ = awkward(case, 90, 6)
     new.loc[:20, "x0"] *= 4

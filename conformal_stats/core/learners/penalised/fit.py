@@ -1,24 +1,123 @@
-"""A fitted GLM with smooths, random effects or ridge."""
+"""A GLM with smooths, random effects or ridge: its fit, its covariance and its learner."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, row_products, thinned
-from conformal_stats.blocks import blocks
+from conformal_stats.blocks import blocks, one_blas_thread
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.fit import Coefficients, Fit, Information
-from conformal_stats.core.learners.glm.likelihood import Likelihood
+from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
+from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
+from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.learners.penalised.cholesky import by_grouping
-from conformal_stats.core.learners.penalised.information import (
-    Satterthwaite,
-    by_row,
-    covariance_root,
-)
+from conformal_stats.core.learners.penalised.reml import Reml
 from conformal_stats.core.learners.penalised.reweighting import Optimum, maximise
-from conformal_stats.core.penalties import Grouping, Penalty, Smooth
+from conformal_stats.core.request import Grouping, Penalty, Request, Ridge, Smooth
 from conformal_stats.core.rows import Rows
+
+# --------------------------------------------------------------------------------------------------
+# What a penalised fit knows of its plain coefficients, with the penalties taken as priors.
+#
+# References
+# ----------
+# Kuznetsova, Brockhoff and Christensen (2017), "lmerTest package: tests in linear mixed effects
+# models", Journal of Statistical Software 82, section 2.
+
+_DIFFERENCE = 1e-3
+# A direction of the variances that has less information than this is left out, as at a boundary.
+_LEAST_INFORMATION = 1e-4
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def covariance_root(reml: Reml) -> Floats:
+    """R, where R Rᵀ is the covariance of the dense coordinates over the scale."""
+    return reml.prior.deviations[:, None] * reml.solution.dense.root.T
+
+
+class Satterthwaite:
+    """The degrees of freedom of the chi-squared law that a contrast's estimated variance is near.
+
+    `lines` turn the dense coordinates into the tested coefficients.
+    """
+
+    def __init__(self, reml: Reml, lines: Floats) -> None:
+        self.reml = reml
+        root = covariance_root(reml)
+        # All tests lie in this span, so only its part of each covariance is kept.
+        self.span = np.linalg.qr((lines @ root).T)[0]
+        self.lines = np.linalg.solve(root.T, self.span).T
+
+    @cached_property
+    def _changes(self) -> Floats:
+        """The relative change in the covariance, for one standard error of each parameter.
+
+        The parameters are first turned so that their estimates are independent.
+        """
+        reml = self.reml.turned(self.reml.equations)
+        information = []
+        slopes = []
+        for step in _DIFFERENCE * np.eye(len(reml.parameters)):
+            below = reml.moved(-step)
+            above = reml.moved(step)
+            information.append((below.gradient - above.gradient) / (2 * _DIFFERENCE))
+            slopes.append((self._covariance(above) - self._covariance(below)) / (2 * _DIFFERENCE))
+        values, vectors = np.linalg.eigh(np.add(information, np.transpose(information)) / 2)
+        is_known = values > _LEAST_INFORMATION
+        return np.tensordot(vectors[:, is_known] / np.sqrt(values[is_known]), slopes, (0, 0))
+
+    def _covariance(self, point: Reml) -> Floats:
+        root = self.lines @ covariance_root(point)
+        return root @ root.T * (point.solution.scale / self.reml.solution.scale)
+
+    def __call__(self, contrasts: Floats) -> float:
+        """For several contrasts, those of the F law that has the mean of their average t²."""
+        equations = self.reml.equations
+        inside = self.span.T @ contrasts
+        variances = np.sum(np.einsum("ic,aic->ac", inside, self._changes @ inside) ** 2, axis=0)
+        if equations.scale is None:
+            variances += 2 / equations.residual_rows
+        # Beyond a million, t is normal.
+        degrees = 2 / np.maximum(variances, 2e-6)
+        if degrees.min() <= 2:
+            return float(degrees[0]) if len(degrees) == 1 else 2.0
+        return float(2 + 1 / np.mean(1 / (degrees - 2)))
+
+
+def by_row(optimum: Optimum, gradients: Floats, clusters: Ints | None) -> RowInformation:
+    """Each row's part, once the random effects have taken theirs out of the dense columns.
+
+    The prior of a level's effects counts as data too, and goes with one of the level's rows.
+    """
+    solution = optimum.reml.solution
+    design = solution.equations.design
+    random = design.random
+    whitened = design.combine(solution.prior.times(solution.dense_root))
+    terms = whitened * gradients[:, None]
+    roots = [whitened * np.sqrt(solution.equations.weights)[:, None]]
+    directions = by_grouping(solution.dense_root, random.shapes)
+    estimates = by_grouping(solution.spherical, random.shapes)
+    for each, lines, spherical in zip(random.effects, directions, estimates, strict=True):
+        bearers = _one_row_of_each(each.codes, clusters)
+        terms[bearers] -= np.sum(lines * spherical, axis=0)
+        for line in lines:
+            roots.append(np.zeros_like(whitened))
+            roots[-1][bearers] = line
+    return RowInformation(terms, np.stack(roots, axis=1))
+
+
+def _one_row_of_each(levels: Ints, clusters: Ints | None) -> Ints:
+    """Where levels cross the clusters, those rows are spread evenly over the clusters."""
+    order = np.lexsort([levels] if clusters is None else [clusters, levels])
+    sizes = np.bincount(levels)
+    shares = _GOLDEN_RATIO * np.arange(len(sizes)) % 1
+    return order[sizes.cumsum() - sizes + (shares * sizes).astype(int)]
+
+
+# --------------------------------------------------------------------------------------------------
+# A fitted GLM with smooths, random effects or ridge.
 
 # A standard deviation under this share of a typical level's standard error stands for 0.
 _NEGLIGIBLE = 2e-3
@@ -173,3 +272,44 @@ def _random_effects(optimum: Optimum) -> list[RandomEffects]:
         uncertainty[each.present] = scale * to_columns @ inverses.T @ to_columns.T
         found.append(RandomEffects(each.grouping, effects, covariance, uncertainty))
     return found
+
+
+# --------------------------------------------------------------------------------------------------
+# The learner behind `s(x)`, `(x | g)` and `penalty="ridge"`: a GLM with quadratic penalties.
+
+
+@LEARNERS.register
+class Penalised(Learner):
+    """Each fit chooses its own variances by REML, and takes nothing from a fit to more rows."""
+
+    name = "penalised"
+    arguments = ("penalty",)
+    penalty = Ridge.name
+    takes_penalised_terms = True
+
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        if request.has("learner"):
+            return False
+        if request.has("penalty"):
+            return request.get("penalty") == cls.penalty
+        return bool(request.penalties)
+
+    def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> PenalisedFit:
+        with one_blas_thread():
+            return fit_penalised(rows, y, self.family, self.request.penalties)
+
+    def cautions(self, fit: PenalisedFit, response: str) -> list[str]:
+        if fit.converged:
+            return []
+        return [
+            f"The penalised {self.family.name} fit of {response!r} did not converge, as when the "
+            "terms separate the responses. The intervals hold, but may be wide: try fewer terms, "
+            "or the default link."
+        ]
+
+    def describe(self) -> str:
+        if self.request.groupings:
+            return "mixed model, with variances chosen by REML"
+        kind = "ridge" if self.request.has("penalty") else "penalised"
+        return f"{kind} regression, with strengths chosen by REML"

@@ -18,18 +18,18 @@ import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.glm.dispersion import DispersionScore
-from conformal_stats.core.learners.glm.likelihood import Likelihood
+from conformal_stats.core.learners.likelihood import DispersionScore, Likelihood
 from conformal_stats.core.learners.penalised.design import MixedDesign, mixed_design
-from conformal_stats.core.learners.penalised.equations import NormalEquations, Prior
 from conformal_stats.core.learners.penalised.reml import (
+    NormalEquations,
+    Prior,
     Reml,
     first_guess,
     highest_maximum,
     nearest_maximum,
 )
 from conformal_stats.core.linalg.newton import Curvature, Point, newton
-from conformal_stats.core.penalties import Penalty
+from conformal_stats.core.request import Penalty
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 

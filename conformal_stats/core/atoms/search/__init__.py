@@ -1,1 +1,0 @@
-"""Selection among the sorted scores of several folds."""

@@ -1,1 +1,0 @@
-"""Intervals, envelopes, p-values and quantiles, read off the atoms."""

@@ -1,1 +1,0 @@
-"""Estimators in scikit-learn's style, as learners."""

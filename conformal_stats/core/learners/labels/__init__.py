@@ -1,1 +1,0 @@
-"""Multinomial and proportional-odds regression."""

@@ -1,1 +1,0 @@
-"""Regression for censored times: accelerated failure times, and Cox's proportional hazards."""

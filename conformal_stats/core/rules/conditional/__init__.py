@@ -1,1 +1,0 @@
-"""Coverage along a formula."""

@@ -1,1 +1,0 @@
-"""The score behind `scale="auto"`."""

@@ -1,1 +1,0 @@
-"""The quantile score: a response's place in a working law."""

@@ -1,1 +1,0 @@
-"""Scores that are a residual over a unit."""

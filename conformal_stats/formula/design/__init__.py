@@ -1,1 +1,0 @@
-"""A formula learned from one table, which then codes any other."""

@@ -1,1 +1,0 @@
-"""The functions and operators that a term can use."""

@@ -1,1 +1,0 @@
-"""Simulation studies of coverage."""
