@@ -1,14 +1,17 @@
-"""One printer for every summary and its numbers, as text and as HTML."""
+"""One printer for every summary and its numbers: as text, HTML, LaTeX and Markdown."""
 
 import html
 import math
+import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import pandas as pd
 
+from conformal_stats.errors import check_choice
 from conformal_stats.storage import Stored
 from conformal_stats.storage.packing import pack_frame, unpack_frame
 
@@ -107,21 +110,25 @@ _TABLE = "border-collapse:collapse;border:0;margin:.3em 0;width:auto;font:inheri
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A table under a heading. `key` is its name in `Summary.tables`."""
+    """A table under a heading. `key` is its name in `Summary.tables`, where it is whole.
+
+    Only `most_rows` are printed. With 0, the table is not printed at all.
+    """
 
     key: str
     heading: str
     frame: pd.DataFrame
+    most_rows: int = _MOST_ROWS
 
 
 # A block is a paragraph, some labelled lines, or a table.
 Block = str | dict[str, str] | Table
 
 
-def _cells(frame: pd.DataFrame) -> list[list[str]]:
+def _cells(frame: pd.DataFrame, most_rows: int) -> list[list[str]]:
     """The header and rows of a table as text, with the index first."""
-    shown = frame.iloc[:_MOST_ROWS]
-    index = [str(frame.index.name or ""), *map(_row_name, shown.index)]
+    shown = frame.iloc[:most_rows]
+    index = [str(frame.index.name or ""), *map(row_name, shown.index)]
     columns = [[str(name), *column(values)] for name, values in shown.items()]
     rows = [list(row) for row in zip(index, *columns, strict=True)]
     if len(frame) > len(shown):
@@ -130,7 +137,7 @@ def _cells(frame: pd.DataFrame) -> list[list[str]]:
     return rows
 
 
-def _row_name(label: Any) -> str:
+def row_name(label: Any) -> str:
     return ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
@@ -149,7 +156,7 @@ def _text(block: Block) -> str:
 
 
 def _text_table(table: Table) -> str:
-    rows = _cells(table.frame)
+    rows = _cells(table.frame, table.most_rows)
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     lines = [f"{table.heading}:"]
     for row in rows:
@@ -165,7 +172,7 @@ def _html(block: Block) -> str:
     if isinstance(block, dict):
         rows = "".join(_html_row([label, value], align="left") for label, value in block.items())
         return f'<table style="{_TABLE}table-layout:auto">{rows}</table>'
-    header, *body = _cells(block.frame)
+    header, *body = _cells(block.frame, block.most_rows)
     rows = _html_row(header, align="right", style=_CELL + _UNDERLINE)
     rows += "".join(_html_row(row, align="right") for row in body)
     return (
@@ -181,16 +188,70 @@ def _html_row(cells: list[str], align: str, style: str = _CELL) -> str:
     return f'<tr style="background:none">{row}</tr>'
 
 
+# --------------------------------------------------------------------------------------------------
+# LaTeX and Markdown, in which a user's text stays text, and no table is cut short.
+
+_LATEX_ESCAPES = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    # In braces these cannot be read as options of the line break before them.
+    | {sign: f"{{{sign}}}" for sign in "[]*"}
+    | {sign: f"${sign}$" for sign in "<>|"}
+    | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"$\sim$", "`": r"\`{}"}
+    | {"−": "$-$", "≤": r"$\le$", "≥": r"$\ge$", "⁻": "$^-$", "⁺": "$^+$"}
+)
+_MINUS = re.compile(r"(?<![\w)-])-(?=\d)")
+# An underscore inside a word means nothing to Markdown.
+_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$~^&#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def _for_latex(text: str) -> str:
+    return _MINUS.sub("−", " ".join(text.split())).translate(_LATEX_ESCAPES)
+
+
+def _for_markdown(text: str) -> str:
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def _tabulated(frame: pd.DataFrame, escape: Callable[[str], str], style: str) -> str:
+    from tabulate import tabulate
+
+    header, *body = ([escape(cell) for cell in row] for row in _cells(frame, len(frame)))
+    alignment = ["left"] + ["right"] * frame.shape[1]
+    return tabulate(body, header, style, colalign=alignment, disable_numparse=True)
+
+
+def _latex(block: Block) -> str:
+    if isinstance(block, str):
+        return rf"\noindent {_for_latex(block)}"
+    if isinstance(block, dict):
+        lines = [rf"\textbf{{{_for_latex(k)}:}} {_for_latex(v)}" for k, v in block.items()]
+        return "\\noindent " + " \\\\\n".join(lines)
+    table = _tabulated(block.frame, _for_latex, "latex_raw")
+    return f"\\noindent \\textbf{{{_for_latex(block.heading)}}} \\\\[0.5ex]\n{table}"
+
+
+def _markdown(block: Block) -> str:
+    if isinstance(block, str):
+        return _for_markdown(block)
+    if isinstance(block, dict):
+        return "\n".join(f"- **{_for_markdown(k)}:** {_for_markdown(v)}" for k, v in block.items())
+    return f"**{_for_markdown(block.heading)}**\n\n{_tabulated(block.frame, _for_markdown, 'pipe')}"
+
+
+# --------------------------------------------------------------------------------------------------
+# The summary that users hold.
+
+
 def _pack(block: Block) -> Any:
     if isinstance(block, Table):
-        return block.key, block.heading, pack_frame(block.frame)
+        return block.key, block.heading, pack_frame(block.frame), block.most_rows
     return block
 
 
 def _unpack(packed: Any) -> Block:
     if isinstance(packed, tuple):
-        key, heading, frame = packed
-        return Table(key, heading, unpack_frame(frame))
+        key, heading, frame, *options = packed
+        return Table(key, heading, unpack_frame(frame), *options)
     return packed
 
 
@@ -200,7 +261,8 @@ class Summary(Stored, kind="summary"):
     Attributes
     ----------
     tables : dict of DataFrame
-        Its tables by name. Each is also an attribute, as in ``summary.coefficients``.
+        Its tables by name, printed or not. Each is also an attribute, as in
+        ``summary.coefficients``.
 
     Examples
     --------
@@ -220,7 +282,68 @@ class Summary(Stored, kind="summary"):
 
     @property
     def _shown(self) -> list[Block]:
-        return [each for each in self._blocks if not (isinstance(each, Table) and each.frame.empty)]
+        return [
+            block
+            for block in self._blocks
+            if not isinstance(block, Table) or (block.most_rows and not block.frame.empty)
+        ]
+
+    def to_latex(self, table: str | None = None) -> str:
+        r"""Write the summary as LaTeX, which needs no package.
+
+        Parameters
+        ----------
+        table : str, optional
+            The name of one of `tables`. It is written alone, as a ``tabular``.
+
+        Returns
+        -------
+        str
+
+        Examples
+        --------
+        >>> summary = cs.conformal("y ~ z", cs.designs.linear.draw(200, seed=1)).summary()
+        >>> print(summary.to_latex("coefficients"))
+        \begin{tabular}{lrrrr}
+        \hline
+                   &   estimate &   std\_error &        t &    pvalue \\
+        \hline
+         Intercept &   $-$1.067 &      0.09514 & $-$11.21 & $<$0.0001 \\
+         z         &      3.221 &      0.14507 &    22.20 & $<$0.0001 \\
+        \hline
+        \end{tabular}
+        """
+        if table is None:
+            return "\n\n\\medskip\n".join(map(_latex, self._shown))
+        return _tabulated(self._named(table), _for_latex, "latex_raw")
+
+    def to_markdown(self, table: str | None = None) -> str:
+        r"""Write the summary as Markdown.
+
+        Parameters
+        ----------
+        table : str, optional
+            The name of one of `tables`, to be written alone.
+
+        Returns
+        -------
+        str
+
+        Examples
+        --------
+        >>> summary = cs.conformal("y ~ z", cs.designs.linear.draw(200, seed=1)).summary()
+        >>> print(summary.to_markdown("coefficients"))
+        |           |   estimate |   std_error |      t |   pvalue |
+        |:----------|-----------:|------------:|-------:|---------:|
+        | Intercept |     -1.067 |     0.09514 | -11.21 | \<0.0001 |
+        | z         |      3.221 |     0.14507 |  22.20 | \<0.0001 |
+        """
+        if table is None:
+            return "\n\n".join(map(_markdown, self._shown))
+        return _tabulated(self._named(table), _for_markdown, "pipe")
+
+    def _named(self, table: str) -> pd.DataFrame:
+        return self.tables[check_choice("table", table, self.tables)]
 
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name.startswith("_") or name not in self.tables:
