@@ -35,7 +35,7 @@ class Information:
     """What the rows say of the coefficients, in coordinates where the information matrix is I.
 
     The coefficients are `root` times those coordinates, so that at a dispersion of 1 their
-    covariance is `root @ root.T`. It has a line for each of the `tested` ones: by default, all.
+    covariance is `root @ root.T`. Those of a smooth are not among the `tested` ones.
     """
 
     root: Floats
@@ -45,6 +45,9 @@ class Information:
     # The denominator's degrees of freedom for a test of some orthonormal columns of coordinates,
     # where those are not the residual ones.
     degrees: Callable[[Floats], float] | None = None
+    # For each grouping, how the covariance of its q effects moves with the coordinates: an array
+    # of q by q by coordinates. It is empty where the variances are not among the coordinates.
+    variance_roots: Sequence[Floats] = ()
 
     @classmethod
     def of(
