@@ -5,14 +5,24 @@ from dataclasses import replace
 import numpy as np
 
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
-from conformal_stats.inference.estimates import Estimates, coefficients_of, estimates_of
+from conformal_stats.inference.estimates import (
+    Estimates,
+    all_estimates_of,
+    coefficients_of,
+    estimates_of,
+)
 
 
 def reported_estimates(fitted: FittedCall, asked: str) -> Estimates:
-    """The coefficients with the covariance that the user chose."""
+    """The coefficients that have tests, with the covariance that the user chose."""
+    return all_reported_estimates(fitted, asked).without_smooths
+
+
+def all_reported_estimates(fitted: FittedCall, asked: str) -> Estimates:
+    """The same with those of any smooths."""
     coefficients_of(fitted.fit, asked)
     if fitted.call.inference is None or fitted.fit.freedom_by_penalty:
-        return estimates_of(fitted)
+        return all_estimates_of(fitted)
     return _as_statsmodels_has_them(fitted)
 
 

@@ -1,6 +1,6 @@
 """Coefficients with their covariance: the one source of every table, limit and test."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -126,7 +126,7 @@ class Test(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Estimates:
-    """The coefficients that have tests. Their covariance is `root @ root.T`."""
+    """Some coefficients. Their covariance is `root @ root.T`."""
 
     values: pd.Series
     # The column of the design that each multiplies, or −1.
@@ -143,6 +143,23 @@ class Estimates:
     is_robust: bool = False
     # Whether several contrasts are referred to Hotelling's law, as CR2 asks.
     is_hotelling: bool = False
+    # As in `Information`, in the coordinates of `model_root`.
+    variance_roots: Sequence[Floats] = ()
+    # The places of those that have tests, if the others are a smooth's.
+    tested: Ints | None = None
+
+    @cached_property
+    def without_smooths(self) -> "Estimates":
+        if self.tested is None:
+            return self
+        return replace(
+            self,
+            values=self.values.iloc[self.tested],
+            columns=self.columns[self.tested],
+            root=self.root[self.tested],
+            model_root=self.model_root[self.tested],
+            tested=None,
+        )
 
     @cached_property
     def std_errors(self) -> Floats:
@@ -234,9 +251,14 @@ def scale_of(fitted: FittedCall) -> float:
     return residuals.dispersion if fitted.family.has_free_scale else 1.0
 
 
-@once_per_fit
 def estimates_of(fitted: FittedCall) -> Estimates:
-    """The coefficients of a fit that has some, with their covariance."""
+    """The coefficients that have tests, with their covariance."""
+    return all_estimates_of(fitted).without_smooths
+
+
+@once_per_fit
+def all_estimates_of(fitted: FittedCall) -> Estimates:
+    """All coefficients of a fit that has some, with their covariance."""
     rows = fitted.fitting.rows
     params = params_of(fitted)
     columns = coefficients_of(fitted.fit, "A test").columns
@@ -247,16 +269,21 @@ def estimates_of(fitted: FittedCall) -> Estimates:
         premise = "the learner gives no standard errors"
     elif fitted.fit.freedom_by_penalty:
         premise += ", and take the penalty as a prior"
-    tested = slice(None) if information.tested is None else information.tested
+    if len(information.root) < len(params):
+        root = np.zeros((len(params), information.root.shape[1]))
+        root[information.tested] = information.root
+        information = replace(information, root=root)
     residual_df = residuals_of(fitted).df if fitted.family.has_free_scale else np.inf
     estimates = Estimates(
-        values=params.iloc[tested],
-        columns=columns[tested],
+        values=params,
+        columns=columns,
         root=information.root * np.sqrt(scale_of(fitted)),
         model_root=information.root,
         scale=scale_of(fitted),
         degrees=information.degrees or residual_df,
         premise=premise,
+        variance_roots=information.variance_roots,
+        tested=information.tested,
     )
     if information.by_row is None or len(params) == 0:
         return estimates
