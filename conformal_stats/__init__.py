@@ -8,7 +8,9 @@ from conformal_stats import designs
 from conformal_stats.display.summary import Summary
 from conformal_stats.display.tables import PlottedTable
 from conformal_stats.effects.result import TreatmentEffects, treatment_effects
+from conformal_stats.entry import conformal
 from conformal_stats.errors import ConformalError, ConformalWarning
+from conformal_stats.forecasting.fit import ForecastFit
 from conformal_stats.homeostasis.result import Homeostasis
 from conformal_stats.prediction.distribution import (
     PredictiveDistribution,
@@ -17,7 +19,6 @@ from conformal_stats.prediction.distribution import (
 )
 from conformal_stats.regression.comparison import compare
 from conformal_stats.regression.fit import ConformalFit
-from conformal_stats.regression.fitting import conformal
 from conformal_stats.shift.result import ShiftedFit
 from conformal_stats.study import CoverageStudy, coverage_study
 
@@ -26,6 +27,7 @@ __all__ = [
     "ConformalFit",
     "ConformalWarning",
     "CoverageStudy",
+    "ForecastFit",
     "Homeostasis",
     "PlottedTable",
     "PredictiveDistribution",

@@ -1,11 +1,10 @@
-"""Every choice that a call can make, found in the registries, and the table of what combines.
+"""Every choice that a call can make, with what it is in the table of what combines.
 
 Run this file to write that table into the manual.
 """
 
 import itertools
 import warnings
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,8 @@ from oracle import simulate
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import conformal_stats as cs
+from conformal_stats.choices import REFUSALS
+from conformal_stats.choices import Choice as C
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.methods.base import METHODS
 from conformal_stats.core.scores.base import SCORES
@@ -20,6 +21,8 @@ from conformal_stats.core.scores.base import SCORES
 PAGE = Path(__file__).parents[1] / "docs" / "combining.md"
 ROWS = 120
 TREE = "a tree"
+COUNTS = ("poisson", "quasipoisson", "negative_binomial")
+SEVERAL_LABELS = ("multinomial", "ordinal")
 
 # "terms" are added to the formula. "for" is a family to use unless another choice names one.
 OPTIONS = {
@@ -38,6 +41,7 @@ OPTIONS = {
     "(x | g)": {"terms": " + (x0 | c)"},
     "penalty": {"penalty": "ridge"},
     "cluster": {"cluster": "c"},
+    "cov_type": {"cov_type": "HC1"},
     "time": {"time": "day"},
     "series": {"series": "shop", "needs": {"time": "day"}},
     "lag(y)": {"terms": " + lag(y, 8)", "needs": {"time": "day"}},
@@ -75,7 +79,7 @@ def rows_for(arguments, n, seed, first_day=0):
     source = "gaussian" if family.lowest < 0 else "poisson" if family.discrete else "gamma"
     data = simulate(source, n, seed)
     rng = np.random.default_rng(seed)
-    if "trials" in arguments:
+    if "trials" in arguments and family.has_labels:
         data["y"] = rng.binomial(6, 1 / (1 + np.exp(-data["x0"])))
     elif family.has_labels:
         data["y"] = np.digitize(data["y"], [2] if family.highest == 1 else [2, 4])
@@ -110,35 +114,63 @@ def is_refused(arguments):
     return False
 
 
-def table():
-    refusals = {name: [] for name in choices()}
-    for first, second, arguments in pairs():
-        if is_refused(arguments):
-            refusals[second].append(first)
-    lines = ["| Choice | Does not combine with |", "|---|---|"]
-    for name, others in refusals.items():
-        if others:
-            lines.append(f"| {_code(name)} | {', '.join(map(_code, others))} |")
-    return "\n".join(lines)
+def choices_in(arguments):
+    """The table's choices in a call, worked out from its names alone."""
+    family = arguments["family"]
+    method = arguments.get("method")
+    score = arguments.get("score")
+    is_binomial = family.endswith("binomial") and family != "negative_binomial"
+    has_labels = family in SEVERAL_LABELS or (is_binomial and "trials" not in arguments)
+    is_made = {
+        C.LABELS: has_labels,
+        C.SEVERAL_LABELS: family in SEVERAL_LABELS,
+        C.UNORDERED_LABELS: family == "multinomial",
+        C.DISCRETE: has_labels or is_binomial or family in COUNTS,
+        C.CENSORED: family in ("weibull", "lognormal", "cox"),
+        C.NOT_BINOMIAL: not is_binomial,
+        C.NOT_LEAST_SQUARES: family != "gaussian",
+        C.NOT_LOG_LINK: family not in (*COUNTS, "gamma", "inverse_gaussian", "tweedie"),
+        C.JACKKNIFE: method == "jackknife+",
+        C.FULL: method == "full",
+        C.EXCHANGEABLE_METHOD: method not in (None, "rolling", "aci"),
+        C.SEVERAL_MODELS: method not in (None, "split"),
+        C.CQR: score == "cqr",
+        C.NOT_QUANTILE_SCORE: score not in (None, "quantile"),
+        C.SCORE_OF_NUMBERS: score in ("pearson", "cqr"),
+        C.AUTO_SCALE: arguments.get("scale") == "auto",
+        C.BY_FORMULA: arguments.get("by", "").startswith("~"),
+        C.SMOOTH: "s(" in arguments["formula"],
+        C.RANDOM_TERM: "|" in arguments["formula"],
+    }
+    given = {choice for choice in C if choice.name.lower() in arguments}
+    return given | {choice for choice in is_made if is_made[choice]}
 
 
-def _code(name):
-    return "`" + name.replace("|", r"\|") + "`"
+def is_listed_as_refused(arguments):
+    made = choices_in(arguments)
+    return any(made & {*line.subjects} and made & {*line.obstacles} for line in REFUSALS)
 
 
-@cache
-def _published_lines():
-    return PAGE.read_text("utf-8").partition("<!-- begin combinations -->")[2].splitlines()
+def table(kind, heading):
+    """The manual's table for choices, or for questions."""
+    obstacles = {}
+    for line in REFUSALS:
+        for subject in line.subjects:
+            if isinstance(subject, kind):
+                name = subject.value if kind is C else f"`{subject}`"
+                obstacles.setdefault(name, {}).update({each.value: 0 for each in line.obstacles})
+    alike = {}
+    for name, others in obstacles.items():
+        alike.setdefault("; ".join(others), []).append(name)
+    lines = [f"| {', '.join(names)} | {others} |" for others, names in alike.items()]
+    return "\n".join([f"| {heading} | Does not combine with |", "|---|---|", *lines])
 
 
-def is_published_as_refused(first, second):
-    line = next(
-        (line for line in _published_lines() if line.startswith(f"| {_code(second)} |")), ""
-    )
-    return _code(first) in line
+def page():
+    head, begin, rest = PAGE.read_text("utf-8").partition("<!-- begin combinations -->")
+    tail = rest[rest.index("<!-- end combinations -->") :]
+    return f"{head}{begin}\n\n{table(C, 'Choice')}\n\n{table(str, 'Question')}\n\n{tail}"
 
 
 if __name__ == "__main__":
-    head, begin, rest = PAGE.read_text("utf-8").partition("<!-- begin combinations -->")
-    tail = rest[rest.index("<!-- end combinations -->") :]
-    PAGE.write_text(f"{head}{begin}\n\n{table()}\n\n{tail}", "utf-8")
+    PAGE.write_text(page(), "utf-8")

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import statsmodels.api as sm
-from combinations import build, choices, is_published_as_refused, merged, rows_for
+from combinations import build, choices, is_listed_as_refused, merged, rows_for
 from contract import check_fit, check_reports
 from oracle import simulate
 from pandas.testing import assert_frame_equal
@@ -22,8 +22,8 @@ def named(argument):
 
 
 def combines(names):
-    pairs = itertools.permutations(names, 2)
-    return not any(is_published_as_refused(*pair) for pair in pairs)
+    arguments = merged(*(CHOICES[name] for name in names))
+    return arguments is None or not is_listed_as_refused(arguments)
 
 
 def calls():

@@ -1,9 +1,9 @@
-"""Each two choices either keep the contract, or are refused as the manual says."""
+"""Each two choices either keep the contract, or are refused as the table of what combines says."""
 
 import re
 
 import pytest
-from combinations import ROWS, build, is_published_as_refused, pairs, rows_for
+from combinations import PAGE, ROWS, build, is_listed_as_refused, page, pairs, rows_for
 from contract import check_fit, check_reports
 
 import conformal_stats as cs
@@ -15,12 +15,17 @@ import conformal_stats as cs
     [pytest.param(*pair, id=" ".join(pair[:2])) for pair in pairs()],
 )
 def test_pair(first, second, arguments):
-    if is_published_as_refused(first, second):
+    if is_listed_as_refused(arguments):
         with pytest.raises(cs.ConformalError) as refusal:
             build(arguments)
         named = re.findall(r"[a-z_]{2,}|s\(|\(1 \|", f"{first} {second}")
+        assert refusal.traceback[-1].name == "check_choices"
         assert any(word in str(refusal.value) for word in named)
         return
     fit = build(arguments)
     check_fit(fit, rows_for(arguments, 6, 2, first_day=ROWS))
     check_reports(fit, rows_for(arguments, 300, 3, first_day=ROWS).assign(day=ROWS))
+
+
+def test_the_manual_shows_the_table():
+    assert PAGE.read_text("utf-8") == page()

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.choices import Choice, Choices
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, listing
@@ -132,6 +134,11 @@ def with_dummies(rows: Rows, groupings: Sequence[Grouping]) -> Rows:
 # The names under which a request holds `by`, where that is not a column of groups.
 BY_FORMULA = "by=<formula>"
 BY_CLASS = "by=<response>"
+# The choice that it is to give an argument at all. "`by`" is that of by.
+_OF_ARGUMENTS = {choice.value.strip("`"): choice for choice in Choice} | {
+    BY_FORMULA: Choice.BY_FORMULA,
+    BY_CLASS: Choice.BY_CLASS,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +166,57 @@ class Request:
     def get(self, argument: str, default: Any = None) -> Any:
         return self.arguments.get(argument, default)
 
+    @cached_property
+    def choices(self) -> Choices:
+        """What it chooses, in the terms of the table of what combines."""
+        family = self.family
+        method = self.get("method")
+        score = self.get("score")
+        of_family = {
+            Choice.LABELS: family.has_labels,
+            Choice.SEVERAL_LABELS: family.fit_is_label,
+            Choice.UNORDERED_LABELS: not family.is_ordered,
+            Choice.DISCRETE: family.discrete,
+            Choice.CENSORED: family.is_censored,
+            Choice.ACCELERATED_TIMES: family.is_censored and not family.has_baseline_hazard,
+            Choice.NOT_BINOMIAL: "trials" not in family.arguments,
+        }
+        of_link = {
+            Choice.NOT_LEAST_SQUARES: not family.is_least_squares,
+            Choice.NOT_LOG_LINK: family.link != "Log",
+        }
+        of_method = {
+            Choice.JACKKNIFE: method == "jackknife+",
+            Choice.FULL: method == "full",
+            Choice.ACI: method == "aci",
+            Choice.FORECASTING_METHOD: method in ("rolling", "aci"),
+            Choice.EXCHANGEABLE_METHOD: method in ("jackknife+", "cv+", "full", "split"),
+            Choice.SEVERAL_MODELS: method in ("jackknife+", "cv+", "full", "rolling", "aci"),
+        }
+        of_score = {
+            Choice.CQR: score == "cqr",
+            Choice.NOT_QUANTILE_SCORE: score not in (None, "quantile"),
+            Choice.SCORE_OF_NUMBERS: score not in (None, "quantile", "residual"),
+        }
+        groups = {
+            f"the {family.name} family": of_family,
+            f"the {family.name} family with the {family.link} link": of_link,
+            f'method="{method}"': of_method,
+            f'score="{score}"': of_score,
+            'scale="auto"': {Choice.AUTO_SCALE: self.get("scale") == "auto"},
+            "a smooth such as s(x)": {Choice.SMOOTH: Smooth in map(type, self.penalties)},
+            "a random term such as (1 | g)": {Choice.RANDOM_TERM: bool(self.groupings)},
+        }
+        plain = [_OF_ARGUMENTS[name] for name in self.arguments if name in _OF_ARGUMENTS]
+        plain += [] if self.groupings else [Choice.NO_RANDOM_TERM]
+        plain += [] if Choice.TIME in plain else [Choice.NO_TIME]
+        return {choice: choice.value for choice in plain} | {
+            choice: words
+            for words, group in groups.items()
+            for choice, is_made in group.items()
+            if is_made
+        }
+
 
 class Part:
     """A learner, score, method or rule: one of the choices that make up a procedure."""
@@ -172,6 +230,12 @@ class Part:
     is_random: bool = False
     # Of the parts of one kind that claim a call, the highest serves it.
     precedence: ClassVar[int] = 0
+    # It claims the calls that make all these choices, unless it has a `claims` of its own.
+    chosen_by: ClassVar[tuple[Choice, ...]] = ()
+
+    @classmethod
+    def is_chosen(cls, request: Request) -> bool:
+        return bool(cls.chosen_by) and all(each in request.choices for each in cls.chosen_by)
 
 
 P = TypeVar("P", bound=Part)

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask, thinned
+from conformal_stats.choices import Choice, Choices, why_refused
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import GroupedAtoms
 from conformal_stats.core.distribution import Distribution, Rule
@@ -301,7 +302,7 @@ class FittedCall:
         """What calibrates new levels of random terms, where the fit itself does not."""
         groupings = self.learner.request.groupings
         rows = self.cases.rows
-        if not groupings or rows.clusters is not None or "times" in rows.roles:
+        if not groupings or rows.clusters is not None or not self.method.scores_held_out_rows:
             return None
         return NewLevels(groupings, self.method, self.calibration)
 
@@ -320,12 +321,29 @@ class FittedCall:
             return self.new_levels.distribution(rows, self.rule)
         return self.calibration.distribution(rows, self.rule)
 
-    def check_question(self, asked: str) -> None:
-        """Raise if the fit cannot answer a call such as "`monitor`"."""
-        self.method.check_question(asked)
-        for role in self.reader.roles.values():
-            if asked in role.refused_questions:
-                raise ConformalError(f"{asked} does not combine with {role.description}.")
+    @cached_property
+    def choices(self) -> Choices:
+        """Those of the call, and what has turned out in the fit."""
+        request = self.method.request
+        choices = dict(request.choices)
+        if self.fit.coefficients is None:
+            choices[Choice.NO_COEFFICIENTS] = self.fit.lack_of_coefficients
+        if self.family.is_censored and not self.cases.rows.roles["events"].all():
+            choices[Choice.CENSORED_ROWS] = Choice.CENSORED_ROWS.value
+        is_plainly_mixed = (
+            len(request.penalties) == len(request.groupings) == 1
+            and self.family.is_least_squares
+            and self.cases.rows.weights is None
+        )
+        if request.penalties and not is_plainly_mixed and Choice.LEARNER not in choices:
+            terms = listing([penalty.name for penalty in request.penalties])
+            choices[Choice.PENALISED_FIT] = f"{terms} in this {self.family.name} fit"
+        return choices
+
+    def check_question(self, question: str) -> None:
+        """Raise if the table of what combines refuses a question, such as "confidence="."""
+        if reason := why_refused(question.strip("`"), self.choices):
+            raise ConformalError(reason)
 
     def written_out(self, frame: pd.DataFrame) -> pd.DataFrame:
         """New rows, each as often as its frequency says, if they have the fit's column of those."""

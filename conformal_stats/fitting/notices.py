@@ -153,7 +153,7 @@ class Drift:
 @once_per_fit
 def drifts_of(fitted: FittedCall) -> list[Drift]:
     """The orders in which the scores of a fit without `time` are correlated, strongest first."""
-    if fitted.call.time is not None:
+    if not fitted.method.scores_held_out_rows:
         return []
     frame = fitted.frame
     places = [each for each in range(frame.shape[1]) if _looks_like_dates(column_at(frame, each))]

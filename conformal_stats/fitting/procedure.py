@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Ints, Mask
+from conformal_stats.choices import check_choices
 from conformal_stats.core.learners.base import Learner, learner_for
 from conformal_stats.core.methods.base import METHODS, Method
 from conformal_stats.core.request import BY_CLASS, BY_FORMULA, Request, strongest
@@ -142,7 +143,7 @@ class FittedTable(NamedTuple):
 # From a call and its complete rows to the procedure that answers it.
 
 # What these roles hold in the rows serves every procedure. Any other needs a part that uses it.
-_FOR_EVERY_PROCEDURE = {"exposure", "weights", "frequency", "by"}
+_FOR_EVERY_PROCEDURE = {"exposure", "weights", "frequency", "by", "cov_type"}
 
 
 def settle(
@@ -155,6 +156,7 @@ def settle(
     """
     call = reader.call
     request = _request(reader, call, complete, table)
+    check_choices(request.choices)
     procedure = choose(request)
     procedure.check()
     for argument in sorted(request.arguments.keys() - procedure.arguments - _FOR_EVERY_PROCEDURE):

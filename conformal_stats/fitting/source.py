@@ -30,6 +30,7 @@ class Source:
     default_frame: pd.DataFrame | None = None
     # Whether, without rows, it can speak of the fit's own calibration rows.
     has_held_out = True
+    need_of_rows = "`newdata` is needed here. Give a DataFrame with the predictors."
     # Whether a row's answer rests on other new rows, so that a table must be read whole.
     links_rows = False
 
@@ -93,7 +94,7 @@ def frame_of(source: Source, newdata: Any) -> pd.DataFrame:
     if newdata is not None:
         return as_frame(newdata, "newdata")
     if source.default_frame is None:
-        raise ConformalError("`newdata` is needed here. Give a DataFrame with the predictors.")
+        raise ConformalError(source.need_of_rows)
     return source.default_frame
 
 

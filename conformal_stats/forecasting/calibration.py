@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
 from conformal_stats.blocks import members
+from conformal_stats.choices import Choice
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms, GroupedAtoms
 from conformal_stats.core.atoms.pool import Pool, first_past, mass_through, running_total
@@ -17,7 +18,6 @@ from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import PerRow, ScoreMap
 from conformal_stats.core.methods.base import METHODS, Calibration, Method
-from conformal_stats.core.request import BY_FORMULA, Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.residual import fit_spread, spread_rows
 from conformal_stats.errors import ConformalError
@@ -392,30 +392,8 @@ class Rolling(Method):
 
     name = "rolling"
     arguments = ("time", "series", "n_jobs")
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return request.has("time") or request.has("series")
-
-    def check(self) -> None:
-        request = self.request
-        if not request.has("time"):
-            needer = "`series`" if request.has("series") else f'method="{self.name}"'
-            raise ConformalError(
-                f"{needer} needs `time`, the column of dates or numbers that puts the rows in "
-                f"order. Give it, or leave out {needer}."
-            )
-        if request.family.has_labels:
-            raise _refusal(f"the labels of the {request.family.name} family")
-        if self.score.depends_on_level:
-            raise _refusal('score="cqr"', "For a spread that varies with x, use `scale`.")
-        if request.has(BY_FORMULA):
-            raise _refusal("`by` as a formula", "Name a column of groups.")
-        if request.has("cluster"):
-            raise _refusal("`cluster`", "For the units of a panel, use `series`.")
-
-    def check_question(self, asked: str) -> None:
-        raise _refusal(asked, "To see how the forecasts have fared, use fit.backtest().")
+    chosen_by: ClassVar[tuple[Choice, ...]] = (Choice.TIME,)
+    scores_held_out_rows = False
 
     def describe_score(self) -> str:
         """Every score is a place in the forecast's law, so `score` can only choose that law."""
@@ -437,10 +415,7 @@ class Adaptive(Rolling):
     """Rolling forecasts, at a level that a rule adapts to the past misses."""
 
     name = "aci"
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return False
+    chosen_by = ()
 
     def guarantee(self, alpha: float, independent: int) -> str:
         return (
@@ -449,7 +424,3 @@ class Adaptive(Rolling):
             "each side, whatever the series does, if each time has one row. The price is that a "
             "bound can be infinite."
         )
-
-
-def _refusal(what: str, remedy: str = "Leave out one of them.") -> ConformalError:
-    return ConformalError(f"`time` does not combine with {what}. {remedy}")

@@ -2,23 +2,20 @@
 
 from fractions import Fraction
 from itertools import pairwise
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import members
+from conformal_stats.choices import Choice
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.distribution import Bounds, finished_bounds
-from conformal_stats.core.methods.base import Method
 from conformal_stats.core.ranks import BOTH_SIDES, Side, Sign, Tail
-from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import RULES, FitRule
-from conformal_stats.core.scores.base import Score
 from conformal_stats.forecasting.calibration import (
     HORIZONS_SCORED,
-    Adaptive,
     Past,
     Record,
     RollingCalibration,
@@ -48,6 +45,7 @@ class RollingRule(FitRule):
     """A bound is a quantile of the past scores."""
 
     name = "rolling rank"
+    chosen_by: ClassVar[tuple[Choice, ...]] = (Choice.TIME,)
     precedence = 2
     calibration: RollingCalibration
     may_fall_back = False
@@ -60,10 +58,6 @@ class RollingRule(FitRule):
         "A forecast is vague far ahead, after a short past or a wild value, and at predictors "
         "unlike the past ones. Shorten the horizon, or look at fit.backtest().plot()."
     )
-
-    @classmethod
-    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
-        return request.has("time")
 
     def rows_needed(self, alpha: Fraction, tails: int) -> float:
         """No rows, since the normal law stands in for the scores that a record lacks."""
@@ -125,6 +119,7 @@ class AdaptiveRule(RollingRule):
     """Each tail at each scored horizon has its own share, which its misses lower."""
 
     name = "adaptive"
+    chosen_by = (Choice.ACI,)
     precedence = 3
     intervals_only = (
         'method="aci" adapts one level at a time, and does not combine with {asked}. '
@@ -135,10 +130,6 @@ class AdaptiveRule(RollingRule):
         + RollingRule.cause_of_unbounded
     )
     remedy_for_unbounded = 'Use method="rolling", or add earlier rows'
-
-    @classmethod
-    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
-        return isinstance(named, Adaptive)
 
     def shares(
         self, record: Record, horizons: Ints, times: Floats, tail: float, side: Side, sign: Sign

@@ -11,7 +11,6 @@ from conformal_stats.data.clock import read_times
 from conformal_stats.data.frames import name_rows, stack_frames
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import FittedCall
-from conformal_stats.fitting.notices import WatchedSource
 from conformal_stats.fitting.source import Source
 from conformal_stats.forecasting.series import MISSING, find_steps, values_at, with_columns
 from conformal_stats.forecasting.stages import ranges
@@ -25,12 +24,14 @@ _MOST_STEPS_WITH_LAGS = 2000
 _ANSWERED_HORIZONS = (1, 6, 48)
 
 
-def source_for(fitted: FittedCall) -> Source:
-    return WatchedSource(fitted) if fitted.call.time is None else ForecastSource(fitted)
-
-
 class ForecastSource(Source):
     """A fit with `time`. A row is forecast as it is read, while the rows before it are at hand."""
+
+    has_held_out = False
+    need_of_rows = (
+        "A fit with `time` needs `newdata`, with rows that lie in the future. For the next "
+        "steps, use fit.forecast(), and for its forecasts of past rows, fit.backtest()."
+    )
 
     def __init__(self, fitted: FittedCall) -> None:
         super().__init__(fitted)

@@ -39,15 +39,7 @@ def residuals_of(fitted: FittedCall) -> Residuals:
 
 
 def check_has_classical(fitted: FittedCall) -> None:
-    if fitted.call.learner is not None:
-        raise ConformalError(
-            "classical=True needs a GLM, and this fit has a `learner`. "
-            "Use fit.update(learner=None), or look at the estimator in fit.model."
-        )
-    if fitted.fit.coefficients is None:
-        raise ConformalError(
-            f"classical=True needs coefficients, and {fitted.fit.lack_of_coefficients}."
-        )
+    fitted.check_question("classical=")
     if not fitted.is_linear:
         raise ConformalError(
             "classical=True needs a plain GLM, without a penalty and with at most two labels."
@@ -74,18 +66,12 @@ def check_confidence(source: Source, confidence: Any) -> None:
     """Refuse a fit whose calibration scores are not independent draws under one model."""
     check_probability("confidence", confidence)
     fitted = source.fitted
-    given = fitted.call.given
-    obstacles = {f"`{name}`": name in given for name in ("time", "cluster", "sampling")} | {
-        "a shifted fit": not source.has_held_out,
-        "censored times": fitted.family.is_censored and not fitted.cases.rows.roles["events"].all(),
-        "`by` as the response": fitted.reader.is_by_class,
-    }
-    for obstacle, is_present in obstacles.items():
-        if is_present:
-            raise ConformalError(
-                f"`confidence` does not combine with {obstacle}, since the share that an interval "
-                "holds then has no known law."
-            )
+    fitted.check_question("confidence=")
+    if not source.has_held_out:
+        raise ConformalError(
+            "`confidence` does not combine with a shifted fit, since the share that an interval "
+            "holds then has no known law."
+        )
     source.require_distribution("`confidence`")
     if not (fitted.method.has_one_model or fitted.learns_nothing):
         raise ConformalError(
@@ -225,8 +211,6 @@ class CanPredict(HasSource):
         self._source.require_distribution("`distribution`")
         if is_held_out(self._source, newdata):
             cases = self._fitted.scored
-            # This refuses a method that has no held-out rows.
-            self._fitted.calibration.held_out(np.arange(0))
             places = np.where(cases.complete, np.cumsum(cases.complete) - 1, -1)
             return PredictiveDistribution(self, cases, back_transform, places)
         cases = self._source.read(frame_of(self._source, newdata), check_unseen(unseen))

@@ -14,7 +14,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family, resolve_family
 from conformal_stats.core.learners.estimators import own_estimator
 from conformal_stats.data.frames import as_frame, function_values, per_row, positions_in
-from conformal_stats.errors import ConformalError, did_you_mean
+from conformal_stats.errors import ConformalError, check_choice, did_you_mean
 from conformal_stats.formula import has_censored_response, inherited_scope, means_all_columns
 from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, check_column_name
 
@@ -65,6 +65,7 @@ class Call:
     by: Hashable | None = None
     penalty: str | None = None
     cluster: Hashable | None = None
+    cov_type: str | None = None
     time: Hashable | None = None
     series: Any = None
     learner: Any = None
@@ -102,11 +103,8 @@ class Call:
         check_jobs(self.n_jobs)
         for argument, column in self.columns.items():
             check_column_name(argument, column)
-            ROLES[argument].check(self.family)
-        if self.frequency is not None and self.sampling is not None:
-            raise ConformalError(
-                "`frequency` does not combine with `sampling`. Give one row for each respondent."
-            )
+        if self.cov_type is not None:
+            check_choice("cov_type", self.cov_type, ("HC0", "HC1", "HC2", "HC3"))
         return replace(
             self,
             seed=None if self.seed is None else resolve_seed(self.seed),
@@ -124,7 +122,8 @@ class Call:
             arguments = {"family": default_family(arguments["formula"])} | arguments
         if "family" in arguments:
             arguments = arguments | {"family": resolve_family(arguments["family"])}
-        inference = None if arguments.keys() & {"family", "cluster", "sampling"} else self.inference
+        changes_errors = arguments.keys() & {"family", "cluster", "sampling", "cov_type"}
+        inference = None if changes_errors else self.inference
         return replace(self, inference=inference, **arguments)
 
 

@@ -10,13 +10,12 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core.families.family import Family
+from conformal_stats.choices import Registry
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.base import SCALES
 from conformal_stats.data.columns import read_counts, read_labels, read_positive
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import FormulaDesign
-from conformal_stats.registry import Registry
 
 # --------------------------------------------------------------------------------------------------
 # What is read beside the formula: columns that an argument names, and one-sided formulas.
@@ -60,12 +59,6 @@ class Role(ABC):
     is_in_responses: ClassVar[bool] = False
     # Whether new rows may lack it.
     is_optional: ClassVar[bool] = False
-    # The calls that a fit with this role cannot answer.
-    refused_questions: ClassVar[tuple[str, ...]] = ()
-
-    @classmethod
-    def check(cls, family: Family) -> None:
-        """Raise if the role makes no sense under this family."""
 
     @classmethod
     def learn(cls, frame: pd.DataFrame, column: Hashable) -> Self:
@@ -115,14 +108,6 @@ class Role(ABC):
 @ROLES.register
 class Exposure(Role):
     name = "exposure"
-
-    @classmethod
-    def check(cls, family: Family) -> None:
-        if family.link != "Log":
-            raise ConformalError(
-                f"`exposure` needs the log link, and this {family.name} family has the "
-                f"{family.link} link. Put offset(...) in the formula instead."
-            )
 
     def read(self, frame: pd.DataFrame) -> Reading:
         return Reading.of_numbers(read_positive(frame, self.column, self.name))
@@ -243,7 +228,6 @@ class Events(Role):
     key = "events"
     is_in_new_rows = False
     is_in_responses = True
-    refused_questions = ("`homeostasis`", "`under_shift`", "`monitor`", "`total`")
 
     def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:
         if not self.read(frame).values[complete].any():
@@ -311,7 +295,6 @@ class SurveyWeights(Role):
 
     name = "sampling"
     key = "sampling"
-    refused_questions = ("`homeostasis`", "`under_shift`", "`monitor`", "`total`")
     is_optional = True
 
     def settled(self, frame: pd.DataFrame, complete: Mask) -> Self:

@@ -1,42 +1,58 @@
 """The fit that users hold."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
+from conformal_stats.choices import QUESTIONS, NotOffered, why_refused
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
 from conformal_stats.display.summary import Summary
-from conformal_stats.errors import public
+from conformal_stats.display.tables import PlottedTable
+from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import FittedCall, restore_fitted, update
-from conformal_stats.forecasting.over_time import OverTime
-from conformal_stats.forecasting.source import source_for
+from conformal_stats.fitting.notices import WatchedSource
+from conformal_stats.fitting.source import Source
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
 from conformal_stats.inference.terms import Terms
+from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.regression.plots import Plots
 from conformal_stats.regression.summary import summarise
 from conformal_stats.regression.totals import CanTotal
+from conformal_stats.shift.monitor import monitor
 from conformal_stats.shift.result import ShiftedFit, under_shift
 
 
-class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
-    """A fitted learner with its conformity scores. Made by `conformal`, and immutable.
+class BaseFit(Terms, CanPredict, CanTotal, kind="fit"):
+    """What every fit has. It offers only the members that the table of what combines allows it."""
 
-    The level belongs to each question, never to the fit.
-
-    Examples
-    --------
-    >>> cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
-    <ConformalFit y ~ z + w: gaussian, jackknife+, 200 rows>
-    """
+    _source_type: ClassVar[type[Source]]
 
     def __init__(self, fitted: FittedCall) -> None:
-        self._source = source_for(fitted)
+        self._source = self._source_type(fitted)
+
+    @classmethod
+    def _serves(cls, fitted: FittedCall) -> bool:
+        """Whether this is the kind of fit for a call."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         fitted = self._fitted
         facts = f"{fitted.family.name}, {fitted.method.name}, {self.nobs:,} rows"
-        return f"<ConformalFit {fitted.formula}: {facts}>"
+        return f"<{type(self).__name__} {fitted.formula}: {facts}>"
+
+    def __dir__(self) -> list[str]:
+        choices = self._fitted.choices
+        return [name for name in super().__dir__() if not why_refused(name, choices)]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in QUESTIONS and (reason := why_refused(name, self._fitted.choices)):
+            raise NotOffered(reason)
+        try:
+            return super().__getattribute__(name)
+        except ConformalError as error:
+            # A property has failed on these data.
+            raise NotOffered(str(error)) from error
 
     @property
     def nobs(self) -> int:
@@ -51,30 +67,7 @@ class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
         return pd.Series(scores, fitted.scored.labels.view(), name="score", copy=True)
 
     @public
-    def summary(self, level: float = 0.95) -> Summary:
-        """Report the call, the guarantee, the coefficients, the scores and held-out coverage.
-
-        Parameters
-        ----------
-        level : float, default 0.95
-
-        Returns
-        -------
-        Summary
-            With the tables `coefficients`, `figures`, `scores`, `widths` and `coverage`. A
-            `learner` has no `coefficients`, and a penalised fit adds `penalties`. With `time`,
-            `coverage` is that of the backtest, and there are no `scores` or `widths`.
-
-        Examples
-        --------
-        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
-        >>> fit.summary(level=0.9).coverage.loc["all", "coverage"].item()
-        0.9
-        """
-        return summarise(self._fitted, miscoverage(level))
-
-    @public
-    def update(self, formula: str | None = None, **arguments: Any) -> "ConformalFit":
+    def update(self, formula: str | None = None, **arguments: Any) -> Any:
         """Fit again with some arguments changed, as R's `update` does.
 
         Parameters
@@ -88,7 +81,7 @@ class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
 
         Returns
         -------
-        ConformalFit
+        ConformalFit or ForecastFit
 
         Examples
         --------
@@ -96,7 +89,67 @@ class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
         >>> fit.update(". ~ . + w", method="split", seed=1)
         <ConformalFit y ~ z + w: gaussian, split, 200 rows>
         """
-        return ConformalFit(update(self._fitted, formula, arguments))
+        return fit_of(update(self._fitted, formula, arguments))
+
+    def _state(self) -> dict[str, Any]:
+        return self._fitted.state()
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> "BaseFit":
+        return fit_of(restore_fitted(state))
+
+
+def fit_of(fitted: FittedCall) -> BaseFit:
+    """Wrap a fitted call in the kind of fit that serves it."""
+    return next(kind for kind in BaseFit.__subclasses__() if kind._serves(fitted))(fitted)
+
+
+class ConformalFit(BaseFit, Plots):
+    """A fitted learner with its conformity scores. Made by `conformal`, and immutable.
+
+    The level belongs to each question, never to the fit. ``dir(fit)``, and so the tab key, lists
+    the members that work on it:
+
+    - A plain fit has all but `random_effects` and `variance_components`.
+    - A mixed fit, with a term such as ``(1 | g)``, has those too.
+    - A survival fit has no `homeostasis`, `under_shift`, `monitor` or `total`, and only Cox's has
+      a `model`.
+    - A fit with a `learner` has nothing that needs coefficients.
+    - A fit with `time` is a `ForecastFit`.
+
+    Examples
+    --------
+    >>> cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
+    <ConformalFit y ~ z + w: gaussian, jackknife+, 200 rows>
+    """
+
+    _source_type = WatchedSource
+
+    @classmethod
+    def _serves(cls, fitted: FittedCall) -> bool:
+        return fitted.method.scores_held_out_rows
+
+    @public
+    def summary(self, level: float = 0.95) -> Summary:
+        """Report the call, the guarantee, the coefficients, the scores and held-out coverage.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+
+        Returns
+        -------
+        Summary
+            With the tables `coefficients`, `figures`, `scores`, `widths` and `coverage`. A
+            `learner` has no `coefficients`, and a penalised fit adds `penalties`.
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
+        >>> fit.summary(level=0.9).coverage.loc["all", "coverage"].item()
+        0.9
+        """
+        return summarise(self._fitted, miscoverage(level))
 
     @public
     def homeostasis(
@@ -194,9 +247,40 @@ class ConformalFit(Terms, Plots, OverTime, CanTotal, kind="fit"):
             seed=seed,
         )
 
-    def _state(self) -> dict[str, Any]:
-        return self._fitted.state()
+    @public
+    def monitor(self, labelled: Any, level: float = 0.99) -> PlottedTable:
+        """Test, as each row arrives, whether the errors are still like the fit's.
 
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> "ConformalFit":
-        return cls(restore_fitted(state))
+        If they are, the chance that the alarm ever rings is at most 1 − `level`, however long
+        the watch. For that, a fit by any method but split is repeated on a random half of its rows.
+
+        Parameters
+        ----------
+        labelled : DataFrame
+            All rows since the fit, with their responses, in their order of arrival. Incomplete
+            ones are left out.
+        level : float, default 0.99
+
+        Returns
+        -------
+        PlottedTable
+            Each row's `pvalue`, which is small for a large error; the `martingale`, which is the
+            evidence so far; and `alarm`, which is true from the row at which that first reaches
+            1/(1 − `level`). It has a `plot()`.
+
+        References
+        ----------
+        Vovk, Petej, Nouretdinov, Ahlberg, Carlsson and Gammerman (2021), "Retrain or not retrain:
+        conformal test martingales for change-point detection", Conformal and Probabilistic
+        Prediction and Applications.
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1))
+        >>> new = cs.designs.linear.draw(300, seed=2)
+        >>> bool(fit.monitor(new)["alarm"].any())
+        False
+        >>> bool(fit.monitor(new.assign(y=new["y"] + 2))["alarm"].any())
+        True
+        """
+        return monitor(self._fitted, as_frame(labelled, "labelled"), miscoverage(level))

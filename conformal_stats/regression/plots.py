@@ -5,8 +5,7 @@ from typing import Any
 
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.display.checks import draw_scores
-from conformal_stats.errors import ConformalError, public
-from conformal_stats.forecasting.summary import plot_fan
+from conformal_stats.errors import public
 from conformal_stats.prediction.intervals import named_levels, warned_bounds
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
@@ -59,16 +58,6 @@ class Plots(CanPredict):
         >>> fit.plot("z", at={"w": 0.5}).get_title()
         'Points are moved to w=0.5'
         """
-        if at is not None:
-            self._fitted.check_question("`at`")
-        time = self._fitted.call.time
-        if time is not None:
-            if x is not None and not (isinstance(x, Hashable) and x == time):
-                raise ConformalError(
-                    f"A fit with `time` is plotted along {time!r} alone. Leave out `x`, "
-                    "or give future rows to fit.plot_forecast()."
-                )
-            return plot_fan(self, None, levels, back_transform, ax)
         alphas = list(named_levels(levels).values())
         if self._fitted.family.is_censored:
             return plot_curves(self._source, x, alphas, at, ax)
@@ -101,7 +90,6 @@ class Plots(CanPredict):
         ['held-out score', 'held-out score', 'coverage']
         """
         fitted = self._fitted
-        fitted.check_question("`plot_scores`")
         alpha = miscoverage(level)
         if fitted.family.is_censored:
             return plot_calibration(self._source, ax)

@@ -11,8 +11,6 @@ from conformal_stats.display.summary import Block, Summary, Table, percent
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.notices import note_drift, notice_of_clusters
 from conformal_stats.fitting.source import describe_call, describe_guarantee
-from conformal_stats.forecasting.summary import backtest_blocks
-from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.inference.figures import model_blocks
 from conformal_stats.prediction.evaluation import interval_widths, plainly_short
 from conformal_stats.prediction.intervals import warned_bounds
@@ -30,10 +28,7 @@ def summarise(fitted: FittedCall, alpha: Fraction) -> Summary:
     if fitted.family.is_censored:
         opening |= censoring_lines(fitted, alpha)
     opening.setdefault("Guarantee", describe_guarantee(fitted, alpha))
-    timeline = Timeline.find(fitted)
-    if timeline is not None:
-        record = backtest_blocks(timeline, alpha)
-    elif fitted.family.is_censored:
+    if fitted.family.is_censored:
         record = [*survival_blocks(fitted, alpha), notice_of_clusters(fitted)]
     else:
         record = _held_out(fitted, alpha)

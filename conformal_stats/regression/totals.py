@@ -1,6 +1,7 @@
 """The sum of the responses of many new rows."""
 
 from collections.abc import Hashable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,20 @@ from conformal_stats.data.frames import as_frame, name_rows
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import HasSource
-from conformal_stats.forecasting.totals import WHY_FORECASTS_ARE_UNBOUNDED, forecast_totals
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.totals import Totals
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.call import resolve_seed
+from conformal_stats.reading.reader import Cases
 from conformal_stats.reading.roles import check_column_name
-
-_WHY_UNBOUNDED = (
-    "too few fitted rows or groups are like theirs to show their error. Add rows, or leave out `by`"
-)
 
 
 class CanTotal(HasSource):
+    _why_totals_are_unbounded = (
+        "too few fitted rows or groups are like theirs to show their error. Add rows, or leave "
+        "out `by`"
+    )
+
     @public
     def total(
         self,
@@ -69,7 +71,6 @@ class CanTotal(HasSource):
         all  100 -105.0 -124.0  -86.0
         """
         fitted = self._fitted
-        _check(fitted)
         alpha = miscoverage(level)
         units = Units.of(fitted, back_transform)
         frame = fitted.written_out(as_frame(newdata, "newdata"))
@@ -82,14 +83,7 @@ class CanTotal(HasSource):
                 "would lack. Fill them in, or leave those rows out."
             )
         seed = resolve_seed(seed)
-        if fitted.call.time is None:
-            lines = Totals(fitted, units).of_groups(frame, cases.rows, groups, by, alpha, seed)
-            why_unbounded = _WHY_UNBOUNDED
-        else:
-            why_unbounded = WHY_FORECASTS_ARE_UNBOUNDED
-            lines = np.column_stack(
-                forecast_totals(self._source, cases, groups, alpha, units, seed)
-            )
+        lines = self._total_lines(frame, cases, groups, by, alpha, units, seed)
         lines = _possible(lines, fitted, cases.rows, groups, units)
 
         sizes = np.bincount(groups)
@@ -101,18 +95,22 @@ class CanTotal(HasSource):
         table = pd.DataFrame(lines, names, ["fit", "lower", "upper"])
         table.insert(0, "n", sizes)
         if unbounded := int(np.sum(np.isinf(table["upper"]) & (sizes > 1))):
-            warn(f"{unbounded:,} of {len(table):,} totals are unbounded, since {why_unbounded}.")
+            reason = self._why_totals_are_unbounded
+            warn(f"{unbounded:,} of {len(table):,} totals are unbounded, since {reason}.")
         return table
 
-
-def _check(fitted: FittedCall) -> None:
-    if fitted.family.fit_is_label:
-        raise ConformalError(
-            f"The labels of {fitted.response!r} have no total. To count one label, make it the "
-            'event, with family="binomial".'
-        )
-    if fitted.call.time is None:
-        fitted.check_question("`total`")
+    def _total_lines(
+        self,
+        frame: pd.DataFrame,
+        cases: Cases,
+        groups: Ints,
+        by: Hashable | None,
+        alpha: Fraction,
+        units: Units,
+        seed: int,
+    ) -> Floats:
+        """A line for each group: its total, and the two limits."""
+        return Totals(self._fitted, units).of_groups(frame, cases.rows, groups, by, alpha, seed)
 
 
 def _groups(frame: pd.DataFrame, by: Hashable | None) -> tuple[Ints, pd.Index]:

@@ -86,12 +86,6 @@ _DIGITS = 9
 
 def monitor(fitted: FittedCall, frame: pd.DataFrame, alpha: Fraction) -> PlottedTable:
     """The p-value, the martingale and the alarm after each complete row of `frame`."""
-    fitted.check_question("`monitor`")
-    if fitted.cases.rows.clusters is not None:
-        raise ConformalError(
-            "`monitor` does not combine with clusters, whose rows are alike and would raise false "
-            "alarms. Fit and monitor one row from each cluster."
-        )
     if not fitted.written_out(frame).index.equals(frame.index):
         raise ConformalError(
             "`monitor` needs rows in their order of arrival, which a table of counts has lost. "

@@ -14,7 +14,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.errors import ConformalError, held_warnings, listing, warn
 from conformal_stats.storage.migrations import migrated
 
-FORMAT = 3
+FORMAT = 4
 # Stored answers must come out again to this share of their size.
 _AGREEMENT = 1e-6
 # A pickle holds answers for this many rows.

@@ -77,9 +77,9 @@ def test_what_is_refused(formula, changes, arguments, message):
 
 def test_questions_that_are_refused():
     fit = cs.conformal(FORMULA, DATA, seed=1)
-    for question in (fit.homeostasis, fit.under_shift, fit.monitor, fit.total):
-        with pytest.raises(cs.ConformalError, match="does not combine with a survival family"):
-            question(NEW)
+    for question in ("homeostasis", "under_shift", "monitor", "total"):
+        with pytest.raises(cs.ConformalError, match="does not combine with the weibull family"):
+            getattr(fit, question)(NEW)
 
 
 def test_without_censoring_it_is_plain_conformal_prediction():

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from conformal_stats.arrays import Floats, Mask
+from conformal_stats.choices import Registry
 from conformal_stats.core.laws.base import Law
 from conformal_stats.core.maps import PerRow
 from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import ConformalError, listing
-from conformal_stats.registry import Registry
+from conformal_stats.errors import ConformalError
 
 # --------------------------------------------------------------------------------------------------
 # Where a response can lie, and when two values count as tied.
@@ -142,8 +142,6 @@ class Family:
     # are equal-tailed and hold the median.
     sets_about_fit: ClassVar[bool] = False
     default_score: ClassVar[str] = "pearson"
-    # The scores that suit it, unless all do.
-    scores: ClassVar[tuple[str, ...] | None] = None
     # The kind of law in which the quantile score places a response.
     law_type: ClassVar[type[Law] | None] = None
     # Whether that law's dispersion is the family's own `dispersion`, and not learned beside it.
@@ -155,32 +153,22 @@ class Family:
     # A family to suggest where this one covers unevenly.
     wider_family: ClassVar[str | None] = None
 
-    def for_arguments(self, arguments: Mapping[str, Any]) -> "Family":
-        """The family that serves a call with these arguments. Raise if they do not suit it."""
-        score = arguments.get("score", self.default_score)
-        if self.scores is not None and score not in self.scores:
-            raise ConformalError(
-                f"score={score!r} does not suit this {self.name} response. "
-                f"Use score={listing(self.scores, 'or')}."
-            )
-        if "trials" in arguments and "trials" not in self.arguments:
-            raise ConformalError(
-                f'`trials` does not combine with the {self.name} family. Use family="binomial".'
-            )
-        if "bounds" not in arguments:
-            return self
-        if self.discrete:
-            raise ConformalError(
-                f"`bounds` is for a continuous response, and the {self.name} family has its own. "
-                'For counts with a ceiling, use family="binomial" with `trials`.'
-            )
-        return replace(self, bounds=read_bounds(arguments["bounds"]))
+    @property
+    def has_baseline_hazard(self) -> bool:
+        """Whether it is a time whose hazard has a free form, as in Cox's model."""
+        return False
 
     def refuse_weights(self, arguments: Mapping[str, Any], reason: str) -> None:
         if "weights" in arguments:
             raise ConformalError(
                 f"`weights` does not combine with the {self.name} family, {reason}"
             )
+
+    def for_arguments(self, arguments: Mapping[str, Any]) -> "Family":
+        """The family that serves a call with these arguments."""
+        if "bounds" not in arguments or self.discrete:
+            return self
+        return replace(self, bounds=read_bounds(arguments["bounds"]))
 
     def for_labels(self, labels: tuple[Any, ...] | None) -> "Family":
         """The family once the response's labels are known."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import in_parallel
+from conformal_stats.choices import Registry
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm import LinearFit, fit_linear
@@ -17,7 +18,6 @@ from conformal_stats.core.learners.leave_out import LeaveOneOut, fits_without, l
 from conformal_stats.core.request import Part, Request, strongest
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, check_choice, held_warnings, listing
-from conformal_stats.registry import Registry
 
 # --------------------------------------------------------------------------------------------------
 # What a learner is: something that fits a mean, with all rows or without a group of them.
@@ -48,9 +48,9 @@ class Learner(Part, ABC):
     takes_penalised_terms: ClassVar[bool] = False
 
     @classmethod
-    @abstractmethod
     def claims(cls, request: Request) -> bool:
         """Whether it serves this call."""
+        return cls.is_chosen(request)
 
     def check(self) -> None:
         """Raise if it does not combine with the rest of the call."""
@@ -175,7 +175,7 @@ class WeightedLearner(Learner):
     """Hands weighted rows to the learner that the call would otherwise have."""
 
     name = "weighted"
-    precedence = 3
+    precedence = 4
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -210,11 +210,6 @@ class WeightedLearner(Learner):
         return self.inner.is_random
 
     def check(self) -> None:
-        if self.request.has("sampling") and self.request.groupings:
-            raise ConformalError(
-                "`sampling` does not combine with a random term such as (1 | g), which would need "
-                "the weights of each stage. Use `cluster`."
-            )
         self.inner.check()
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> Fit:

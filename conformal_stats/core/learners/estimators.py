@@ -5,17 +5,18 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from conformal_stats.arrays import Floats
 from conformal_stats.blocks import members
+from conformal_stats.choices import Choice
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.likelihood import DispersionScore
-from conformal_stats.core.request import Grouping, Request, with_dummies
+from conformal_stats.core.request import Grouping, with_dummies
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, held_warnings, warn
 
@@ -417,13 +418,10 @@ def _as_single_trials(classifier: Any, examples: _Examples) -> _Examples:
 class EstimatorLearner(Learner):
     name = "estimator"
     arguments = ("learner",)
+    chosen_by: ClassVar[tuple[Choice, ...]] = (Choice.LEARNER,)
     is_random = True
     # It gets their columns, and its own regularisation takes the place of their penalties.
     takes_penalised_terms = True
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return request.has("learner")
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> EstimatorFit:
         return fit_estimator(
@@ -461,11 +459,8 @@ class CrossFit(EstimatorFit):
 @LEARNERS.register
 class CrossFitted(EstimatorLearner):
     name = "cross-fitted estimator"
+    chosen_by = (Choice.LEARNER, Choice.AUTO_SCALE)
     precedence = 1
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return super().claims(request) and request.get("scale") == "auto"
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> CrossFit:
         stored = self.trained.get(key)

@@ -11,13 +11,14 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import blocks
+from conformal_stats.choices import Choice
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
 from conformal_stats.core.learners.estimators import EstimatorLearner, check_not_frozen, train
 from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
 from conformal_stats.core.linalg.basis import Basis, find_basis
 from conformal_stats.core.linalg.newton import PenalisedPoint, Slope, newton
-from conformal_stats.core.request import Grouping, Request, with_dummies
+from conformal_stats.core.request import Grouping, with_dummies
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.matrices import weighted_gram
@@ -391,11 +392,8 @@ class OrdinalFit(LabelFit):
 class LabelLearner(Learner):
     name = "multinomial and ordinal"
     is_likelihood = True
+    chosen_by = (Choice.SEVERAL_LABELS,)
     precedence = 2
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return request.family.fit_is_label and not request.has("learner")
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> LabelFit:
         family = self.family
@@ -446,11 +444,8 @@ def _features(rows: Rows, groupings: list[Grouping]) -> Floats:
 @LEARNERS.register
 class ClassifierLearner(EstimatorLearner):
     name = "classifier"
-    precedence = 2
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return request.family.fit_is_label and request.has("learner")
+    chosen_by = (Choice.SEVERAL_LABELS, Choice.LEARNER)
+    precedence = 3
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> ClassifierFit:  # type: ignore[override]
         groupings = self.request.groupings

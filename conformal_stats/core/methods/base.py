@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Picks
+from conformal_stats.choices import Registry
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import GroupedAtoms, HeldOutAtoms, HeldOutWeightedAtoms
 from conformal_stats.core.atoms.pool import Pool, Weights
@@ -21,7 +22,6 @@ from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score
 from conformal_stats.errors import ConformalError
-from conformal_stats.registry import Registry
 
 # --------------------------------------------------------------------------------------------------
 # How much each row counts among the scores: 1, its share of a cluster, or its survey weight.
@@ -305,22 +305,16 @@ class Method(Part, ABC):
     has_one_model: ClassVar[bool] = False
     # Whether its guarantee is proven for atoms weighted by the true density ratio.
     holds_under_weights: ClassVar[bool] = True
+    # Whether its scores are those of rows that are left out, and are exchangeable with new ones.
+    scores_held_out_rows: ClassVar[bool] = True
 
     @classmethod
     def claims(cls, request: Request) -> bool:
         """Whether it is the default for this call, whatever the learner and the score."""
-        return False
+        return cls.is_chosen(request)
 
     def check(self) -> None:
         """Raise if it does not combine with the rest of the call."""
-
-    def check_question(self, asked: str) -> None:
-        """Raise if its fits cannot answer a call such as "`homeostasis`"."""
-
-    def refuse(self, what: str) -> ConformalError:
-        return ConformalError(
-            f'method="{self.name}" does not combine with {what}. Use method="cv+" or "split".'
-        )
 
     def partition(self, rows: Rows) -> Ints | None:
         """Divide the rows, if it does. The division is stored with the fit."""

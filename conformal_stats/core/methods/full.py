@@ -118,16 +118,6 @@ class Full(Method):
 
     name = "full"
 
-    def check(self) -> None:
-        learner = self.learner
-        family = learner.family
-        if self.score.needs_folds:
-            raise self.refuse(self.score.needs_folds)
-        if not learner.has_moves:
-            raise self.refuse("`learner`" if self.request.has("learner") else "a penalty")
-        if not family.is_least_squares:
-            raise self.refuse(f"the {family.name} family with the {family.link} link")
-
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
         return FullCalibration(self.learner, self.score, rows, y, partition)
 

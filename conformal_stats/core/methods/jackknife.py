@@ -52,10 +52,6 @@ class Jackknife(Method):
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("cluster", "sampling", "n_jobs") if self.refits else ("cluster", "sampling")
 
-    def check(self) -> None:
-        if self.score.needs_folds:
-            raise self.refuse(self.score.needs_folds)
-
     def calibrate(self, rows: Rows, y: Floats, partition: Ints | None) -> Calibration:
         kind = FoldCalibration if self.refits else MovedCalibration
         return kind(self.learner, self.score, rows, y, partition)

@@ -5,13 +5,13 @@ from fractions import Fraction
 import numpy as np
 
 from conformal_stats.arrays import Floats
+from conformal_stats.choices import Registry
 from conformal_stats.core.distribution import Rule
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.methods.base import Calibration, Method
 from conformal_stats.core.ranks import Side
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.scores.base import Score
-from conformal_stats.registry import Registry
 
 RULES: Registry[type["FitRule"]] = Registry("rule")
 
@@ -30,7 +30,7 @@ class FitRule(Rule, Part):
     @classmethod
     def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
         """Whether it serves this call. `named` is the method, if the user named one."""
-        return False
+        return cls.is_chosen(request)
 
     @classmethod
     def check(cls, method: Method) -> None:

@@ -8,16 +8,15 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import blocks
+from conformal_stats.choices import Choice
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.core.linalg.basis import find_basis
-from conformal_stats.core.methods.base import Calibration, Method
+from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.ranks import Side, Sign, Tail
-from conformal_stats.core.request import BY_FORMULA, Request
+from conformal_stats.core.request import BY_FORMULA
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.base import RULES, FitRule, ends_at
-from conformal_stats.core.scores.base import Score
-from conformal_stats.errors import ConformalError
 
 # --------------------------------------------------------------------------------------------------
 # The simplex method for many quantile regressions that differ in one linear term.
@@ -318,6 +317,7 @@ class ConditionalRule(FitRule):
     """Gives each row the cutoff of a quantile regression of the scores on the terms of `by`."""
 
     name = "conditional"
+    chosen_by = (Choice.BY_FORMULA,)
     precedence = 4
     arguments = (BY_FORMULA,)
     default_method = "split"
@@ -332,28 +332,6 @@ class ConditionalRule(FitRule):
         self._regressions: dict[tuple[Fraction, Side, Sign], ConditionalCutoffs] = {}
         # Both ends of a symmetric interval have the same cutoff.
         self._half_widths: WeakKeyDictionary[Atoms, dict[Fraction, Floats]] = WeakKeyDictionary()
-
-    @classmethod
-    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
-        return request.has(BY_FORMULA)
-
-    @classmethod
-    def check(cls, method: Method) -> None:
-        request = method.request
-        obstacles = {
-            "`time`": request.has("time"),
-            "`cluster`": request.has("cluster"),
-            "`sampling`": request.has("sampling"),
-            'score="cqr"': method.score.depends_on_level,
-            f"the {request.family.name} family": not request.family.is_ordered
-            or request.family.is_censored,
-            f'method="{method.name}", as it needs "split"': not method.has_one_model,
-        }
-        for obstacle, is_present in obstacles.items():
-            if is_present:
-                raise ConformalError(
-                    f"A formula as `by` does not combine with {obstacle}. {_ALTERNATIVE}"
-                )
 
     def end(self, atoms: Atoms, rows: Rows | None, tail: Tail, side: Side, sign: Sign) -> Floats:
         assert isinstance(atoms, FixedAtoms)

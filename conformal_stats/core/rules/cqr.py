@@ -9,6 +9,7 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Picks
 from conformal_stats.blocks import members, progress
+from conformal_stats.choices import Choice
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.folds import fold_atoms
 from conformal_stats.core.atoms.pool import Pool
@@ -21,12 +22,11 @@ from conformal_stats.core.learners.estimators import (
 from conformal_stats.core.learners.glm import quietly
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.maps import LocationScale, ScoreMap, interleaved
-from conformal_stats.core.methods.base import Calibration, Method
+from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.ranks import BOTH_SIDES, Side, Sign, Tail
-from conformal_stats.core.request import Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.rules.base import RULES, FitRule
-from conformal_stats.core.scores.base import SCORES, Score
+from conformal_stats.core.scores.base import SCORES
 from conformal_stats.core.scores.residual import Residual, ResidualModel
 
 # --------------------------------------------------------------------------------------------------
@@ -168,10 +168,6 @@ class QuantileRegression(Residual):
     uses_weights = True
     depends_on_level = True
 
-    @property
-    def needs_folds(self) -> str:
-        return super().needs_folds or 'score="cqr"'
-
     def details(self) -> list[str]:
         return [f"quantiles by {quantile_fitter(self.request.get('learner'))}"]
 
@@ -246,6 +242,7 @@ class BandRule(FitRule):
     """Ranks the scores of a band of fitted quantiles, which is fitted anew for each level."""
 
     name = "quantile band"
+    chosen_by = (Choice.CQR,)
     precedence = 1
     kinds = ("symmetric",)
     about_fit = True
@@ -257,10 +254,6 @@ class BandRule(FitRule):
     def __init__(self, calibration: Calibration) -> None:
         super().__init__(calibration)
         self._bands: dict[Fraction, QuantileBand] = {}
-
-    @classmethod
-    def claims(cls, request: Request, score: Score, named: Method | None) -> bool:
-        return isinstance(score, QuantileRegression)
 
     def band(self, alpha: Fraction) -> QuantileBand:
         if alpha not in self._bands:

@@ -20,7 +20,6 @@ from conformal_stats.core.scores.base import SCALES, Model, Score, draws_for
 from conformal_stats.core.scores.quantile import Quantile
 from conformal_stats.core.scores.residual import ResidualModel
 from conformal_stats.core.scores.working_model import QuantileModel
-from conformal_stats.errors import ConformalError
 from conformal_stats.matrices import weighted_gram
 
 # --------------------------------------------------------------------------------------------------
@@ -469,10 +468,6 @@ class Auto(Score):
     def uses_working_law(self) -> bool:  # type: ignore[override]
         return self.plain.uses_working_law
 
-    @property
-    def needs_folds(self) -> str:
-        return 'scale="auto"'
-
     def draws(self, rows: Rows, y: Floats) -> Floats | None:
         return self.plain.draws(rows, y)
 
@@ -513,17 +508,7 @@ def _learn_shape(learner: Learner, rows: Rows, mean: Floats, errors: Floats) -> 
 
 
 def sharpened(score: Score) -> Auto:
-    """The score for `scale="auto"`, unless that does not suit the call."""
-    if score.request.family.has_labels:
-        raise ConformalError(
-            'scale="auto" is for numbers: the spread of a label follows from its probabilities. '
-            "To sharpen those, add terms or use a `learner`."
-        )
-    if score.depends_on_level:
-        raise ConformalError(
-            'scale="auto" does not combine with score="cqr", which learns its own quantiles. '
-            "Leave out one of them."
-        )
+    """The score for `scale="auto"`."""
     return Auto(score.request, score)
 
 

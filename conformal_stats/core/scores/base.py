@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
+from conformal_stats.choices import Registry
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Pool
 from conformal_stats.core.distribution import Distribution
@@ -19,7 +20,6 @@ from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.request import Part, Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.matrices import Matrix, each_column
-from conformal_stats.registry import Registry
 
 # --------------------------------------------------------------------------------------------------
 # The uniform draws that place each discrete response within its step.
@@ -144,11 +144,6 @@ class Score(Part, ABC):
     @abstractmethod
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> Model:
         """Learn all that the score needs beside `fit`, from the `sample` that `fit` saw."""
-
-    @property
-    def needs_folds(self) -> str | None:
-        """The argument, if any, that makes it too costly to learn without each single row."""
-        return "`scale`" if self.request.has("scale") else None
 
     @property
     def follows_moves(self) -> bool:

@@ -382,7 +382,7 @@ class Quantile(Score):
 
     @property
     def follows_moves(self) -> bool:
-        return self.needs_folds is None
+        return not self.request.has("scale")
 
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> QuantileModel:
         rows = sample.rows

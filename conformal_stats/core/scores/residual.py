@@ -284,7 +284,7 @@ class Residual(Score):
 
     @property
     def follows_moves(self) -> bool:
-        return self.needs_folds is None
+        return not self.request.has("scale")
 
     def learn(self, learner: Learner, fit: Fit, sample: Sample, key: int = MAIN) -> ResidualModel:
         plain = ResidualModel(fit, self.uses_variance and fit.family.power > 0, self.uses_weights)

@@ -12,7 +12,7 @@ from conformal_stats.fitting.fitted import fit_call
 from conformal_stats.formula import caller_scope
 from conformal_stats.reading.call import Call, default_family
 from conformal_stats.regression.conversion import from_statsmodels, is_statsmodels
-from conformal_stats.regression.fit import ConformalFit
+from conformal_stats.regression.fit import fit_of
 
 _OF_THE_RESULT = {"exposure", "weights", "frequency", "sampling", "trials"}
 
@@ -38,11 +38,12 @@ def conformal(
     by: Hashable | None = None,
     penalty: str | None = None,
     cluster: Hashable | None = None,
+    cov_type: str | None = None,
     time: Hashable | None = None,
     series: Hashable | list[Hashable] | None = None,
     learner: Any = None,
     n_jobs: int = 1,
-) -> ConformalFit:
+) -> Any:
     """Fit a regression whose predictive distributions hold even if the model is wrong.
 
     Parameters
@@ -105,6 +106,8 @@ def conformal(
     cluster : str, optional
         A column of groups of dependent rows, where new rows will come from new groups. Clusters
         are left out whole, and standard errors are cluster-robust.
+    cov_type : {"HC0", "HC1", "HC2", "HC3"}, optional
+        Standard errors that allow for a wrong variance. Prediction intervals do not change.
     time : str, optional
         A column of dates, periods or numbers, for forecasts of later rows.
     series : str or list of str, optional
@@ -118,7 +121,8 @@ def conformal(
 
     Returns
     -------
-    ConformalFit
+    ConformalFit or ForecastFit
+        The second with `time`.
 
     Raises
     ------
@@ -166,12 +170,13 @@ def conformal(
         by=by,
         penalty=penalty,
         cluster=cluster,
+        cov_type=cov_type,
         time=time,
         series=series,
         learner=learner,
         n_jobs=n_jobs,
     )
-    if is_statsmodels(formula):
+    if not isinstance(formula, str) and is_statsmodels(formula):
         if (
             data is not None
             or family not in (None, "gaussian")
@@ -181,7 +186,7 @@ def conformal(
                 "A statsmodels result brings its own data, family, exposure, weights and trials. "
                 "Leave those out, and change them afterwards with update()."
             )
-        return ConformalFit(from_statsmodels(formula, call, caller_scope()))
+        return fit_of(from_statsmodels(formula, call, caller_scope()))
     if data is None:
         raise ConformalError("`data` is missing. Give a DataFrame with the formula's columns.")
-    return ConformalFit(fit_call(call, as_frame(data).copy(), caller_scope()))
+    return fit_of(fit_call(call, as_frame(data).copy(), caller_scope()))
