@@ -3,7 +3,17 @@
 import re
 
 import pytest
-from combinations import PAGE, ROWS, build, is_listed_as_refused, page, pairs, rows_for
+from combinations import (
+    PAGE,
+    ROWS,
+    build,
+    choices,
+    is_listed_as_refused,
+    merged,
+    page,
+    pairs,
+    rows_for,
+)
 from contract import check_fit, check_reports
 
 import conformal_stats as cs
@@ -29,3 +39,20 @@ def test_pair(first, second, arguments):
 
 def test_the_manual_shows_the_table():
     assert PAGE.read_text("utf-8") == page()
+
+
+@pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
+@pytest.mark.parametrize(
+    ("choice", "method"),
+    [
+        ('family="poisson"', "jackknife+"),
+        ("cluster", "jackknife+"),
+        ('by="~ x"', "split"),
+        ("time", "rolling"),
+        *((name, "cv+") for name in ('score="cqr"', 'scale="~ x"', 'scale="auto"', "learner")),
+        *((name, "cv+") for name in ("penalty", "s(x)", "(1 | g)", 'family="tweedie"')),
+        *((name, "cv+") for name in ('family="ordinal"', 'family="cox"')),
+    ],
+)
+def test_the_default_method(choice, method):
+    assert f", {method}, " in repr(build(merged(choices()[choice])))

@@ -168,6 +168,10 @@ class QuantileRegression(Residual):
     uses_weights = True
     depends_on_level = True
 
+    @property
+    def follows_moves(self) -> bool:
+        return False
+
     def details(self) -> list[str]:
         return [f"quantiles by {quantile_fitter(self.request.get('learner'))}"]
 
