@@ -326,6 +326,7 @@ class Ranks:
         return (mass + self.own) / (self.total + self.own)
 
     def q_minus(self) -> Floats:
+        """Q⁻ = (#{aᵢ ≤ y} + 1)/(m + 1), where the 1 is the row's `own` mass and m the `total`."""
         return self.distribution.rule.adjusted(self._pvalue(self.mass_at_or_below))
 
     def pvalue_less(self) -> Floats:
@@ -333,6 +334,7 @@ class Ranks:
         return self.distribution.rule.adjusted(self._pvalue(self.total - self.mass_below))
 
     def q_plus(self) -> Floats:
+        """Q⁺ = #{aᵢ < y}/(m + 1)."""
         plain = self._pvalue(self.total - self.mass_below)
         # Written as a correction, so that without one Q⁺ is an exact quotient.
         correction = self.distribution.rule.adjusted(plain) - plain
@@ -342,6 +344,7 @@ class Ranks:
         return self._share((self.mass_below + self.mass_at_or_below) / 2)
 
     def pv(self) -> Floats:
+        """PV = 2 min(Q⁻, 1 − Q⁺), but at most 1."""
         smaller = self._pvalue(np.minimum(self.mass_at_or_below, self.total - self.mass_below))
         pv = self.distribution.rule.adjusted(np.minimum(1.0, 2 * smaller))
         if not self.distribution.support.discrete:

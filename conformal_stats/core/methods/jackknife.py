@@ -1,9 +1,32 @@
-"""Jackknife+: score each row under the fit without it, which is a small move from the full fit.
+"""Jackknife+: score each row under the fit without it.
+
+The numbers are those of Xie and Zheng (2022). With μ̂₋ᵢ the fit without row i, their (7) is
+
+    Rᵢ = yᵢ − μ̂₋ᵢ(xᵢ)  and  Rᵢ* = y* − μ̂₋ᵢ(x),  for i = 1, ..., m = n.
+
+Rᵢ* ≥ Rᵢ holds just where y* is at or above row i's *atom*,
+
+    aᵢ = μ̂₋ᵢ(x) + Rᵢ.
+
+So their (3) and (4) count atoms:
+
+    Q⁻(y*) = (#{aᵢ ≤ y*} + 1)/(m + 1)
+    Q⁺(y*) = #{aᵢ < y*}/(m + 1)
+    PV(y*) = 2 min(Q⁻(y*), 1 − Q⁺(y*))
+
+`core.distribution.Ranks` has these as `q_minus`, `q_plus` and `pv`. The atoms are computed in
+`core.scores.residual.ResidualAtoms.values`. Another score puts its own inverse in place of the sum.
+
+A GLM needs no refits, since μ̂₋ᵢ is a small move from the full fit. For least squares, their
+section 3.2 gives Rᵢ = eᵢ/(1 − hᵢ) and aᵢ = μ̂(x) + (1 − hᵢₓ) Rᵢ. Any other learner is refitted, as
+cv+ with one row in each fold.
 
 References
 ----------
 Barber, Candès, Ramdas and Tibshirani (2021), "Predictive inference with the jackknife+", Annals of
 Statistics 49.
+Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive distribution
+functions", International Journal of Approximate Reasoning 141.
 """
 
 from functools import cached_property
@@ -27,9 +50,11 @@ class MovedCalibration(Calibration):
     def learn(self, like: Self | None) -> None:
         learner = self.learner
         self.fits = like.fits if like else {MAIN: learner.fit(self.rows, self.y)}
+        # μ̂₋ᵢ, for every i.
         self.left_out = like.left_out if like else learner.moves(self.fit, self.rows, self.y)
         self.models = {MAIN: self.model_of(self.fit)}
         self.moved = self.score.follow(self.model, self.left_out, self.rows, self.y)
+        # μ̂₋ᵢ(xᵢ), from which `scores` takes Rᵢ.
         self.held = self.moved.held
 
     @cached_property
@@ -37,6 +62,7 @@ class MovedCalibration(Calibration):
         return self.moved.search_pool(self.pool)
 
     def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        """aᵢ = μ̂₋ᵢ(x) + Rᵢ, at each new x."""
         return self.moved.atoms(new, self.pool, pool, own)
 
 
@@ -57,4 +83,5 @@ class Jackknife(Method):
         return kind(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha: float, independent: int) -> Guarantee:
+        """Xie and Zheng's Proposition 2."""
         return Guarantee(1 - 2 * alpha, is_tight=False)

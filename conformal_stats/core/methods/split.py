@@ -1,9 +1,17 @@
 """Split conformal prediction: fit on some rows, and score the others.
 
+With μ̂ fitted on the first part, and m rows in the second, (6) of Xie and Zheng (2022) is
+
+    Rᵢ = yᵢ − μ̂(xᵢ)  and  Rᵢ* = y* − μ̂(x).
+
+So row i's atom is aᵢ = μ̂(x) + Rᵢ, and Q⁻ and Q⁺ count atoms as `jackknife` states.
+
 References
 ----------
 Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018), "Distribution-free predictive inference for
 regression", Journal of the American Statistical Association 113.
+Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive distribution
+functions", International Journal of Approximate Reasoning 141.
 """
 
 from typing import Self
@@ -39,6 +47,7 @@ class SplitCalibration(Calibration):
         sample = self.sample()
         self.fits = like.fits if like else {MAIN: self.learner.fit(sample.rows, sample.y)}
         self.models = {MAIN: self.model_of(self.fit)}
+        # μ̂(xᵢ), from which `scores` takes Rᵢ.
         self.held = self.model.locate(self.rows.take(self.scored))
 
     def sample(self, key: int = MAIN) -> Sample:
@@ -46,6 +55,7 @@ class SplitCalibration(Calibration):
         return Sample(self.rows, self.y, self.partition == 0)
 
     def atoms_among(self, new: Rows, pool: Pool, own: float | Floats) -> Atoms:
+        """aᵢ = μ̂(x) + Rᵢ, at each new x."""
         return FixedAtoms(self.model.locate(new), pool, own)
 
 
@@ -83,6 +93,7 @@ class Split(Method):
         return SplitCalibration(self.learner, self.score, rows, y, partition)
 
     def guarantee(self, alpha: float, independent: int) -> Guarantee:
+        """Xie and Zheng's Proposition 1."""
         return Guarantee(1 - alpha)
 
     def describe_rows(self, calibration: Calibration) -> str:

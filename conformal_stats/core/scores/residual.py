@@ -153,6 +153,7 @@ class MovedResiduals(MovedScores):
         self.moves = left_out.moves
         self.dispersion = left_out.dispersion
         family = self.fit.family
+        # μ̂₋ᵢ(xᵢ). Row i's score is Rᵢ = (yᵢ − mean)/unit.
         mean = family.mean(left_out.eta)
         self.held = LocationScale(mean, model.unit(rows, mean, self.dispersion))
 
@@ -230,7 +231,9 @@ class ResidualAtoms(DriftingAtoms):
         return np.maximum(rate / self.unit / moved.balance, growth)
 
     def values(self, rows: Ints, picks: Ints, side: Side, sign: Sign) -> Floats:
+        """aᵢ = μ̂₋ᵢ(x) + Rᵢ, where Rᵢ is in the unit of the new row."""
         positions = self.pool.positions[picks]
+        # The linear predictor of μ̂₋ᵢ(x): that of the full fit, and row i's move.
         eta = products(self.z, rows, self.moved.moves, positions)
         eta += self.eta[rows]
         atoms = self.family.mean(eta)
