@@ -220,14 +220,21 @@ def _read_labels_as_numbers(levels: Levels, name: Hashable) -> ColumnValues | No
 
 def read_numbers(levels: Levels, name: Hashable) -> ColumnValues:
     """Read a factor whose labels must be numbers or times. Booleans count as 0 and 1."""
-    levels = levels.used()
-    reading = _read_labels_as_numbers(levels, name)
-    if reading is None:
+    used = levels.used()
+    reading = _read_labels_as_numbers(used, name)
+    if reading is not None:
+        return reading
+    odd = odd_label(levels)
+    if odd is None:
+        others = [label for label in used.labels if not isinstance(label, Real)]
         raise ConformalError(
-            f"{name!r} must hold numbers, but has {odd_label(levels)!r}. Convert it, as with "
-            "pandas.to_numeric, or pandas.to_datetime for dates."
+            f"{name!r} must hold numbers, but has {others[0]!r}, of the type "
+            f"{type(others[0]).__name__}. Convert it, as with pandas.to_numeric."
         )
-    return reading
+    raise ConformalError(
+        f"{name!r} must hold numbers, but has {odd!r}. Convert it, as with pandas.to_numeric, once "
+        "such cells are corrected or dropped. For dates, use pandas.to_datetime."
+    )
 
 
 def to_numbers(values: Values, name: Hashable) -> Floats:

@@ -198,19 +198,28 @@ def looks_like_number(label: Any) -> bool:
     return bool(_NUMBER.fullmatch(str(label)[:60]))
 
 
-def odd_label(levels: Levels) -> Any:
-    """Return the label that best shows why a column is not numeric."""
-    texts = pd.Series([label for label in levels.labels[:MOST_LEVELS] if isinstance(label, str)])
-    not_numbers = texts[pd.to_numeric(texts, errors="coerce").isna()]
-    if len(not_numbers):
-        return not_numbers.iloc[0]
-    return texts.iloc[0] if len(texts) else levels.labels[0]
+def _is_number_or_date(text: str) -> bool:
+    return looks_like_number(text) or bool(_DATE.fullmatch(text[:60]))
+
+
+def odd_label(levels: Levels) -> str | None:
+    """Return the text that best shows why a column is not numeric, unless all text is numbers.
+
+    It may be in a row that was dropped, as a row of units is for its empty cells.
+    """
+    for labels in (levels.used().labels, levels.labels):
+        texts = pd.Series([label for label in labels if isinstance(label, str)], dtype=object)
+        odd = texts[pd.to_numeric(texts, errors="coerce").isna()].tolist()
+        if odd:
+            return min(odd[:MOST_LEVELS], key=_is_number_or_date)
+    return None
 
 
 def check_not_numbers(levels: Levels, name: str, text: str) -> None:
     """Refuse many numbers or dates held as text, which would get one dummy each."""
-    sample = levels.labels[thinned(len(levels.labels), 200)]
-    mostly_distinct = 2 * len(levels.labels) > len(levels)
+    labels = levels.used().labels
+    sample = labels[thinned(len(labels), 200)]
+    mostly_distinct = 2 * len(labels) > len(levels)
     many = 5 if mostly_distinct else 11
     if levels.declared or len(sample) < many:
         return
@@ -220,24 +229,32 @@ def check_not_numbers(levels: Levels, name: str, text: str) -> None:
     ):
         alike = sum(bool(pattern.fullmatch(str(label)[:60])) for label in sample)
         if alike >= many and 2 * alike > len(sample):
+            odd = odd_label(levels)
+            is_alike = odd is None or _is_number_or_date(odd)
+            example = f"such as {odd or sample[0]!r}" if is_alike else f"since it has {odd!r}"
+            action = "Convert it" if is_alike else "Correct or drop such cells. Convert it"
             raise ConformalError(
-                f"{name!r} holds {noun} as text, such as {odd_label(levels)!r}, and would get a "
-                f"column for each of its {len(levels.labels):,} values. Convert it, as with "
-                f"pandas.{remedy}, or write factor({text}) if they are categories."
+                f"{name!r} holds {noun} as text, {example}, and would get a column for each of its "
+                f"{len(labels):,} values. {action}, as with pandas.{remedy}, or write "
+                f"factor({text}) if they are categories."
             )
 
 
-def warn_of_lookalikes(levels: Levels, name: str, text: str) -> None:
-    """Warn of labels that differ only in case, spaces, markup, a full stop or Unicode form."""
+def warn_of_lookalikes(levels: Levels, name: str, text: str | None = None) -> None:
+    """Warn of labels that differ only in case, spaces, markup, a full stop or Unicode form.
+
+    `text` is the column as a formula has it, if one does.
+    """
     if levels.declared or len(levels.labels) > MOST_LEVELS:
         return
+    remedy = f"write factor({text})" if text else 'convert the column with .astype("category")'
     seen: dict[str, Any] = {}
     for label in levels.labels:
         first = seen.setdefault(_folded(label), label)
         if first != label:
             warn(
                 f"{name!r} has the levels {first!r} and {label!r}, which look alike but are fitted "
-                f"apart. Spell them one way, or write factor({text}) if they do differ."
+                f"apart. Spell them one way, or {remedy} if they do differ."
             )
             return
 
@@ -247,15 +264,18 @@ def _folded(label: Any) -> str:
     return " ".join(text.split()).rstrip(".")
 
 
-def warn_of_missing_marks(levels: Levels, name: str, text: str) -> None:
-    """Warn of numbers that have become a factor through a mark for a gap, such as '?'."""
+def warn_of_text_among_numbers(levels: Levels, name: str, text: str) -> None:
+    """Warn of numbers that have become a factor through a mark for a gap, or a dropped row."""
     if levels.declared or len(levels.labels) > MOST_LEVELS:
         return
-    marks = [label for label in levels.labels if _MISSING.fullmatch(str(label))]
-    others = [label for label in levels.labels if label not in marks]
+    used = levels.used().labels
+    dropped = set(levels.labels).difference(used)
+    marks = [label for label in used if _MISSING.fullmatch(str(label))]
+    others = [label for label in used if label not in marks]
+    marks += [label for label in levels.labels if label in dropped and not looks_like_number(label)]
     if marks and others and all(map(looks_like_number, others)):
         warn(
             f"{name!r} is fitted as a factor, since it has {marks[0]!r} among its numbers. If that "
-            "marks a missing value, convert it with pandas.to_numeric(values, errors='coerce'). "
-            f"If they are categories, write factor({text})."
+            "is a unit or a missing value, convert it with pandas.to_numeric(values, "
+            f"errors='coerce'). If they are categories, write factor({text})."
         )

@@ -16,7 +16,7 @@ from conformal_stats.data.levels import (
     as_levels,
     check_not_numbers,
     warn_of_lookalikes,
-    warn_of_missing_marks,
+    warn_of_text_among_numbers,
 )
 from conformal_stats.errors import ConformalError, check_choice, listing, warn
 from conformal_stats.formula.coding import (
@@ -265,7 +265,7 @@ def learn_design(
 ) -> tuple[FormulaDesign, Coded]:
     """Learn a formula from a table, and code that table.
 
-    `response` is "numeric", "binary", "labels", "ordered", or None for a one-sided formula.
+    `response` is a family's `response_kind`, or None for a one-sided formula.
     `.` leaves out the `reserved` columns. Rows that are not `usable` count as incomplete.
     `s(x)` and `(x | g)` are refused unless the caller applies their `penalties`.
     """
@@ -278,6 +278,9 @@ def learn_design(
         argument=argument,
         is_two_sided=response is not None,
     )
+    if response == "hazards" and () not in parsed.terms[:1]:
+        # As in R, Cox's baseline hazard stands for an intercept, whatever the formula says.
+        parsed = replace(parsed, terms=((), *parsed.terms))
     side = parsed.response
     table = InputTable(frame, inputs={})
     with np.errstate(all="ignore"):
@@ -354,9 +357,9 @@ def _learn_levels(values: Levels, variable: Variable, dropped: int) -> Levels:
             f"{variable.label!r} has only the level {listing(used.labels)} in the rows that are "
             f"fitted, and a factor needs two. {advice}"
         )
-    check_not_numbers(used, variable.label, variable.expression.text)
+    check_not_numbers(values, variable.label, variable.expression.text)
     warn_of_lookalikes(used, variable.label, variable.expression.text)
-    warn_of_missing_marks(used, variable.label, variable.expression.text)
+    warn_of_text_among_numbers(values, variable.label, variable.expression.text)
     return used
 
 

@@ -21,6 +21,7 @@ from conformal_stats.data.levels import (
     warn_of_lookalikes,
 )
 from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
+from conformal_stats.formula.expressions import Expression
 from conformal_stats.formula.parsing import LeftSide
 from conformal_stats.formula.variables import (
     Computed,
@@ -251,12 +252,12 @@ class Response:
                 f"The response {side.label!r} would be learned from all rows, which breaks "
                 "the coverage guarantee. Use the plain response, or fixed numbers inside I()."
             )
-        if side.is_censored and kind != "times":
+        if side.is_censored and kind not in ("times", "hazards"):
             raise ConformalError(
                 f'{side.text} is a censored response. Use family="weibull", "lognormal" or "cox".'
             )
         if side.is_censored and len(values) == 2:
-            is_one_and_two = _status(values[1], variables[1].label).max(initial=0) == 2
+            is_one_and_two = _status(values[1], side).max(initial=0) == 2
             return cls(side, variables, labels=None, event_code=2 if is_one_and_two else 1)
         if not side.has_trials:
             observed = one_column(values[0], side.label)
@@ -307,18 +308,33 @@ class Response:
         if not self.side.is_censored or len(self.variables) == 1:
             return np.ones(table.count)
         complete = evaluate_complete(self.variables, table)
-        label = self.variables[1].label
-        status = _status(complete.values[1], label)
-        if not np.isin(status, (self.event_code - 1, self.event_code)).all():
-            found = listing([f"{value:g}" for value in np.unique(status)])
-            raise ConformalError(
-                f"The status {label!r} has the values {found}, and must be coded throughout as 0 "
-                "and 1, or as 1 and 2, for censored and event. Competing risks are not supported: "
-                f"name the event, as in Surv({self.side.label}, {label} == {status.max():g})."
-            )
+        status = self._coded_status(complete.values[1], table.frame)
         events = np.full(table.count, np.nan)
         events[complete.rows] = status == self.event_code
         return events
+
+    def _coded_status(self, values: Values, frame: pd.DataFrame) -> Floats:
+        """Return a status, if it is coded as the fitted one was."""
+        label = self.variables[1].label
+        status = _status(values, self.side)
+        found = set(np.unique(status).tolist())
+        # True is an event, though it counts as the 1 of a censored row.
+        is_misread = self.event_code == 2 and _holds_booleans(self.side.parts[1], frame)
+        if found <= {self.event_code - 1, self.event_code} and not is_misread:
+            return status
+        shown = listing([bool(each) if is_misread else _plain(each) for each in sorted(found)])
+        if found <= {0, 1} or found <= {1, 2}:
+            raise ConformalError(
+                f"The status {label!r} was fitted with {self.event_code - 1} for censored and "
+                f"{self.event_code} for an event, and these rows have {shown}. Code them as the "
+                "fitted rows were."
+            )
+        time, column = (part.text for part in self.side.parts)
+        raise ConformalError(
+            f"The status {label!r} has the values {shown}, and must be coded throughout as 0 and "
+            "1, or as 1 and 2, for censored and event. Competing risks are not supported: name the "
+            f"event, as in Surv({time}, {column} == {max(found):g})."
+        )
 
     @property
     def trial_columns(self) -> tuple[Hashable, ...]:
@@ -358,13 +374,28 @@ class Response:
         return counts
 
 
-def _status(values: Values, label: str) -> Floats:
+def _holds_booleans(status: Expression, frame: pd.DataFrame) -> bool:
+    """Whether it is a bare column of True and False, which new rows may give for numbers."""
+    if status.code is not None:
+        return False
+    (name,) = status.column_names
+    values = normalise(column_values(frame, name), name)
+    return isinstance(values, Levels) and values.is_boolean
+
+
+def _plain(number: float) -> float:
+    return int(number) if number.is_integer() else number
+
+
+def _status(values: Values, side: LeftSide) -> Floats:
+    time, status = side.parts
+    label = status.label
     values = one_column(values, label)
     labels = values.used().labels if isinstance(values, Levels) and not values.is_boolean else []
     if not all(map(looks_like_number, labels)):
         raise ConformalError(
             f"The status {label!r} has the labels {listing(labels)}. Name the event, as in "
-            f"Surv(time, {label} == {labels[-1]!r})."
+            f"Surv({time.text}, {status.text} == {labels[-1]!r})."
         )
     return to_numbers(values, label)
 
@@ -450,6 +481,7 @@ def _ordered_labels(values: Values, name: str) -> tuple[Any, ...]:
 _FIND_LABELS: dict[str, Callable[[Values, str], tuple[Any, ...] | None]] = {
     "numeric": _no_labels,
     "times": _no_labels,
+    "hazards": _no_labels,
     "binary": _two_labels,
     "labels": _any_labels,
     "ordered": _ordered_labels,

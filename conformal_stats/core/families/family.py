@@ -158,12 +158,6 @@ class Family:
         """Whether it is a time whose hazard has a free form, as in Cox's model."""
         return False
 
-    def refuse_weights(self, arguments: Mapping[str, Any], reason: str) -> None:
-        if "weights" in arguments:
-            raise ConformalError(
-                f"`weights` does not combine with the {self.name} family, {reason}"
-            )
-
     def for_arguments(self, arguments: Mapping[str, Any]) -> "Family":
         """The family that serves a call with these arguments."""
         if "bounds" not in arguments or self.discrete:

@@ -13,7 +13,6 @@ from conformal_stats.core.laws.counts import NegativeBinomialLaw, TwoPartLaw
 from conformal_stats.core.laws.labels import BernoulliLaw, BetaBinomialLaw
 from conformal_stats.core.laws.times import ExtremeValue, LogTimeErrors, Normal
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import ConformalError
 
 # --------------------------------------------------------------------------------------------------
 # The Gaussian family: any number, with a variance that is free of the mean.
@@ -58,13 +57,8 @@ class Binomial(Family):
 class Trials(Binomial):
     """Successes out of each row's `trials`."""
 
-    scores = ("quantile",)
     law_type = BetaBinomialLaw
     arguments = ("trials",)
-
-    def for_arguments(self, arguments: Mapping[str, Any]) -> Family:
-        self.refuse_weights(arguments, "where `trials` weighs each row. Leave it out.")
-        return super().for_arguments(arguments)
 
     def describe(self, fitted: Family) -> str:
         return f"{super().describe(fitted)}, successes out of trials"
@@ -107,10 +101,6 @@ class Binary(Binomial):
         if "trials" in arguments:
             settings = {field.name: getattr(self, field.name) for field in fields(self)}
             return Trials(**settings).for_arguments(arguments)
-        self.refuse_weights(
-            arguments,
-            "whose response is one trial per row. For successes out of several, use `trials`.",
-        )
         return super().for_arguments(arguments)
 
     def working_law(self, mean: Floats, rows: Rows) -> Law:
@@ -254,14 +244,7 @@ class Labels(Family):
     fit_is_label = True
     has_variance = False
     default_score = "quantile"
-    scores = ("quantile", "residual")
     cause_of_edge = "separation"
-
-    def for_arguments(self, arguments: Mapping[str, Any]) -> Family:
-        self.refuse_weights(
-            arguments, "whose response is one label per row. Give each case a row of its own."
-        )
-        return super().for_arguments(arguments)
 
     def for_labels(self, labels: tuple[Any, ...] | None) -> Family:
         assert labels is not None
@@ -292,9 +275,14 @@ FAMILIES.register(Ordinal(name="ordinal", link="Logit"))
 # --------------------------------------------------------------------------------------------------
 # Families for the time to an event, which may be censored on the right.
 
-_REFUSED = ("exposure", "weights", "sampling", "bounds", "scale", "learner", "time")
 # A time goes to its score and back to within this share of itself.
 _PRECISION = 1e-10
+
+
+class TimeSupport(Support):
+    def tolerance(self, values: Floats, centre: Floats) -> Floats:
+        """Nothing is added to a time, so it rounds in proportion to itself, whatever the fit."""
+        return super().tolerance(values, np.zeros(1))
 
 
 class Survival(Family):
@@ -303,7 +291,6 @@ class Survival(Family):
     is_censored = True
     has_variance = False
     default_score = "quantile"
-    scores = ("quantile",)
     # The law of the log time about its linear predictor, or None under proportional hazards.
     errors: ClassVar[type[LogTimeErrors] | None] = None
 
@@ -312,21 +299,13 @@ class Survival(Family):
         """Whether it is Cox's, which has that in place of an intercept and a scale."""
         return self.errors is None
 
-    def for_arguments(self, arguments: Mapping[str, Any]) -> Family:
-        for argument in _REFUSED:
-            if argument in arguments:
-                raise ConformalError(
-                    f"`{argument}` does not combine with the {self.name} family. Leave it out."
-                )
-        return super().for_arguments(arguments)
-
     def impossible(self, y: Floats, rows: Rows) -> tuple[Mask, str]:
         if not self.has_baseline_hazard:
             return y <= 0, 'positive times (family="cox" allows 0)'
         return y < 0, "times that are not negative"
 
     def support(self, magnitude: float, rows: Rows) -> Support:
-        return replace(super().support(magnitude, rows), precision=_PRECISION)
+        return TimeSupport(0.0, np.inf, discrete=False, precision=_PRECISION, floor=1e-300)
 
     @property
     def has_free_scale(self) -> bool:
@@ -348,6 +327,8 @@ class Lognormal(Survival):
 
 
 class Cox(Survival):
+    response_kind = "hazards"
+
     def describe(self, fitted: Family) -> str:
         return "cox, proportional hazards with Efron's ties"
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import members
+from conformal_stats.core.laws.base import Jump, within
 from conformal_stats.core.maps import ScoreMap
 
 # Keeps the exponential of a log time or a log hazard finite.
 _LARGEST_LOG = 300.0
-# Times are moved up by this share of the last event's, so that a time of 0 has a finite score.
-_SHIFT = 1e-12
+# Cox's baseline is at least this share of its first step, so that a time of 0 has a finite score.
+_LEAST_HAZARD = 1e-12
 
 
 def _exp(values: Floats) -> Floats:
@@ -98,11 +99,44 @@ class Normal(LogTimeErrors):
         return scores
 
 
+class Steps:
+    """A rising function of time, from 0 at 0, that jumps from its `feet` to its `tops` at `times`.
+
+    Lines join the jumps, and after the last it goes on at its mean rate.
+    """
+
+    def __init__(self, times: Floats, feet: Floats, tops: Floats) -> None:
+        far = min(np.exp(_LARGEST_LOG), 1e300 / max(times[-1], tops[-1], 1.0))
+        is_knot = np.column_stack([np.ones(len(times), bool), feet < tops])
+        self._times = np.append(np.column_stack([times, times])[is_knot], (times[-1] or 1.0) * far)
+        self._values = np.append(np.column_stack([feet, tops])[is_knot], tops[-1] * far)
+        # A jump is over by the next floating-point number.
+        is_top = np.diff(self._times, prepend=-1.0) == 0
+        self._distinct_times = np.where(is_top, np.nextafter(self._times, np.inf), self._times)
+
+    def before(self, times: Floats) -> Floats:
+        """Its values, at the foot of any jump."""
+        return np.interp(times, self._distinct_times, self._values, right=np.inf)
+
+    def inverse(self, values: Floats) -> Floats:
+        return np.interp(values, self._values, self._times)
+
+
+def _share_between(events: Ints) -> Floats:
+    """How much of a time's step is spread over the gaps beside it, given its number of events.
+
+    That is all for a single event. Tied ones show that the time itself has the mass. They leave
+    a little, so that times in the gaps keep their order, on which the guarantee rests.
+    """
+    return np.maximum(events, 1.0) ** -3
+
+
 class TimeLaw(ABC):
     """All that a fit has learned of the times beside its linear predictor η."""
 
     @abstractmethod
-    def score(self, times: Floats, eta: Floats) -> Floats: ...
+    def score(self, times: Floats, eta: Floats) -> Floats:
+        """The normal score of the chance of an earlier time."""
 
     @abstractmethod
     def time(self, scores: Floats, eta: Floats) -> Floats: ...
@@ -110,38 +144,56 @@ class TimeLaw(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Accelerated(TimeLaw):
-    """log T = η + scale · error."""
+    """log T = η + scale · error. Any `rounding` takes a recorded time to that T."""
 
     errors: type[LogTimeErrors]
     scale: float
+    rounding: Steps | None
 
     def score(self, times: Floats, eta: Floats) -> Floats:
+        times = times if self.rounding is None else self.rounding.before(times)
         return self.errors.score((np.log(np.maximum(times, 0)) - eta) / self.scale)
 
     def time(self, scores: Floats, eta: Floats) -> Floats:
-        return _exp(eta + self.scale * self.errors.error(scores))
+        times = _exp(eta + self.scale * self.errors.error(scores))
+        return times if self.rounding is None else self.rounding.inverse(times)
+
+
+def rounding_of(event_times: Floats) -> Steps | None:
+    """A tied time stands for all that are nearest to it. It is None if no time is tied."""
+    times, events = np.unique(event_times, return_counts=True)
+    if len(times) == len(event_times):
+        return None
+    gaps = np.diff(times, prepend=0.0)
+    down = np.append(times[0], gaps[1:] / 2)
+    up = np.append(gaps[1:], gaps[-1]) / 2
+    between = _share_between(events)
+    feet = np.where(events > 1, times - down + between * down, times)
+    tops = times + (1 - between) * up
+    return Steps(*(np.append(0.0, each) for each in (times, feet, tops)))
 
 
 class ProportionalHazards(TimeLaw):
-    """The cumulative hazard is exp(η) times a baseline, whose steps are joined by lines.
+    """The cumulative hazard is exp(η) times a baseline.
 
-    After the last event the baseline goes on at its mean rate.
+    That has reached its `hazards` just after the `times`, at each of which are so many `events`.
     """
 
-    def __init__(self, times: Floats, hazards: Floats) -> None:
-        self._shift = _SHIFT * (times[-1] or 1.0)
-        far = np.exp(_LARGEST_LOG)
-        times = times + self._shift
-        self._times = np.concatenate([[0.0], times, times[-1:] * far])
-        self._hazards = np.concatenate([[0.0], hazards, hazards[-1:] * far])
+    def __init__(self, times: Floats, hazards: Floats, events: Ints) -> None:
+        if times[0] > 0:
+            times = np.append(0.0, times)
+            hazards = np.append(_LEAST_HAZARD * hazards[0], hazards)
+            events = np.append(0, events)
+        earlier = np.append(0.0, hazards[:-1])
+        feet = np.where(events > 1, earlier + _share_between(events) * (hazards - earlier), hazards)
+        feet[0] = 0.0
+        self._baseline = Steps(times, feet, hazards)
 
     def score(self, times: Floats, eta: Floats) -> Floats:
-        baseline = np.interp(times + self._shift, self._times, self._hazards)
-        return score_of_hazard(baseline * _exp(eta))
+        return score_of_hazard(self._baseline.before(times) * _exp(eta))
 
     def time(self, scores: Floats, eta: Floats) -> Floats:
-        baseline = hazard_of_score(scores) * _exp(-eta)
-        return np.interp(baseline, self._hazards, self._times) - self._shift
+        return self._baseline.inverse(hazard_of_score(scores) * _exp(-eta))
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +215,15 @@ class TimeMap(ScoreMap):
 
     def threshold(self, y: Floats | float) -> Floats:
         return self._by_law(lambda law: law.score, y)
+
+    def score(self, y: Floats, draws: Floats | None = None) -> Floats:
+        """Where the law jumps at a time, its draw says how far up the jump its score lies."""
+        below = self.threshold(y)
+        if draws is None:
+            return below
+        at_or_below = self.threshold(np.nextafter(y, np.inf))
+        with np.errstate(all="ignore"):
+            return np.where(below < at_or_below, within(Jump(below, at_or_below), draws), below)
 
     def _by_law(self, method_of: Callable[[TimeLaw], Callable], values: Floats | float) -> Floats:
         with np.errstate(all="ignore"):

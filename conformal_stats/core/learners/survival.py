@@ -15,6 +15,7 @@ from conformal_stats.core.laws.times import (
     ProportionalHazards,
     TimeLaw,
     TimeMap,
+    rounding_of,
 )
 from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
 from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
@@ -73,6 +74,7 @@ class AcceleratedLikelihood(TimeLikelihood):
         self.size = len(times)
         self.events = events
         self.errors = errors
+        self._times = times
         # A row's error is its line of this matrix times the parameters.
         self._lines = np.column_stack([-z, np.log(times) - offset])
         self._constant = -float(events @ np.log(times))
@@ -107,7 +109,9 @@ class AcceleratedLikelihood(TimeLikelihood):
         return RowInformation(self._lines * terms.slopes[:, None] + of_scale, roots)
 
     def law(self, parameters: Floats) -> TimeLaw:
-        return Accelerated(self.errors, 1 / parameters[-1])
+        return Accelerated(
+            self.errors, 1 / parameters[-1], rounding_of(self._times[self.events == 1])
+        )
 
     @staticmethod
     def coordinates(parameters: Floats) -> tuple[Floats, Floats]:
@@ -215,7 +219,7 @@ class PartialLikelihood(TimeLikelihood):
         return self._sets.times, hazards * np.exp(-min(largest, _RISK_RANGE))
 
     def law(self, parameters: Floats) -> TimeLaw:
-        return ProportionalHazards(*self.baseline(parameters))
+        return ProportionalHazards(*self.baseline(parameters), np.bincount(self._sets.ties))
 
     @staticmethod
     def coordinates(parameters: Floats) -> tuple[Floats, Floats]:
@@ -403,7 +407,7 @@ class SurvivalFit(Fit):
         whole = Information.of(point.information, jacobian, lambda: problem.by_row(self.parameters))
         # As in a GLM, the coefficients of a smooth have no tests.
         tested = np.flatnonzero(~np.isin(self._columns, self.smoothed_columns))
-        return Information(whole.root[tested], whole.by_row, tested)
+        return Information(whole.root, whole.by_row, tested)
 
     def log_likelihood(self, rows: Rows, y: Floats) -> float:
         return self._problem(rows, y).slope(self.parameters).value
@@ -473,24 +477,12 @@ class SurvivalLearner(Learner):
     def is_likelihood(self) -> bool:  # type: ignore[override]
         return not self.request.penalties
 
-    def check(self) -> None:
-        if self.request.groupings:
-            raise ConformalError(
-                f"The {self.family.name} family does not combine with a random term such as "
-                "(1 | g), or frailty. Use `cluster`, or make the group an ordinary factor."
-            )
-
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> SurvivalFit:
         family = self.family
         assert isinstance(family, Survival)
         if not rows.roles["events"].any():
             raise ConformalError(
                 "The events are so few that some rows to fit on have none. Add rows with events."
-            )
-        if family.has_baseline_hazard and not (rows.width and (rows.x[:, 0] == 1).all()):
-            raise ConformalError(
-                "The cox family has a baseline hazard in place of the intercept, and cannot do "
-                "without it. Leave `0 +` or `- 1` out of the formula."
             )
         return SurvivalFit.learn(rows, y, family, self.request.penalties)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -25,47 +25,22 @@ from conformal_stats.core.learners.survival import (
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.ranks import Tail
 from conformal_stats.core.rows import Rows, Sample
-from conformal_stats.core.scores.base import Model, Score
+from conformal_stats.core.scores.base import Model, Score, draws_for
 from conformal_stats.errors import warn
 
 # --------------------------------------------------------------------------------------------------
 # The distribution of a time that was followed only so long.
 
-# Times are those of visits if each is shared by this many events, on average.
-_EVENTS_PER_VISIT = 5
-
-
-class Visits:
-    """The few times at which events were seen. Each has a cell, halfway to its neighbours."""
-
-    def __init__(self, times: Floats) -> None:
-        self._times = times
-        gaps = np.diff(times, prepend=0.0)
-        self._ends = times + np.append(gaps[1:], gaps[-1]) / 2
-
-    @classmethod
-    def among(cls, event_times: Floats) -> Self | None:
-        times = np.unique(event_times)
-        return cls(times) if 0 < _EVENTS_PER_VISIT * len(times) <= len(event_times) else None
-
-    def nearest(self, y: Floats) -> Floats:
-        visits = self._times.take(self._ends.searchsorted(y), mode="clip")
-        return np.where(y <= self._ends[-1], visits, y)
-
-    def end_of_cell(self, y: Floats) -> Floats:
-        """That of the last visit up to each y, or 0 before the first."""
-        ends = np.append(0.0, self._ends)[self._times.searchsorted(y, "right")]
-        return np.where(y <= self._ends[-1], ends, y)
-
 
 @dataclass(eq=False)
 class CensoredDistribution(Distribution):
-    """No bound or p-value tells apart two times from the end of the `follow_up` on.
+    """No bound or p-value tells apart two times from the end of the `follow_up` on."""
 
-    If events were seen only at a few `visits`, curves and quantiles move each atom to the nearest.
-    """
-
-    visits: Visits | None = None
+    @property
+    def fit(self) -> Floats:
+        """Its median. A row without calibration rows gets the model's."""
+        median = self.quantile(Fraction(1, 2))
+        return np.where(np.isnan(median), self.atoms.centre, median)
 
     @property
     def usual_kind(self) -> str:
@@ -81,10 +56,6 @@ class CensoredDistribution(Distribution):
 
     def ranks(self, rows: Ints, y: Floats) -> Ranks:
         return CensoredRanks(self, rows, y)
-
-    def quantile(self, probability: Fraction) -> Floats:
-        atoms = super().quantile(probability)
-        return atoms if self.visits is None else self.visits.nearest(atoms)
 
     def mean(self, convert: Convert | None = None) -> Floats:
         if self.follow_up < np.inf:
@@ -108,13 +79,6 @@ class CensoredDistribution(Distribution):
 
 
 class CensoredRanks(Ranks):
-    distribution: CensoredDistribution
-
-    def cdf(self) -> Floats:
-        visits = self.distribution.visits
-        y = self.y if visits is None else visits.end_of_cell(self.y)
-        return Ranks(self.distribution, self.rows, y).cdf()
-
     @cached_property
     def _masses(self) -> tuple[Floats, Floats]:
         tau = self.distribution.follow_up
@@ -152,6 +116,15 @@ class TimeScore(Score):
         assert isinstance(fit, SurvivalFit)
         return TimeModel(fit)
 
+    def draws(self, rows: Rows, y: Floats) -> Floats | None:
+        """A law jumps only at tied times and at 0. A censored row has outlived its whole jump."""
+        events = np.flatnonzero(rows.roles["events"])
+        if (np.diff(np.sort(y[events]), prepend=0.0) > 0).all():
+            return None
+        draws = np.ones(len(y))
+        draws[events] = draws_for(rows.take(events), y[events], self.request.seed)
+        return draws
+
     def pool(self, calibration: Any) -> Pool:
         """The law of the scores, by Kaplan and Meier, from rows that are weighted for censoring.
 
@@ -166,10 +139,8 @@ class TimeScore(Score):
             return pool
         is_event = (rows.roles["events"] == 1) & (y <= tau)
         times = np.minimum(y, tau)
-        if visits := Visits.among(y[rows.roles["events"] == 1]):
-            # A row that was well at a visit has outlived that visit's whole cell.
-            times = np.where(is_event, times, visits.end_of_cell(times))
-        scores = calibration.held.score(times)
+        outlived = calibration.held.threshold(np.nextafter(times, np.inf))
+        scores = np.where(is_event, calibration.scores, outlived)
         is_lost = ~is_event & (y < tau)
         masses = np.ones(len(y)) if pool.masses is None else pool.masses.copy()
         for _, group in members(np.zeros(len(y), int) if rows.groups is None else rows.groups):
@@ -189,7 +160,7 @@ class TimeScore(Score):
         y = calibration.y[calibration.scored]
         parts = {field.name: getattr(plain, field.name) for field in fields(plain)}
         parts["follow_up"] = follow_up(events, y)
-        return CensoredDistribution(**parts, visits=Visits.among(y[events == 1]))
+        return CensoredDistribution(**parts)
 
 
 def _hazards(
