@@ -343,6 +343,9 @@ def _time_and_status(call: FormulaPiece, arguments: list[_Argument]) -> list[For
     named = {name: value for name, value in arguments if name is not None}
     unnamed = [value for name, value in arguments if name is None]
     kind = named.pop("type").text.strip("'\"") if "type" in named else "right"
+    origin = named.pop("origin", None)
+    if named.keys() - {"time", "time2", "event"} or not (unnamed or "time" in named):
+        raise ConformalError("Surv() takes a time and a status, as in Surv(time, status == 2).")
     if kind != "right" or len(named) + len(unnamed) > 2:
         what = "start and stop times" if kind in ("right", "counting") else f"{kind} censoring"
         raise ConformalError(
@@ -350,10 +353,14 @@ def _time_and_status(call: FormulaPiece, arguments: list[_Argument]) -> list[For
             "Write Surv(time, status), with one row for each subject."
         )
     parts = [named.pop("time")] if "time" in named else []
-    parts += unnamed
-    if not parts or named.keys() - {"event", "time2"}:
-        raise ConformalError("Surv() takes a time and a status, as in Surv(time, status == 2).")
-    return parts + list(named.values())
+    parts += [*unnamed, *named.values()]
+    if origin is not None:
+        subtracted = f"({origin.text})" if has_operator(origin.tokens) else origin.text
+        moved = [f"{parts[0].text} - {subtracted}", *(part.text for part in parts[1:])]
+        raise ConformalError(
+            f"Surv() has no `origin` here. Subtract it, as in Surv({', '.join(moved)})."
+        )
+    return parts
 
 
 def _is_subtracted(name: FormulaPiece, difference: FormulaPiece) -> bool:

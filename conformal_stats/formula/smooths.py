@@ -261,17 +261,37 @@ def _row_products(slow: Floats, fast: Floats) -> Floats:
     return (slow[:, :, None] * fast[:, None, :]).reshape(len(slow), -1)
 
 
-def smooth(x: Floats, *others: Any, k: Any = 10, bs: str = "cr", **options: Any) -> SmoothBasis:
+_DEFAULT_K = 10
+# mgcv's bases that are other models, with what serves in their place.
+_INSTEAD_OF_BASIS = {
+    "re": "Write a random term, as (1 | g), or (0 + x | g) for a slope",
+    "fs": "For a curve in each group, write g + s(x, by=g)",
+    "sz": "For a curve in each group, write g + s(x, by=g)",
+    "cc": "For a cycle, write cc(x, df=6, constraints='center')",
+    "cp": "For a cycle, write cc(x, df=6, constraints='center')",
+}
+
+
+def check_basis(bs: Any) -> None:
+    """Refuse any basis of a smooth but cubic regression splines."""
+    for name in map(str, np.ravel(bs)):
+        if name != "cr":
+            advice = _INSTEAD_OF_BASIS.get(name, "Leave out `bs`")
+            raise ValueError(f'the only basis is "cr", and not "{name}". {advice}')
+
+
+def smooth(x: Floats, *others: Any, k: Any = -1, bs: str = "cr", **options: Any) -> SmoothBasis:
     """mgcv's s(). With `levels`, the last variable is `by`: numbers, or else their codes."""
-    if (
-        len(others) != ("levels" in options)
-        or options.keys() - {"levels"}
-        or bs != "cr"
-        or x.ndim > 1
-    ):
+    if unknown := options.keys() - {"levels"}:
+        raise ValueError(
+            f"s() takes k and by, as in s(x, k=10, by=g), and no {min(unknown)}. For a curve "
+            "without a penalty, use ns(x, df=4)"
+        )
+    if len(others) != ("levels" in options) or x.ndim > 1:
         raise ValueError(
             "s() takes one variable, k and by, as in s(x, k=10, by=g). For two, use te(x, z)"
         )
+    k = _DEFAULT_K if np.array_equal(k, -1) else k
     if not others:
         return _Curve(x, k, is_centred=True)
     levels = options["levels"]
@@ -284,7 +304,7 @@ def tensor(*variables: Floats, k: Any = 5, bs: str = "cr", **options: Any) -> Tr
         return from_patsy(patsy.te.__patsy_stateful_transform__, list(variables), [], options)
     has_by = "levels" in options
     margins = variables[: len(variables) - has_by]
-    if options.keys() - {"levels"} or bs != "cr" or np.size(k) not in (1, len(margins)):
+    if options.keys() - {"levels"} or np.size(k) not in (1, len(margins)):
         raise ValueError("te() takes variables, k and by, as in te(x, z, k=c(5, 8), by=g)")
     levels = options.get("levels")
     counts = np.broadcast_to(k, len(margins)).tolist()

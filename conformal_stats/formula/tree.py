@@ -77,6 +77,10 @@ def tokenize(formula: str) -> list[Token]:
         start = match.start()
         if text in _STRAY:
             raise syntax_error(formula, start, _STRAY[text])
+        is_in_slice = bool(unclosed) and formula[unclosed[-1]] == "["
+        if formula.startswith("::", start) and tokens and not is_in_slice:
+            problem = f"Functions need no package's name here. Leave out '{tokens[-1].text}::'"
+            raise syntax_error(formula, tokens[-1].start, problem)
         if text in CLOSER_OF.values():
             expected = CLOSER_OF[formula[unclosed.pop()]] if unclosed else None
             if text != expected:
@@ -280,7 +284,11 @@ class Parser:
             self._next += 1
         outer = {tokens[i].text: i for i in range(first, self._next) if tokens[i].depth == depth}
         for bar in outer.keys() & _BARS:
-            problem = "Put a random term in brackets, as (1 | g). For a logical 'or', use I()"
+            problem = (
+                "A formula has one part, so there are no instruments or parts for zeros after a "
+                "bar. For an effect of each group, add factor(g), or a random term in brackets, as "
+                "(1 | g). For a logical 'or', use I()"
+            )
             raise self._error(outer[bar], problem)
         if not outer.keys() & _LOGIC or self._next - first == 1:
             return FormulaPiece.cut(self._formula, tokens[first : self._next])

@@ -163,7 +163,7 @@ class Shortfall:
             )
 
         besides = f" besides the {self.held_out} held out" if self.held_out else ""
-        who_has = _who_has(reader, self.groups)
+        who_has = _who_has(reader, self.groups, self.fewest)
         if self.classes is not None and len(self.classes):
             labels = listing([reader.design.labels[code] for code in self.classes])
             return (
@@ -189,7 +189,8 @@ class Shortfall:
         # Unless a kind is named, one tail's worth of rows gives a symmetric interval.
         needed_tails = tails if self.is_named else 1
         highest_level = np.floor(1e4 * (1 - needed_tails / (self.fewest + 1)) + 1e-9) / 1e4
-        remedies = ["Add rows"]
+        # More rows of the same clusters or levels would not help.
+        remedies = ["Add rows" if self.units_name.endswith("rows") else "Add more of them"]
         if highest_level > 0 and not self.rule.describe_level(self.alpha):
             remedies.append(f"lower the level to {highest_level:g} or less")
         if tails == 2 and self.fewest >= self.rule.rows_needed(self.alpha, 1):
@@ -208,10 +209,10 @@ def _other_cause(distribution: Distribution, rows: Rows) -> str:
     return distribution.rule.cause_of_unbounded
 
 
-def _who_has(reader: Reader, codes: Ints | None) -> str:
+def _who_has(reader: Reader, codes: Ints | None, fewest: int) -> str:
     role = reader.roles.get("by")
     if not isinstance(role, ByGroups) or codes is None:
-        return "there are"
+        return "there is" if fewest == 1 else "there are"
     groups = []
     if codes[-1] >= 0:
         groups.append(listing(list(role.levels[codes[codes >= 0]])))

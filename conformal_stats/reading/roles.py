@@ -73,6 +73,10 @@ class Role(ABC):
         """The fitted table, with any columns that it adds or converts for the formulas."""
         return frame
 
+    def scoped(self, scope: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The scope of the formulas, with anything that it has learned for their terms."""
+        return scope
+
     def arguments(self, design: FormulaDesign, complete: Mask) -> dict[str, Any]:
         """What the core is given in place of the column's name, if anything."""
         return {}
@@ -253,6 +257,8 @@ class Events(Role):
 # Rows that stand for others: the frequencies of a table of counts, and a survey's weights.
 
 MOST_COPIES = 5 * 10**6
+# They take 2 GB, and a fit takes up to four times as much.
+MOST_COPIED_CELLS = 25 * 10**7
 
 
 @ROLES.register
@@ -267,6 +273,18 @@ class Frequencies(Role):
 
     def attach(self, rows: Rows, values: Floats) -> Rows:
         return rows
+
+
+def check_copies(data: pd.DataFrame, frequency: Hashable | None, columns: int) -> None:
+    """Refuse a table of counts that would fill the memory, written out with so many `columns`."""
+    if frequency is None:
+        return
+    rows = np.nansum(read_counts(data, frequency, "frequency"))
+    if rows <= MOST_COPIES and rows * columns > MOST_COPIED_CELLS:
+        raise ConformalError(
+            f"frequency={frequency!r} stands for {rows:,.0f} rows by {columns:,} columns, and the "
+            f"limit is {MOST_COPIED_CELLS:,} cells. Draw a sample of rows, or use fewer columns."
+        )
 
 
 def originals(counts: Floats, frequency: Hashable) -> Ints:
