@@ -1,13 +1,82 @@
-"""Plots of what terms and models are worth: importance, comparisons and studies."""
+"""Plots of the tables about fits: diagnostics, importance, comparisons and studies."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from conformal_stats.arrays import Floats, thinned
 from conformal_stats.display import canvas
-from conformal_stats.display.canvas import BLUE, GREY, plain
+from conformal_stats.display.canvas import BLUE, GREY, ORANGE, plain
 from conformal_stats.display.summary import percent
+
+# --------------------------------------------------------------------------------------------------
+# The plots of a fit's diagnostics.
+
+_NAMED_ROWS = 3
+_MOST_POINTS = 5000
+# This many of the most extreme rows are always drawn, by each measure.
+_EXTREME_ROWS = 200
+
+
+@canvas.plots_table("diagnostics")
+def draw_diagnostics(table: pd.DataFrame, level: float, ax: Any) -> Any:
+    """Draw the studentised residuals against the fit, the normal law and leverage; and Cook's."""
+    from scipy.special import ndtri
+
+    axes = canvas.panels(ax, 4)
+    along_fit, against_normal, along_leverage, by_row = axes
+    names = table.index
+    fit, leverage, cook = (table[name].to_numpy() for name in ("fit", "leverage", "cook"))
+    residual = table["studentised"].to_numpy()
+    ranks = table["studentised"].rank(method="first")
+    normal = ndtri((ranks.to_numpy() - 0.5) / ranks.max())
+    size = np.abs(residual)
+
+    _draw_rows(along_fit, fit, residual, names, size)
+    _draw_rows(against_normal, normal, residual, names, size)
+    _draw_rows(along_leverage, leverage, residual, names, cook, leverage)
+    _draw_rows(by_row, np.arange(len(table)), cook, names, cook)
+    for each in (along_fit, along_leverage, by_row):
+        each.axhline(0, color=GREY, linewidth=1)
+    against_normal.axline((0, 0), slope=1, color=GREY, linewidth=1)
+    canvas.label(along_fit, "fitted value", "studentised residual")
+    canvas.label(against_normal, "normal quantile", "studentised residual")
+    canvas.label(along_leverage, "leverage", "studentised residual")
+    canvas.label(by_row, "row number", "Cook's distance")
+    canvas.whole_ticks(by_row.xaxis)
+    return axes
+
+
+def _draw_rows(ax: Any, x: Floats, y: Floats, names: pd.Index, *measures: Floats) -> None:
+    """Draw a point for each row, and name those that lead by any of the measures."""
+    ranked = [np.argsort(-measure, kind="stable") for measure in (*measures, np.abs(x))]
+    sample = np.arange(len(x))[thinned(len(x), _MOST_POINTS)]
+    drawn = np.unique(np.concatenate([sample, *(order[:_EXTREME_ROWS] for order in ranked)]))
+    canvas.scatter(ax, x[drawn], y[drawn])
+    ax.margins(0.08)
+    named = np.unique([order[:_NAMED_ROWS] for order in ranked[:-1]])
+    named = named[np.isfinite(x[named] + y[named])]
+    ax.scatter(x[named], y[named], s=16, color=ORANGE, zorder=4)
+    middle = np.mean(ax.get_xlim())
+    # Names go from the top down, and each keeps a line clear of a near one above it.
+    places = ax.transLimits.transform(np.column_stack([x[named], y[named]]))
+    taken: list[Floats] = []
+    for row, place in sorted(zip(named, places, strict=True), key=lambda pair: -pair[1][1]):
+        near = [other[1] - 0.06 for other in taken if abs(other[0] - place[0]) < 0.25]
+        taken.append(np.array([place[0], min([place[1], *near])]))
+        is_right = x[row] > middle
+        ax.annotate(
+            plain(names[row]),
+            (x[row], y[row]),
+            taken[-1] + [-0.015 if is_right else 0.015, 0],
+            textcoords="axes fraction",
+            ha="right" if is_right else "left",
+            va="center",
+            fontsize="small",
+        )
+
 
 # --------------------------------------------------------------------------------------------------
 # The plot of the importance of a fit's terms.
@@ -37,9 +106,8 @@ def draw_importance(table: pd.DataFrame, level: float, ax: Any) -> Any:
 # Plots with one line per model: a comparison of fits, and a coverage study.
 
 
-@canvas.plots_table("comparison")
-def draw_comparison(table: pd.DataFrame, level: float, ax: Any) -> Any:
-    """Draw each fit's coverage with its limits, its width and its interval score."""
+def draw_comparison(score: str, table: pd.DataFrame, level: float, ax: Any) -> Any:
+    """Draw each fit's coverage with its limits, its width, and the score that ranks it."""
     axes = canvas.panels(ax, 3, height=1.4 + 0.45 * len(table), sharey=True)
     left, middle, right = axes
     heights = np.arange(len(table))
@@ -54,9 +122,13 @@ def draw_comparison(table: pd.DataFrame, level: float, ax: Any) -> Any:
     look = {"color": canvas.tint(left), "edgecolor": BLUE}
     canvas.labelled_bars(middle, heights, table["width"].to_numpy(), 0.6, **look)
     canvas.label(middle, "mean width")
-    canvas.labelled_bars(right, heights, table["interval_score"].to_numpy(), 0.6, **look)
-    canvas.label(right, "interval score")
+    canvas.labelled_bars(right, heights, table[score].to_numpy(), 0.6, **look)
+    canvas.label(right, score.replace("_", " "))
     return axes
+
+
+canvas.plots_table("comparison")(partial(draw_comparison, "interval_score"))
+canvas.plots_table("comparison of labels")(partial(draw_comparison, "crps"))
 
 
 def draw_study(table: pd.DataFrame, level: float, ax: Any) -> Any:

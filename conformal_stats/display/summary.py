@@ -24,6 +24,8 @@ _SHARES = ("coverage", "above_0", "below_0", "unbounded")
 _COEFFICIENTS = ("estimate", "std_error")
 # These get two decimals at least, which is all that matters of a small one.
 _STATISTICS = ("t", "z")
+# Only differences in these matter, so they get a decimal however large they are.
+_CRITERIA = ("aic", "deviance", "null_deviance")
 _MOST_DIGITS = 8
 
 
@@ -89,6 +91,8 @@ def _common_decimals(values: pd.Series) -> int | None:
         decimals = 3
     elif values.name in _COEFFICIENTS:
         decimals = max(3 - math.floor(math.log10(min(sizes))), 0)
+    elif values.name in _CRITERIA:
+        decimals = max(3 - largest_exponent, 1)
     else:
         decimals = max(3 - largest_exponent, 2 if values.name in _STATISTICS else 0)
     return decimals if decimals + max(largest_exponent, 0) <= _MOST_DIGITS else None
@@ -200,8 +204,8 @@ _LATEX_ESCAPES = str.maketrans(
     | {"−": "$-$", "≤": r"$\le$", "≥": r"$\ge$", "⁻": "$^-$", "⁺": "$^+$"}
 )
 _MINUS = re.compile(r"(?<![\w)-])-(?=\d)")
-# An underscore inside a word means nothing to Markdown.
-_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|$~^&#]|(?<![^\W_])_|_(?![^\W_])")
+# An underscore inside a word means nothing to Markdown, and nor does the < of a p-value.
+_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]>|$~^&#]|<(?!0\.)|(?<![^\W_])_|_(?![^\W_])")
 
 
 def _for_latex(text: str) -> str:
@@ -335,8 +339,8 @@ class Summary(Stored, kind="summary"):
         >>> print(summary.to_markdown("coefficients"))
         |           |   estimate |   std_error |      t |   pvalue |
         |:----------|-----------:|------------:|-------:|---------:|
-        | Intercept |     -1.067 |     0.09514 | -11.21 | \<0.0001 |
-        | z         |      3.221 |     0.14507 |  22.20 | \<0.0001 |
+        | Intercept |     -1.067 |     0.09514 | -11.21 |  <0.0001 |
+        | z         |      3.221 |     0.14507 |  22.20 |  <0.0001 |
         """
         if table is None:
             return "\n\n".join(map(_markdown, self._shown))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from conformal_stats.errors import warn
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.inference.estimates import (
     Estimates,
@@ -21,7 +22,10 @@ def reported_estimates(fitted: FittedCall, asked: str) -> Estimates:
 def all_reported_estimates(fitted: FittedCall, asked: str) -> Estimates:
     """The same with those of any smooths."""
     coefficients_of(fitted.fit, asked)
-    if fitted.call.inference is None or fitted.fit.freedom_by_penalty:
+    if caution := all_estimates_of(fitted).caution:
+        warn(caution)
+    call = fitted.call
+    if call.inference is None or call.cov_type is not None or fitted.fit.freedom_by_penalty:
         return all_estimates_of(fitted)
     return _as_statsmodels_has_them(fitted)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask, row_lengths, thinned
-from conformal_stats.core.learners.fit import Coefficients, Fit, Information
+from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
 from conformal_stats.core.linalg.basis import NEAR_ONE, Groups
 from conformal_stats.core.methods.base import independent_units
 from conformal_stats.errors import ConformalError
@@ -17,7 +17,7 @@ from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.prediction.predicting import residuals_of
 
 # --------------------------------------------------------------------------------------------------
-# Cluster-robust covariance with a correction for few clusters: CR2, and its degrees of freedom.
+# Robust covariances: for clusters (CR2, with its degrees of freedom), surveys and uneven variance.
 #
 # All is in coordinates where the information matrix is I, and H is one cluster's part of it.
 #
@@ -25,6 +25,8 @@ from conformal_stats.prediction.predicting import residuals_of
 # ----------
 # Binder (1983), "On the variances of asymptotically normal estimators from complex surveys",
 # International Statistical Review 51.
+# MacKinnon and White (1985), "Some heteroskedasticity-consistent covariance matrix estimators with
+# improved finite sample properties", Journal of Econometrics 29.
 # Bell and McCaffrey (2002), "Bias reduction in standard errors for linear regression with
 # multi-stage samples", Survey Methodology 28.
 # Pustejovsky and Tipton (2018), "Small-sample methods for cluster-robust variance estimation and
@@ -85,6 +87,27 @@ def survey_root(gradients: Floats, units: Ints) -> Floats:
     return np.transpose(np.linalg.qr(totals, mode="r")) * np.sqrt(len(totals) / (len(totals) - 1))
 
 
+def heteroskedastic_root(by_row: RowInformation, cov_type: str, scale: float) -> Floats:
+    """A root of Σ g gᵀ, over the rows' gradients g, as R's `vcovHC` corrects them.
+
+    HC1 multiplies the sum by n / (n − p). HC2 divides each g by √(1 − h), and HC3 by 1 − h.
+    """
+    gradients, roots = by_row
+    if cov_type == "HC1":
+        count = np.count_nonzero(roots.any(axis=(1, 2)))
+        gradients = gradients * np.sqrt(count / max(count - roots.shape[2], 1))
+    elif cov_type != "HC0":
+        # A row of several labels has a leverage along each of several directions.
+        leverages, vectors = np.linalg.eigh(roots @ roots.swapaxes(1, 2))
+        directions = vectors.swapaxes(1, 2) @ roots
+        inflation = _inflation(leverages) ** (1 if cov_type == "HC2" else 2)
+        growth = (inflation - 1) / np.maximum(leverages, 1e-12)
+        gradients = gradients + _times(directions, growth, gradients[..., None])[..., 0]
+        # A row with a coefficient to itself has no residual, so the model's variance stands in.
+        gradients = np.vstack([gradients, np.sqrt(scale) * directions[inflation == 0]])
+    return np.transpose(np.linalg.qr(gradients, mode="r"))
+
+
 def _inflation(leverages: Floats) -> Floats:
     """The eigenvalues of (I − H)^(−½). It has 0 where a cluster alone holds the information."""
     return np.where(leverages < 1 - NEAR_ONE, np.maximum(1 - leverages, NEAR_ONE) ** -0.5, 0.0)
@@ -106,22 +129,26 @@ def _wishart_variance(covariances: Floats) -> float:
 
 
 class Test(NamedTuple):
-    """A test of `df` coefficients."""
+    """An F test of `df` coefficients or, where `df_residual` is infinite, a chi-squared."""
 
-    df: int
-    statistic: float
-    pvalue: float
+    df: float
+    statistic: float = np.nan
+    pvalue: float = np.nan
+    df_residual: float = np.nan
 
     @classmethod
-    def of(cls, chi_squared: float, df: int, denominator_df: float) -> "Test":
-        """An F test or, where the denominator has no end of degrees of freedom, a chi-squared."""
+    def of(cls, chi_squared: float, df: float, df_residual: float) -> "Test":
         from scipy import stats
 
         if df == 0:
-            return cls(0, np.nan, np.nan)
-        if denominator_df == np.inf:
-            return cls(df, chi_squared, stats.chi2.sf(chi_squared, df))
-        return cls(df, chi_squared / df, stats.f.sf(chi_squared / df, df, denominator_df))
+            return cls(0, df_residual=df_residual)
+        if df_residual == np.inf:
+            return cls(df, chi_squared, stats.chi2.sf(chi_squared, df), df_residual)
+        return cls(df, chi_squared / df, stats.f.sf(chi_squared / df, df, df_residual), df_residual)
+
+    @classmethod
+    def table(cls, tests: dict[str, "Test"]) -> pd.DataFrame:
+        return pd.DataFrame(list(tests.values()), pd.Index(list(tests), name="term"), cls._fields)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -143,6 +170,8 @@ class Estimates:
     is_robust: bool = False
     # Whether several contrasts are referred to Hotelling's law, as CR2 asks.
     is_hotelling: bool = False
+    # Why there are no limits or tests, if there are none.
+    caution: str = ""
     # As in `Information`, in the coordinates of `model_root`.
     variance_roots: Sequence[Floats] = ()
     # The places of those that have tests, if the others are a smooth's.
@@ -210,7 +239,7 @@ class Estimates:
         df = int(tested.sum())
         places = np.append(np.flatnonzero(absent), np.flatnonzero(tested))
         if df == 0 or not np.isfinite(self.root).all():
-            return Test(df, np.nan, np.nan)
+            return Test(df)
         sizes = row_lengths(self.model_root[places])[:, None]
         contrasts, triangle = np.linalg.qr((self.model_root[places] / sizes).T)
         both = np.column_stack([self.values.to_numpy(), self.root])[places] / sizes
@@ -219,9 +248,13 @@ class Estimates:
         covariance = solved[:, 1:] @ solved[:, 1:].T
         # Few clusters cannot give the covariance of many coefficients.
         if not np.linalg.cond(covariance) < 1e12:
-            return Test(df, np.nan, np.nan)
+            return Test(df)
         chi_squared = float(estimates @ np.linalg.solve(covariance, estimates))
-        degrees = self.degrees(contrasts[:, -df:]) if callable(self.degrees) else self.degrees
+        return self.refer(chi_squared, df, contrasts[:, -df:])
+
+    def refer(self, chi_squared: float, df: float, contrasts: Floats) -> Test:
+        """Refer Wald's statistic of some orthonormal contrasts to its law."""
+        degrees = self.degrees(contrasts) if callable(self.degrees) else self.degrees
         if self.is_hotelling:
             return Test.of(chi_squared * (degrees - df + 1) / degrees, df, degrees - df + 1)
         return Test.of(chi_squared, df, degrees)
@@ -249,6 +282,26 @@ def scale_of(fitted: FittedCall) -> float:
     if residuals.is_perfect:
         return 0.0
     return residuals.dispersion if fitted.family.has_free_scale else 1.0
+
+
+class MaximumLikelihood(NamedTuple):
+    """The log of a fit's likelihood, and its count of parameters, in which a smooth has its edf."""
+
+    log: float
+    parameters: float
+
+
+@once_per_fit
+def likelihood_of(fitted: FittedCall) -> MaximumLikelihood:
+    """That of a mixed fit is integrated over the random effects. It is NaN where there is none."""
+    fit = fitted.fit
+    is_known = fitted.learner.is_likelihood
+    if not is_known or fit.family.is_quasi or fitted.call.sampling is not None:
+        return MaximumLikelihood(np.nan, np.nan)
+    count = fit.freedom
+    has_scale = fit.family.has_free_scale or fitted.family.learns_dispersion
+    log = fit.log_likelihood(fitted.fitting.rows, fitted.fitting.y)
+    return MaximumLikelihood(log, count + has_scale)
 
 
 def estimates_of(fitted: FittedCall) -> Estimates:
@@ -290,13 +343,25 @@ def all_estimates_of(fitted: FittedCall) -> Estimates:
     if "sampling" in rows.roles:
         units = independent_units(rows)
         root = survey_root(information.by_row().gradients, units)
+        count = int(units.max()) + 1
+        degrees = count - fitted.fit.freedom
+        caution = (
+            f"The survey has {count:,} {'rows' if rows.clusters is None else 'clusters'} for "
+            f"{fitted.fit.freedom:.4g} coefficients, which leaves no residual degrees of freedom. "
+            "So there are no limits or tests: those need more clusters than coefficients."
+        )
         return replace(
             estimates,
             root=information.root @ root,
-            degrees=max(units.max() + 1 - fitted.fit.freedom, 0) or np.nan,
+            degrees=degrees if degrees > 0 else np.nan,
+            caution="" if degrees > 0 else caution,
             premise="with the standard errors of a survey without strata",
             is_robust=True,
         )
+    if (cov_type := fitted.call.cov_type) is not None:
+        root = heteroskedastic_root(information.by_row(), cov_type, estimates.scale)
+        premise = f"with {cov_type} standard errors"
+        return replace(estimates, root=information.root @ root, premise=premise, is_robust=True)
     if rows.clusters is None:
         return estimates
     sandwich = ClusterSandwich(*information.by_row(), rows.clusters)

@@ -1,18 +1,23 @@
 """What a summary says of the model itself: its coefficients, and the figures that R prints."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from conformal_stats.arrays import Floats, Mask
 from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.core.learners.base import learner_for
-from conformal_stats.core.request import Request
+from conformal_stats.core.request import Grouping, Request
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.scores.labels import held_out_chances
 from conformal_stats.display.summary import Block, Table, number
 from conformal_stats.errors import held_warnings, listing
-from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.inference.converted import reported_estimates
-from conformal_stats.inference.estimates import Estimates
+from conformal_stats.inference.estimates import Estimates, likelihood_of
+from conformal_stats.inference.hazards import concordance
 from conformal_stats.inference.variances import variance_blocks
 from conformal_stats.prediction.predicting import residuals_of
 
@@ -20,36 +25,54 @@ from conformal_stats.prediction.predicting import residuals_of
 _HARMFUL_DISPERSION = 1.25
 # Even the mean has a held-out R² a little under 0.
 _HARMFUL_R_SQUARED = -0.1
+# A row dominates the squared error with this share of it, and this many times the others' mean.
+_HIGH_SHARE = 0.25
+_HIGH_RATIO = 25
 
 
-def model_blocks(fitted: FittedCall) -> list[Block]:
+def model_blocks(fitted: FittedCall, detail: bool = False) -> list[Block]:
     """The coefficients with their notes, and the figures of the fit as a whole."""
     blocks: list[Block] = []
-    figures = {}
-    if fitted.fit.coefficients is not None:
-        estimates = reported_estimates(fitted, "The summary")
-        blocks += [
-            Table("coefficients", f"Coefficients ({estimates.premise})", estimates.table()),
-            fitted.fit.explain_coefficients(fitted.design.labels),
-            _dispersion(fitted, estimates),
-            _aliased(fitted),
-            *variance_blocks(fitted),
-            *_penalties(fitted),
-        ]
-        figures = _textbook_figures(fitted, estimates)
-    figures |= _held_out_r_squared(fitted)
+    # A summary prints what other calls would warn of.
+    with held_warnings() as cautions:
+        figures = (
+            textbook_figures(fitted) | _figures_of_labels(fitted) | _held_out_r_squared(fitted)
+        )
+        if fitted.fit.coefficients is not None:
+            estimates = reported_estimates(fitted, "The summary")
+            blocks += [
+                Table("coefficients", f"Coefficients ({estimates.premise})", estimates.table()),
+                *cautions,
+                fitted.fit.explain_coefficients(fitted.design.labels),
+                _dispersion(fitted, estimates),
+                _aliased(fitted),
+                *variance_blocks(fitted),
+                *_penalties(fitted, detail),
+            ]
     if figures:
         blocks.append(Table("figures", "Fit", pd.DataFrame(figures, [""])))
-    if figures.get("held_out_r2", 0.0) < _HARMFUL_R_SQUARED:
-        blocks.append(
-            "On held-out rows, the fit predicts worse than the mean of the response would. The "
-            'intervals cover, but are needlessly wide. Try fewer terms, penalty="ridge", or the '
-            "log of a skewed predictor."
-        )
+    # Where the cause lies elsewhere, and has been named, the terms are not blamed.
+    is_harmful = figures.get("held_out_r2", 0.0) < _HARMFUL_R_SQUARED
+    if is_harmful and not cautions and dominant_error(fitted) is None:
+        blocks.append(_worse_than_the_mean(fitted))
     return blocks
 
 
-def _textbook_figures(fitted: FittedCall, estimates: Estimates) -> dict[str, float]:
+def _worse_than_the_mean(fitted: FittedCall) -> str:
+    text = (
+        "On held-out rows, the fit predicts worse than the mean of the response would. The "
+        "intervals cover, but are needlessly wide."
+    )
+    if fitted.call.cluster is not None:
+        return f"{text} Whole clusters are held out, so they may be too few, or too unlike."
+    return f'{text} Try fewer terms, penalty="ridge", or the log of a skewed predictor.'
+
+
+def textbook_figures(fitted: FittedCall) -> dict[str, float]:
+    """Those that R prints under the coefficients. A fit without coefficients has none."""
+    if fitted.fit.coefficients is None:
+        return {}
+    estimates = reported_estimates(fitted, "The summary")
     rows = fitted.fitting.rows
     y = fitted.fitting.y
     fit = fitted.fit
@@ -73,9 +96,10 @@ def _textbook_figures(fitted: FittedCall, estimates: Estimates) -> dict[str, flo
             figures["F"] = test.statistic / test.df if is_chi_squared else test.statistic
             figures["pvalue"] = test.pvalue
     figures["df"] = residuals.df
-    if fitted.learner.is_likelihood and not fit.family.is_quasi and fitted.call.sampling is None:
-        has_scale = fit.family.has_free_scale or fitted.family.learns_dispersion
-        figures["aic"] = 2 * (fit.freedom + has_scale - fit.log_likelihood(rows, y))
+    likelihood = likelihood_of(fitted)
+    figures["aic"] = 2 * (likelihood.parameters - likelihood.log)
+    if fit.family.is_censored:
+        figures["concordance"] = concordance(fitted)
     return {name: value for name, value in figures.items() if not np.isnan(value)}
 
 
@@ -90,17 +114,98 @@ def _null_deviance(fitted: FittedCall) -> float:
     return fit.deviance(rows, fitted.fitting.y)
 
 
+class Chances(NamedTuple):
+    """Some rows, the codes of their labels, and their probabilities of each label."""
+
+    rows: Rows
+    y: Floats
+    chances: Floats
+    is_held_out: bool
+
+    @property
+    def weights(self) -> Floats:
+        return self.rows.roles.get("sampling", np.ones(len(self.y)))
+
+    @property
+    def codes(self) -> list[int]:
+        """Those to be judged. Of two labels, the first says nothing more."""
+        return [1] if self.chances.shape[1] == 2 else np.unique(self.y).astype(int).tolist()
+
+
+@once_per_fit
+def chances_of(fitted: FittedCall) -> Chances:
+    """A plain model's fitted probabilities, as in R. Any other's would flatter it."""
+    if not fitted.learner.is_likelihood:
+        chances = held_out_chances(fitted.calibration)
+        return Chances(fitted.scored.rows, fitted.scored_y, chances, is_held_out=True)
+    # Rounding error must not part equal rows.
+    chances = fitted.fit.mean(fitted.fitting.rows).round(12)
+    if chances.ndim == 1:
+        chances = np.column_stack([1 - chances, chances])
+    return Chances(fitted.fitting.rows, fitted.fitting.y, chances, is_held_out=False)
+
+
+def _figures_of_labels(fitted: FittedCall) -> dict[str, float]:
+    """AUC and Brier's score. Of several labels, each one's AUC counts by its share of the rows."""
+    if fitted.design.labels is None:
+        return {}
+    judged = chances_of(fitted)
+    weights = judged.weights / judged.weights.sum()
+    pairs = [(judged.chances[:, code], judged.y == code) for code in judged.codes]
+    shares = [weights @ has_label for _, has_label in pairs]
+    if np.ptp(judged.y) == 0:
+        return {}
+    areas = [_area_under_roc(chances, has_label, weights) for chances, has_label in pairs]
+    prefix = "held_out_" if judged.is_held_out else ""
+    return {
+        f"{prefix}auc": np.average(areas, weights=shares),
+        f"{prefix}brier": sum(weights @ (chances - has_label) ** 2 for chances, has_label in pairs),
+    }
+
+
+def _area_under_roc(chances: Floats, has_label: Mask, weights: Floats) -> float:
+    """The chance that a row with the label is ranked above one without. A tie counts half."""
+    ranks = np.unique(chances, return_inverse=True)[1]
+    with_label = np.bincount(ranks, weights * has_label)
+    without = np.bincount(ranks, weights * ~has_label)
+    return float(with_label @ (without.cumsum() - without / 2) / with_label.sum() / without.sum())
+
+
 def _held_out_r_squared(fitted: FittedCall) -> dict[str, float]:
     """The share of the calibration rows' squared deviations that held-out predictions explain."""
     y = fitted.scored_y
     has_means = fitted.family.has_variance and not fitted.reader.is_by_class
-    if not has_means or fitted.call.time is not None or np.ptp(y) == 0:
+    if not has_means or not fitted.method.scores_held_out_rows or np.ptp(y) == 0:
         return {}
-    rows = fitted.scored.rows
-    weights = rows.weighted(rows.roles.get("sampling", np.ones(len(y))))
-    errors = y - fitted.calibration.held.fit
+    weights = _scored_weights(fitted)
     deviations = y - np.average(y, weights=weights)
-    return {"held_out_r2": 1 - float(weights @ errors**2 / (weights @ deviations**2))}
+    return {"held_out_r2": 1 - float(_held_out_squares(fitted).sum() / (weights @ deviations**2))}
+
+
+def dominant_error(fitted: FittedCall) -> tuple[int, float] | None:
+    """The calibration row, if any, that dominates the held-out squared error, and its share."""
+    if (
+        not fitted.family.has_variance
+        or fitted.family.has_labels
+        or residuals_of(fitted).is_perfect
+    ):
+        return None
+    squares = _held_out_squares(fitted)
+    worst = int(squares.argmax())
+    share = float(squares[worst] / (squares.sum() or 1.0))
+    if share > _HIGH_SHARE and share * (len(squares) - 1) > _HIGH_RATIO * (1 - share):
+        return worst, share
+    return None
+
+
+def _held_out_squares(fitted: FittedCall) -> Floats:
+    """Each calibration row's squared held-out error, times its weight."""
+    return _scored_weights(fitted) * (fitted.scored_y - fitted.calibration.held.fit) ** 2
+
+
+def _scored_weights(fitted: FittedCall) -> Floats:
+    rows = fitted.scored.rows
+    return rows.weighted(rows.roles.get("sampling", np.ones(len(rows))))
 
 
 def _aliased(fitted: FittedCall) -> str:
@@ -114,7 +219,7 @@ def _aliased(fitted: FittedCall) -> str:
     return f"Dropped as aliased with earlier columns: {listing(fitted.names(aliased), most=20)}."
 
 
-def _penalties(fitted: FittedCall) -> list[Block]:
+def _penalties(fitted: FittedCall, detail: bool) -> list[Block]:
     if not fitted.fit.freedom_by_penalty:
         return []
     widths: dict[str, int] = {}
@@ -122,7 +227,10 @@ def _penalties(fitted: FittedCall) -> list[Block]:
         widths |= penalty.widths
     table = pd.DataFrame({"edf": fitted.fit.freedom_by_penalty}).rename_axis("term")
     table["columns"] = pd.Series(widths)
-    return [Table("penalties", "Effective degrees of freedom of the penalised terms", table)]
+    heading = "Effective degrees of freedom of the penalised terms"
+    # The variances say all that matters of a random term.
+    is_shown = detail or any(not isinstance(each, Grouping) for each in fitted.reader.penalties)
+    return [Table("penalties", heading, table, most_rows=len(table) if is_shown else 0)]
 
 
 def _dispersion(fitted: FittedCall, estimates: Estimates) -> str:

@@ -12,7 +12,8 @@ from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, did_you_mean, listing, public
 from conformal_stats.fitting.source import HasSource, source_of
 from conformal_stats.inference.anova import anova, importance, nested_anova
-from conformal_stats.inference.converted import reported_estimates
+from conformal_stats.inference.converted import all_reported_estimates, reported_estimates
+from conformal_stats.inference.diagnostics import diagnostics, variance_inflation
 from conformal_stats.inference.estimates import params_of
 from conformal_stats.inference.variances import random_effects, variance_components
 from conformal_stats.prediction.units import Units
@@ -81,6 +82,35 @@ class Terms(HasSource):
         return model_of(self._fitted)
 
     @public
+    def coefficients(self, level: float = 0.95, *, exp: bool = False) -> pd.DataFrame:
+        """The coefficients with their tests and limits. They assume that the model is right.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+        exp : bool, default False
+            Give odds, rate, time or hazard ratios: the exponentials of the estimates and of their
+            limits. `std_error` stays that of the logarithm, as in R's broom.
+
+        Returns
+        -------
+        DataFrame
+            `estimate`, `std_error`, `statistic` (t or z), `pvalue`, `lower` and `upper`. Where each
+            coefficient has its own degrees of freedom, `df` gives them.
+
+        Examples
+        --------
+        >>> cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1)).coefficients().round(2)
+                   estimate  std_error  statistic  pvalue  lower  upper
+        Intercept     -0.98       0.07     -13.75     0.0  -1.12  -0.84
+        z              2.35       0.13      18.32     0.0   2.10   2.60
+        w              1.63       0.13      12.63     0.0   1.37   1.88
+        """
+        table = reported_estimates(self._fitted, "`coefficients`").table()
+        table = table.rename(columns={"t": "statistic", "z": "statistic"})
+        return table.assign(**self.conf_int(level, exp=exp))
+
+    @public
     def conf_int(self, level: float = 0.95, *, exp: bool = False) -> pd.DataFrame:
         """Confidence limits for the coefficients. They assume that the model is right.
 
@@ -112,6 +142,27 @@ class Terms(HasSource):
             return limits
         with np.errstate(over="ignore"):
             return np.exp(pd.concat([estimates.values, limits], axis=1))
+
+    @public
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance of `params`, which follows `cluster`, `sampling` and `cov_type`.
+
+        Returns
+        -------
+        DataFrame
+            That of smooths and ridge takes the penalty as a prior, as in mgcv.
+
+        Examples
+        --------
+        >>> cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1)).cov_params().round(4)
+                   Intercept       z       w
+        Intercept     0.0051  0.0001  0.0009
+        z             0.0001  0.0164 -0.0089
+        w             0.0009 -0.0089  0.0166
+        """
+        estimates = all_reported_estimates(self._fitted, "`cov_params`")
+        names = estimates.values.index
+        return pd.DataFrame(estimates.root @ estimates.root.T, names.view(), names.view())
 
     def confidence_distribution(self, term: Any) -> Any:
         """The confidence distribution of a coefficient. It assumes that the model is right.
@@ -148,7 +199,9 @@ class Terms(HasSource):
         Parameters
         ----------
         other : ConformalFit, optional
-            A fit to the same rows that holds this one, or is held by it.
+            A fit to the same rows that holds this one, or is held by it. If their random terms
+            differ, they are tested by their likelihoods' ratio, as in lme4, which errs toward no
+            effect.
         type : {1, 2}, optional
             1 tests each term after those before it, as R's `anova` does. 2 tests it after all
             that do not hold it, as car's `Anova` does. By default, as with R's `drop1`, only the
@@ -157,17 +210,24 @@ class Terms(HasSource):
         Returns
         -------
         DataFrame
-            `df`, `statistic` and `pvalue` by term. The statistic is F where the family's scale is
-            estimated, and otherwise the likelihood ratio's chi-squared. With robust standard
-            errors, as under `cluster`, and with penalties, it is Wald's.
+            `df`, `statistic`, `pvalue` and `df_residual` by term, and for least squares `sum_sq`.
+            The statistic is F where the family's scale is estimated. Otherwise it is the likelihood
+            ratio's chi-squared, and `df_residual` is infinite. With robust standard errors, as
+            under `cluster`, and with penalties, it is Wald's. Each smooth is tested after all
+            other terms, on a fractional `df`.
+
+        References
+        ----------
+        Wood (2013), "On p-values for smooth components of an extended generalized additive model",
+        Biometrika 100.
 
         Examples
         --------
         >>> cs.conformal("y ~ z + w", cs.designs.linear.draw(200, seed=1)).anova().round(1)
-              df  statistic  pvalue
+              df  statistic  pvalue  df_residual  sum_sq
         term
-        z      1      335.8     0.0
-        w      1      159.4     0.0
+        z      1      335.8     0.0          197   335.5
+        w      1      159.4     0.0          197   159.3
         """
         if other is None:
             return anova(self._fitted, type)
@@ -177,6 +237,64 @@ class Terms(HasSource):
                 "fit.anova(type=2)."
             )
         return nested_anova(self._fitted, source_of(other).fitted)
+
+    @public
+    def diagnostics(self) -> PlottedTable:
+        """Find the rows that stand out, or that sway the fit.
+
+        Returns
+        -------
+        PlottedTable
+            For each fitted row: `fit`; `residual`, the response less the fit; `leverage`; the
+            `studentised` residual; Cook's distance, `cook`; and Bonferroni's `pvalue` for an
+            outlier, which assumes the family's law. They are R's `hatvalues`, `rstudent` and
+            `cooks.distance`, and car's `outlierTest`. But a GLM's Cook's distance comes from the
+            exact fit without the row, which R only approximates. Smooths and random terms keep
+            their fitted variances. A row with a leverage of 1 gets NaN. Its `plot()` names the
+            extreme rows.
+
+        References
+        ----------
+        Cook (1977), "Detection of influential observation in linear regression", Technometrics 19.
+
+        Examples
+        --------
+        >>> from statsmodels.datasets import statecrime
+        >>> fit = cs.conformal("murder ~ poverty + urban", statecrime.load_pandas().data)
+        >>> fit.diagnostics().nlargest(1, "cook").round(2)
+                                fit  residual  leverage  studentised  cook  pvalue
+        state
+        District of Columbia  11.11     13.09      0.16         7.92  1.75     0.0
+        """
+        return diagnostics(self._fitted)
+
+    @public
+    def vif(self) -> pd.DataFrame:
+        """Measure how much each term's variance is inflated by its overlap with the others.
+
+        Returns
+        -------
+        DataFrame
+            By term, as in car: `gvif`, which for one coefficient is the usual factor; `df`; and
+            `se_factor`, gvif^(1 / 2 df), by which its standard errors grow. They come from the
+            model's own covariance, whatever the standard errors allow for.
+
+        References
+        ----------
+        Fox and Monette (1992), "Generalized collinearity diagnostics", Journal of the American
+        Statistical Association 87.
+
+        Examples
+        --------
+        >>> from statsmodels.datasets import statecrime
+        >>> fit = cs.conformal("murder ~ poverty + hs_grad", statecrime.load_pandas().data)
+        >>> fit.vif().round(2)
+                 gvif  df  se_factor
+        term
+        poverty  2.23   1       1.49
+        hs_grad  2.23   1       1.49
+        """
+        return variance_inflation(self._fitted)
 
     @public
     def importance(self, level: float = 0.95, *, back_transform: bool = False) -> PlottedTable:

@@ -1,19 +1,28 @@
-"""Several fits in one table."""
+"""Several fits in one table: ranked by their predictions, or side by side for a report."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from conformal_stats.arrays import Floats
 from conformal_stats.core.ranks import miscoverage
+from conformal_stats.core.request import Smooth
 from conformal_stats.data.frames import as_frame, positions_in
+from conformal_stats.display.summary import Summary, Table, number, percent, row_name
 from conformal_stats.display.tables import PlottedTable
-from conformal_stats.errors import ConformalError, listing, public, warn
+from conformal_stats.errors import ConformalError, held_warnings, listing, public, warn
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source, check_unseen, source_of
+from conformal_stats.inference.converted import reported_estimates
+from conformal_stats.inference.figures import textbook_figures
+from conformal_stats.inference.terms import Terms
+from conformal_stats.inference.variances import is_mixed, variance_components
 from conformal_stats.prediction.evaluation import (
     Averages,
     Evaluation,
@@ -24,6 +33,9 @@ from conformal_stats.prediction.evaluation import (
 )
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import LabelUnits, Units
+
+# --------------------------------------------------------------------------------------------------
+# Fits ranked by their predictions.
 
 _LONGEST_FORMULA = 30
 
@@ -38,6 +50,9 @@ def compare(
     unseen: str = "error",
 ) -> PlottedTable:
     """Compare fits of one response. All should cover; the least interval score is best.
+
+    Fits of labels are ranked by `crps`, which is then Brier's score of their distributions, or for
+    ordered labels the ranked probability score. Sets of a few labels are too coarse to rank them.
 
     Fits of one column on different scales, such as ``price`` and ``log(price)``, are compared in
     that column's units.
@@ -60,7 +75,7 @@ def compare(
     -------
     PlottedTable
         A line per fit, with the columns of `ConformalFit.evaluate`; the `rmse` of `fit`; and the
-        `difference` of its interval score from the best, row by row, with `difference_se`. A
+        `difference` of its score from the best, row by row, with `difference_se`. A
         difference under two standard errors may be chance.
 
     Examples
@@ -79,20 +94,15 @@ def compare(
     everyone = [source.fitted for source in sources.values()]
     _check_same_footing(everyone, newdata)
     all_units = _common_units(everyone, back_transform)
-    censored = [each for each in everyone if each.family.is_censored]
-    follow_up = min((each.distribution(None).follow_up for each in censored), default=np.inf)
-    evaluations = [
-        evaluate(source, newdata, Question(alpha, units, unseen=unseen, follow_up=follow_up))
-        for source, units in zip(sources.values(), all_units, strict=True)
-    ]
-    if censored:
-        evaluations = _with_shared_weights(evaluations, everyone)
+    questions = [Question(alpha, units, unseen=unseen) for units in all_units]
+    evaluations = _evaluations(list(sources.values()), newdata, questions)
     lines = [_line(evaluation) for evaluation in evaluations]
-    scores = np.array([line["interval_score"] for line in lines])
-    best = evaluations[np.argmin(np.where(np.isnan(scores), np.inf, scores))]
+    score = _ranking_score(everyone)
+    means = np.array([_mean_score(evaluation, score) for evaluation in evaluations])
+    best = evaluations[np.argmin(np.where(np.isnan(means), np.inf, means))]
     for line, evaluation in zip(lines, evaluations, strict=True):
-        line["difference"], line["difference_se"] = _difference(evaluation, best)
-    table = pd.DataFrame(lines, pd.Index(list(sources), name="fit", tupleize_cols=False))
+        line["difference"], line["difference_se"] = _difference(evaluation, best, score)
+    frame = pd.DataFrame(lines, pd.Index(list(sources), name="fit", tupleize_cols=False))
 
     if newdata is not None and len({line["n"] for line in lines}) > 1:
         warn("The fits were judged on different rows, since some lack a predictor. See `n`.")
@@ -107,7 +117,26 @@ def compare(
             "The fits were made on different rows, so their held-out figures differ for that "
             "reason too. Fit them on the same complete rows, or give `newdata`."
         )
-    return PlottedTable.of("comparison", table, level)
+    kind = "comparison of labels" if score == "crps" else "comparison"
+    return PlottedTable.of(kind, frame, level)
+
+
+def _ranking_score(fits: list[FittedCall]) -> str:
+    """The name of the score by which fits are ranked."""
+    if any(each.design.labels is None for each in fits):
+        return "interval_score"
+    return "crps" if all(each.rule.has_distribution for each in fits) else "squared_error"
+
+
+def _row_scores(evaluation: Evaluation, score: str) -> Floats:
+    outcomes = evaluation.outcomes
+    return outcomes.error**2 if score == "squared_error" else getattr(outcomes, score)
+
+
+def _mean_score(evaluation: Evaluation, score: str) -> float:
+    scores = _row_scores(evaluation, score)
+    averages = Averages(len(scores), evaluation.clusters, weights=evaluation.outcomes.weights)
+    return averages.of(scores).item()
 
 
 def _check_same_footing(fits: list[FittedCall], newdata: Any) -> None:
@@ -126,6 +155,20 @@ def _check_same_footing(fits: list[FittedCall], newdata: Any) -> None:
                 f"The fits differ in `{argument}`, so their rows would count differently. Give "
                 "`newdata` without that column, in which each row counts once."
             )
+
+
+def _evaluations(
+    sources: list[Source], newdata: Any, questions: list[Question]
+) -> list[Evaluation]:
+    """Judge each fit. Censored times are all judged up to the shortest follow-up."""
+    fits = [source.fitted for source in sources]
+    censored = [each for each in fits if each.family.is_censored]
+    follow_up = min((each.distribution(None).follow_up for each in censored), default=np.inf)
+    evaluations = [
+        evaluate(source, newdata, question._replace(follow_up=follow_up))
+        for source, question in zip(sources, questions, strict=True)
+    ]
+    return _with_shared_weights(evaluations, fits) if censored else evaluations
 
 
 def _with_shared_weights(evaluations: list[Evaluation], fits: list[FittedCall]) -> list[Evaluation]:
@@ -213,8 +256,8 @@ def _line(evaluation: Evaluation) -> dict[str, float]:
     return {name: values.item() for name, values in columns.items()}
 
 
-def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]:
-    """The mean difference in interval score over the rows that both have, and its error."""
+def _difference(evaluation: Evaluation, best: Evaluation, score: str) -> tuple[float, float]:
+    """The mean difference in a score over the rows that both have, and its error."""
     if evaluation is best:
         return 0.0, 0.0
     positions = evaluation.outcomes.positions
@@ -224,13 +267,13 @@ def _difference(evaluation: Evaluation, best: Evaluation) -> tuple[float, float]
     places = np.full(len(best.frame) + 1, -1)
     places[best.outcomes.positions] = np.arange(len(best.outcomes.positions))
     partners = places[positions]
-    paired = partners >= 0
-    ours = evaluation.outcomes.interval_score[paired]
-    theirs = best.outcomes.interval_score[partners[paired]]
+    ours = _row_scores(evaluation, score)
+    theirs = np.append(_row_scores(best, score), np.nan)[partners]
+    paired = ~np.isnan(ours) & ~np.isnan(theirs)
     clusters = None if evaluation.clusters is None else evaluation.clusters[paired]
     weights = evaluation.outcomes[paired].weights
     with np.errstate(invalid="ignore"):
-        return mean_with_error(ours - theirs, clusters, weights)
+        return mean_with_error(ours[paired] - theirs[paired], clusters, weights)
 
 
 def _measure(fitted: FittedCall) -> str:
@@ -256,3 +299,186 @@ def _share_rows(sources: list[Source], all_units: list[Units]) -> bool:
         len(other) == len(first) and np.allclose(other, first, rtol=0, atol=rounding)
         for other in others
     )
+
+
+# --------------------------------------------------------------------------------------------------
+# Fits side by side, as a paper prints them.
+
+# Each figure of a fit, with its printed name and format.
+_FIGURES = {
+    "rows": ("Rows", ",.0f"),
+    "r2": ("R²", ".3f"),
+    "aic": ("AIC", "z,.1f"),
+    "held_out_crps": ("Held-out CRPS", ".4g"),
+}
+
+
+@public
+def table(
+    fits: Mapping[Any, Any] | Sequence[Any], level: float = 0.95, *, exp: bool = False
+) -> Summary:
+    """Set fits side by side, with their estimates, standard errors, AIC and held-out score.
+
+    Parameters
+    ----------
+    fits : dict or list
+        Fits of any kind. Those in a list are numbered.
+    level : float, default 0.95
+        Of the limits that `exp` shows.
+    exp : bool, default False
+        Show odds, rate, time or hazard ratios, with their limits in place of standard errors.
+
+    Returns
+    -------
+    Summary
+        Its `table` is the printed text. The numbers are in `estimates`, `std_errors` and `figures`,
+        each with a column for each fit. The score is the CRPS of `compare`, and the least is best.
+
+    Examples
+    --------
+    >>> data = cs.designs.linear.draw(200, seed=1)
+    >>> cs.table({"small": cs.conformal("y ~ z", data), "big": cs.conformal("y ~ z + w", data)})
+    Fits side by side
+    =================
+    Estimates (standard errors):
+                        small       big
+      Intercept       -1.0668   -0.9795
+                     (0.0951)  (0.0712)
+      z                 3.221     2.350
+                      (0.145)   (0.128)
+      w                           1.629
+                                (0.129)
+      Rows                200       200
+      R²                0.713     0.842
+      AIC               689.0     572.4
+      Held-out CRPS    0.7713    0.5766
+    """
+    miscoverage(level)
+    named = _named_fits(fits)
+    everyone = [source_of(fit).fitted for fit in named.values()]
+    coefficients = {
+        name: _flat_coefficients(fit, level, exp)
+        for (name, fit), fitted in zip(named.items(), everyone, strict=True)
+        if fitted.fit.coefficients is not None
+    }
+    terms = list(dict.fromkeys(term for each in coefficients.values() for term in each.index))
+
+    def numbers(column: str) -> pd.DataFrame:
+        found = {name: each[column] for name, each in coefficients.items()}
+        return pd.DataFrame(found, terms, list(named), dtype=float)
+
+    scores = _held_out_crps({name: source_of(fit) for name, fit in named.items()})
+    figures = pd.DataFrame(
+        {
+            name: textbook_figures(fitted) | {"rows": len(fitted.y), "held_out_crps": scores[name]}
+            for name, fitted in zip(named, everyone, strict=True)
+        },
+        list(_FIGURES),
+    ).dropna(how="all")
+
+    lines = []
+    if len({fitted.response for fitted in everyone}) > 1:
+        lines.append(["Response", *(fitted.response for fitted in everyone)])
+    if len({fitted.family.name for fitted in everyone}) > 1:
+        lines.append(["Family", *(fitted.family.name for fitted in everyone)])
+    for term in terms:
+        pairs = [_estimate_and_error(coefficients.get(name), term, exp) for name in named]
+        lines += [[term, *(pair[0] for pair in pairs)], ["", *(pair[1] for pair in pairs)]]
+    penalised = pd.DataFrame([_penalised_figures(fitted) for fitted in everyone])
+    lines += [[name, *map(number, values)] for name, values in penalised.items()]
+    for key, values in figures.iterrows():
+        name, form = _FIGURES[key]
+        lines.append([name, *("" if np.isnan(each) else format(each, form) for each in values)])
+    text = pd.DataFrame([line[1:] for line in lines], [line[0] for line in lines], list(named))
+    heading = f"Ratios ({percent(level)} limits)" if exp else "Estimates (standard errors)"
+    return Summary(
+        "Fits side by side",
+        [
+            Table("table", heading, text, most_rows=len(text)),
+            Table("estimates", "Estimates", numbers("estimate"), most_rows=0),
+            Table("std_errors", "Standard errors", numbers("std_error"), most_rows=0),
+            Table("figures", "Figures", figures, most_rows=0),
+            _table_notes(dict(zip(named, everyone, strict=True))),
+        ],
+    )
+
+
+def _named_fits(fits: Any) -> dict[str, Terms]:
+    named = {}
+    if isinstance(fits, Mapping):
+        named = {row_name(name): fit for name, fit in fits.items()}
+    elif isinstance(fits, Sequence):
+        named = {f"({place})": fit for place, fit in enumerate(fits, 1)}
+    if not named or not all(isinstance(fit, Terms) for fit in named.values()):
+        raise ConformalError(
+            "`fits` must be a list of fits from cs.conformal, or map names to them, as in "
+            '{"linear": fit}.'
+        )
+    return named
+
+
+def _flat_coefficients(fit: Terms, level: float, exp: bool) -> pd.DataFrame:
+    """With one name for each, so that those of several labels line up with any others."""
+    coefficients = fit.coefficients(level, exp=exp)
+    return coefficients.set_axis([row_name(name) for name in coefficients.index])
+
+
+def _estimate_and_error(coefficients: pd.DataFrame | None, term: str, exp: bool) -> list[str]:
+    """Both are rounded at the third digit of the standard error."""
+    if coefficients is None or term not in coefficients.index:
+        return ["", ""]
+    line = coefficients.loc[term]
+    error = line["std_error"] * (line["estimate"] if exp else 1)
+    form = ".3g"
+    if 1e-5 < error < 1e9:
+        form = f"z,.{max(2 - math.floor(math.log10(error)), 0)}f"
+    if np.isnan(error):
+        return [format(line["estimate"], form), ""]
+    shown = [line["lower"], line["upper"]] if exp else [error]
+    return [format(line["estimate"], form), f"({', '.join(format(each, form) for each in shown)})"]
+
+
+def _penalised_figures(fitted: FittedCall) -> dict[str, float]:
+    """What stands for the smooths and random terms, whose coefficients are not shown."""
+    smooths = [each.name for each in fitted.reader.penalties if isinstance(each, Smooth)]
+    freedom = fitted.fit.freedom_by_penalty
+    figures = {f"edf of {name}": freedom[name] for name in smooths if name in freedom}
+    if is_mixed(fitted):
+        for line in variance_components(fitted).itertuples():
+            figures[f"sd of {line.group}: {line.term}".removesuffix(": ")] = line.sd
+    return figures
+
+
+def _held_out_crps(sources: dict[str, Source]) -> dict[str, float]:
+    """Fits of one column are judged in that column's units, and any others each in their own."""
+    names = [name for name, each in sources.items() if each.fitted.method.scores_held_out_rows]
+    fits = [sources[name].fitted for name in names]
+    try:
+        _check_same_footing(fits, None)
+        groups = [dict(zip(names, _common_units(fits, back_transform=False), strict=True))]
+    except ConformalError:
+        groups = [{name: Units.of(sources[name].fitted)} for name in names]
+    scores = dict.fromkeys(sources, np.nan)
+    # The score has no level, so nothing that is said of some level's intervals applies.
+    with held_warnings():
+        for group in groups:
+            questions = [Question(Fraction(1, 2), units) for units in group.values()]
+            evaluations = _evaluations([sources[name] for name in group], None, questions)
+            for name, evaluation in zip(group, evaluations, strict=True):
+                scores[name] = _mean_score(evaluation, "crps")
+    return scores
+
+
+def _table_notes(fits: dict[str, FittedCall]) -> str:
+    notes = []
+    for name, fitted in fits.items():
+        if fitted.fit.coefficients is not None:
+            estimates = reported_estimates(fitted, "`table`")
+            notes += [f"Column {name} is {estimates.premise}."] if estimates.is_robust else []
+    first, *others = fits.values()
+    responses = np.sort(first.fitting.y)
+    if any(each.response != first.response for each in others):
+        notes.append("The responses differ, so AIC and R² cannot be compared.")
+    elif any(not np.array_equal(np.sort(each.fitting.y), responses) for each in others):
+        notes.append("The fits were made on different rows, so their figures cannot be compared.")
+    return " ".join(notes)

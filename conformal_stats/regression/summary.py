@@ -1,50 +1,94 @@
-"""The summary of a fit."""
+"""The summary of a fit: the model, and then a line for each check. One that fails shows more."""
 
+from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Mask, thinned
+from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.core.distribution import Bounds
-from conformal_stats.display.summary import Block, Summary, Table, percent
+from conformal_stats.data.frames import name_rows
+from conformal_stats.display.summary import Block, Summary, Table, number, percent
+from conformal_stats.errors import listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.notices import note_drift, notice_of_clusters
 from conformal_stats.fitting.source import describe_call, describe_guarantee
-from conformal_stats.inference.figures import model_blocks
-from conformal_stats.prediction.evaluation import interval_widths, plainly_short
+from conformal_stats.inference.diagnostics import Influence, has_quick_deletions
+from conformal_stats.inference.figures import Chances, chances_of, dominant_error, model_blocks
+from conformal_stats.inference.hazards import has_test_of_hazards, proportional_hazards
+from conformal_stats.prediction.evaluation import Averages, interval_widths, plainly_short
 from conformal_stats.prediction.intervals import warned_bounds
-from conformal_stats.prediction.predicting import classical_ends
+from conformal_stats.prediction.predicting import classical_ends, residuals_of
 from conformal_stats.regression import held_out
 from conformal_stats.regression.survival import censoring_lines, survival_blocks
 
-# Classical quantiles are slow, and this many rows fix their mean width.
-_WIDTH_ROWS = 5000
+
+class Check(NamedTuple):
+    """Labelled `lines`, and the `details` behind them, which are printed if it has failed."""
+
+    lines: dict[str, str]
+    details: list[Block]
+    has_failed: bool = False
+
+    def blocks(self, detail: bool) -> list[Block]:
+        if detail or self.has_failed:
+            return self.details
+        return [replace(each, most_rows=0) for each in self.details if isinstance(each, Table)]
 
 
-def summarise(fitted: FittedCall, alpha: Fraction) -> Summary:
+def summarise(fitted: FittedCall, alpha: Fraction, detail: bool = False) -> Summary:
     """Report the call, the guarantee, the coefficients, and how the held-out rows fared."""
     opening = describe_call(fitted)
     if fitted.family.is_censored:
         opening |= censoring_lines(fitted, alpha)
     opening.setdefault("Guarantee", describe_guarantee(fitted, alpha))
+    checks = _checks(fitted, alpha)
+    # A check of one of the call's arguments takes that argument's line.
+    findings = {label: text for check in checks for label, text in check.lines.items()}
+    opening |= {label: findings.pop(label) for label in opening if label in findings}
+    details = [block for check in checks for block in check.blocks(detail)]
+    notices = [notice_of_clusters(fitted), *note_drift(fitted)]
+    model = model_blocks(fitted, detail)
+    return Summary("Conformal fit", [opening, *model, findings, *details, *notices])
+
+
+def _checks(fitted: FittedCall, alpha: Fraction) -> list[Check]:
     if fitted.family.is_censored:
-        record = [*survival_blocks(fitted, alpha), notice_of_clusters(fitted)]
-    else:
-        record = _held_out(fitted, alpha)
-    return Summary("Conformal fit", [opening, *model_blocks(fitted), *record, *note_drift(fitted)])
-
-
-def _held_out(fitted: FittedCall, alpha: Fraction) -> list[Block]:
+        hazards = [_hazards(fitted)] if has_test_of_hazards(fitted) else []
+        return [_lower_bounds(fitted, alpha), *hazards]
     bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
-    return [
-        _scores(fitted, alpha),
-        _widths(fitted, bounds, alpha),
-        *_coverage(fitted, bounds, float(1 - alpha)),
-        *_along_weights(fitted, bounds, float(1 - alpha)),
-        _uninformative_sets(fitted, bounds),
-        notice_of_clusters(fitted),
-    ]
+    level = float(1 - alpha)
+    checks = [_intervals(fitted, bounds, alpha), _coverage(fitted, bounds, level)]
+    if fitted.call.weights is not None:
+        checks.append(_along_weights(fitted, bounds, level))
+    if fitted.design.labels is not None:
+        checks.append(_calibration(fitted))
+    return [*checks, _dominant_rows(fitted)]
+
+
+# --------------------------------------------------------------------------------------------------
+# The held-out intervals: how wide they are, and whether they cover evenly.
+
+# Classical quantiles are slow, and this many rows fix their mean width.
+_WIDTH_ROWS = 5000
+
+
+def _intervals(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Check:
+    widths = {"conformal": held_out.coverage_table(fitted, bounds, None)["width"].item()}
+    heading = f"Mean {'size' if bounds.discrete else 'width'} at {percent(float(1 - alpha))}"
+    text = f"{heading} is {number(widths['conformal'])}"
+    if fitted.is_linear:
+        rows = fitted.scored.rows
+        sample = rows.take(thinned(len(rows), _WIDTH_ROWS))
+        lower, upper = classical_ends(fitted, sample, alpha, interval=None)
+        widths["classical"] = interval_widths(lower, upper, bounds.discrete).mean()
+        if fitted.design.labels is None and not np.isnan(widths["classical"]):
+            text += f", against the textbook's {number(widths['classical'])}"
+    lines = {"Sets" if bounds.discrete else "Intervals": f"{text}.{_both_labels(fitted, bounds)}"}
+    table = Table("widths", heading, pd.DataFrame(widths, [""]))
+    return Check(lines, [_scores(fitted, alpha), table])
 
 
 def _scores(fitted: FittedCall, alpha: Fraction) -> Table:
@@ -54,20 +98,22 @@ def _scores(fitted: FittedCall, alpha: Fraction) -> Table:
     return Table("scores", heading, table)
 
 
-def _widths(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Table:
-    widths = {"conformal": held_out.coverage_table(fitted, bounds, None)["width"].item()}
-    if fitted.is_linear:
-        rows = fitted.scored.rows
-        sample = rows.take(thinned(len(rows), _WIDTH_ROWS))
-        lower, upper = classical_ends(fitted, sample, alpha, interval=None)
-        widths["classical"] = interval_widths(lower, upper, bounds.discrete).mean()
-    heading = f"Mean {'size' if bounds.discrete else 'width'} at {percent(float(1 - alpha))}"
-    return Table("widths", heading, pd.DataFrame(widths, [""]))
+def _both_labels(fitted: FittedCall, bounds: Bounds) -> str:
+    labels = fitted.design.labels
+    if labels is None or len(labels) != 2 or (share := np.mean(bounds.widths == 2)) < 0.5:
+        return ""
+    text = (
+        f" {percent(share, 2)} of the sets hold both labels: the predictors seldom make either "
+        "unlikely enough to rule out."
+    )
+    if fitted.score.name == fitted.family.default_score and not fitted.reader.is_by_class:
+        text += ' score="residual" does so more often, but those sets miss far more.'
+    return text
 
 
-def _coverage(fitted: FittedCall, bounds: Bounds, level: float) -> list[Block]:
+def _coverage(fitted: FittedCall, bounds: Bounds, level: float) -> Check:
     groups = held_out.along_the_fit(fitted, held_out.fitted_values(fitted))
-    parts = held_out.coverage_table(fitted, bounds, groups)
+    parts = held_out.coverage_table(fitted, bounds, groups).rename_axis(groups.names.name)
     whole = held_out.coverage_table(fitted, bounds, None)
     # Limits would make this figure read as a test that the fit has passed.
     whole[["coverage_lower", "coverage_upper"]] = np.nan
@@ -78,42 +124,44 @@ def _coverage(fitted: FittedCall, bounds: Bounds, level: float) -> list[Block]:
         text += " Each row counts by its survey weight."
     elif "clusters" in table:
         text += " Every cluster counts equally, whatever its size."
-    if len(parts) > 1:
-        text += f" {_evenness(fitted, parts, level)}"
     heading = f"Held-out coverage at {percent(level)}"
-    return [Table("coverage", heading, table.rename_axis(groups.names.name)), text]
+    details: list[Block] = [Table("coverage", heading, table.rename_axis(groups.names.name)), text]
+    if not _is_short(parts, level).any():
+        return Check(
+            {"Coverage": "It is nowhere plainly short along the fit."} if len(parts) > 1 else {},
+            details,
+        )
+    return Check({"Coverage": f"{_uneven(parts, level)} {_remedy(fitted)}"}, details)
 
 
-def _along_weights(fitted: FittedCall, bounds: Bounds, level: float) -> list[Block]:
+def _lower_bounds(fitted: FittedCall, alpha: Fraction) -> Check:
+    details = survival_blocks(fitted, alpha)
+    table = next(each.frame for each in details if isinstance(each, Table))
+    level = float(1 - alpha)
+    text = f"Mean lower bound at {percent(level)} is {number(table['lower'].iloc[-1])}."
+    parts = table.iloc[:-1]
+    has_failed = len(parts) > 0 and bool(_is_short(parts, level).any())
+    if has_failed:
+        text += f" {_uneven(parts, level)}"
+    elif len(parts) > 0:
+        text += " Coverage is nowhere plainly short along the fit."
+    return Check({"Bounds": text}, details, has_failed)
+
+
+def _along_weights(fitted: FittedCall, bounds: Bounds, level: float) -> Check:
     """Weights that are no precisions leave the heaviest rows short."""
-    if fitted.call.weights is None:
-        return []
     weights = fitted.reader.roles["weights"].read(fitted.frame).values[fitted.scored_positions]
     parts = held_out.coverage_table(fitted, bounds, held_out.by_size(weights, "weight"))
+    has_failed = bool(_is_short(parts, level).any())
     text = (
         "The weights are taken as precisions: a row of twice the weight has half the variance. For "
         "survey weights use `sampling`, and for counts of like rows `frequency`."
     )
-    if not _is_short(parts, level).any():
-        return [text]
+    if has_failed:
+        text = f"Coverage falls short along the weights. {text}"
     heading = f"Held-out coverage at {percent(level)}, along the weights"
-    return [Table("weights", heading, parts), f"Coverage falls short along the weights. {text}"]
-
-
-def _uninformative_sets(fitted: FittedCall, bounds: Bounds) -> str:
-    labels = fitted.design.labels
-    if labels is None or len(labels) != 2 or (share := np.mean(bounds.widths == 2)) < 0.5:
-        return ""
-    text = (
-        f"{percent(share, 2)} of the sets hold both labels, and so say nothing: the predictors "
-        "seldom make either label unlikely enough to rule out."
-    )
-    if fitted.score.name == fitted.family.default_score and not fitted.reader.is_by_class:
-        text += (
-            ' score="residual" rules one out more often. Its price is that those sets miss far '
-            "more than the level allows, since only the average is covered."
-        )
-    return text
+    lines = {"Weights": f"{fitted.call.weights}, taken as precisions"}
+    return Check(lines, [Table("weights", heading, parts), text], has_failed)
 
 
 def _is_short(parts: pd.DataFrame, level: float) -> Mask:
@@ -123,19 +171,10 @@ def _is_short(parts: pd.DataFrame, level: float) -> Mask:
     return is_short & (parts["coverage_upper"] < level)
 
 
-def _evenness(fitted: FittedCall, parts: pd.DataFrame, level: float) -> str:
-    is_short = _is_short(parts, level)
-    if not is_short.any():
-        is_under = parts["coverage_upper"] < level
-        if not is_under.any():
-            return "The other lines show whether it is even: all their limits reach the level."
-        return (
-            f"The limits for {parts.index.name}s of {parts.index[is_under.argmax()]} lie under the "
-            f"level. Among {len(parts)} lines that can be chance, but watch those rows."
-        )
-    short = parts["coverage"][is_short]
+def _uneven(parts: pd.DataFrame, level: float) -> str:
+    short = parts["coverage"][_is_short(parts, level)]
     where = f"{parts.index.name}s of {short.index[short.argmin()]}"
-    return f"Coverage is uneven: it falls short for {where}. {_remedy(fitted)}"
+    return f"Coverage is uneven: it falls short for {where}, at {short.min():.2f}."
 
 
 def _remedy(fitted: FittedCall) -> str:
@@ -156,3 +195,130 @@ def _remedy(fitted: FittedCall) -> str:
     if fitted.call.method is not None and fitted.calibration.partition is None:
         changes += ', method="cv+"'
     return f"Try update({changes}) for a spread that varies, {groups}, or {other}."
+
+
+# --------------------------------------------------------------------------------------------------
+# Rows that dominate the fit, or its held-out error.
+
+# The first contour of R's plot of influence.
+_HIGH_COOK = 0.5
+
+
+def _dominant_rows(fitted: FittedCall) -> Check:
+    findings = [each for each in (_of_the_fit(fitted), _of_the_error(fitted)) if each]
+    return Check({"Influence": " ".join(findings)} if findings else {}, [])
+
+
+def _of_the_fit(fitted: FittedCall) -> str:
+    if not has_quick_deletions(fitted):
+        return ""
+    cook = Influence(fitted).cook()
+    # Counts that vary more than their family allows make every distance large.
+    is_assumed = not fitted.family.has_free_scale and fitted.design.labels is None
+    is_high = cook > _HIGH_COOK * (np.fmax(residuals_of(fitted).dispersion, 1) if is_assumed else 1)
+    if not is_high.any():
+        return ""
+    rows = name_rows(fitted.frame.index[fitted.fitting_positions], is_high)
+    distance = f"{'up to ' if is_high.sum() > 1 else ''}{number(np.nanmax(cook), 2)}"
+    return f"The fit leans on {rows} (Cook's distance {distance}). See diagnostics()."
+
+
+def _of_the_error(fitted: FittedCall) -> str:
+    dominant = dominant_error(fitted)
+    if dominant is None:
+        return ""
+    worst, share = dominant
+    return (
+        f"Row {listing(fitted.scored.labels[[worst]].tolist())} makes {percent(share, 2)} of the "
+        f"held-out squared error: it is predicted as {number(fitted.calibration.held.fit[worst])}, "
+        f"and is {number(fitted.scored_y[worst])}."
+    )
+
+
+# --------------------------------------------------------------------------------------------------
+# Whether the probabilities of labels are right.
+#
+# References
+# ----------
+# Hosmer and Lemeshow (1980), "Goodness of fit tests for the multiple logistic regression model",
+# Communications in Statistics 9.
+
+_CALIBRATION_BINS = 10
+_CALIBRATION_SIZE = 0.01
+# A large sample finds any gap, and one under this matters little.
+_LEAST_GAP = 0.03
+# With fewer rows expected to have a label, or to lack it, a bin's count is far from normal.
+_LEAST_EXPECTED = 5
+
+
+def _calibration(fitted: FittedCall) -> Check:
+    """Compare each label's share with its mean probability, in bins of that probability."""
+    from scipy.special import chdtrc
+
+    judged = chances_of(fitted)
+    tables = {}
+    pvalues = []
+    for code in judged.codes:
+        chances = judged.chances[:, code]
+        bins = held_out.by_size(chances, "probability", _CALIBRATION_BINS)
+        averages = Averages(len(chances), None, bins, judged.weights)
+        predicted = averages.of(chances)
+        observed = averages.of(judged.y == code)
+        columns = {"n": averages.rows, "predicted": predicted, "observed": observed}
+        tables[fitted.design.labels[code]] = averages.table(columns)
+        variances = _variances_of_gaps(judged, chances, judged.y == code, bins.codes)
+        least = _LEAST_EXPECTED / averages.effective
+        squares = (observed - predicted) ** 2 / np.maximum(variances, least / averages.effective)
+        # A fit to these very rows has used up two degrees of freedom.
+        df = max(len(squares) - (0 if judged.is_held_out else 2), 1)
+        pvalues.append(chdtrc(df, squares.sum()))
+    table = pd.concat(tables, names=["label"])
+    pvalue = min(len(pvalues) * min(pvalues), 1.0)
+    gap = (table["observed"] - table["predicted"]).abs().max()
+    has_failed = pvalue < _CALIBRATION_SIZE and gap > _LEAST_GAP
+    if has_failed:
+        text = f"Probabilities are off the observed shares by up to {gap:.2f} ({_p(pvalue)}). Try "
+        text += "s(x) for a curve, or an interaction."
+    elif pvalue < _CALIBRATION_SIZE:
+        text = f"Probabilities are within {_LEAST_GAP} of the observed shares."
+    else:
+        text = f"Probabilities agree with the observed shares ({_p(pvalue)})."
+    heading = f"{'Held-out' if judged.is_held_out else 'Fitted'} probabilities, and observed shares"
+    return Check({"Calibration": text}, [Table("calibration", heading, table)], has_failed)
+
+
+def _variances_of_gaps(judged: Chances, chances: Floats, has_label: Mask, bins: Ints) -> Floats:
+    """Those of each bin's mean error: the binomial one, or its clusters' if that is more."""
+    shares = judged.weights / np.bincount(bins, judged.weights)[bins]
+    variances = np.bincount(bins, shares**2 * chances * (1 - chances))
+    if judged.rows.clusters is None:
+        return variances
+    errors = has_label - chances
+    errors -= np.bincount(bins, shares * errors)[bins]
+    sums = pd.Series(shares * errors).groupby([bins, judged.rows.clusters]).sum()
+    return np.maximum(variances, (sums**2).groupby(level=0).sum().to_numpy())
+
+
+# --------------------------------------------------------------------------------------------------
+# Whether Cox's hazards are proportional.
+
+_HAZARDS_SIZE = 0.05
+
+
+def _hazards(fitted: FittedCall) -> Check:
+    table = proportional_hazards(fitted)
+    pvalue = table["pvalue"].iloc[-1]
+    has_failed = pvalue < _HAZARDS_SIZE
+    text = f"A test finds no sign that they are not proportional ({_p(pvalue)})."
+    if has_failed:
+        term = table["pvalue"].iloc[:-1].idxmin()
+        text = (
+            f"They are not proportional ({_p(pvalue)}), least so for {term}. Its ratio is then an "
+            'average over time. family="lognormal" lets ratios change.'
+        )
+    heading = "Tests of proportional hazards"
+    return Check({"Hazards": text}, [Table("proportional_hazards", heading, table)], has_failed)
+
+
+def _p(pvalue: float) -> str:
+    return "p < 0.0001" if pvalue < 1e-4 else f"p = {pvalue:.2g}"

@@ -1,5 +1,6 @@
-# Writes r_data.csv and r_values.csv. Run it in this folder: Rscript r_reference.R
-suppressMessages({library(MASS); library(nnet); library(car); library(statmod); library(survey); library(survival)})
+# Writes r_data.csv, r_values.csv and r_examples.csv. Run it in this folder: Rscript r_reference.R
+suppressMessages({library(MASS); library(nnet); library(car); library(statmod); library(survey); library(survival)
+                  library(sandwich); library(lme4); library(mgcv)})
 set.seed(1)
 n <- 150
 d <- data.frame(x = round(rnorm(n), 3), h = sample(c("p", "q", "r"), n, TRUE),
@@ -57,6 +58,12 @@ for (i in seq_along(families)) for (variant in names(terms)) {
     next
   }
   add("table", table)
+  # car and rstudent take a negative binomial's dispersion as unknown.
+  if (name != "negative_binomial") add("rstudent", head(rstudent(fit), 8))
+  add("hatvalues", head(hatvalues(fit), 8))
+  add("vif", suppressMessages(vif(fit)))
+  add("vcov", vcov(fit, dispersion = if (is_known) 1)[2, ])
+  if (variant != "offset") for (type in paste0("HC", 0:3)) add(type, sqrt(diag(vcovHC(fit, type))))
   if (is_known) {
     add("drop1", unlist(drop1(fit, test = "Chisq", scale = 1)[-1, 4:5]))
     first <- anova(fit, test = "Chisq", dispersion = 1)[-1, ]
@@ -73,6 +80,9 @@ for (variant in c("plain", "weights")) {
   d$prior <- if (variant == "weights") d$w else 1
   s <- summary(lm(number ~ x * h, d, weights = prior))
   note("gaussian", "number", variant, "lm", c(s$sigma, s$r.squared, s$adj.r.squared, s$fstatistic[1]))
+  fit <- lm(number ~ x * h, d, weights = prior)
+  note("gaussian", "number", variant, "cooks.distance", head(cooks.distance(fit), 8))
+  note("gaussian", "number", variant, "sums of squares", c(anova(fit)[1:3, 2], Anova(fit)[1:3, 1]))
 }
 
 for (variant in c("plain", "offset", "scaled")) {
@@ -83,7 +93,7 @@ for (variant in c("plain", "offset", "scaled")) {
   add("aic", AIC(fit))
   if (variant == "scaled") add("statistics", table[c(1, 4), 3]) else add("errors", table[, 1:2])
   if (variant == "offset") next
-  fit <- multinom(formula, d, Hess = TRUE, reltol = 1e-15, maxit = 1000, trace = FALSE)
+  fit <- nnet::multinom(formula, d, Hess = TRUE, reltol = 1e-15, maxit = 1000, trace = FALSE)
   s <- summary(fit)
   add <- function(figure, numbers) note("multinomial", "grade", variant, figure, numbers)
   add("aic", AIC(fit))
@@ -115,7 +125,30 @@ for (name in c("weibull", "lognormal", "cox")) for (variant in c("plain", "offse
   add <- function(figure, numbers) note(name, response, variant, figure, numbers)
   add("aic", AIC(fit))
   if (variant == "scaled") add("tests", table[c("x", "poly(year, 3)3"), 3:4]) else add("table", table)
+  add("concordance", concordance(fit)$concordance)
+  if (name == "cox" && variant != "scaled") add("cox.zph", cox.zph(fit)$table[, c(1, 3)])
+  if (name == "cox" && variant == "scaled") add("global cox.zph", cox.zph(fit)$table["GLOBAL", 1])
   if (variant == "plain") add("deviances", -2 * fit$loglik)
   if (variant == "plain") add("type 1", unlist(anova(fit)[-1, c(2, if (name == "cox") 4 else 5)]))
 }
+
+fit <- glm(event ~ x * h, binomial, d, control = tight)
+note("binomial", "event", "plain", "labels", c(concordance(fit)$concordance, mean((d$event - fitted(fit))^2)))
 write.csv(values, "r_values.csv", row.names = FALSE)
+
+# Textbook examples, on R's own data.
+examples <- NULL
+keep <- function(figure, numbers) {
+  examples <<- rbind(examples, data.frame(figure, numbers = paste(signif(numbers, 9), collapse = " ")))
+}
+fit <- lm(prestige ~ income + education, Duncan)
+keep("Duncan", c(hatvalues(fit), rstudent(fit), cooks.distance(fit)))
+keep("minister", outlierTest(fit)$bonf.p)
+boys <- as.data.frame(nlme::Oxboys)
+flat <- lmer(height ~ age + (1 | Subject), boys, REML = FALSE)
+sloped <- lmer(height ~ age + (age | Subject), boys, REML = FALSE)
+keep("Oxboys", c(anova(flat, sloped)$Chisq[2], anova(flat, lm(height ~ age, boys))$Chisq[2], AIC(sloped)))
+keep("Oxboys leverage", head(hatvalues(update(sloped, REML = TRUE)), 9))
+fit <- gam(prestige ~ s(income, bs = "cr") + s(women, bs = "cr") + education, data = Prestige, method = "REML")
+keep("smooths", summary(fit)$s.table[, 2:4])
+write.csv(examples, "r_examples.csv", row.names = FALSE)

@@ -1,6 +1,6 @@
 """Every printed number of a model, against the output that `r_reference.R` stored."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,10 @@ def deviances(fit, summary):
     return [squares / (1 - figures["r2"]), squares]
 
 
+def robust_errors(cov_type, fit, summary):
+    return fit.update(cov_type=cov_type).coefficients()["std_error"]
+
+
 FIGURES = {
     "table": lambda fit, summary: summary.coefficients,
     "errors": lambda fit, summary: summary.coefficients[["estimate", "std_error"]],
@@ -51,7 +55,17 @@ FIGURES = {
     "drop1": lambda fit, summary: fit.anova()[["statistic", "pvalue"]],
     "type 1": lambda fit, summary: fit.anova(type=1)[["statistic", "pvalue"]],
     "type 2": lambda fit, summary: fit.anova(type=2)[["statistic", "pvalue"]],
-}
+    "sums of squares": lambda fit, summary: [*fit.anova(type=1).sum_sq, *fit.anova(type=2).sum_sq],
+    "rstudent": lambda fit, summary: fit.diagnostics()["studentised"][:8],
+    "hatvalues": lambda fit, summary: fit.diagnostics()["leverage"][:8],
+    "cooks.distance": lambda fit, summary: fit.diagnostics()["cook"][:8],
+    "vif": lambda fit, summary: fit.vif(),
+    "vcov": lambda fit, summary: fit.cov_params()["x"],
+    "labels": lambda fit, summary: summary.figures[["auc", "brier"]],
+    "concordance": lambda fit, summary: summary.figures["concordance"],
+    "cox.zph": lambda fit, summary: summary.proportional_hazards[["statistic", "pvalue"]],
+    "global cox.zph": lambda fit, summary: summary.proportional_hazards["statistic"][-1:],
+} | {kind: partial(robust_errors, kind) for kind in ("HC0", "HC1", "HC2", "HC3")}
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_clusters_get_cr2_errors_and_hotelling_tests():
     slopes = fit.params.to_numpy()[2:]
     eta = degrees([2, 3, 4])
     statistic = slopes @ np.linalg.solve(covariance[2:, 2:], slopes) * (eta - 2) / (3 * eta)
-    assert_allclose(fit.anova().iloc[1], [3, statistic, stats.f.sf(statistic, 3, eta - 2)])
+    assert_allclose(fit.anova().iloc[1], [3, statistic, stats.f.sf(statistic, 3, eta - 2), eta - 2])
     assert "cluster-robust" in words(fit.summary())
 
 
@@ -122,7 +122,7 @@ def test_ordinal_coefficients():
     assert_allclose(mirrored["std_error"][:1:-1], table["std_error"][2:], 1e-4)
 
 
-def test_a_smooth_shows_its_degrees_of_freedom_and_no_tests():
+def test_a_smooth_shows_its_degrees_of_freedom_and_no_coefficients():
     data = simulate("gaussian", 300, 3).eval("y = y + 2 * sin(2 * x0)")
     fit = cs.conformal("y ~ s(x0) + x1", data, seed=1)
     summary = fit.summary()
@@ -130,9 +130,7 @@ def test_a_smooth_shows_its_degrees_of_freedom_and_no_tests():
     assert 4 < summary.penalties.loc["s(x0)", "edf"] < 9
     unpenalised = cs.conformal("y ~ ns(x0, 8) + x1", data).conf_int().loc["x1"]
     assert_allclose(fit.conf_int().loc["x1"], unpenalised, atol=0.02)
-    assert fit.anova()["pvalue"].to_dict() == pytest.approx(
-        {"x1": summary.coefficients["pvalue"]["x1"]}
-    )
+    assert fit.anova().loc["x1", "pvalue"] == pytest.approx(summary.coefficients["pvalue"]["x1"])
 
 
 def test_a_poisson_summary_says_when_its_tests_are_void():

@@ -11,7 +11,7 @@ import conformal_stats as cs
 
 
 def test_overall_held_out_coverage_is_not_shown_as_a_validation():
-    summary = cs.conformal("y ~ x0", simulate("gaussian", 300, 1)).summary()
+    summary = cs.conformal("y ~ x0", simulate("gaussian", 300, 1)).summary(detail=True)
     assert summary.coverage.loc["all", ["coverage_lower", "coverage_upper"]].isna().all()
     assert "near the level by construction" in words(summary)
 
@@ -46,3 +46,43 @@ def test_a_loaded_fit_has_the_notices_of_the_columns_that_it_holds():
     for notice in ("cluster='site'", "time='day'"):
         assert notice not in words(plain.summary())
         assert notice in words(plain.update(data=data).summary())
+
+
+@pytest.mark.parametrize("arguments", [{}, {"cov_type": "HC3"}, {"method": "split", "seed": 1}])
+def test_a_sound_fit_has_a_short_summary_that_holds_every_table(arguments):
+    fit = cs.conformal("y ~ x0 + x1", simulate("gaussian", 400, 1), **arguments)
+    short = pickle.loads(pickle.dumps(fit.summary()))
+    whole = fit.summary(detail=True)
+    assert len(str(short).splitlines()) - len(fit.params) <= 20
+    assert list(short.tables) == list(whole.tables)
+    assert "Held-out scores" in str(whole)
+    assert "Held-out scores" not in str(short) + short._repr_html_() + short.to_latex()
+
+
+def test_a_logistic_fit_has_no_table_of_ones_and_is_checked_for_calibration():
+    rng = np.random.default_rng(2)
+    data = pd.DataFrame({"x": rng.normal(size=1500)})
+    data["y"] = rng.logistic(size=1500) < data["x"] + data["x"] ** 2 - 1
+    right = cs.conformal("y ~ x + I(x^2)", data, "binomial").summary()
+    assert "1.000" not in str(right)
+    assert "agree with the observed shares" in words(right)
+    assert "predicted" not in str(right)
+    wrong = cs.conformal("y ~ x", data, "binomial").summary()
+    assert "off the observed shares" in words(wrong)
+    assert "predicted" in str(wrong)
+
+
+def test_a_fit_without_predictors_ranks_by_chance():
+    summary = cs.conformal("g ~ 1", simulate("gaussian", 200, 1), "binomial").summary()
+    assert summary.figures["auc"].item() == pytest.approx(0.5)
+    assert "agree with the observed shares" in words(summary)
+
+
+def test_hazards_that_cross_are_reported():
+    rng = np.random.default_rng(3)
+    data = pd.DataFrame({"x": rng.normal(size=300), "arm": np.arange(300) % 2, "e": 1})
+    data["t"] = rng.weibull(1 + 2 * data["arm"])
+    fit = cs.conformal("Surv(t, e) ~ x + arm", data, "cox", seed=1)
+    assert "least so for arm" in words(fit.summary())
+    assert "Hazards" not in words(fit.update(family="lognormal").summary())
+    assert "no sign" in words(fit.update(". ~ x").summary())

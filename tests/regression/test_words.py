@@ -19,13 +19,6 @@ def test_weights_that_are_no_precisions_are_found():
     assert "`sampling`" in text
 
 
-def test_the_sentence_on_evenness_agrees_with_the_limits():
-    for seed in range(30):
-        summary = cs.conformal("y ~ x0", simulate("gamma", 120, seed)).summary()
-        do_all_reach = not (summary.coverage["coverage_upper"] < 0.95).any()
-        assert ("all their limits reach the level" in words(summary)) == do_all_reach
-
-
 def test_a_trend_along_whole_numbers_is_no_cluster():
     rng = np.random.default_rng(3)
     data = pd.DataFrame({"x": rng.normal(size=6000), "days": rng.integers(0, 2000, 6000)})
