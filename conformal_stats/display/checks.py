@@ -1,4 +1,4 @@
-"""Plots of where intervals hold and fail: held-out scores, and homeostasis."""
+"""Plots of where intervals hold and fail: held-out scores, the audit, and homeostasis."""
 
 from typing import Any
 
@@ -84,6 +84,47 @@ def _draw_against_normal(ax: Any, scores: Floats) -> None:
     line = (low + high) / 2 + ends * (high - low) / (2 * ndtri(0.75))
     ax.plot(ends, line, "--", color=GREY, linewidth=1)
     canvas.label(ax, "normal quantile", "held-out score", "Are they normal?")
+
+
+# --------------------------------------------------------------------------------------------------
+# The plot of an audit.
+
+_MOST_LINES = 15
+_LONGEST_NAME = 44
+
+
+@canvas.plots_table("audit")
+def draw_audit(table: pd.DataFrame, level: float, ax: Any) -> Any:
+    """Draw the least covered part of each variable, beside the evidence of its test."""
+    shown = table.iloc[:_MOST_LINES]
+    axes = canvas.panels(ax, 2, height=1.6 + 0.3 * len(shown), sharey=True)
+    left, right = axes
+    places = np.arange(len(shown))
+    coverage = shown["coverage"].to_numpy(float)
+    reach = np.array([coverage - shown["coverage_lower"], shown["coverage_upper"] - coverage])
+    pvalues = shown["pvalue"].to_numpy(float).clip(1e-4)
+    is_uneven = shown["uneven"].to_numpy(bool)
+    for chosen, name, look in ((~is_uneven, None, 0), (is_uneven, "uneven", 1)):
+        if chosen.any():
+            style = canvas.marker(look) | {"linestyle": "none"}
+            left.errorbar(coverage[chosen], places[chosen], xerr=reach[:, chosen], **style)
+            right.plot(pvalues[chosen], places[chosen], label=name, **style)
+    canvas.mark_level(left.axvline, level)
+    canvas.label(left, "coverage, with 95% limits", title="The least covered part")
+    right.axvline(0.05, color=GREY, linestyle=":", linewidth=1, label="5%")
+    right.set(xscale="log", xlim=(4e-5, 2))
+    right.set_xticks([1e-4, 0.001, 0.01, 0.1, 1], ["≤ 0.0001", "0.001", "0.01", "0.1", "1"])
+    right.minorticks_off()
+    canvas.label(right, "adjusted p-value", title="Do the scores depend on it?")
+    names = [f"{name}: {where}" for name, where in shown["where"].items()]
+    canvas.name_rows(axes, [_shortened(name) for name in names])
+    canvas.legend(left, loc="lower left")
+    canvas.legend(right, loc="lower left")
+    return axes
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
 
 
 # --------------------------------------------------------------------------------------------------

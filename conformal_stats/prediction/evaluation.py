@@ -43,18 +43,6 @@ def interval_scores(lower: Floats, upper: Floats, y: Floats, alpha: float) -> Fl
     return upper - lower + 2 / alpha * (np.maximum(lower - y, 0) + np.maximum(y - upper, 0))
 
 
-def bins_by_size(values: Floats, most: int = 5) -> Ints:
-    """Number the rows by quantile of a value, keeping equal values together."""
-    count = int(np.clip(len(values) // 20, 1, most))
-    # Rounding error must not part equal values.
-    steps = np.round(
-        (values - values.min()) / (np.ptp(values) + 1e-9 * np.abs(values).max() or 1), 6
-    )
-    edges = np.unique(np.quantile(steps, np.arange(1, count) / count, method="lower"))
-    bins = edges.searchsorted(steps)
-    return (np.cumsum(np.bincount(bins) > 0) - 1)[bins]
-
-
 def plainly_short(covered: Floats, n: Floats, level: float) -> Mask:
     """Mark the groups whose coverage misses the level by more than chance, and by enough."""
     upper = exact_limits(covered, n, 1 - 0.02 / len(n))[1]
@@ -251,7 +239,7 @@ def evaluate(source: Source, newdata: Any, question: Question) -> Evaluation:
     outcomes = parts[0] if len(parts) == 1 else Outcomes.joined(parts, (), np.concatenate)
     if fitted.call.sampling is not None and fitted.call.sampling in frame.columns:
         outcomes = outcomes[~np.isnan(outcomes.weight)]
-    return Evaluation(frame, outcomes, _clusters_in(frame, fitted.call.cluster, outcomes.positions))
+    return Evaluation(frame, outcomes, clusters_in(frame, fitted.call.cluster, outcomes.positions))
 
 
 def _has_responses(fitted: FittedCall, batch: Batch) -> bool:
@@ -259,7 +247,7 @@ def _has_responses(fitted: FittedCall, batch: Batch) -> bool:
     return not np.isnan(y[batch.cases.complete]).all()
 
 
-def _clusters_in(frame: pd.DataFrame, column: Any, positions: Ints) -> Ints | None:
+def clusters_in(frame: pd.DataFrame, column: Any, positions: Ints) -> Ints | None:
     if column is None or column not in frame.columns:
         return None
     codes = read_labels(frame, column).codes[positions].astype(np.intp)

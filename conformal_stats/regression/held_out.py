@@ -1,5 +1,6 @@
-"""Held-out coverage along the fit, which the summary tabulates and `plot_scores` draws."""
+"""Where a fit's intervals miss: its audit, its diagnostic, and tables of held-out coverage."""
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,117 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats
 from conformal_stats.core.distribution import Bounds, Observed
+from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.scores.labels import held_out_chances
-from conformal_stats.display.summary import number
+from conformal_stats.data.frames import as_frame
+from conformal_stats.display.tables import PlottedTable
+from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
-from conformal_stats.prediction.evaluation import Averages, GroupCodes, bins_by_size
+from conformal_stats.fitting.source import HasSource
+from conformal_stats.homeostasis.result import Homeostasis, diagnose
+from conformal_stats.prediction.audit import Audit, Judged, Line, Number, judge_new_rows
+from conformal_stats.prediction.evaluation import Averages, GroupCodes
+from conformal_stats.prediction.intervals import warned_bounds
+
+
+class Checks(HasSource):
+    """Where a fit's intervals miss, and where they are about to."""
+
+    @public
+    def audit(self, level: float = 0.95, *, along: Any = None, newdata: Any = None) -> PlottedTable:
+        """Find where the intervals miss: test the scores along each predictor and the fit.
+
+        Coverage holds on average, and may yet fail for some kinds of row. Each variable gets a
+        score test of whether the centre or the spread of the scores moves along it.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+        along : str or list of str, optional
+            Further columns, such as those that the formula omits.
+        newdata : DataFrame, optional
+            Rows with responses, to judge in place of the held-out ones.
+
+        Returns
+        -------
+        DataFrame
+            A line for each variable, the worst first, with a ``plot()``. `pvalue` holds for all
+            lines at once. `where` is the fifth or the level that is covered least, with its `n`,
+            `coverage` and 95% limits. `uneven` says that the test rejects at 5% and that this part
+            is plainly short. `moves` says whether the scores' centre or spread is the cause.
+
+        References
+        ----------
+        Holm (1979), "A simple sequentially rejective multiple test procedure", Scandinavian
+        Journal of Statistics 6.
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z", cs.designs.linear.draw(500, seed=1))
+        >>> fit.audit(along="w")["uneven"].to_dict()
+        {'w': True, 'z': False, 'fitted value': False}
+        """
+        fitted = self._fitted
+        alpha = miscoverage(level)
+        names = list(along) if pd.api.types.is_list_like(along) else [along] * (along is not None)
+        if any(name in fitted.design.response_columns for name in names):
+            raise ConformalError(
+                f"`along` has the response {fitted.response!r}, whose extremes are missed most "
+                "under any model. Use columns that are known before the response is."
+            )
+        if newdata is None:
+            fitted.scope.check_columns(names)
+            judged = Judged.held_out(fitted)
+            bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
+        else:
+            judged, bounds = judge_new_rows(fitted, as_frame(newdata, "newdata"), alpha)
+        table = pd.DataFrame(Audit(judged, bounds, alpha).lines(names), columns=Line._fields)
+        return PlottedTable.of("audit", table.set_index("variable"), level)
+
+    @public
+    def homeostasis(
+        self, newdata: Any = None, reference: Any = None, level: float = 0.95
+    ) -> Homeostasis:
+        """Explain, through bias and shift, why the intervals will or will not cover new rows.
+
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            Predictors of the new rows; responses are not needed. By default, the fitted rows.
+        reference : str or callable, optional
+            What stands for the true mean: a formula, fitted on all rows with the fit's family,
+            or a function from a DataFrame to means. ``"y ~ ."`` takes all columns, and
+            ``". ~ . + x"`` adds to the fit's terms. By default, the fit's formula with natural
+            splines of its numeric predictors, which cannot reveal an omitted variable.
+        level : float, default 0.95
+
+        Returns
+        -------
+        Homeostasis
+
+        References
+        ----------
+        Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive
+        distribution functions", International Journal of Approximate Reasoning 141.
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z", cs.designs.linear.draw(500, seed=1))
+        >>> new = cs.designs.linear.draw(300, seed=2, shifted=True)
+        >>> fit.homeostasis(new, reference="y ~ z + w").verdict
+        'unprotected'
+        """
+        frame = None if newdata is None else self._fitted.written_out(as_frame(newdata, "newdata"))
+        return diagnose(self._fitted, frame, reference, miscoverage(level))
+
+
+def worst_line(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Line | None:
+    """The worst line of the audit, given the held-out `bounds`. None if it has no lines."""
+    return Audit(Judged.held_out(fitted), bounds, alpha).worst_line()
+
+
+# --------------------------------------------------------------------------------------------------
+# Held-out coverage along the fit, which the summary tabulates and `plot_scores` draws.
 
 _MOST_LABELS = 6
 
@@ -33,16 +141,12 @@ def along_the_fit(fitted: FittedCall, values: Floats, most_bins: int = 5) -> Gro
     return by_size(values, "fitted value", most_bins)
 
 
-def _range_of(values: Floats) -> str:
-    least = number(values.min())
-    most = number(values.max())
-    return least if least == most else f"{least} to {most}"
-
-
 def by_size(values: Floats, name: str, most_bins: int = 5) -> GroupCodes:
-    bins = bins_by_size(values, most_bins)
-    names = [_range_of(values[bins == each]) for each in range(bins.max() + 1)]
-    return GroupCodes(bins, pd.Index(names, name=name))
+    variable = Number.rounded(name, values)
+    bins = variable.parts(most_bins)
+    is_used = np.bincount(bins) > 0
+    names = [variable.describe(bins == each) for each in np.flatnonzero(is_used)]
+    return GroupCodes((np.cumsum(is_used) - 1)[bins], pd.Index(names, name=name))
 
 
 @once_per_fit

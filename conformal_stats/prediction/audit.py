@@ -1,0 +1,596 @@
+"""The audit: whether scores depend on a variable, and where along it intervals cover least.
+
+Misses are too rare to test: 200 rows have 10 at 95%. So the test is of the scores.
+
+1. The scores become normal scores z, by their ranks. z shows a centre that moves, and z² a spread.
+2. A number enters by its rank share u on (−1, 1), and by u². A factor enters by its levels.
+3. The score test of 1 on 2 is χ². Holm's method adjusts it over the variables.
+
+References
+----------
+Holm (1979), "A simple sequentially rejective multiple test procedure", Scandinavian Journal of
+Statistics 6.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from conformal_stats.arrays import Floats, Ints, Mask, thinned
+from conformal_stats.core.distribution import Bounds
+from conformal_stats.core.rows import Rows
+from conformal_stats.data.columns import TimeKind, read_array, to_levels
+from conformal_stats.data.frames import column_values
+from conformal_stats.data.levels import Levels
+from conformal_stats.display.summary import number, percent
+from conformal_stats.errors import ConformalError, warn
+from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.prediction.evaluation import Averages, GroupCodes, clusters_in
+from conformal_stats.prediction.intervals import warned_bounds
+from conformal_stats.reading.reader import Reader, repeats
+
+# --------------------------------------------------------------------------------------------------
+# Variables as the test sees them: numbers by their ranks, and factors by their levels.
+
+# Levels with fewer rows are pooled, and so are all but the commonest.
+_FEWEST_IN_LEVEL = 10
+_MOST_LEVELS = 100
+# Numbers that the fit reads as labels count as labels here too, up to this many.
+_MOST_CODES = 100
+_FEWEST_IN_PART = 20
+MISSING = "(missing)"
+
+# A table, and the positions of the rows that count.
+TableRows = tuple[pd.DataFrame, Ints]
+
+
+def rank_shares(values: Floats) -> Floats:
+    """Each value's mid-rank, as a share between 0 and 1."""
+    count = len(values)
+    order = values.argsort()
+    ordered = values[order]
+    is_tied = ordered[1:] == ordered[:-1]
+    ranks = np.arange(0.5, count)
+    if is_tied.any():
+        edges = np.flatnonzero(np.concatenate([[True], ~is_tied, [True]]))
+        ranks = np.repeat((edges[:-1] + edges[1:]) / 2, np.diff(edges))
+    shares = np.empty(count)
+    shares[order] = ranks / count
+    return shares
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """A numeric variable, with NaN where it is missing. Times are in days."""
+
+    name: Any
+    values: Floats
+    time_kind: TimeKind | None = None
+
+    @classmethod
+    def rounded(cls, name: str, values: Floats) -> "Number":
+        """For computed values, of which rounding error must not part equal ones."""
+        bulk = np.abs(values[thinned(len(values), 100)])
+        step = 2.0 ** (np.frexp(np.median(bulk) if len(bulk) else 0.0)[1] - 33)
+        return cls(name, np.round(values / step) * step)
+
+    @cached_property
+    def features(self) -> Floats:
+        """A line each for u and u², and one that marks any missing values."""
+        is_missing = np.isnan(self.values)
+        if not is_missing.any():
+            u = 2 * rank_shares(self.values) - 1
+            return np.array([u, u * u])
+        u = np.zeros(len(is_missing))
+        u[~is_missing] = 2 * rank_shares(self.values[~is_missing]) - 1
+        return np.array([u, u * u, is_missing * (is_missing.sum() >= _FEWEST_IN_LEVEL)])
+
+    def sums(self, terms: Floats) -> Floats:
+        """Σ term · feature, for each line of `terms` and each feature."""
+        return terms @ self.features.T
+
+    def sums_by(self, clusters: Ints, terms: Floats) -> Floats:
+        """The same for one line of terms, within each cluster."""
+        return np.transpose([np.bincount(clusters, terms * line) for line in self.features])
+
+    def products(self, weights: Floats) -> Floats:
+        """Σ weight · feature · featureᵀ."""
+        return self.sums(self.features * weights)
+
+    def parts(self, most: int = 5) -> Ints:
+        """Number each row's fifth, or its part of fewer if rows are few. Missing ones come last."""
+        count = min(max(len(self.values) // _FEWEST_IN_PART, 1), most)
+        parts = ((self.features[0] + 1) * (count / 2)).astype(np.intp)
+        parts[np.isnan(self.values)] = count
+        return parts
+
+    def describe(self, is_in_part: Mask) -> str:
+        values = self.values.compress(is_in_part)
+        ends = np.array([values.min(), values.max()])
+        if np.isnan(ends[0]):
+            return MISSING
+        shown = ends if self.time_kind is None else self.time_kind.show(ends)
+        least, most = map(number, shown) if isinstance(shown, np.ndarray) else shown.astype(str)
+        return str(least) if least == most else f"{least} to {most}"
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A variable of `labels`, with a code for each row. Its features mark the levels."""
+
+    name: Any
+    codes: Ints
+    labels: Sequence[Any]
+
+    @cached_property
+    def counts(self) -> Ints:
+        return np.bincount(self.codes, minlength=len(self.labels))
+
+    @cached_property
+    def common(self) -> Ints:
+        """The levels that are not pooled."""
+        commonest = np.argsort(-self.counts, kind="stable")[:_MOST_LEVELS]
+        return np.sort(commonest[self.counts[commonest] >= _FEWEST_IN_LEVEL])
+
+    def _pooled(self, place_of_pool: int) -> Ints:
+        places = np.full(len(self.labels), place_of_pool)
+        places[self.common] = np.arange(len(self.common))
+        return places[self.codes]
+
+    @cached_property
+    def _cells(self) -> Ints:
+        """The feature that marks each row. A pool too small to test joins the commonest level."""
+        counts = self.counts[self.common]
+        is_small = len(counts) > 0 and len(self.codes) - counts.sum() < _FEWEST_IN_LEVEL
+        return self._pooled(int(counts.argmax()) if is_small else len(counts))
+
+    def sums(self, terms: Floats) -> Floats:
+        return np.array([np.bincount(self._cells, line) for line in terms])
+
+    def sums_by(self, clusters: Ints, terms: Floats) -> Floats:
+        width = self._cells.max() + 1
+        cells = clusters * width + self._cells
+        return np.bincount(cells, terms, (clusters.max() + 1) * width).reshape(-1, width)
+
+    def products(self, weights: Floats) -> Floats:
+        return np.diag(np.bincount(self._cells, weights))
+
+    def parts(self) -> Ints:
+        return self._pooled(len(self.common))
+
+    def describe(self, is_in_part: Mask) -> str:
+        code = self.codes[is_in_part.argmax()]
+        return str(self.labels[code]) if code in self.common else "(a rare level)"
+
+
+Variable = Number | Factor
+
+
+def read_variable(reader: Reader, name: Any, *samples: TableRows) -> Variable:
+    """Read one column of some tables, with their rows stacked."""
+    arrays = [column_values(frame, name)[rows] for frame, rows in samples]
+    readings = [read_array(array, name) for array in arrays]
+    if not any(isinstance(reading.values, Levels) for reading in readings):
+        values = np.concatenate([reading.values for reading in readings])
+        is_code = name not in reader.numeric_predictors and name in reader.predictors
+        if not is_code or len(pd.unique(readings[0].values)) > _MOST_CODES:
+            return Number(name, values, readings[0].time_kind)
+    factors = [to_levels(array, name) for array in arrays]
+    labels = list(dict.fromkeys(label for factor in factors for label in factor.labels))
+    codes = np.concatenate([factor.positions_in(labels, unseen=-1) for factor in factors])
+    return Factor(name, np.where(codes < 0, len(labels), codes), [*labels, MISSING])
+
+
+def fitted_variable(fitted: FittedCall, rows: Rows) -> Variable:
+    """The full fit's value at some rows, without random effects, which hold a row's own error."""
+    if "levels" in rows.roles:
+        rows = rows.with_roles(levels=np.full_like(rows.roles["levels"], -1))
+    values = fitted.calibration.model.locate(rows).fit
+    if fitted.family.fit_is_label:
+        return Factor("fitted label", values.astype(np.intp), fitted.design.labels)
+    return Number.rounded("fitted value", values)
+
+
+def fit_shows_errors(fitted: FittedCall) -> bool:
+    """Whether a fitted row's value gives its error away, in the full fit as in the held-out one."""
+    return fitted.call.learner is not None or fitted.call.penalty is not None
+
+
+# --------------------------------------------------------------------------------------------------
+# The test of whether scores depend on a variable.
+
+
+class ChiSquared(NamedTuple):
+    """A statistic, with its degrees of freedom."""
+
+    statistic: float
+    df: int
+
+    @classmethod
+    def of(cls, vector: Floats, covariance: Floats, scale: Floats | float) -> "ChiSquared":
+        """Test that a vector's mean is 0, ignoring directions that are tiny beside `scale`."""
+        variances, directions = np.linalg.eigh(covariance / np.outer(scale, scale))
+        kept = variances > 1e-9
+        components = (vector / scale) @ directions[:, kept]
+        return cls(float(components**2 @ (1 / variances[kept])), len(components))
+
+    @property
+    def pvalue(self) -> float:
+        from scipy.special import chdtrc
+
+        return float(chdtrc(self.df, self.statistic)) if self.df else 1.0
+
+
+class Dependence(NamedTuple):
+    """The evidence that the `centre` and the `spread` of the scores move along a variable."""
+
+    centre: ChiSquared
+    spread: ChiSquared
+
+    @property
+    def both(self) -> ChiSquared:
+        centre, spread = self
+        return ChiSquared(centre.statistic + spread.statistic, centre.df + spread.df)
+
+
+def holm(tests: list[Dependence]) -> Floats:
+    """The tests' p-values, adjusted so that they hold all at once."""
+    pvalues = np.array([test.both.pvalue for test in tests])
+    order = np.argsort(pvalues, kind="stable")
+    adjusted = np.empty(len(pvalues))
+    adjusted[order] = np.maximum.accumulate(pvalues[order] * np.arange(len(pvalues), 0, -1))
+    return np.minimum(adjusted, 1.0)
+
+
+class ScoreTest:
+    """Tests some rows' scores along any variable. Scores are ranked within any `groups`."""
+
+    def __init__(
+        self,
+        scores: Floats,
+        *,
+        clusters: Ints | None = None,
+        weights: Floats | None = None,
+        groups: Ints | None = None,
+    ) -> None:
+        from scipy.special import ndtri
+
+        shares = rank_shares(scores)
+        if groups is not None:
+            # With each group's shares in a range of its own, one sort ranks them all.
+            groups = pd.factorize(groups)[0]
+            sizes = np.bincount(groups)
+            rows_before = np.cumsum(sizes) - sizes
+            ranks = rank_shares(groups + shares) * len(scores)
+            shares = (ranks - rows_before[groups]) / sizes[groups]
+        z = ndtri(shares)
+        weights = np.ones(len(z)) if weights is None else weights / weights.mean()
+        centre = _standardised(z, weights)
+        # Ties and weights can correlate z² with z.
+        spread = _standardised(z * z - centre * np.mean(weights * centre * z * z), weights)
+        self._squared_weights = weights * weights
+        self._terms = np.array([weights * centre, weights * spread, weights, self._squared_weights])
+        self._clusters = None if clusters is None else pd.factorize(clusters)[0]
+
+    def along(self, variable: Variable, inflation: Floats | float = 1.0) -> Dependence:
+        """`inflation` multiplies the variance of the centre's trend in each feature."""
+        count = len(self._squared_weights)
+        of_centre, of_spread, totals, of_squared_weights = variable.sums(self._terms)
+        means = totals / count
+        if self._clusters is None:
+            cross = np.outer(of_squared_weights - means * self._squared_weights.sum() / 2, means)
+            covariances = [variable.products(self._squared_weights) - cross - cross.T] * 2
+        else:
+            covariances = [self._sandwich(variable, terms, means) for terms in self._terms[:2]]
+        scale = np.sqrt(count)
+        return Dependence(
+            centre=ChiSquared.of(of_centre / np.sqrt(inflation), covariances[0], scale),
+            spread=ChiSquared.of(of_spread, covariances[1], scale),
+        )
+
+    def _sandwich(self, variable: Variable, terms: Floats, means: Floats) -> Floats:
+        """The covariance of Σ term · (feature − mean), from its part in each cluster."""
+        assert self._clusters is not None
+        parts = variable.sums_by(self._clusters, terms)
+        parts -= np.outer(np.bincount(self._clusters, terms), means)
+        return parts.T @ parts
+
+
+def _standardised(values: Floats, weights: Floats) -> Floats:
+    centred = values - weights @ values / len(values)
+    variance = weights @ (centred * centred) / len(values)
+    return centred / np.sqrt(variance) if variance > 1e-12 else np.zeros(len(values))
+
+
+# --------------------------------------------------------------------------------------------------
+# Labelled rows that the fit's intervals are judged on.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Judged:
+    """Some `rows` with responses `y`, which stand at `positions` in `frame`."""
+
+    fitted: FittedCall
+    frame: pd.DataFrame
+    positions: Ints
+    rows: Rows
+    y: Floats
+    scores: Floats
+    clusters: Ints | None
+    weights: Floats | None
+    is_new: bool = False
+
+    @classmethod
+    def held_out(cls, fitted: FittedCall) -> "Judged":
+        rows = fitted.scored.rows
+        return cls(
+            fitted=fitted,
+            frame=fitted.frame,
+            positions=fitted.scored_positions,
+            rows=rows,
+            y=fitted.scored_y,
+            scores=fitted.calibration.scores,
+            clusters=rows.clusters,
+            weights=rows.roles.get("sampling"),
+        )
+
+    def take(self, picks: slice) -> "Judged":
+        return replace(
+            self,
+            positions=self.positions[picks],
+            rows=self.rows.take(picks),
+            y=self.y[picks],
+            scores=self.scores[picks],
+            clusters=None if self.clusters is None else self.clusters[picks],
+            weights=None if self.weights is None else self.weights[picks],
+        )
+
+    def variable(self, name: Any) -> Variable:
+        return read_variable(self.fitted.reader, name, (self.frame, self.positions))
+
+    @cached_property
+    def test(self) -> ScoreTest:
+        # Each group has cutoffs of its own, so only a score's place within its group matters.
+        groups = self.y if self.fitted.reader.is_by_class else self.rows.groups
+        return ScoreTest(self.scores, clusters=self.clusters, weights=self.weights, groups=groups)
+
+
+def judge_new_rows(
+    fitted: FittedCall, frame: pd.DataFrame, alpha: Fraction
+) -> tuple[Judged, Bounds]:
+    """The labelled rows of a table, and their intervals."""
+    frame = fitted.written_out(frame)
+    cases, y = fitted.reader.read_labelled(frame, fitted.read(frame))
+    if repeats(cases, y, fitted.cases, fitted.y):
+        warn(
+            "These are rows that the fit has seen, so the figures flatter it. Give new rows, or "
+            "none: audit() then judges each fitted row by a model that did not see it."
+        )
+    rows = cases.rows
+    positions = np.flatnonzero(cases.complete)
+    judged = Judged(
+        fitted=fitted,
+        frame=frame,
+        positions=positions,
+        rows=rows,
+        y=y,
+        scores=fitted.calibration.model.locate(rows).score(y, fitted.score.draws(rows, y)),
+        clusters=clusters_in(frame, fitted.call.cluster, positions),
+        weights=survey_weights(rows),
+        is_new=True,
+    )
+    return judged, warned_bounds(fitted, fitted.distribution(rows), cases, alpha)
+
+
+def survey_weights(rows: Rows) -> Floats | None:
+    """Those of new rows, if they have any. Beside rows that have one, the others weigh 0."""
+    weights = rows.roles.get("sampling")
+    return None if weights is None or np.isnan(weights).all() else np.nan_to_num(weights)
+
+
+# Enough rows to show a relation that matters.
+_SCREENING_ROWS = 20_000
+
+
+def related_columns(fitted: FittedCall, new: pd.DataFrame, size: float) -> list[Any]:
+    """The columns that the fit does not read and its scores depend on, the clearest first."""
+    taken = set(fitted.reader.columns)
+    names = [name for name in fitted.frame.columns if name not in taken and name in new]
+    if not names:
+        return []
+    judged = Judged.held_out(fitted).take(thinned(len(fitted.scored_y), _SCREENING_ROWS))
+    tests = {}
+    for name in names:
+        try:
+            read_variable(fitted.reader, name, (new, np.arange(len(new))[thinned(len(new), 200)]))
+            tests[name] = judged.test.along(judged.variable(name)).both
+        except ConformalError:
+            # Notes, lists and the like are no predictors, and the user did not name them.
+            continue
+    related = [name for name, test in tests.items() if test.pvalue <= size]
+    return sorted(related, key=lambda name: (tests[name].pvalue, -tests[name].statistic))
+
+
+# --------------------------------------------------------------------------------------------------
+# The audit's lines, and their verdict.
+
+_SIZE = 0.05
+# A large sample finds everything. So coverage is uneven only if some part is also missed this many
+# times as often as the level allows, and more often than chance explains.
+_EXCESS = 1.5
+# A summary picks its line from this many rows, or from one row in this many if that is more.
+_PICKING_ROWS = 4000
+_PICKING_STEP = 20
+
+
+class Line(NamedTuple):
+    """A variable's adjusted p-value, and its least covered part."""
+
+    variable: str
+    pvalue: float
+    where: str
+    n: int
+    coverage: float
+    coverage_lower: float
+    coverage_upper: float
+    uneven: bool
+    # What moves along the variable: "centre", "spread", "centre and spread", or nothing.
+    moves: str
+
+    def describe(self) -> str:
+        """The line as a summary says it."""
+        pvalue = "p < 0.0001" if self.pvalue < 1e-4 else f"p = {self.pvalue:.2g}"
+        part = f"{percent(self.coverage, 3)} in the {self.n:,} rows where it is {self.where}"
+        if self.uneven:
+            return (
+                f"Coverage is uneven along {self.variable!r} ({pvalue}), where the scores change "
+                f"in {self.moves}: it falls to {part}."
+            )
+        if self.moves:
+            return (
+                f"The scores change in {self.moves} along {self.variable!r} ({pvalue}), but no "
+                f"part is plainly short. Coverage is least, at {part}."
+            )
+        return f"The audit finds no predictor along which coverage is uneven ({pvalue})."
+
+
+class Parts(NamedTuple):
+    """A variable's parts, with the `codes` of the rows, and the coverage of each."""
+
+    codes: Ints
+    averages: Averages
+    coverage: Floats
+    is_short: Mask
+
+
+class Audit:
+    """The audit of some judged rows, whose intervals are `bounds`."""
+
+    def __init__(self, judged: Judged, bounds: Bounds, alpha: Fraction) -> None:
+        self.fitted = judged.fitted
+        self.alpha = float(alpha)
+        self.covered = bounds.covers(judged.y)
+        if not self.fitted.rule.has_distribution:
+            # The cutoffs differ from row to row, so the score is y's place in its interval.
+            judged = replace(judged, scores=_places(bounds, judged.y))
+        self.judged = judged
+
+    def lines(self, along: Iterable[Any] = ()) -> list[Line]:
+        """A line for each predictor, the fitted value and each of `along`, the worst first."""
+        tests = []
+        lines = []
+        for name in dict.fromkeys([*self._names, *along]):
+            variable = self._variable(self.judged, name)
+            tests.append(self._test(self.judged, name, variable))
+            lines.append(self._least_covered(variable))
+        pvalues = holm(tests)
+        return [_with_test(lines[k], tests[k], pvalues[k]) for k in _worst_first(tests)]
+
+    def worst_line(self) -> Line | None:
+        """The first uneven one of the `lines`, or else the first. Of many rows, some pick it."""
+        names = self._names
+        if not names:
+            return None
+        rows = len(self.judged.y)
+        picks = thinned(rows, max(_PICKING_ROWS, rows // _PICKING_STEP))
+        sample = self.judged.take(picks)
+        variables = [self._variable(sample, name) for name in names]
+        tests = [self._test(sample, *each) for each in zip(names, variables, strict=True)]
+        order = _worst_first(tests)
+        rejected = order[: np.count_nonzero(holm(tests) <= _SIZE)]
+        covered = self.covered[picks]
+        uneven = (k for k in rejected if self._parts(sample, covered, variables[k]).is_short.any())
+        worst = next(uneven, order[0])
+        variable = variables[worst]
+        if len(sample.y) < rows:
+            variable = self._variable(self.judged, names[worst])
+            tests[worst] = self._test(self.judged, names[worst], variable)
+        return _with_test(self._least_covered(variable), tests[worst], holm(tests)[worst])
+
+    @property
+    def _names(self) -> list[Any]:
+        """The predictors, and None for the fitted value."""
+        has_fit = self.judged.is_new or not fit_shows_errors(self.fitted)
+        return [*self.fitted.reader.predictors, *[None] * has_fit]
+
+    def _variable(self, judged: Judged, name: Any) -> Variable:
+        return fitted_variable(self.fitted, judged.rows) if name is None else judged.variable(name)
+
+    def _test(self, judged: Judged, name: Any, variable: Variable) -> Dependence:
+        """Test along a variable, allowing for what the fit has learned of it."""
+        fitted = self.fitted
+        terms = [term for term in fitted.design.terms if name in term.predictors]
+        if name is not None and not terms:
+            return judged.test.along(variable)
+        if not (judged.is_new or fitted.method.has_one_model):
+            test = judged.test.along(variable)
+            # A GLM has centred each of its levels, so a test of that would only cost power.
+            is_alone = any(len(term.predictors) == 1 for term in terms)
+            if isinstance(variable, Factor) and fitted.is_linear and is_alone:
+                return test._replace(centre=ChiSquared(0.0, df=0))
+            return test
+        # Rows apart from the fitting ones also show the fit's sampling error, which is no fault.
+        inflation = 1 + len(judged.y) / len(fitted.calibration.fitting)
+        columns = sum(term.columns.stop - term.columns.start for term in terms)
+        if isinstance(variable, Number) and fitted.is_linear and columns <= 1:
+            # The error of a straight line is straight, so it leaves u² alone.
+            is_straight = np.arange(len(variable.features)) == 0
+            return judged.test.along(variable, np.where(is_straight, inflation, 1.0))
+        return judged.test.along(variable, inflation)
+
+    def _parts(self, judged: Judged, covered: Mask, variable: Variable) -> Parts:
+        from scipy.special import betainc
+
+        codes = variable.parts()
+        groups = GroupCodes(codes, pd.Index(np.arange(codes.max() + 1)))
+        averages = Averages(len(codes), judged.clusters, groups, judged.weights)
+        coverage = np.nan_to_num(averages.of(covered), nan=1.0)
+        misses = (1 - coverage) * averages.effective
+        # The binomial chance of at least so many misses.
+        chance = betainc(misses + 1e-12, averages.effective - misses + 1, self.alpha)
+        is_excessive = 1 - coverage >= _EXCESS * self.alpha - 1e-12
+        is_short = (averages.rows >= _FEWEST_IN_PART) & is_excessive & (chance < _SIZE)
+        return Parts(codes, averages, coverage, is_short)
+
+    def _least_covered(self, variable: Variable) -> Line:
+        """The line of a variable before its test, which is `uneven` if some part is short."""
+        codes, averages, coverage, is_short = self._parts(self.judged, self.covered, variable)
+        least = np.lexsort((coverage, averages.rows < _FEWEST_IN_LEVEL, ~is_short))[0]
+        columns = averages.columns(self.covered)
+        return Line(
+            variable=str(variable.name),
+            pvalue=np.nan,
+            where=variable.describe(codes == averages.names[least]),
+            n=int(averages.rows[least]),
+            coverage=float(coverage[least]),
+            coverage_lower=float(columns["coverage_lower"][least]),
+            coverage_upper=float(columns["coverage_upper"][least]),
+            uneven=bool(is_short[least]),
+            moves="",
+        )
+
+
+def _places(bounds: Bounds, y: Floats) -> Floats:
+    """Where each y lies in its interval, from −1/2 to 1/2. In an unbounded one, at 0."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.nan_to_num((y - (bounds.lower + bounds.upper) / 2) / bounds.widths)
+
+
+def _worst_first(tests: list[Dependence]) -> list[int]:
+    # The statistic decides among p-values that have underflowed.
+    keys = [(test.both.pvalue, -test.both.statistic) for test in tests]
+    return sorted(range(len(tests)), key=keys.__getitem__)
+
+
+def _with_test(line: Line, test: Dependence, pvalue: float) -> Line:
+    if pvalue > _SIZE:
+        return line._replace(pvalue=float(pvalue), uneven=False)
+    pvalues = {"centre": test.centre.pvalue, "spread": test.spread.pvalue}
+    clear = max(min(pvalues.values()), _SIZE / 5)
+    moves = " and ".join(name for name, each in pvalues.items() if each <= clear)
+    return line._replace(pvalue=float(pvalue), moves=moves)
