@@ -281,6 +281,11 @@ REFUSALS = [
         'Labels have no total. To count one, make it the event, with family="binomial".',
     ),
     _clash(
+        ["missing="],
+        [C.TIME, C.CENSORED, C.CQR, C.BY_FORMULA],
+        "Fill in the gaps, or fit again without those predictors.",
+    ),
+    _clash(
         ["confidence="],
         [C.TIME, C.CLUSTER, C.SAMPLING, C.CENSORED_ROWS, C.BY_CLASS],
         "The share that an interval holds then has no known law.",

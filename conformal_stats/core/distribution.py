@@ -1,17 +1,18 @@
 """Intervals, envelopes, p-values and quantiles, read off the atoms by the rank rule."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Ints, Mask, Picks
 from conformal_stats.core.atoms.base import Atoms, PooledAtoms
 from conformal_stats.core.atoms.crps import Convert, crps_of_atoms, mean_of_atoms
+from conformal_stats.core.atoms.fixed import GroupedAtoms
 from conformal_stats.core.families.family import COUNTING_MARGIN, Support
 from conformal_stats.core.ranks import BOTH_SIDES, INTERVALS, Side, Sign, Tail, rows_needed
 from conformal_stats.core.rows import Rows
@@ -216,6 +217,10 @@ class Distribution:
     def curve_kind(self) -> str:
         """The kind of set that the predictive curve cuts off at α."""
         return "equal-tailed"
+
+    def in_parts(self, labels: Ints, parts: Mapping[int, Self]) -> Self:
+        """The same rows, of which those of each label take their distributions from its part."""
+        return replace(self, atoms=GroupedAtoms(labels, lambda label, _: parts[label].atoms))
 
     def interval(self, alpha: Fraction, kind: str | None) -> Bounds:
         """Intervals that miss at most `alpha`, of a kind in `INTERVALS` or of the usual one."""

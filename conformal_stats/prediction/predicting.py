@@ -15,6 +15,7 @@ from conformal_stats.core.ranks import INTERVALS, Side, miscoverage
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, check_probability, public
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
+from conformal_stats.fitting.gaps import GapSource, WithGaps, with_gaps
 from conformal_stats.fitting.source import (
     HasSource,
     Source,
@@ -92,6 +93,9 @@ def with_confidence(source: Source, distribution: Distribution, confidence: floa
 # --------------------------------------------------------------------------------------------------
 # What a fit and a shifted fit both do: predict, give distributions, and be evaluated.
 
+# A distribution has no level, but whether a pattern of gaps has rows enough depends on one.
+_USUAL_ALPHA = Fraction(1, 20)
+
 
 class CanPredict(HasSource):
     """A result that gives new rows intervals and distributions."""
@@ -107,6 +111,7 @@ class CanPredict(HasSource):
         classical: bool = False,
         back_transform: bool = False,
         unseen: str = "error",
+        missing: str = "nan",
     ) -> pd.DataFrame:
         """Predict each row, with an interval that covers its response at `level`.
 
@@ -132,13 +137,16 @@ class CanPredict(HasSource):
             that, use ``distribution(new, back_transform=True).mean()``.
         unseen : {"error", "nan"}, default "error"
             What to do with a row that has a level which was not fitted, or cannot be estimated.
+        missing : {"nan", "refit"}, default "nan"
+            With "refit", a row that lacks some predictors gets the interval of a fit without them.
+            One that lacks its exposure, offset, weight or group stays NaN.
 
         Returns
         -------
         DataFrame
             One row per row, with `fit`, `lower` and `upper`; `size` for discrete families, and
             `labels` for those that have them. Labels without an order have no `lower` and
-            `upper`. A row that lacks a predictor is NaN.
+            `upper`.
 
         Examples
         --------
@@ -158,12 +166,17 @@ class CanPredict(HasSource):
             check_confidence(self._source, confidence)
             if classical:
                 raise ConformalError("classical=True does not combine with `confidence`.")
+        source = self._source
+        if missing != "nan":
+            source = with_gaps(source, missing, min(levels.values()))
+            if classical:
+                raise ConformalError('classical=True does not combine with missing="refit".')
         builders = {
             ending: IntervalBuilder(fitted, alpha, kind) for ending, alpha in levels.items()
         }
 
         tables = []
-        for cases, distribution in distributions(self._source, newdata, check_unseen(unseen)):
+        for cases, distribution in distributions(source, newdata, check_unseen(unseen)):
             if confidence is not None:
                 distribution = with_confidence(self._source, distribution, confidence)
             columns = {"fit": units.shown(distribution.atoms.centre)}
@@ -183,7 +196,12 @@ class CanPredict(HasSource):
 
     @public
     def distribution(
-        self, newdata: Any = None, *, back_transform: bool = False, unseen: str = "error"
+        self,
+        newdata: Any = None,
+        *,
+        back_transform: bool = False,
+        unseen: str = "error",
+        missing: str = "nan",
     ) -> PredictiveDistribution:
         """Give each row a whole predictive distribution.
 
@@ -196,7 +214,8 @@ class CanPredict(HasSource):
         back_transform : bool, default False
             Ask and answer in the units of the response's column, as in `predict`.
         unseen : {"error", "nan"}, default "error"
-            As in `predict`.
+        missing : {"nan", "refit"}, default "nan"
+            Both as in `predict`, at its default level.
 
         Returns
         -------
@@ -209,12 +228,15 @@ class CanPredict(HasSource):
         [-0.99, 2.99]
         """
         self._source.require_distribution("`distribution`")
-        if is_held_out(self._source, newdata):
+        source = with_gaps(self._source, missing, _USUAL_ALPHA)
+        if is_held_out(source, newdata):
             cases = self._fitted.scored
             places = np.where(cases.complete, np.cumsum(cases.complete) - 1, -1)
             return PredictiveDistribution(self, cases, back_transform, places)
-        cases = self._source.read(frame_of(self._source, newdata), check_unseen(unseen))
-        return PredictiveDistribution(self, cases, back_transform)
+        frame = frame_of(source, newdata)
+        cases = source.read(frame, check_unseen(unseen))
+        fit = WithGaps(self, frame, source) if isinstance(source, GapSource) else self
+        return PredictiveDistribution(fit, cases, back_transform)
 
     @public
     def evaluate(
@@ -226,6 +248,7 @@ class CanPredict(HasSource):
         *,
         back_transform: bool = False,
         unseen: str = "error",
+        missing: str = "nan",
     ) -> pd.DataFrame:
         """Measure the intervals on rows whose responses are known.
 
@@ -245,6 +268,8 @@ class CanPredict(HasSource):
             Measure in the units of the response's column.
         unseen : {"error", "nan"}, default "error"
             With "nan", rows that cannot be predicted are left out of `n`.
+        missing : {"nan", "refit"}, default "nan"
+            As in `predict`.
 
         Returns
         -------
@@ -272,4 +297,5 @@ class CanPredict(HasSource):
             interval=interval,
             unseen=check_unseen(unseen),
         )
-        return evaluate(self._source, newdata, question).table(by)
+        source = with_gaps(self._source, missing, question.alpha)
+        return evaluate(source, newdata, question).table(by)

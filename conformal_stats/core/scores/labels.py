@@ -1,17 +1,19 @@
 """Scores of labels, and the sets of labels that they give."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
+from conformal_stats.blocks import members
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.crps import Convert
+from conformal_stats.core.atoms.fixed import GroupedAtoms
 from conformal_stats.core.distribution import Bounds, Distribution, Ranks
 from conformal_stats.core.laws.labels import OrderedLaw, RankedLaw, entry
 from conformal_stats.core.learners.base import MAIN, Learner
@@ -60,6 +62,13 @@ class LabelDistribution(Distribution):
     chances: Floats
     is_ordered: bool
     by_class: bool
+
+    def in_parts(self, labels: Ints, parts: Mapping[int, Self]) -> Self:
+        chances = np.empty_like(self.chances)
+        for label, rows in members(labels):
+            chances[rows] = parts[label].chances
+        ranked = GroupedAtoms(labels, lambda label, _: parts[label].ranked)
+        return replace(super().in_parts(labels, parts), ranked=ranked, chances=chances)
 
     @property
     def usual_kind(self) -> str:
