@@ -210,6 +210,11 @@ class Distribution:
         return self.rows is None
 
     @property
+    def fit(self) -> Floats:
+        """Each row's prediction, as users are given it."""
+        return self.atoms.centre
+
+    @property
     def usual_kind(self) -> str:
         return "symmetric" if self.about_fit else "equal-tailed"
 

@@ -48,7 +48,7 @@ from conformal_stats.reading.call import (
     own_folds,
 )
 from conformal_stats.reading.reader import Cases, Learned, Reader, learn_reader
-from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, originals
+from conformal_stats.reading.roles import ROLES, SIDE_FORMULAS, check_copies, originals
 from conformal_stats.storage import ANSWERED_ROWS, Answers
 from conformal_stats.storage.packing import (
     pack_constants,
@@ -401,8 +401,10 @@ def fit_call(
         calibration=own_calibration(call.calibration, data.index),
         folds=own_folds(call.folds, data.index),
     )
+    check_copies(data, call.frequency, data.shape[1])
     table = FittedTable.of(call, data)
     learned = learn_reader(call, table.frame, scope)
+    check_copies(data, call.frequency, learned.cases.rows.width)
     settled, procedure = settle(learned.reader, learned.cases.complete, table, optional)
     if isinstance(call.calibration, pd.DataFrame):
         if settled.calibration is None:

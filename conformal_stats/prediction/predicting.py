@@ -179,7 +179,7 @@ class CanPredict(HasSource):
         for cases, distribution in distributions(source, newdata, check_unseen(unseen)):
             if confidence is not None:
                 distribution = with_confidence(self._source, distribution, confidence)
-            columns = {"fit": units.shown(distribution.atoms.centre)}
+            columns = {"fit": units.shown(distribution.fit)}
             for ending, alpha in levels.items():
                 bounds = builders[ending].report(distribution, cases)
                 columns |= set_columns(bounds, units, ending)
