@@ -17,7 +17,7 @@ from conformal_stats.prediction.distribution import (
     plot_curves,
     plot_intervals,
 )
-from conformal_stats.regression.comparison import compare
+from conformal_stats.regression.comparison import compare, table
 from conformal_stats.regression.fit import ConformalFit
 from conformal_stats.shift.result import ShiftedFit
 from conformal_stats.study import CoverageStudy, coverage_study
@@ -40,6 +40,7 @@ __all__ = [
     "designs",
     "plot_curves",
     "plot_intervals",
+    "table",
     "treatment_effects",
 ]
 

@@ -130,18 +130,21 @@ class ConformalFit(BaseFit, Plots):
         return fitted.method.scores_held_out_rows
 
     @public
-    def summary(self, level: float = 0.95) -> Summary:
-        """Report the call, the guarantee, the coefficients, the scores and held-out coverage.
+    def summary(self, level: float = 0.95, *, detail: bool = False) -> Summary:
+        """Report the call, the guarantee, the coefficients, and a line for each check.
 
         Parameters
         ----------
         level : float, default 0.95
+        detail : bool, default False
+            Also print the tables behind the checks that pass.
 
         Returns
         -------
         Summary
-            With the tables `coefficients`, `figures`, `scores`, `widths` and `coverage`. A
-            `learner` has no `coefficients`, and a penalised fit adds `penalties`.
+            With the tables `coefficients`, `figures`, `scores`, `widths` and `coverage`, printed or
+            not. A `learner` has no `coefficients`. A penalised fit adds `penalties`, labels add
+            `calibration`, and Cox's model adds `proportional_hazards`.
 
         Examples
         --------
@@ -149,7 +152,7 @@ class ConformalFit(BaseFit, Plots):
         >>> fit.summary(level=0.9).coverage.loc["all", "coverage"].item()
         0.9
         """
-        return summarise(self._fitted, miscoverage(level))
+        return summarise(self._fitted, miscoverage(level), detail)
 
     @public
     def homeostasis(
