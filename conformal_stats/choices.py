@@ -265,7 +265,7 @@ REFUSALS = [
         [C.ACI],
         'That adapts one level at a time. Use predict(), or method="rolling".',
     ),
-    _clash(["homeostasis", "under_shift", "monitor", "total"], [C.CENSORED], ""),
+    _clash(["audit", "homeostasis", "under_shift", "monitor", "total"], [C.CENSORED], ""),
     _clash(["under_shift", "monitor", "total"], [C.SAMPLING], ""),
     _clash(["under_shift"], [C.BY, C.BY_CLASS], "Use fit.update(by=None).under_shift(...)."),
     _clash(["under_shift"], [C.CLUSTER], "Use fit.update(cluster=None).under_shift(...)."),

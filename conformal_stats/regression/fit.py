@@ -13,9 +13,9 @@ from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import FittedCall, restore_fitted, update
 from conformal_stats.fitting.notices import WatchedSource
 from conformal_stats.fitting.source import Source
-from conformal_stats.homeostasis.result import Homeostasis, diagnose
 from conformal_stats.inference.terms import Terms
 from conformal_stats.prediction.predicting import CanPredict
+from conformal_stats.regression.held_out import Checks
 from conformal_stats.regression.plots import Plots
 from conformal_stats.regression.summary import summarise
 from conformal_stats.regression.totals import CanTotal
@@ -104,7 +104,7 @@ def fit_of(fitted: FittedCall) -> BaseFit:
     return next(kind for kind in BaseFit.__subclasses__() if kind._serves(fitted))(fitted)
 
 
-class ConformalFit(BaseFit, Plots):
+class ConformalFit(BaseFit, Plots, Checks):
     """A fitted learner with its conformity scores. Made by `conformal`, and immutable.
 
     The level belongs to each question, never to the fit. ``dir(fit)``, and so the tab key, lists
@@ -153,42 +153,6 @@ class ConformalFit(BaseFit, Plots):
         0.9
         """
         return summarise(self._fitted, miscoverage(level), detail)
-
-    @public
-    def homeostasis(
-        self, newdata: Any = None, reference: Any = None, level: float = 0.95
-    ) -> Homeostasis:
-        """Explain, through bias and shift, why the intervals will or will not cover new rows.
-
-        Parameters
-        ----------
-        newdata : DataFrame, optional
-            Predictors of the new rows; responses are not needed. By default, the fitted rows.
-        reference : str or callable, optional
-            What stands for the true mean: a formula, fitted on all rows with the fit's family,
-            or a function from a DataFrame to means. ``"y ~ ."`` takes all columns, and
-            ``". ~ . + x"`` adds to the fit's terms. By default, the fit's formula with natural
-            splines of its numeric predictors, which cannot reveal an omitted variable.
-        level : float, default 0.95
-
-        Returns
-        -------
-        Homeostasis
-
-        References
-        ----------
-        Xie and Zheng (2022), "Homeostasis phenomenon in conformal prediction and predictive
-        distribution functions", International Journal of Approximate Reasoning 141.
-
-        Examples
-        --------
-        >>> fit = cs.conformal("y ~ z", cs.designs.linear.draw(500, seed=1))
-        >>> new = cs.designs.linear.draw(300, seed=2, shifted=True)
-        >>> fit.homeostasis(new, reference="y ~ z + w").verdict
-        'unprotected'
-        """
-        frame = None if newdata is None else self._fitted.written_out(as_frame(newdata, "newdata"))
-        return diagnose(self._fitted, frame, reference, miscoverage(level))
 
     @public
     def under_shift(
