@@ -23,6 +23,7 @@ from conformal_stats.formula.functions import OPERATORS, Transform, cut, factor,
 from conformal_stats.formula.known import KNOWN, LEARNERS, VALUES
 from conformal_stats.formula.limits import check_smooth_columns
 from conformal_stats.formula.seasons import fourier, season
+from conformal_stats.formula.smooths import check_basis
 
 # --------------------------------------------------------------------------------------------------
 # What the calls of one expression learn from the fitted rows, and then apply to any rows.
@@ -86,6 +87,8 @@ class Memory:
         count = _count_variables(learner, arguments)
         given = list(arguments[:count])
         is_smooth = learner in (KNOWN["s"], KNOWN["te"])
+        if is_smooth:
+            check_basis(options.get("bs", "cr"))
         if is_smooth and isinstance(options.get("k"), Real) and not self._is_stored:
             # Before the basis is built, which alone would take long.
             check_smooth_columns(options["k"] ** count - 1)
@@ -161,14 +164,19 @@ def scatter(values: Floats, rows: Picks, count: int) -> Floats:
 SAMPLE_KEY = "<sample>: "
 ORDER_KEY = "<order>: "
 # In the scope of a fit that is being loaded. Its terms passed the checks of their day.
-# R's special terms for survival, with what serves in their place.
+ACCEPTED_KEY = "<accepted>"
+# R's special terms, with what serves in their place.
 _INSTEAD = {
     "strata": "an ordinary factor, with `by` to calibrate each stratum on its own",
     "cluster": "the argument `cluster`",
     "frailty": "the argument `cluster`",
+    "Error": "a random term, as (1 | g)",
     "pspline": "s(x)",
+    "lo": "s(x)",
+    "rcs": "ns(x, df=4)",
+    "t2": "te(x, z)",
+    "ti": "te(x, z), which holds the curves in x and in z too",
 }
-ACCEPTED_KEY = "<accepted>"
 _LIBRARIES = {"numpy", "scipy", "pandas", "patsy", "sklearn", "statsmodels", "statistics"}
 _STANDARD = {"builtins", "math", "datetime", "decimal", "fractions"}
 
