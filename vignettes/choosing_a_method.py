@@ -23,6 +23,7 @@
 # | One of two labels | `family="binomial"` | Below |
 # | One of several | `family="multinomial"` or `"ordinal"` | [Labels](proportions_and_labels.py) |
 # | An amount with exact zeros | `family="tweedie"` | [Manual](../responses.md) |
+# | A time that may be censored | `"Surv(time, status) ~ x"` | [Survival](survival.py) |
 #
 # | The predictors | Write | Read |
 # |---|---|---|
@@ -109,7 +110,7 @@ axes = comparison.plot()
 # The plain fit over-covers the poor and under-covers the rich. Each remedy evens that out, and
 # lowers the interval score, which charges for both width and misses. `scale="auto"` needs no
 # guess at how the spread varies, so try it first. `by` alone *guarantees* each group. All but `cqr`
-# also give whole distributions.
+# also give whole distributions. On your own data, `fit.audit()` says whether a remedy is needed.
 
 # %%
 _, pair = plt.subplots(1, 2, figsize=(10.5, 3.6), sharey=True, layout="constrained")
@@ -171,7 +172,7 @@ print(votes.predict({"selfLR": [2, 5, 7], "age": 45, "income": 18}, level=0.9).r
 # 1. Repeat the first study with `n=500`. How much of the difference between methods is left?
 # 2. Combine `scale="auto"` with `by` on Engel's data. Does the interval score improve further?
 # 3. Add `PID`, party identification, to the voters' model. How does the share of two-label sets
-#    change?
+#    change? Does `cs.compare`, which ranks labels by their probabilities, prefer the larger model?
 
 # %% tags=["remove-cell"]
 plt.show()

@@ -29,6 +29,7 @@ print(fit.summary())
 # %% [markdown]
 # The coefficients are those of least squares. The rest comes from predicting each household with
 # a fit that has not seen it. Those misses are the *scores*, and new intervals are built from them.
+# The last lines are checks, and this fit fails two: we come to them below.
 #
 # ## Intervals
 #
@@ -41,8 +42,9 @@ ax = fit.plot()
 
 # %% [markdown]
 # The bands hold the right share of points overall. But they are as wide for the poor as for the
-# rich, and the summary has already said what that does: the richest fifth is covered far less
-# often than the others. The guarantee is an average over households.
+# rich, and the summary's audit has said what that does: the richest fifth is covered far less
+# often than the others. The guarantee is an average over households. The summary also named the
+# household at the far right, which pulls the line down by itself.
 #
 # ## A better model buys better intervals
 #
@@ -108,6 +110,8 @@ ax = visits.distribution(rest)[0].plot(level=0.9)
 #    stay under.
 # 4. Compare `visits.anova()` with `visits.importance()`. Which of the two can you trust here? The
 #    summary says why.
+# 5. Give `logged.predict` the argument `interval="confidence"`. Why are those limits so narrow?
+#    [Checking a regression](checking_and_reporting.py) explains.
 
 # %% tags=["remove-cell"]
 plt.show()

@@ -390,7 +390,7 @@ def _losses(
     units: Units,
 ) -> tuple[Floats, Floats]:
     """Each calibration row's absolute error and width. Labels without an order lie 1 apart."""
-    predicted = observed.capped(distribution.atoms.centre)
+    predicted = observed.capped(distribution.fit)
     errors = np.abs(units.measured(observed.y) - units.measured(predicted))
     if not fitted.family.is_ordered:
         errors = np.minimum(errors, 1.0)

@@ -65,6 +65,8 @@ def _worse_than_the_mean(fitted: FittedCall) -> str:
     )
     if fitted.call.cluster is not None:
         return f"{text} Whole clusters are held out, so they may be too few, or too unlike."
+    if fitted.call.learner is not None or fitted.call.penalty is not None:
+        return f"{text} Try fewer terms, or a simpler model."
     return f'{text} Try fewer terms, penalty="ridge", or the log of a skewed predictor.'
 
 

@@ -18,6 +18,7 @@ from conformal_stats.display.summary import Summary, Table, number, percent, row
 from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, held_warnings, listing, public, warn
 from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.fitting.gaps import with_gaps
 from conformal_stats.fitting.source import Source, check_unseen, source_of
 from conformal_stats.inference.converted import reported_estimates
 from conformal_stats.inference.figures import textbook_figures
@@ -48,6 +49,7 @@ def compare(
     *,
     back_transform: bool = False,
     unseen: str = "error",
+    missing: str = "nan",
 ) -> PlottedTable:
     """Compare fits of one response. All should cover; the least interval score is best.
 
@@ -70,6 +72,8 @@ def compare(
         Use the column's units even if all fits share a scale.
     unseen : {"error", "nan"}, default "error"
         As in `ConformalFit.evaluate`.
+    missing : {"nan", "refit"}, default "nan"
+        As in `ConformalFit.predict`.
 
     Returns
     -------
@@ -95,7 +99,8 @@ def compare(
     _check_same_footing(everyone, newdata)
     all_units = _common_units(everyone, back_transform)
     questions = [Question(alpha, units, unseen=unseen) for units in all_units]
-    evaluations = _evaluations(list(sources.values()), newdata, questions)
+    judged = [with_gaps(source, missing, alpha) for source in sources.values()]
+    evaluations = _evaluations(judged, newdata, questions)
     lines = [_line(evaluation) for evaluation in evaluations]
     score = _ranking_score(everyone)
     means = np.array([_mean_score(evaluation, score) for evaluation in evaluations])

@@ -9,6 +9,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.core.distribution import Bounds
+from conformal_stats.core.families.family import FAMILIES
 from conformal_stats.data.frames import name_rows
 from conformal_stats.display.summary import Block, Summary, Table, number, percent
 from conformal_stats.errors import listing
@@ -18,6 +19,7 @@ from conformal_stats.fitting.source import describe_call, describe_guarantee
 from conformal_stats.inference.diagnostics import Influence, has_quick_deletions
 from conformal_stats.inference.figures import Chances, chances_of, dominant_error, model_blocks
 from conformal_stats.inference.hazards import has_test_of_hazards, proportional_hazards
+from conformal_stats.prediction.audit import Line
 from conformal_stats.prediction.evaluation import Averages, interval_widths, plainly_short
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.predicting import classical_ends, residuals_of
@@ -60,9 +62,10 @@ def _checks(fitted: FittedCall, alpha: Fraction) -> list[Check]:
         return [_lower_bounds(fitted, alpha), *hazards]
     bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
     level = float(1 - alpha)
-    checks = [_intervals(fitted, bounds, alpha), _coverage(fitted, bounds, level)]
+    line = held_out.worst_line(fitted, bounds, alpha)
+    checks = [_intervals(fitted, bounds, alpha), _coverage(fitted, bounds, level, line)]
     if fitted.call.weights is not None:
-        checks.append(_along_weights(fitted, bounds, level))
+        checks.append(_along_weights(fitted, bounds, level, line))
     if fitted.design.labels is not None:
         checks.append(_calibration(fitted))
     return [*checks, _dominant_rows(fitted)]
@@ -73,6 +76,7 @@ def _checks(fitted: FittedCall, alpha: Fraction) -> list[Check]:
 
 # Classical quantiles are slow, and this many rows fix their mean width.
 _WIDTH_ROWS = 5000
+_REMEDY_OF_CENTRE = "Try a curve, such as ns(x, df=4), or an interaction."
 
 
 def _intervals(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Check:
@@ -111,9 +115,10 @@ def _both_labels(fitted: FittedCall, bounds: Bounds) -> str:
     return text
 
 
-def _coverage(fitted: FittedCall, bounds: Bounds, level: float) -> Check:
+def _coverage(fitted: FittedCall, bounds: Bounds, level: float, line: Line | None) -> Check:
+    """The worst `line` of the audit, and the coverage along the fit."""
     groups = held_out.along_the_fit(fitted, held_out.fitted_values(fitted))
-    parts = held_out.coverage_table(fitted, bounds, groups).rename_axis(groups.names.name)
+    parts = held_out.coverage_table(fitted, bounds, groups)
     whole = held_out.coverage_table(fitted, bounds, None)
     # Limits would make this figure read as a test that the fit has passed.
     whole[["coverage_lower", "coverage_upper"]] = np.nan
@@ -126,69 +131,61 @@ def _coverage(fitted: FittedCall, bounds: Bounds, level: float) -> Check:
         text += " Every cluster counts equally, whatever its size."
     heading = f"Held-out coverage at {percent(level)}"
     details: list[Block] = [Table("coverage", heading, table.rename_axis(groups.names.name)), text]
-    if not _is_short(parts, level).any():
-        return Check(
-            {"Coverage": "It is nowhere plainly short along the fit."} if len(parts) > 1 else {},
-            details,
-        )
-    return Check({"Coverage": f"{_uneven(parts, level)} {_remedy(fitted)}"}, details)
+    if line is None:
+        return Check({}, details)
+    finding = line.describe()
+    if line.uneven:
+        remedy = _remedy(fitted) if "spread" in line.moves else _REMEDY_OF_CENTRE
+        finding += f" {remedy} See audit()."
+    return Check({"Audit": finding}, details)
 
 
 def _lower_bounds(fitted: FittedCall, alpha: Fraction) -> Check:
+    """Censored times have no audit, so their coverage is judged along the fit alone."""
     details = survival_blocks(fitted, alpha)
     table = next(each.frame for each in details if isinstance(each, Table))
     level = float(1 - alpha)
     text = f"Mean lower bound at {percent(level)} is {number(table['lower'].iloc[-1])}."
     parts = table.iloc[:-1]
-    has_failed = len(parts) > 0 and bool(_is_short(parts, level).any())
-    if has_failed:
-        text += f" {_uneven(parts, level)}"
-    elif len(parts) > 0:
-        text += " Coverage is nowhere plainly short along the fit."
-    return Check({"Bounds": text}, details, has_failed)
+    if parts.empty:
+        return Check({"Bounds": text}, details)
+    counts = parts.get("clusters", parts["n"])
+    is_short = plainly_short((parts["coverage"] * counts).round(), counts, level)
+    # Unequal weights make the limits wider than the counts suggest.
+    short = parts["coverage"][is_short & (parts["coverage_upper"] < level)]
+    if short.empty:
+        return Check({"Bounds": f"{text} No part of the fit is plainly short of that."}, details)
+    text += f" Coverage falls to {percent(short.min(), 3)} for medians of {short.idxmin()}."
+    return Check({"Bounds": text}, details, has_failed=True)
 
 
-def _along_weights(fitted: FittedCall, bounds: Bounds, level: float) -> Check:
+def _along_weights(fitted: FittedCall, bounds: Bounds, level: float, line: Line | None) -> Check:
     """Weights that are no precisions leave the heaviest rows short."""
     weights = fitted.reader.roles["weights"].read(fitted.frame).values[fitted.scored_positions]
     parts = held_out.coverage_table(fitted, bounds, held_out.by_size(weights, "weight"))
-    has_failed = bool(_is_short(parts, level).any())
     text = (
         "The weights are taken as precisions: a row of twice the weight has half the variance. For "
         "survey weights use `sampling`, and for counts of like rows `frequency`."
     )
-    if has_failed:
-        text = f"Coverage falls short along the weights. {text}"
     heading = f"Held-out coverage at {percent(level)}, along the weights"
     lines = {"Weights": f"{fitted.call.weights}, taken as precisions"}
+    has_failed = line is not None and line.uneven and line.variable == str(fitted.call.weights)
     return Check(lines, [Table("weights", heading, parts), text], has_failed)
 
 
-def _is_short(parts: pd.DataFrame, level: float) -> Mask:
-    counts = parts.get("clusters", parts["n"])
-    is_short = plainly_short((parts["coverage"] * counts).round(), counts, level)
-    # Unequal weights make the limits wider than the counts suggest.
-    return is_short & (parts["coverage_upper"] < level)
-
-
-def _uneven(parts: pd.DataFrame, level: float) -> str:
-    short = parts["coverage"][_is_short(parts, level)]
-    where = f"{parts.index.name}s of {short.index[short.argmin()]}"
-    return f"Coverage is uneven: it falls short for {where}, at {short.min():.2f}."
-
-
 def _remedy(fitted: FittedCall) -> str:
-    """What may even out this fit's coverage."""
+    """What may even out coverage where the spread varies."""
     family = fitted.family
     groups = "`by` for coverage within groups"
     if family.has_labels:
         return f"One cutoff serves all rows, so only their average is covered. Use {groups}."
     other = "another family or formula"
-    if family.power and not fitted.score.uses_variance:
+    if family.power and fitted.call.score == "residual":
         other = 'score="pearson"'
-    elif family.wider_family and fitted.design.response_is_column and fitted.y.min() >= 0:
-        other = f'family="{family.wider_family}"'
-    if fitted.call.scale == "auto":
+    elif family.wider_family and fitted.design.response_is_column:
+        is_impossible, _ = FAMILIES[family.wider_family].impossible(fitted.y, fitted.cases.rows)
+        other = other if is_impossible.any() else f'family="{family.wider_family}"'
+    if fitted.call.scale == "auto" or fitted.call.score == "cqr":
         return f"Try {groups}, or {other}."
     changes = 'scale="auto"'
     # A method that divides no rows takes no `scale`, and `update` would keep it if it was named.
@@ -277,8 +274,8 @@ def _calibration(fitted: FittedCall) -> Check:
     gap = (table["observed"] - table["predicted"]).abs().max()
     has_failed = pvalue < _CALIBRATION_SIZE and gap > _LEAST_GAP
     if has_failed:
-        text = f"Probabilities are off the observed shares by up to {gap:.2f} ({_p(pvalue)}). Try "
-        text += "s(x) for a curve, or an interaction."
+        text = f"Probabilities are off the observed shares by up to {gap:.2f} ({_p(pvalue)}). "
+        text += _REMEDY_OF_CENTRE
     elif pvalue < _CALIBRATION_SIZE:
         text = f"Probabilities are within {_LEAST_GAP} of the observed shares."
     else:

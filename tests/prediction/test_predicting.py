@@ -116,7 +116,7 @@ def test_every_cluster_counts_equally():
     assert table["clusters"].item() == 10
     assert table["coverage"].item() == pytest.approx(covered.groupby(new["c"]).mean().mean())
     assert fit.evaluate(NEW, 0.6)["coverage"].item() == pytest.approx(covered.mean())
-    assert "counts equally" in " ".join(repr(fit.summary()).split())
+    assert "counts equally" in " ".join(repr(fit.summary(detail=True)).split())
 
 
 def test_labels_without_an_order():

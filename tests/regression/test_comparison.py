@@ -114,3 +114,12 @@ def test_a_table_takes_fits_of_any_kind():
 def test_a_table_needs_fits(fits):
     with pytest.raises(cs.ConformalError, match="list of fits"):
         cs.table(fits)
+
+
+@pytest.mark.filterwarnings("ignore:.*gaps")
+def test_rows_with_gaps_can_be_judged_by_refits():
+    new = NEW.assign(x1=NEW["x1"].mask(NEW.index < 100))
+    table = cs.compare([RAW, LOGGED], new, missing="refit")
+    assert table["n"].tolist() == [300, 300]
+    scores = interval_scores(RAW.predict(new, missing="refit"), new["y"])
+    assert table["interval_score"].iloc[0] == pytest.approx(scores.mean())

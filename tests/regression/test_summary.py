@@ -1,6 +1,7 @@
 """What the summary of a fit says of its held-out rows."""
 
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -86,3 +87,32 @@ def test_hazards_that_cross_are_reported():
     assert "least so for arm" in words(fit.summary())
     assert "Hazards" not in words(fit.update(family="lognormal").summary())
     assert "no sign" in words(fit.update(". ~ x").summary())
+
+
+def advice_of(fit):
+    """The arguments that a summary suggests, as those of `update`."""
+    found = re.findall(r'\w+="[\w+]+"(?:, method="cv\+")?', words(fit.summary(0.9)))
+    return [eval(f"dict({each})") for each in found]
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments"),
+    [
+        ("fanned ~ x0", {}),
+        ("fanned ~ x0", {"method": "full"}),
+        ("fanned ~ x0", {"method": "jackknife+"}),
+        ("fanned ~ x0", {"score": "cqr", "method": "split"}),
+        ("y ~ x0", {"family": "gaussian"}),
+        ("y ~ x0", {"family": "poisson", "score": "residual"}),
+        ("g ~ x0", {"family": "binomial"}),
+        ("w ~ factor(many)", {}),
+    ],
+)
+def test_what_a_summary_suggests_runs(formula, arguments):
+    data = simulate("negative_binomial", 400, 5).assign(many=np.arange(400) % 100)
+    data["fanned"] = np.exp(data["x0"] ** 2 / 2) * data["x1"]
+    fit = cs.conformal(formula, data, seed=1, **arguments)
+    advice = advice_of(fit)
+    assert bool(advice) != (arguments.get("score") == "cqr")
+    for changes in advice:
+        assert np.isfinite(fit.update(**changes).predict(data[:3], 0.9)["upper"]).all()

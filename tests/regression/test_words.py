@@ -15,7 +15,7 @@ DATA = simulate("gaussian", 400, 1)
 def test_weights_that_are_no_precisions_are_found():
     data = DATA.assign(w=np.exp(np.random.default_rng(2).normal(0, 1, 400)))
     text = words(cs.conformal("y ~ x0", data, weights="w").summary(0.9))
-    assert "Coverage falls short along the weights" in text
+    assert "Coverage is uneven along 'w'" in text
     assert "`sampling`" in text
 
 
