@@ -307,6 +307,7 @@ def learn_reader(
     for name, column in call.columns.items():
         roles[name] = ROLES[name].learn(frame, column).for_call(call, frame, scope)
         frame = roles[name].extended(frame)
+        scope = roles[name].scoped(scope)
     readings = {role: role.read(frame) for role in roles.values()}
     usable = np.ones(len(frame), dtype=bool) if usable is None else usable
     for reading in readings.values():
