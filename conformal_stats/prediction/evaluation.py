@@ -294,7 +294,7 @@ class _Judge:
             )
             totals = np.broadcast_to(distribution.atoms.total, len(y))
             self._rows_without_atoms += int(np.count_nonzero(totals == 0))
-        error = y - units.measured(observed.capped(distribution.atoms.centre))
+        error = y - units.measured(observed.capped(distribution.fit))
         return Outcomes(
             positions=positions,
             covered=covered,
