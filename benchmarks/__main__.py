@@ -29,6 +29,7 @@ PARTS = (
     "totals",
     "survival",
     "surveys",
+    "gaps",
     "series",
     "competitions",
 )

@@ -38,6 +38,9 @@ class Registry(dict[str, T]):
 class Choice(Enum):
     """Something that is true of a call. Its value is what the manual calls it."""
 
+    # Enum's own hash is written in Python, and every call looks up dozens of these.
+    __hash__ = object.__hash__
+
     # The family.
     LABELS = "labels"
     SEVERAL_LABELS = "the multinomial and ordinal families"
@@ -292,6 +295,7 @@ REFUSALS = [
     ),
 ]
 
+_CLASHES = [(line, each) for line in REFUSALS for each in line.subjects if isinstance(each, Choice)]
 QUESTIONS = {each for line in REFUSALS for each in line.subjects if isinstance(each, str)}
 
 
@@ -301,11 +305,9 @@ class NotOffered(ConformalError, AttributeError):
 
 def check_choices(choices: Choices) -> None:
     """Refuse a call whose choices do not combine."""
-    for line in REFUSALS:
-        for subject in line.subjects:
-            words = choices.get(subject) if isinstance(subject, Choice) else None
-            if words and (message := _message(line, words, choices)):
-                raise ConformalError(message)
+    for line, subject in _CLASHES:
+        if subject in choices and (message := _message(line, choices[subject], choices)):
+            raise ConformalError(message)
 
 
 def why_refused(question: str, choices: Choices) -> str | None:

@@ -342,7 +342,7 @@ class FittedCall:
 
     def check_question(self, question: str) -> None:
         """Raise if the table of what combines refuses a question, such as "confidence="."""
-        if reason := why_refused(question.strip("`"), self.choices):
+        if reason := why_refused(question, self.choices):
             raise ConformalError(reason)
 
     def written_out(self, frame: pd.DataFrame) -> pd.DataFrame:
