@@ -25,12 +25,12 @@ class PlottedTable(pd.DataFrame):
 
         Parameters
         ----------
-        ax : array of Axes, optional
-            Three for a comparison, and two for any other table.
+        ax : Axes or array of Axes, optional
+            As many as the plot has panels: one for means, contrasts and slopes.
 
         Returns
         -------
-        array of Axes
+        Axes or array of Axes
 
         Examples
         --------
@@ -47,9 +47,10 @@ class PlottedTable(pd.DataFrame):
             ) from error
 
     @classmethod
-    def of(cls, kind: str, frame: pd.DataFrame, level: float) -> "PlottedTable":
+    def of(cls, kind: str, frame: pd.DataFrame, level: float, quantity: str = "") -> "PlottedTable":
+        """`quantity` says what the table's estimates are, where its kind does not."""
         table = cls(frame)
-        table.attrs = {"kind": kind, "level": float(level)}
+        table.attrs = {"kind": kind, "level": float(level), "quantity": quantity}
         return table
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,7 +58,8 @@ class PlottedTable(pd.DataFrame):
 
 
 def _table_from_state(state: dict[str, Any]) -> PlottedTable:
-    return PlottedTable.of(state["kind"], unpack_frame(state["frame"]), state["level"])
+    frame = unpack_frame(state["frame"])
+    return PlottedTable.of(state["kind"], frame, state["level"], state.get("quantity", ""))
 
 
 KINDS["table"] = _table_from_state

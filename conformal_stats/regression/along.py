@@ -1,6 +1,7 @@
 """The data and a fit's bands along one predictor, with the others held at typical values."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Real
 from typing import Any, NamedTuple
@@ -8,15 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, thinned
+from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.core.request import is_nested
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import chances_of
 from conformal_stats.data.columns import read_column, read_labels, to_numbers
-from conformal_stats.display.bands import Scene, draw_bands, draw_label_sets
+from conformal_stats.display.bands import (
+    LevelCurves,
+    MeanBand,
+    Scene,
+    draw_bands,
+    draw_label_sets,
+)
 from conformal_stats.display.summary import number
 from conformal_stats.errors import ConformalError, did_you_mean, held_warnings, listing
 from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.inference.averages import MeanModel
 from conformal_stats.prediction.intervals import label_members, warned_bounds
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.reader import Cases
@@ -66,7 +74,7 @@ def sorted_axis(
     if len(order) > _MOST_NAMES:
         title = f"{name}: {len(order):,} levels, in the order of their fit"
         return Axis(title, places + 1, grid + 1, values.iloc[order])
-    names = [":".join(map(str, each)) if labels.nlevels > 1 else each for each in labels[order]]
+    names = [_level_name(each) for each in labels[order]]
     return Axis(name, places, grid, values.iloc[order], names)
 
 
@@ -126,8 +134,10 @@ def commonest_value(frame: pd.DataFrame, name: Hashable) -> Any:
 # Rows in which some predictors move, while the others are held at typical values.
 
 
-def chosen_predictor(fitted: FittedCall, x: Hashable | None) -> Hashable | None:
-    """The predictor that the user named, or else the formula's first numeric one."""
+def chosen_predictor(
+    fitted: FittedCall, x: Hashable | None, by: Hashable | None = None
+) -> Hashable | None:
+    """The predictor that the user named, or else the formula's first numeric one but `by`."""
     if x is not None:
         if not any(x == each.name for each in fitted.design.groupings if len(each.columns) > 1):
             _check_predictor(fitted, x, f"x={x!r}")
@@ -135,7 +145,9 @@ def chosen_predictor(fitted: FittedCall, x: Hashable | None) -> Hashable | None:
     numeric = fitted.reader.numeric_predictors
     in_terms = [name for term in fitted.design.terms for name in term.predictors]
     preferred = [name for name in in_terms if name in numeric]
-    return next(iter(preferred + in_terms + fitted.reader.predictors), None)
+    return next(
+        (name for name in preferred + in_terms + fitted.reader.predictors if name != by), None
+    )
 
 
 def _check_predictor(fitted: FittedCall, name: Hashable, subject: str) -> None:
@@ -201,6 +213,152 @@ def describe_values(values: Mapping[Hashable, Any]) -> str:
 # The data and a fit's bands along one predictor, with the others held fixed.
 
 _MOST_POINTS = 5000
+_MOST_PANELS = 24
+# A number with more values than this gets a panel at each quartile.
+_MOST_VALUES = 6
+
+
+class Panel(NamedTuple):
+    """The value at which `by` is held, and the rows that belong there."""
+
+    title: str | None
+    at: dict[Hashable, Any]
+    has_row: Mask
+
+
+def panels_of(fitted: FittedCall, by: Hashable, x: Hashable | None, at: Any) -> list[Panel]:
+    """One for each level of `by`. A row belongs to the nearest quartile of a number."""
+    _check_predictor(fitted, by, f"by={by!r}")
+    if by == x or (isinstance(at, Mapping) and by in at):
+        raise ConformalError(f"by={by!r} cannot also be `x`, or be held by `at`.")
+    frame = fitted.frame.loc[fitted.cases.complete, [by]]
+    if by in fitted.reader.numeric_predictors and frame[by].nunique() > _MOST_VALUES:
+        ranks = pd.Series(numeric_axis(frame, by).places).rank(pct=True).to_numpy()
+        rows = pd.unique(np.abs(ranks[:, None] - [0.25, 0.5, 0.75]).argmin(axis=0))
+        codes = np.abs(ranks[:, None] - ranks[rows]).argmin(axis=1)
+        values = frame[by].iloc[rows]
+    else:
+        axis = factor_axis(frame, by)
+        codes = axis.places
+        values = axis.values[by]
+    if len(values) > _MOST_PANELS:
+        raise ConformalError(
+            f"by={by!r} has {len(values):,} levels, and the limit is {_MOST_PANELS} panels. "
+            "Choose one of them with `at`."
+        )
+    return [
+        Panel(describe_values({by: value}), {by: value}, codes == code)
+        for code, value in enumerate(values)
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Along:
+    """A fit along an `axis`, with the other predictors at their `held` values."""
+
+    fitted: FittedCall
+    frame: pd.DataFrame
+    axis: Axis
+    held: dict[Hashable, Any]
+    alphas: list[Fraction]
+    units: Units
+    confidence: bool
+
+    def within(self, panel: Panel) -> "Along":
+        """The same over the range of a number that the panel's own rows have."""
+        if panel.title is None or self.axis.levels is not None or self.axis.values.shape[1] != 1:
+            return self
+        (name,) = self.axis.values
+        if name not in self.fitted.reader.numeric_predictors:
+            return self
+        own = numeric_axis(self.frame[panel.has_row], name)
+        if own.name != self.axis.name or own.grid[0] == own.grid[-1]:
+            return self
+        return replace(self, axis=own._replace(places=self.axis.places))
+
+    def with_sets(self, panel: Panel) -> Scene:
+        """The panel with the fit's own intervals or sets."""
+        fitted, units = self.fitted, self.units
+        grid = read_with(fitted, self.held | panel.at, self.axis.values)
+        distribution = fitted.distribution(grid.rows)
+        sets: dict[float, Any] = {}
+        for alpha in self.alphas:
+            bounds = units.bounds(warned_bounds(fitted, distribution, grid, alpha))
+            sets[float(1 - alpha)] = (
+                (grid.expand(bounds.lower), grid.expand(bounds.upper))
+                if units.labels is None
+                else _by_label(grid, label_members(bounds, len(units.labels)))
+            )
+        if units.labels is None:
+            fit = grid.expand(units.measured(distribution.atoms.centre))
+        else:
+            fit = _by_label(grid, chances_of(fitted.fit, grid.rows))
+        scene, _ = self._points(panel, list(self.axis.values), fit)
+        band = self._means(grid)[1] if self.confidence else None
+        return replace(scene, sets=sets, mean_band=band)
+
+    def with_levels(self, panel: Panel, place: int) -> Scene:
+        """The panel with the population's curve, and those of the levels of one grouping."""
+        fitted = self.fitted
+        grid = read_with(fitted, self.held | panel.at, self.axis.values)
+        fit, band = self._means(_at_levels(grid, None))
+        moving = [*self.axis.values, *(name for name in self.held if _is_group(fitted, name))]
+        scene, shown = self._points(panel, moving, fit[:, 0])
+        own = read_with(fitted, self.held | panel.at, self.frame[moving].iloc[shown])
+        curves = LevelCurves(
+            names=[_level_name(label) for label in fitted.design.groupings[place].index],
+            codes=fitted.cases.rows.roles["levels"][shown, place],
+            fit=self._means(_at_levels(own, place))[0][:, 0],
+        )
+        band = MeanBand(band.level, band.lower.ravel(), band.upper.ravel())
+        return replace(scene, curves=curves, mean_band=band if self.confidence else None)
+
+    def _means(self, cases: Cases) -> tuple[Floats, MeanBand]:
+        """The model's means of some rows, and their limits at the highest level."""
+        fitted = self.fitted
+        model = MeanModel.of(fitted)
+        columns = model.row_columns(cases.rows, {"": min(self.alphas)}, self.units)
+        trials = cases.rows.roles.get("trials", np.ones(1))[:, None]
+        found = [
+            _by_label(cases, columns[name] * trials) for name in ("estimate", "lower", "upper")
+        ]
+        if model.labels is not None:
+            # A label that no fitting row has keeps its lane.
+            every = list(fitted.design.labels)
+            found = [
+                pd.DataFrame(each, None, model.labels).reindex(columns=every) for each in found
+            ]
+        means, lower, upper = map(np.asarray, found)
+        if self.units.labels is None:
+            lower, upper = lower.ravel(), upper.ravel()
+        return means, MeanBand(float(1 - min(self.alphas)), lower, upper)
+
+    def _points(self, panel: Panel, moving: list[Hashable], fit: Floats) -> tuple[Scene, Ints]:
+        """A scene with the panel's points, and their rows. Only the `moving` columns vary."""
+        held = {name: value for name, value in self.held.items() if name not in moving}
+        shown = np.flatnonzero(panel.has_row)
+        is_in_place = all(
+            (self.frame[name].iloc[shown] == at).all() for name, at in panel.at.items()
+        )
+        shown = shown[thinned(len(shown), _MOST_POINTS)]
+        y = self.fitted.y[shown]
+        if held or not is_in_place:
+            shown, y = _moved_points(
+                self.fitted, self.frame[moving], held | panel.at, min(self.alphas), panel.has_row
+            )
+        caption = f"Points are moved to {describe_values(held)}" if held else None
+        scene = Scene(
+            x_name=self.axis.name,
+            y_name=self.units.name,
+            grid=self.axis.grid,
+            levels=self.axis.levels,
+            x=self.axis.places[shown],
+            y=self.units.measured(y),
+            fit=fit,
+            title=panel.title,
+            caption=caption,
+        )
+        return scene, shown
 
 
 def plot_along(
@@ -210,40 +368,47 @@ def plot_along(
     at: Mapping[Hashable, Any] | None,
     units: Units,
     ax: Any,
+    *,
+    by: Hashable | None = None,
+    confidence: bool = False,
 ) -> Any:
     """Draw bands at each α along `x`, with the other predictors at `at` or at typical values."""
     frame = fitted.frame.loc[fitted.cases.complete, fitted.reader.predictors]
-    axis, held = _axis(fitted, frame, chosen_predictor(fitted, x), at)
-    grid = read_with(fitted, held, axis.values)
-    shown = np.arange(len(frame))[thinned(len(frame), _MOST_POINTS)]
-    y = fitted.y[shown]
-    if held:
-        shown, y = _moved_points(fitted, frame[axis.values.columns], held, min(alphas))
-    scene = Scene(
-        x_name=axis.name,
-        y_name=units.name,
-        grid=axis.grid,
-        levels=axis.levels,
-        x=axis.places[shown],
-        y=units.measured(y),
-        caption=f"Points are moved to {describe_values(held)}" if held else None,
-    )
-
-    distribution = fitted.distribution(grid.rows)
-    sets = {
-        float(1 - alpha): units.bounds(warned_bounds(fitted, distribution, grid, alpha))
-        for alpha in alphas
-    }
+    x = chosen_predictor(fitted, x, by)
+    axis, held = _axis(fitted, frame, x, at)
+    panels = [Panel(None, {}, np.ones(len(frame), bool))]
+    is_mixed = fitted.design.groupings and fitted.fit.coefficients is not None
+    shows_levels = by is not None and is_mixed and not _is_group(fitted, x)
+    grouping = _grouping_named(fitted, by) if shows_levels and _is_group(fitted, by) else None
+    if by is not None and grouping is None:
+        panels = panels_of(fitted, by, x, at)
+        held.pop(by, None)
+    along = Along(fitted, frame, axis, held, alphas, units, confidence)
+    if shows_levels:
+        scenes = [along.within(each).with_levels(each, grouping or 0) for each in panels]
+        return draw_bands(scenes, ax)
+    scenes = [along.within(each).with_sets(each) for each in panels]
     if units.labels is None:
-        ends = {
-            level: (grid.expand(bounds.lower), grid.expand(bounds.upper))
-            for level, bounds in sets.items()
-        }
-        return draw_bands(scene, grid.expand(units.measured(distribution.atoms.centre)), ends, ax)
-    count = len(units.labels)
-    members = {level: _by_label(grid, label_members(each, count)) for level, each in sets.items()}
-    chances = _by_label(grid, chances_of(fitted.fit, grid.rows))
-    return draw_label_sets(scene, units.labels, chances, members, ax)
+        return draw_bands(scenes, ax)
+    return draw_label_sets(scenes, units.labels, ax)
+
+
+def _is_group(fitted: FittedCall, name: Hashable) -> bool:
+    """Whether a name is a grouping, or a column that serves only as part of one."""
+    if name in fitted.reader.fixed_labels or name in fitted.reader.numeric_predictors:
+        return False
+    return any(name in (each.name, *each.columns) for each in fitted.design.groupings)
+
+
+def _at_levels(cases: Cases, place: int | None) -> Cases:
+    """Keep the rows' levels of one grouping and of those that it lies in. Others become new."""
+    levels = cases.rows.roles["levels"]
+    is_kept = [place is not None and is_nested(levels[:, place], each) for each in levels.T]
+    return replace(cases, rows=cases.rows.with_roles(levels=np.where(is_kept, levels, -1)))
+
+
+def _level_name(label: Any) -> str:
+    return ":".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
 def _axis(
@@ -295,10 +460,12 @@ def _moved_points(
     moving: pd.DataFrame,
     held: dict[Hashable, Any],
     alpha: Fraction,
+    among: Mask,
 ) -> tuple[Ints, Floats]:
     """Some calibration rows, and the responses that would be as unusual at the held values."""
     scored = fitted.calibration.scored
-    picks = np.arange(len(scored))[thinned(len(scored), _MOST_POINTS)]
+    picks = np.flatnonzero(among[scored])
+    picks = picks[thinned(len(picks), _MOST_POINTS)]
     with held_warnings():
         cases = read_with(fitted, held, moving.iloc[scored[picks]])
         picks = picks[cases.complete]

@@ -3,14 +3,18 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from conformal_stats.core.ranks import miscoverage
+from conformal_stats.display import canvas
 from conformal_stats.display.checks import draw_scores
-from conformal_stats.errors import public
+from conformal_stats.errors import ConformalError, public
 from conformal_stats.prediction.intervals import named_levels, warned_bounds
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.roles import check_column_name
 from conformal_stats.regression import held_out
-from conformal_stats.regression.along import plot_along
+from conformal_stats.regression.along import chosen_predictor, panels_of, plot_along
 from conformal_stats.regression.survival import plot_calibration, plot_curves
 
 _BINS = 10
@@ -26,6 +30,8 @@ class Plots(CanPredict):
         levels: Sequence[float] = (0.5, 0.8, 0.95),
         ax: Any = None,
         *,
+        by: Hashable | None = None,
+        confidence: bool = False,
         at: Mapping[Hashable, Any] | None = None,
         back_transform: bool = False,
     ) -> Any:
@@ -43,6 +49,13 @@ class Plots(CanPredict):
             "g" or "a:b", the levels are sorted by their fit.
         levels : sequence of float, default (0.5, 0.8, 0.95)
         ax : Axes, optional
+            With `by`, one for each panel.
+        by : str, optional
+            A panel for each level of this predictor, with its own points. A mixed fit gets the
+            population's curve in place of bands, with the data and the curve of each level of a
+            grouping. `by` can name that grouping.
+        confidence : bool, default False
+            Add the model's band for the mean, at the highest of the `levels`.
         at : dict, optional
             Values for other predictors. By default, their median or their commonest level.
         back_transform : bool, default False
@@ -51,6 +64,7 @@ class Plots(CanPredict):
         Returns
         -------
         Axes
+            An array of them, if `by` gives panels.
 
         Examples
         --------
@@ -58,11 +72,31 @@ class Plots(CanPredict):
         >>> fit.plot("z", at={"w": 0.5}).get_title()
         'Points are moved to w=0.5'
         """
+        fitted = self._fitted
         alphas = list(named_levels(levels).values())
-        if self._fitted.family.is_censored:
+        check_column_name("by", by)
+        if not isinstance(confidence, bool | np.bool_):
+            raise ConformalError(
+                f"confidence={confidence!r} is not valid. Give True, and set its level in `levels`."
+            )
+        if not fitted.family.is_censored:
+            if confidence:
+                fitted.check_question("means")
+            units = Units.of(fitted, back_transform)
+            return plot_along(fitted, x, alphas, at, units, ax, by=by, confidence=confidence)
+        if confidence:
+            raise ConformalError(
+                "confidence=True does not combine with survival curves. For the limits of times "
+                "or of hazard ratios, plot the table of means()."
+            )
+        if by is None:
             return plot_curves(self._source, x, alphas, at, ax)
-        units = Units.of(self._fitted, back_transform)
-        return plot_along(self._fitted, x, alphas, at, units, ax)
+        x = chosen_predictor(fitted, x, by)
+        parts = panels_of(fitted, by, x, at)
+        axes = canvas.panels(ax, len(parts), sharex=True, sharey=True)
+        for part, panel in zip(parts, axes, strict=True):
+            plot_curves(self._source, x, alphas, part.at | dict(at or {}), panel)
+        return axes
 
     @public
     def plot_scores(self, level: float = 0.95, ax: Any = None) -> Any:
