@@ -1,210 +1,424 @@
-"""A column of times, as users hold it, and as whole steps."""
+"""The clock by which seasons, lags and horizons count steps, and the calendars that it knows."""
 
-from collections.abc import Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from datetime import UTC, timezone
 from functools import cached_property
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.data.columns import as_datetimes, normalise, period_starts, to_numbers
-from conformal_stats.data.frames import column_values, name_rows
+from conformal_stats.data.times import as_dates, kind_of, read_times, show_time  # noqa: F401
 from conformal_stats.errors import ConformalError
 
-# --------------------------------------------------------------------------------------------------
-# The column of times, as users hold it: dates, periods, durations, numbers or text.
+# Times as a clock on the wall shows them: an array of dates without a zone, durations or floats.
+Wall = Any
 
-# Ways to write a period as text: a pattern, what to make of it, and the format of that.
-_WRITTEN = [
-    (r"^(\d{4})[ -]?[Qq]([1-4])$", lambda found: f"{found[1]} {3 * int(found[2]) - 2}", "%Y %m"),
-    (r"^[Qq]([1-4])[ -]?(\d{4})$", lambda found: f"{found[2]} {3 * int(found[1]) - 2}", "%Y %m"),
-    (r"^(\d{4})[ -]?M(\d\d?)$", r"\1 \2", "%Y %m"),
-    (r"^(\d{4})[ -]([A-Za-z]{3})[a-z]*$", r"\1 \2", "%Y %b"),
-    (r"^([A-Za-z]{3})[a-z]*[ -](\d{4})$", r"\2 \1", "%Y %b"),
-    (r"^(\d{4})[ -]?W(\d\d?)$", r"\1 \2 1", "%G %V %u"),
-]
-
-
-def as_dates(values: Any) -> pd.DatetimeIndex | None:
-    """Return an array of dates or periods as dates, and None for any other array."""
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        values = pd.Index(np.asarray(values))
-    if values.dtype.kind == "M":
-        return as_datetimes(values)
-    if values.dtype.kind != "O":
-        return None
-    held = pd.api.types.infer_dtype(values, skipna=True)
-    if held == "period":
-        return period_starts(pd.PeriodIndex(values))
-    if held in ("date", "datetime", "datetime64"):
-        return as_datetimes(values)
-    return None
-
-
-def is_text(values: Any) -> bool:
-    if values.dtype.kind in "fiubmM" or isinstance(values.dtype, pd.PeriodDtype):
-        return False
-    return pd.api.types.infer_dtype(np.asarray(values)) == "string"
-
-
-def as_times(values: Any, name: Hashable) -> pd.Index:
-    """Read an array as dates, durations or floats."""
-    dates = as_dates(values)
-    if dates is not None:
-        return dates
-    if values.dtype.kind == "m":
-        return pd.TimedeltaIndex(values)
-    if is_text(values):
-        return _parse(values, name)
-    return pd.Index(to_numbers(normalise(values, name), name))
-
-
-def read_times(frame: pd.DataFrame, name: Hashable) -> pd.Index:
-    """Read the column that `time` names."""
-    if name not in frame.columns and name in frame.index.names:
-        raise ConformalError(
-            f"time={name!r} names the index, and must name a column. Use data.reset_index()."
-        )
-    times = as_times(column_values(frame, name), name)
-    if times.dtype.kind == "f" and np.isinf(times).any():
-        raise ConformalError(
-            f"time={name!r} is infinite in {name_rows(frame.index, np.isinf(times))}. "
-            "Correct the values, or leave out such rows."
-        )
-    return times
-
-
-def _parse(texts: Any, name: Hashable) -> pd.DatetimeIndex:
-    """Read text as dates. A period stands for its first day."""
-    codes, distinct = pd.factorize(np.asarray(texts, dtype=object))
-    distinct = pd.Index(distinct, dtype=object).str.strip()
-    layout = "ISO8601"
-    for pattern, replacement, its_layout in _WRITTEN:
-        if distinct.str.match(pattern).all():
-            distinct = distinct.str.replace(pattern, replacement, regex=True)
-            layout = its_layout
-            break
-    try:
-        dates = pd.DatetimeIndex(pd.to_datetime(distinct, format=layout))
-    except ValueError as error:
-        raise ConformalError(
-            f"time={name!r} holds text that is not dates such as 2020-01-31, 1987 Jan or 1981 Q1, "
-            "in one time zone and within pandas' range of years. Convert it, with "
-            "pandas.to_datetime or pandas.to_numeric."
-        ) from error
-    return dates.take(codes, allow_fill=True, fill_value=pd.NaT)
-
-
-def kind_of(times: pd.Index) -> str:
-    """Name what some times are. Only those of one kind can be compared."""
-    if isinstance(times, pd.DatetimeIndex):
-        return "dates without a time zone" if times.tz is None else "dates with a time zone"
-    return "durations" if isinstance(times, pd.TimedeltaIndex) else "numbers"
-
-
-def show_time(time: Any) -> str:
-    """A time as a reader would write it."""
-    if isinstance(time, pd.Timestamp):
-        return str(time).removesuffix(" 00:00:00")
-    return str(time) if isinstance(time, pd.Timedelta) else f"{time:.12g}"
-
-
-def refuse_dates_as_digits(times: pd.Index, name: Hashable) -> None:
-    """Refuse numbers such as 202012 and 202101, whose gap is not the time between them."""
-    if kind_of(times) != "numbers":
-        return
-    distinct = np.unique(times)
-    for decimals in (0, 1, 2):
-        digits = np.round(distinct * 10**decimals)
-        is_whole = np.abs(digits - distinct * 10**decimals).max() < 1e-6
-        if is_whole and _spells_dates(digits, decimals):
-            raise ConformalError(
-                f"time={name!r} holds dates written as numbers, such as {distinct[0]:.14g}, whose "
-                "gaps are not the times between them. Convert them, as with "
-                f'pandas.to_datetime(data[{name!r}], format="%Y%m"), or write them as text such '
-                "as 2019-12, 2019 Q4 or 2019 W52."
-            )
-
-
-def _spells_dates(digits: Any, decimals: int) -> bool:
-    """Whether sorted whole numbers are years, each followed by a place in the calendar."""
-    places = len(f"{digits[0]:.0f}") - 4
-    if places < 1 or decimals not in (0, places):
-        return False
-    years, rest = np.divmod(digits, 10.0**places)
-    if years[0] < 1700 or years[-1] >= 2200:
-        return False
-    if places <= 3:
-        # Quarters, months or weeks, and days of the year.
-        is_place = rest.min() >= 1 and rest.max() <= (4, 53, 366)[places - 1]
-        return bool(is_place and years[0] < years[-1] and np.ptp(rest) > 0)
-    if places > 10 or places % 2 or digits[0] // 100 == digits[-1] // 100:
-        return False
-    texts = pd.Index(digits.astype(np.int64)).astype(str)
-    layout = "%Y%m%d%H%M%S"[: 2 + places]
-    return not pd.to_datetime(texts, format=layout, errors="coerce").hasnans
-
+HOUR = 3600
+DAY = 24 * HOUR
+WEEK = 7 * DAY
+_MONTH = 365.25 / 12 * DAY
+_SECONDS = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": 60, "second": 1}
+_SECOND = np.timedelta64(1, "s")
+_A_MONDAY = np.datetime64("1970-01-05", "s")
 
 # --------------------------------------------------------------------------------------------------
-# Times as whole steps, counted by their commonest gap.
+# Calendars. Each counts its own ticks: seconds, months, or the times at which it is open.
 
+# A time of the week is closed if gaps at random would leave it empty with less than this chance.
+_CHANCE = 0.01
+# So many dates without a weekend among them are working days.
+_DAYS_TO_TELL = 15
 # Monthly dates wander by a few days when they fall on working days.
 _DAYS_ADRIFT = 6
+
+
+class Calendar(ABC):
+    @abstractmethod
+    def count(self, wall: Wall) -> Floats:
+        """The ticks up to each time."""
+
+    @abstractmethod
+    def later(self, wall: Wall, ticks: Floats) -> Wall:
+        """The time that is so many ticks after each."""
+
+    @abstractmethod
+    def show(self, step: float) -> str:
+        """A step of so many ticks, in words."""
+
+
+@dataclass(frozen=True, eq=False)
+class Even(Calendar):
+    """Time that never stops. It counts seconds from the `first` time, or the numbers' own units."""
+
+    first: Wall
+
+    def count(self, wall: Wall) -> Floats:
+        return wall - self.first if wall.dtype.kind == "f" else seconds_since(self.first, wall)
+
+    def later(self, wall: Wall, ticks: Floats) -> Wall:
+        if wall.dtype.kind == "f":
+            return wall + ticks
+        # Nanoseconds end in the year 2262.
+        unit, size = ("ns", 1e9) if 0 < np.abs(ticks).max(initial=0) < 1e-3 else ("us", 1e6)
+        lengths = np.round(ticks * size).astype(f"m8[{unit}]")
+        return wall.astype(f"{wall.dtype.kind}8[{unit}]") + lengths
+
+    def show(self, step: float) -> str:
+        return f"{step:.6g}" if self.first.dtype.kind == "f" else _in_words(step, _SECONDS)
+
+
+@dataclass(frozen=True, eq=False)
+class OpeningTimes(Calendar):
+    """The same `slots` in every week, in seconds from Monday: working days, hours or shifts."""
+
+    slots: Ints
+
+    @classmethod
+    def candidates(cls, wall: Wall, gap: float) -> list["OpeningTimes"]:
+        """The same hours on each open day, which few rows tell, and each day with its own."""
+        seconds = np.unique(nearest(seconds_since(_A_MONDAY, wall)))
+        dates = np.unique(seconds // DAY)
+        days = _open_slots(dates, 7)
+        if days is None:
+            has_weekend = len(dates) < _DAYS_TO_TELL or (dates % 7).max() > 4
+            days = np.arange(7 if has_weekend else 5)
+        hours = _open_slots(seconds, DAY)
+        if hours is None and gap > 0.8 * DAY:
+            hours = nearest(np.median(seconds % DAY))
+        alike = None if hours is None else np.add.outer(DAY * days, hours).ravel()
+        return [
+            cls(slots)
+            for slots in (alike, _open_slots(seconds, WEEK))
+            if slots is not None and np.ptp(np.diff(slots, append=slots[0] + WEEK)) > 0
+        ]
+
+    @cached_property
+    def times_of_day(self) -> Ints:
+        return np.unique(self.slots % DAY)
+
+    def count(self, wall: Wall) -> Floats:
+        return _count_slots(seconds_since(_A_MONDAY, wall), self.slots, WEEK)
+
+    def later(self, wall: Wall, ticks: Floats) -> Wall:
+        weeks, slot = np.divmod(nearest(self.count(wall) + ticks), len(self.slots))
+        return (_A_MONDAY + WEEK * weeks + self.slots[slot]).astype("M8[us]")
+
+    def show(self, step: float) -> str:
+        if len(self.times_of_day) == 1:
+            return f"{step:.6g} of the {len(self.slots)} days of the week that have rows"
+        return f"{step:.6g} of the {len(self.slots):,} times of the week that have rows"
+
+
+class DayOfMonth(NamedTuple):
+    """The first of some `weekdays` from a `day` on, or the last up to it.
+
+    The third Friday rolls forward from day 15, and the last working day backward from day 31.
+    """
+
+    day: int
+    weekdays: tuple[bool, ...] = (True,) * 7
+    roll: Any = "forward"
+
+    def dates(self, months: Wall) -> Wall:
+        return np.busday_offset(_on_day(months, self.day), 0, self.roll, self.weekdays)
+
+
+@dataclass(frozen=True, eq=False)
+class Months(Calendar):
+    """Months that begin `turn` days late, with their usual day and time of day."""
+
+    turn: int
+    day: DayOfMonth
+    time_of_day: np.timedelta64
+    # Whether the series of a panel fall on different days.
+    keeps_days: bool
+
+    @classmethod
+    def learn(cls, wall: Wall, cells: "Cells", *, is_centred: bool) -> "Months | None":
+        """If `is_centred`, a date belongs to the nearest usual day, in whichever month that is."""
+        dates = wall.astype("M8[D]")
+        usual = int(_commonest(_days_of_month(dates)))
+        turn = usual - 16 if is_centred else 0
+        months = (dates - turn).astype("M8[M]")
+        gaps = cells.gaps(months.astype(float))
+        is_near = np.abs(cells.gaps(dates.astype(float)) - gaps * _MONTH / DAY) < _DAYS_ADRIFT - 1
+        if is_near.mean() < 2 / 3 and np.mean(gaps == _commonest(gaps)) < _MOSTLY:
+            return None
+        day = _best_day(dates, months, usual)
+        is_adrift = np.abs((dates - day.dates(months)).astype(float)) > _DAYS_ADRIFT
+        adrift = np.bincount(cells.tracks, is_adrift[cells.codes])
+        keeps_days = bool((2 * adrift > np.bincount(cells.tracks)).any())
+        return cls(turn, day, _commonest(wall - dates), keeps_days)
+
+    def _months(self, wall: Wall) -> Wall:
+        return (wall.astype("M8[D]") - self.turn).astype("M8[M]")
+
+    def count(self, wall: Wall) -> Floats:
+        return 12 * 1970 + self._months(wall).astype(float)
+
+    def later(self, wall: Wall, ticks: Floats) -> Wall:
+        months = self._months(wall)
+        dates = self.day.dates(months + nearest(ticks))
+        if self.keeps_days:
+            own = wall.astype("M8[D]")
+            is_adrift = np.abs((own - self.day.dates(months)).astype(float)) > _DAYS_ADRIFT
+            kept = _on_day(own.astype("M8[M]") + nearest(ticks), _days_of_month(own, end=31))
+            dates = np.where(is_adrift, kept, dates)
+        return dates + self.time_of_day.astype("m8[us]")
+
+    def show(self, step: float) -> str:
+        return _in_words(step, {"year": 12, "month": 1})
+
+
+@dataclass(frozen=True, eq=False)
+class PartsOfMonths(Calendar):
+    """Two or three `days` of every month, such as the 1st and the 15th. Day 31 is the last."""
+
+    days: Ints
+    time_of_day: np.timedelta64
+
+    @classmethod
+    def candidates(cls, wall: Wall) -> list["PartsOfMonths"]:
+        dates = wall.astype("M8[D]")
+        counts = np.bincount(_days_of_month(dates, end=31), minlength=32)
+        days = np.argsort(-counts, kind="stable")
+        return [
+            cls(np.sort(days[:parts]), _commonest(wall - dates))
+            for parts in (2, 3)
+            if counts[days[:parts]].sum() > len(dates) / 2 and counts[days[parts - 1]] > 1
+        ]
+
+    def count(self, wall: Wall) -> Floats:
+        days = _days_of_month(wall.astype("M8[D]"), end=31)
+        return _count_slots(31 * wall.astype("M8[M]").astype(float) + days - 1, self.days - 1, 31)
+
+    def later(self, wall: Wall, ticks: Floats) -> Wall:
+        months, part = np.divmod(nearest(self.count(wall) + ticks), len(self.days))
+        return _on_day(months.astype("M8[M]"), self.days[part]) + self.time_of_day.astype("m8[us]")
+
+    def show(self, step: float) -> str:
+        return f"{step:.6g} of the {len(self.days)} parts of a month"
+
+
+def nearest(counts: Floats) -> Ints:
+    """Round halves up, since rounding them to even would join neighbours."""
+    return np.floor(np.clip(counts, -_MOST_STEPS, _MOST_STEPS) + 0.5).astype(np.int64)
+
+
+def seconds_since(first: Wall, wall: Wall) -> Floats:
+    """Whole seconds go apart from their fractions, since nanoseconds cannot hold every span."""
+    whole, start = (each.astype(f"{wall.dtype.kind}8[s]") for each in (wall, first))
+    return (whole - start) / _SECOND + ((wall - whole) / _SECOND - (first - start) / _SECOND)
+
+
+def _commonest(values: Any) -> Any:
+    distinct, counts = np.unique(values, return_counts=True)
+    return distinct[counts.argmax()]
+
+
+def _in_words(step: float, units: dict[str, int]) -> str:
+    unit = next((name for name, size in units.items() if step % size == 0), list(units)[-1])
+    count = step / units[unit]
+    return f"1 {unit}" if count == 1 else f"{count:.6g} {unit}s"
+
+
+def _count_slots(times: Floats, slots: Ints, cycle: int) -> Floats:
+    """Count the slots of all cycles up to each time. One between two slots gets a fraction."""
+    cycles, rest = np.divmod(times, cycle)
+    edges = np.r_[slots[-1] - cycle, slots, slots[0] + cycle]
+    return cycles * len(slots) + np.interp(rest, edges, np.arange(-1, len(slots) + 1))
+
+
+def _open_slots(times: Ints, cycle: int) -> Ints | None:
+    """The places in a cycle at which sorted times recur, or None if there are too few to tell."""
+    slots, counts = np.unique(times % cycle, return_counts=True)
+    usual = np.median(np.repeat(counts, counts))
+    is_stray = (counts <= max(1, usual / 50)) & (4 * counts <= usual)
+    slots = slots[~is_stray]
+    cycles = (times[-1] - times[0]) / cycle
+    if cycles < 2:
+        return None
+    possible = np.ptp(_count_slots(times[[0, -1]], slots, cycle)) + 1
+    missed = max(1 - counts[~is_stray].sum() / (possible + 1), 0)
+    # The binomial chance that an open slot is seen never, or once if one was dropped for that.
+    chance = cycles * missed ** (cycles - 1) if is_stray.any() else missed**cycles
+    return slots if len(slots) * chance < _CHANCE else None
+
+
+def _days_of_month(dates: Wall, end: int | None = None) -> Ints:
+    """The day of each date's month, or `end` for its last day."""
+    months = dates.astype("M8[M]")
+    days = (dates - months).astype(np.int64) + 1
+    return days if end is None else np.where((dates + 1).astype("M8[M]") > months, end, days)
+
+
+def _on_day(months: Wall, day: Ints | int) -> Wall:
+    """A day of each month, or its last if it is too short."""
+    return np.minimum(months.astype("M8[D]") + day, (months + 1).astype("M8[D]")) - 1
+
+
+def _best_day(dates: Wall, months: Wall, usual: int) -> DayOfMonth:
+    """The simplest rule of those that give the most dates."""
+    counts = np.bincount((dates - _A_MONDAY.astype("M8[D]")).astype(np.int64) % 7, minlength=7)
+    week = np.arange(7)
+    weekdays = (week < 7, week < 5, 10 * counts > counts.max(), week == counts.argmax())
+    hits = {}
+    for each, day, roll in product(weekdays, (31, usual, 1, 8, 15, 22), ("forward", "backward")):
+        rule = DayOfMonth(day, tuple(each.tolist()), roll)
+        hits[rule] = np.count_nonzero(rule.dates(months) == dates)
+        if hits[rule] == len(dates):
+            break
+    return max(hits, key=hits.__getitem__)
+
+
+# --------------------------------------------------------------------------------------------------
+# How a column's times are read from the wall.
+
+# One zone for each of the usual rules of summer time.
+_SUMMER_TIMES = ("Europe/London", "America/New_York", "Australia/Sydney")
+# What numbers may count: days as in Excel or in R, or seconds as in Unix, with their likely range.
+_EPOCHS = (("1899-12-30", DAY, 10_000, 1e5), ("1970", DAY, -1e5, 1e5), ("1970", 1, 1e8, 1e10))
+
+
+class Dial(NamedTuple):
+    """Reads dates in a `zone`, or numbers as so many `seconds` each from an `epoch`."""
+
+    zone: Any = None
+    epoch: np.datetime64 | None = None
+    seconds: int = 1
+
+    def read(self, times: pd.Index) -> Wall:
+        if self.epoch is not None:
+            seconds = np.clip(times.to_numpy() * self.seconds, -1e12, 1e12)
+            return self.epoch + np.round(1e6 * seconds).astype("m8[us]")
+        if self.zone is not None:
+            times = times.tz_localize("UTC") if times.tz is None else times
+            times = times.tz_convert(self.zone).tz_localize(None)
+        return times.to_numpy()
+
+    def write(self, wall: Wall, like: pd.Index) -> pd.Index:
+        if self.epoch is not None:
+            return pd.Index(seconds_since(self.epoch, wall) / self.seconds)
+        if self.zone is None:
+            return pd.Index(wall)
+        is_summer = np.ones(len(wall), dtype=bool)
+        times = pd.DatetimeIndex(wall).tz_localize(self.zone, is_summer, "shift_forward")
+        return times.tz_convert(like.tz)
+
+
+def _steady_dial(dates: pd.DatetimeIndex) -> Dial:
+    """The dates' own zone without its changes, or UTC if they are its midnights."""
+    if dates.tz is None:
+        return Dial()
+    utc = Dial(UTC).read(dates)
+    is_midnight = (utc == utc.astype("M8[D]")).all()
+    return Dial(UTC if is_midnight else timezone(dates[0].utcoffset()))
+
+
+def _local_dial(dates: pd.DatetimeIndex) -> Dial:
+    """The zone that has clearly the fewest times of day, or else the dates' own."""
+
+    def times_of_day(dial: Dial) -> int:
+        return len(pd.unique(dial.read(dates).astype("M8[s]").astype(np.int64) % DAY))
+
+    own = Dial(dates.tz)
+    count = times_of_day(own)
+    if count == 1:
+        return own
+    others = [_steady_dial(dates)]
+    if str(dates.tz) in ("None", "UTC") and len(dates) >= 6 * count:
+        # Local times are often stored in UTC.
+        others = [Dial(zone) for zone in _SUMMER_TIMES]
+    other = min(others, key=times_of_day)
+    return other if times_of_day(other) <= 0.96 * count else own
+
+
+# --------------------------------------------------------------------------------------------------
+# The clock: the calendar under which the most gaps are one step.
+
 # Gaps between rounded fractions, as in 1949.08 and 1949.17, differ by up to this share.
 _ROUNDED_GAP = 0.2
 # Beyond this, neighbouring steps are the same float.
 _MOST_STEPS = 2.0**52
-# A day of the week that is missing from this many daily times is taken to be always skipped.
-_DAYS_TO_TELL = 15
-DAY = 86_400
-_SECONDS = {"week": 7 * DAY, "day": DAY, "hour": 3600, "minute": 60, "second": 1}
-_MONTHS = {"year": 12, "month": 1}
+# Times keep to a calendar if this share of them do, of at least so many.
+_MOSTLY = 0.8
+_FEWEST_TO_ROUND = 8
+# Where within a step the times fall is told by so many of the last.
+_RECENT = 25
+
+
+class Cells(NamedTuple):
+    """Each track's times in order, as codes of the distinct ones."""
+
+    tracks: Ints
+    codes: Ints
+
+    @property
+    def follows(self) -> Mask:
+        """Whether each cell but the first is in the track of the one before."""
+        return np.diff(self.tracks) == 0
+
+    def gaps(self, values: Floats) -> Floats:
+        """The gaps within tracks, from a value for each distinct time."""
+        return np.diff(values[self.codes])[self.follows]
 
 
 @dataclass(frozen=True, eq=False)
 class Clock:
-    """The distinct fitted times, in order, and the step in which time is counted.
+    """The distinct fitted `times` in order, and a `step` of so many ticks from an `origin`.
 
-    `step` is in months if `by_calendar`, in seconds for other dates and for durations, and
-    otherwise in the column's own units.
+    A fitted time that is out of place is moved by its `delay`, in steps, to when it was due. One
+    that is extra to the calendar lies a small `excess` from there, and so is a step of its own.
     """
 
     name: Hashable
     times: pd.Index
-    by_calendar: bool
+    dial: Dial
+    calendar: Calendar
+    origin: float
     step: float
+    delay: Floats
+    excess: Floats
 
     @classmethod
     def learn(cls, times: pd.Index, name: Hashable, tracks: Ints | None = None) -> "Clock":
         """Learn from some times, of which only those in one track are compared."""
         codes, distinct = pd.factorize(times, sort=True)
         tracks = np.zeros(len(codes), dtype=np.intp) if tracks is None else tracks
-        cells = np.unique(tracks[codes >= 0] * len(distinct) + codes[codes >= 0])
-        tracks, codes = np.divmod(cells, max(len(distinct), 1))
-        follows = np.diff(tracks) == 0
-        if not follows.any():
+        places = np.unique(tracks[codes >= 0] * len(distinct) + codes[codes >= 0])
+        cells = Cells(*np.divmod(places, max(len(distinct), 1)))
+        if not cells.follows.any():
             raise ConformalError(
                 f"time={name!r} needs at least two distinct times in a series, among the complete "
                 "rows. Add rows, or leave out `time`."
             )
-        by_calendar = _follows_calendar(distinct, codes, follows)
-        elapsed = _elapsed(distinct, distinct[:1], by_calendar)
-        step = _commonest_gap(np.diff(elapsed[codes])[follows])
-        if elapsed[-1] / step > _MOST_STEPS:
-            raise ConformalError(
-                f"time={name!r} spans too many of its commonest gap to count. Round the times."
-            )
-        return cls(name, distinct, by_calendar, step)
+        merits = {}
+        for dial, calendar in _calendars(distinct, cells):
+            for clock, merit in _clocks(name, distinct, dial, calendar, cells):
+                if min(merit) == 1:
+                    return clock
+                merits[clock] = merit
+        return max(merits, key=merits.__getitem__)
+
+    def _of_fitted(self, values: Floats, times: pd.Index) -> Floats:
+        """The value of each time that was fitted, and 0 for any other."""
+        if not values.any():
+            return np.zeros(len(times))
+        return np.append(values, 0.0)[self.times.get_indexer(times)]
 
     def positions(self, times: pd.Index) -> Floats:
         """How many steps after the first fitted time each is, not rounded. NaN if it is missing."""
         positions = np.full(len(times), np.nan)
         known = ~times.isna()
         if known.any():
-            elapsed = _elapsed(self.comparable(times[known]), self.times[:1], self.by_calendar)
-            positions[known] = elapsed / self.step
+            times = self.comparable(times if known.all() else times[known])
+            counted = (self.calendar.count(self.dial.read(times)) - self.origin) / self.step
+            positions[known] = counted + self._of_fitted(self.excess - self.delay, times)
         return positions
 
     def comparable(self, times: pd.Index) -> pd.Index:
@@ -219,60 +433,167 @@ class Clock:
 
     def after(self, times: pd.Index, steps: Ints) -> pd.Index:
         """The time that is so many steps after each."""
-        if kind_of(times) == "numbers":
-            return times + self.step * steps
-        if self.step >= 1e-6:
-            # Nanoseconds end in the year 2262.
-            times = times.as_unit("us")
-        ticks = np.timedelta64(1, "s") / np.timedelta64(1, times.unit)
-        lengths = np.round(self.step * ticks * steps).astype(f"timedelta64[{times.unit}]")
-        if kind_of(times) == "durations" or not (self.by_calendar or self.step % DAY == 0):
-            return times + lengths
-        # Months and days keep the hour when the clocks change.
-        local = times.tz_localize(None)
-        if self.by_calendar:
-            lengths = self._days_to_month(local, (self.step * steps).astype(int))
-        is_summer = np.ones(len(times), dtype=bool)
-        return (local + lengths).tz_localize(times.tz, is_summer, nonexistent="shift_forward")
+        ticks = self.step * (steps - self._of_fitted(self.delay, times))
+        return self.dial.write(self.calendar.later(self.dial.read(times), ticks), times)
 
-    def _days_to_month(self, dates: pd.DatetimeIndex, months: Ints) -> Floats:
-        """The days from each date to its usual place in the month that is so many later."""
-        days = dates.to_numpy().astype("datetime64[D]")
-        month = days.astype("datetime64[M]") + months
-        fitted_days = self.times.day.to_numpy()
-        days_left = self.times.days_in_month.to_numpy() - fitted_days
-        usual = int(np.bincount(fitted_days).argmax())
-        is_on_day = (fitted_days == usual) | ((fitted_days < usual) & (days_left == 0))
-        # Last working days wander less when they are counted from the end.
-        if not days_left.any() or (not is_on_day.all() and np.ptp(days_left) < np.ptp(fitted_days)):
-            usual = 31
-        day = np.where(np.abs(dates.day - usual) <= _DAYS_ADRIFT, usual, dates.day)
-        first, following = (each.astype("datetime64[D]") for each in (month, month + 1))
-        return np.minimum(first + day, following) - 1 - days
-
-    @cached_property
-    def weekdays(self) -> Ints | None:
-        """The days of the week that daily times fall on, if they have always skipped some."""
-        is_daily = isinstance(self.times, pd.DatetimeIndex) and self.step == DAY
-        if not is_daily or len(self.times) < _DAYS_TO_TELL:
-            return None
-        days = np.unique(self.times.day_of_week)
-        return days if len(days) < 7 else None
+    def as_due(self, times: pd.Index) -> pd.Index:
+        """The times, with any fitted one that is out of place moved to its step."""
+        delay = self._of_fitted(np.where(self.excess == 0, self.delay, 0), times)
+        if not delay.any():
+            return times
+        return times.where(delay == 0, self.after(times, np.zeros(len(times), dtype=np.int64)))
 
     def show_step(self) -> str:
         """The step in words, such as "3 months"."""
-        if kind_of(self.times) == "numbers":
-            return f"{self.step:.6g}"
-        units = _MONTHS if self.by_calendar else _SECONDS
-        unit = next((name for name, size in units.items() if self.step % size == 0), "second")
-        count = self.step / units[unit]
-        return f"1 {unit}" if count == 1 else f"{count:.6g} {unit}s"
+        is_foreign = isinstance(self.dial.zone, str)
+        zone = f" by the time of {self.dial.zone}" if is_foreign else ""
+        return self.calendar.show(self.step) + zone
+
+
+def _calendars(times: pd.Index, cells: Cells) -> Iterator[tuple[Dial, Calendar]]:
+    """The calendars that sorted times may keep to, with those first that win a tie."""
+    if not isinstance(times, pd.DatetimeIndex):
+        wall = times.to_numpy()
+        yield Dial(), Even(wall[0])
+        if wall.dtype.kind == "f" and (wall % 1 == 0).all():
+            for epoch, seconds, least, most in _EPOCHS:
+                if least <= wall[0] and wall[-1] <= most:
+                    dial = Dial(None, np.datetime64(epoch, "us"), seconds)
+                    yield from product([dial], _uneven_calendars(dial.read(times), cells))
+        return
+    steady = _steady_dial(times)
+    wall = steady.read(times)
+    gap = _round_length(np.median(cells.gaps(seconds_since(wall[0], wall))))
+    # Hours go on through a change of the clocks, whereas shifts and days keep the local time.
+    goes_on = gap <= HOUR or bool(max(gap, DAY) % min(gap, DAY))
+    is_monthly = gap >= 4 * WEEK
+    if goes_on and not is_monthly:
+        yield steady, Even(wall[0])
+    local = _local_dial(times)
+    wall = local.read(times)
+    if not (goes_on or is_monthly):
+        yield local, Even(wall[0])
+    for calendar in _uneven_calendars(wall, cells):
+        yield local, calendar
+    if is_monthly:
+        yield local, Even(wall[0])
+
+
+def _uneven_calendars(wall: Wall, cells: Cells) -> Iterator[Calendar]:
+    gap = np.median(cells.gaps(seconds_since(wall[0], wall)))
+    if gap > 4 * WEEK - DAY:
+        months = (Months.learn(wall, cells, is_centred=each) for each in (False, True))
+        yield from filter(None, months)
+    elif gap >= 1:
+        yield from OpeningTimes.candidates(wall, gap)
+        yield from PartsOfMonths.candidates(wall) if gap > DAY else ()
+
+
+class Merit(NamedTuple):
+    """The shares of gaps that are one step and whole steps, and of times that are as due."""
+
+    single: float
+    whole: float
+    punctual: float
+
+
+def _clocks(
+    name: Hashable, times: pd.Index, dial: Dial, calendar: Calendar, cells: Cells
+) -> Iterator[tuple[Clock, Merit]]:
+    """A calendar's clock with the times as they are, and then with each at its nearest step."""
+    wall = dial.read(times)
+    counts = calendar.count(wall)
+    is_even = isinstance(calendar, Even)
+    gaps = cells.gaps(counts)
+    if not is_even and np.mean(gaps > 0) < 0.9:
+        return
+    step = _commonest_gap(gaps[gaps > 0] if gaps.any() else np.ones(1))
+    if np.ptp(counts) / step > _MOST_STEPS:
+        raise ConformalError(
+            f"time={name!r} spans too many of its commonest gap to count. Round the times."
+        )
+
+    def clock_at(origin: float, step: float, due: Floats) -> Iterator[tuple[Clock, Merit]]:
+        counted = (counts - origin) / step
+        due, excess = _one_time_a_step(due, counted, wall, calendar, step, cells)
+        delay = counted - due
+        steps = cells.gaps(due)
+        is_punctual = np.abs(delay) < 1e-6
+        if isinstance(calendar, Months):
+            is_punctual &= calendar.later(wall, 0 * delay).astype("M8[D]") == wall.astype("M8[D]")
+        single, whole = (np.abs(steps - each) < 1e-6 for each in (1, np.round(steps)))
+        merit = Merit(single.mean(), whole.mean(), is_punctual.mean())
+        # Numbers are no dates, unless the calendar gives them to the day.
+        if dial.epoch is None or merit.punctual >= _MOSTLY:
+            origin += due[0] * step
+            yield Clock(name, times, dial, calendar, origin, step, delay, excess), merit
+
+    if is_even or (counts % 1 == 0).all():
+        yield from clock_at(counts[0], step, (counts - counts[0]) / step)
+        if wall.dtype.kind == "f" or not (gaps % step).any():
+            return
+    if is_even and len(counts) < _FEWEST_TO_ROUND:
+        return
+    if np.mean(gaps == step) < 0.5:
+        step = _round_length(np.median(gaps)) if is_even else max(round(np.median(gaps)), 1)
+    recent = counts[-_RECENT:] if is_even else np.round(counts[-_RECENT:])
+    apart = np.subtract.outer(recent, recent) / step
+    origin = recent[np.abs(apart - np.round(apart)).sum(axis=1).argmin()]
+    counted = (counts - origin) / step
+    due = np.floor(counted + 0.5)
+    if np.mean(np.abs(counted - due) <= 0.25) >= _MOSTLY and np.mean(cells.gaps(due) > 0) >= 0.9:
+        # A last time between two steps leaves the next one in the future.
+        due[-1] = np.floor(counted[-1] + 0.3)
+        yield from clock_at(origin, step, due)
+
+
+def _one_time_a_step(
+    due: Floats, counted: Floats, wall: Wall, calendar: Calendar, step: float, cells: Cells
+) -> tuple[Floats, Floats]:
+    """Where a track has several times at one step, leave it to the nearest.
+
+    Each other one goes to the step beside it if that is empty, and otherwise gets an excess.
+    """
+    excess = np.zeros(len(due))
+    if cells.gaps(due).all():
+        return due, excess
+    follows = np.r_[False, cells.follows, False]
+    steps = due[cells.codes]
+    distances = np.abs((calendar.later(wall, (due - counted) * step) - wall).astype(float))
+    groups = np.cumsum(~follows[:-1] | (np.diff(steps, prepend=0) != 0)) - 1
+    order = np.lexsort((distances[cells.codes], groups))
+    keepers = order[np.diff(groups[order], prepend=-1) > 0][groups]
+    side = np.sign(np.arange(len(steps)) - keepers)
+    is_free = (side != 0) & follows[:-1] & follows[1:]
+    is_free &= (np.roll(steps, 1) < steps + side) & (steps + side < np.roll(steps, -1))
+    is_extra = (side != 0) & ~is_free
+    due = due.copy()
+    due[cells.codes[is_free]] = (steps + side)[is_free]
+    places = (np.arange(len(steps)) - keepers) / (100 * np.bincount(groups).max())
+    excess[cells.codes[is_extra]] = places[is_extra]
+    return due, excess
+
+
+def _commonest_gap(gaps: Floats) -> float:
+    """The commonest gap, or the middle one of several that are equally common."""
+    sizes = np.round(np.log(gaps), 6)
+    _, first, counts = np.unique(sizes, return_index=True, return_counts=True)
+    commonest = first[counts == counts.max()]
+    gap = gaps[commonest[(len(commonest) - 1) // 2]]
+    if gap == round(gap):
+        return float(gap)
+    return float(gaps[np.abs(gaps - gap) <= _ROUNDED_GAP * gap].mean())
+
+
+def _round_length(seconds: float) -> float:
+    """A length as a whole number of the largest unit that comes within 5% of it."""
+    lengths = (size * round(seconds / size) for size in _SECONDS.values())
+    return float(next((each for each in lengths if abs(each / seconds - 1) < 0.05), seconds))
 
 
 def whole_steps(gaps: Floats) -> Ints:
     """Round gaps to whole steps. One of any length is at least a step, unless it is rounding."""
-    steps = np.clip(np.floor(gaps + 0.5), 1, _MOST_STEPS)
-    return np.where(gaps > 1e-9, steps, 0).astype(np.int64)
+    return np.where(gaps > 1e-9, np.maximum(nearest(gaps), 1), 0)
 
 
 def steps_in_tracks(positions: Floats, tracks: Ints) -> Ints:
@@ -283,53 +604,3 @@ def steps_in_tracks(positions: Floats, tracks: Ints) -> Ints:
     steps = np.empty(len(order), dtype=np.int64)
     steps[order] = counted - np.maximum.accumulate(counted * is_first)
     return steps
-
-
-def months_of(dates: Any) -> Floats:
-    return np.asarray(12 * dates.year + dates.month - 1, dtype=float)
-
-
-def _follows_calendar(distinct: pd.Index, codes: Ints, follows: Mask) -> bool:
-    """Tell whether each track's dates are at about the same place in different months."""
-    if not isinstance(distinct, pd.DatetimeIndex):
-        return False
-    if (np.diff(months_of(distinct)[codes])[follows] == 0).any():
-        return False
-    starts = np.flatnonzero(np.append(True, ~follows))
-
-    def drift(days: pd.Index) -> Ints:
-        of_cells = days.to_numpy()[codes]
-        return np.maximum.reduceat(of_cells, starts) - np.minimum.reduceat(of_cells, starts)
-
-    least = np.minimum(drift(distinct.day), drift(distinct.days_in_month - distinct.day))
-    return bool((least <= _DAYS_ADRIFT).all())
-
-
-def seconds_of(times: pd.Index) -> tuple[Ints, Floats]:
-    """Whole seconds and their fractions, since neither a float nor pandas holds every span."""
-    ticks_per_second = int(np.timedelta64(1, "s") / np.timedelta64(1, times.unit))
-    seconds, ticks = np.divmod(times.asi8, ticks_per_second)
-    return seconds, ticks / ticks_per_second
-
-
-def _elapsed(times: pd.Index, first: pd.Index, by_calendar: bool) -> Floats:
-    """How long after `first` each time is, in months, seconds or the numbers' own units."""
-    if by_calendar:
-        return months_of(times) - months_of(first)
-    if kind_of(times) == "numbers":
-        return times.to_numpy() - first[0]
-    whole, fraction = (
-        now - then for now, then in zip(seconds_of(times), seconds_of(first), strict=True)
-    )
-    return whole + fraction
-
-
-def _commonest_gap(gaps: Floats) -> float:
-    """The commonest gap, or the middle one of several that are equally common."""
-    sizes = np.round(np.log(np.maximum(gaps, 1e-300)), 6)
-    _, first, counts = np.unique(sizes, return_index=True, return_counts=True)
-    commonest = first[counts == counts.max()]
-    gap = gaps[commonest[(len(commonest) - 1) // 2]]
-    if gap == round(gap):
-        return float(gap)
-    return float(gaps[np.abs(gaps - gap) <= _ROUNDED_GAP * gap].mean())

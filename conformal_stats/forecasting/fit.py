@@ -15,9 +15,14 @@ from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import describe_call, describe_guarantee
-from conformal_stats.forecasting.source import ForecastSource
 from conformal_stats.forecasting.summary import backtest_blocks, plot_fan
-from conformal_stats.forecasting.timeline import Timeline, backtest, beside_keys, check_steps
+from conformal_stats.forecasting.timeline import (
+    ForecastSource,
+    Timeline,
+    backtest,
+    beside_keys,
+    check_steps,
+)
 from conformal_stats.forecasting.totals import WHY_FORECASTS_ARE_UNBOUNDED, forecast_totals
 from conformal_stats.inference.figures import model_blocks
 from conformal_stats.prediction.units import Units
@@ -67,7 +72,7 @@ class ForecastFit(BaseFit):
         fitted = self._fitted
         alpha = miscoverage(level)
         opening = describe_call(fitted) | {"Guarantee": describe_guarantee(fitted, alpha)}
-        record = backtest_blocks(Timeline.of(fitted, "`summary`"), alpha)
+        record = backtest_blocks(Timeline.of(fitted), alpha)
         return Summary("Conformal fit", [opening, *model_blocks(fitted), *record])
 
     @public
@@ -132,7 +137,7 @@ class ForecastFit(BaseFit):
         Parameters
         ----------
         steps : int
-            How many times to forecast. Daily rows skip the days of the week that they always have.
+            How many times to forecast. They skip the days and hours that the data always has.
         level : float or sequence of float, default 0.95
         interval : str, optional
         back_transform : bool, default False
@@ -157,7 +162,7 @@ class ForecastFit(BaseFit):
         0  1971.0  799.0  527.0  1069.0        1
         1  1972.0  803.0  516.0  1089.0        2
         """
-        rows = Timeline.of(self._fitted, "`forecast`").next_rows(check_steps(steps, "steps"))
+        rows = Timeline.of(self._fitted).next_rows(check_steps(steps, "steps"))
         return beside_keys(rows, self.predict(rows, level, interval, back_transform=back_transform))
 
     @public
@@ -193,7 +198,7 @@ class ForecastFit(BaseFit):
         >>> round(float(past["covered"].mean()), 1)
         0.9
         """
-        timeline = Timeline.of(self._fitted, "`backtest`")
+        timeline = Timeline.of(self._fitted)
         units = Units.of(self._fitted, back_transform)
         return backtest(timeline, check_steps(horizon, "horizon"), miscoverage(level), units)
 

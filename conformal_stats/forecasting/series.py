@@ -1,6 +1,7 @@
 """The columns that `time` and `series` name, with the lags and the units that they order."""
 
 import math
+from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,25 +12,18 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.rows import Rows
-from conformal_stats.data.clock import (
-    Clock,
-    is_text,
-    read_times,
-    refuse_dates_as_digits,
-    show_time,
-    steps_in_tracks,
-    whole_steps,
-)
-from conformal_stats.data.columns import normalise, to_numbers
+from conformal_stats.data.clock import Clock, steps_in_tracks, whole_steps
+from conformal_stats.data.columns import normalise, to_levels, to_numbers
 from conformal_stats.data.frames import column_values, name_rows
-from conformal_stats.data.levels import Levels
+from conformal_stats.data.levels import Levels, warn_of_lookalikes
+from conformal_stats.data.times import is_text, read_times, refuse_dates_as_digits, show_time
 from conformal_stats.errors import ConformalError
 from conformal_stats.forecasting.forecaster import LagStructure
 from conformal_stats.forecasting.stages import place_of
 from conformal_stats.formula import FormulaDesign, quote
 from conformal_stats.formula.expressions import Expression, columns_of
 from conformal_stats.formula.parsing import parse
-from conformal_stats.formula.scope import ACCEPTED_KEY
+from conformal_stats.formula.scope import ACCEPTED_KEY, CLOCK_KEY
 from conformal_stats.formula.seasons import Lagged
 from conformal_stats.formula.tree import check_text
 from conformal_stats.formula.variables import InputTable
@@ -235,6 +229,8 @@ class Panel:
     ) -> "Panel":
         """`factors` are those of the formula, which may tell apart rows that share a time."""
         labels = {name: LabelRole.learn(frame, name) for name in series}
+        for name in series:
+            warn_of_lookalikes(to_levels(column_values(frame, name), name), str(name))
         cells = pd.DataFrame({-1: pd.factorize(times)[0][usable]})
         for number, role in enumerate(labels.values()):
             cells[-2 - number] = role.read(frame).values[usable]
@@ -353,6 +349,9 @@ class Time(Role):
     def extended(self, frame: pd.DataFrame) -> pd.DataFrame:
         return self.history.table
 
+    def scoped(self, scope: Mapping[str, Any]) -> Mapping[str, Any]:
+        return ChainMap({CLOCK_KEY: self.history.clock}, scope)  # type: ignore[arg-type]
+
     def arguments(self, design: FormulaDesign, complete: Mask) -> dict[str, Any]:
         history = self.history
         reach = history.hand_made.steps if history.hand_made else np.inf
@@ -383,8 +382,8 @@ class Time(Role):
 
     def read(self, frame: pd.DataFrame) -> Reading:
         history = self.history
-        values = np.column_stack([history.positions, history.steps, history.tracks])
-        return Reading(values, history.tracks >= 0)
+        places = _as_places(history.positions, history.steps, history.tracks)
+        return Reading(places, history.tracks >= 0)
 
     def last_rows_of(self, tracks: Ints) -> Ints:
         assert self.last_rows is not None
@@ -407,12 +406,22 @@ class Time(Role):
                 "forecasts of past ones."
             )
         steps = history.steps[last] + horizons
-        return Reading(np.column_stack([positions, steps, np.where(known, tracks, -1)]), known)
+        return Reading(_as_places(positions, steps, np.where(known, tracks, -1)), known)
 
     def attach(self, rows: Rows, values: Floats) -> Rows:
-        steps, tracks = values[:, 1:].T.astype(np.int64)
-        series = self.history.panel.series_of(tracks)
-        return rows.with_roles(times=values[:, 0], steps=steps, tracks=tracks, series=series)
+        return rows.with_roles(
+            times=values["positions"].copy(),
+            steps=values["steps"].copy(),
+            tracks=values["tracks"].copy(),
+            series=self.history.panel.series_of(values["tracks"]),
+        )
+
+
+def _as_places(positions: Floats, steps: Ints, tracks: Ints) -> Any:
+    """Each row's place in time, as an array with named fields."""
+    places = np.empty(len(steps), [("positions", float), ("steps", np.int64), ("tracks", np.int64)])
+    places["positions"], places["steps"], places["tracks"] = positions, steps, tracks
+    return places
 
 
 def _learn_history(call: Call, frame: pd.DataFrame) -> History:
@@ -442,8 +451,6 @@ def _learn_history(call: Call, frame: pd.DataFrame) -> History:
     tracks = np.where(usable, np.maximum(panel.tracks(frame), -1), -1)
     usable = tracks >= 0
     clock = Clock.learn(times[usable], name, tracks[usable])
-    if panel.columns and _has_seasons(expressions, name):
-        _check_one_step(clock)
     positions = clock.positions(times)
     steps = np.zeros(len(frame), dtype=np.int64)
     steps[usable] = steps_in_tracks(positions[usable], tracks[usable])
@@ -516,17 +523,6 @@ def _has_seasons(expressions: tuple[Expression, ...], time: Hashable) -> bool:
         name.text for each in expressions if time in each.column_names for name in each.uses.names
     }
     return bool(called & {"season", "fourier"})
-
-
-def _check_one_step(clock: Clock) -> None:
-    """season() sees the times of all series together, and must find the step that each has."""
-    together = Clock.learn(clock.times, clock.name)
-    if together.by_calendar != clock.by_calendar or abs(together.step / clock.step - 1) > 0.01:
-        raise ConformalError(
-            f"Each series steps by {clock.show_step()}, but they fall at different places within "
-            f"a step, so their seasons cannot be lined up. Round {clock.name!r} down to the "
-            "start of each step, as with .dt.to_period()."
-        )
 
 
 def _check_one_row_a_time(tracks: Ints, steps: Ints, lag: Lagged) -> None:

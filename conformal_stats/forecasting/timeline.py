@@ -1,7 +1,7 @@
-"""A fit with `time` as its series see it, and its backtest."""
+"""The rows of a fit with `time`: future ones as it reads them, and past ones in a backtest."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from numbers import Real
@@ -10,23 +10,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Ints
+from conformal_stats.arrays import Ints, thinned
+from conformal_stats.data.frames import name_rows, stack_frames
+from conformal_stats.data.times import read_times
 from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.fitting.source import Source
 from conformal_stats.forecasting.calibration import RollingCalibration
 from conformal_stats.forecasting.rules import PastIntervals, RollingRule
 from conformal_stats.forecasting.scales import SETTLED
-from conformal_stats.forecasting.series import History, Time
+from conformal_stats.forecasting.series import (
+    MISSING,
+    History,
+    Time,
+    find_steps,
+    values_at,
+    with_columns,
+)
+from conformal_stats.forecasting.stages import ranges
+from conformal_stats.formula.design import UNSEEN_ADVICE
 from conformal_stats.formula.seasons import Lagged
 from conformal_stats.prediction.intervals import set_columns
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.reader import Cases
+from conformal_stats.storage import ANSWERED_ROWS, Answers
 
 # --------------------------------------------------------------------------------------------------
 # A fit with `time`, as its forecasts, backtests, fans and summary see it.
 
 _MOST_ROWS = 10**7
-_DAYS_IN_WEEK = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,23 +51,11 @@ class Timeline:
     rule: RollingRule
 
     @classmethod
-    def find(cls, fitted: FittedCall) -> "Timeline | None":
-        """The fit's timeline, if it has `time`."""
-        role = fitted.reader.roles.get(Time.name)
-        if not isinstance(role, Time) or not isinstance(fitted.rule, RollingRule):
-            return None
+    def of(cls, fitted: FittedCall, asked: str = "") -> "Timeline":
+        role = fitted.reader.roles[Time.name]
+        assert isinstance(role, Time)
+        assert isinstance(fitted.rule, RollingRule)
         return cls(fitted, role, fitted.rule)
-
-    @classmethod
-    def of(cls, fitted: FittedCall, asked: str) -> "Timeline":
-        """The fit's timeline, without which what was `asked` is an error."""
-        timeline = cls.find(fitted)
-        if timeline is None:
-            raise ConformalError(
-                f"{asked} needs a fit with `time`. Name the column that puts the rows in order, "
-                'as in fit.update(time="date").'
-            )
-        return timeline
 
     @property
     def history(self) -> History:
@@ -140,9 +141,7 @@ class Timeline:
         return times.astype(np.int64) if dtype.kind in "iu" else times
 
     def next_rows(self, count: int) -> pd.DataFrame:
-        """The next so many times of each track, on the days of the week that the fit has seen."""
-        history = self.history
-        clock = history.clock
+        """The next so many times of each track."""
         tracks = self.tracks
         if count * len(tracks) > _MOST_ROWS:
             raise ConformalError(
@@ -150,18 +149,151 @@ class Timeline:
             )
         horizons = np.tile(np.arange(1, count + 1), len(tracks))
         tracks = np.repeat(tracks, count)
-        if clock.weekdays is not None:
-            last_days = history.times[self.role.last_rows_of(tracks)].day_of_week.to_numpy()
-            weeks, place = np.divmod(
-                clock.weekdays.searchsorted(last_days) + horizons, len(clock.weekdays)
-            )
-            horizons = _DAYS_IN_WEEK * weeks + clock.weekdays[place] - last_days
-        if unknown := self.unknown_columns(horizons.max()):
+        if unknown := self.unknown_columns(count):
             raise ConformalError(
                 f"`forecast` knows the future of time and series alone, and this fit also reads "
                 f"{listing(unknown)}. Give future rows with their values to fit.predict()."
             )
         return self.future_rows(tracks, horizons)
+
+
+# --------------------------------------------------------------------------------------------------
+# Reading future rows: their lags, the rows that lead up to them, and their forecasts.
+
+# With a lag of the response, each step takes a pass through the formula.
+_MOST_STEPS_WITH_LAGS = 2000
+_ANSWERED_HORIZONS = (1, 6, 48)
+
+
+class ForecastSource(Source):
+    """A fit with `time`. A row is forecast as it is read, while the rows before it are at hand."""
+
+    has_held_out = False
+    need_of_rows = (
+        "A fit with `time` needs `newdata`, with rows that lie in the future. For the next "
+        "steps, use fit.forecast(), and for its forecasts of past rows, fit.backtest()."
+    )
+
+    def __init__(self, fitted: FittedCall) -> None:
+        super().__init__(fitted)
+        self.timeline = Timeline.of(fitted)
+        self.links_rows = bool(self.timeline.history.lags)
+
+    def answers(self) -> Answers:
+        """The intervals are those of some tracks' last rows, if they came again later."""
+        cells = self.timeline.calibration.cells
+        last = cells.edges[cells.track_edges[1:]] - 1
+        last = last[thinned(len(last), ANSWERED_ROWS)]
+        rows = cells.rows.take(np.repeat(last, len(_ANSWERED_HORIZONS)))
+        steps = rows.roles["steps"] + np.tile(_ANSWERED_HORIZONS, len(last))
+        return self.fitted.answers(rows.with_roles(steps=steps))
+
+    def read(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
+        timeline = self.timeline
+        history = timeline.history
+        name = history.clock.name
+        if unseen == "error":
+            self._check_series(frame)
+        if history.parses_text or history.lags:
+            times = history.clock.comparable(read_times(frame, name))
+            frame = with_columns(frame, {name: times}) if history.parses_text else frame
+        table = self._with_lags(self._with_rows_between(frame)) if history.lags else frame
+        cases = self._without_broken_chains(self.fitted.read(table, unseen))
+        timeline.check_reach(timeline.calibration.horizons(cases.rows).max(initial=0))
+        lags = timeline.role.lags_in(self.fitted.design, table, cases.complete)
+        cases = replace(cases, rows=timeline.calibration.with_forecasts(cases.rows, lags))
+        if len(table) == len(frame):
+            return cases
+        return replace(cases.take(np.arange(len(frame))), index=frame.index)
+
+    def _check_series(self, frame: pd.DataFrame) -> None:
+        panel = self.timeline.history.panel
+        tracks = panel.tracks(frame)
+        is_unseen = (self.timeline.role.last_rows_of(tracks) < 0) & (tracks != MISSING)
+        if is_unseen.any():
+            raise ConformalError(
+                f"No complete fitted row has the {listing(panel.columns)} of "
+                f"{name_rows(frame.index, is_unseen)}, and a forecast needs a past. "
+                f"{UNSEEN_ADVICE}"
+            )
+
+    def _without_broken_chains(self, cases: Cases) -> Cases:
+        """Count a row as incomplete if one whose forecast would stand in for its lag is."""
+        while len(cases.rows):
+            tracks = cases.rows.roles["tracks"]
+            horizons = self.timeline.calibration.horizons(cases.rows)
+            is_whole = np.ones(len(tracks), dtype=bool)
+            for lag in self.timeline.history.response_lags:
+                sources = find_steps(tracks, horizons, tracks, horizons - lag.steps)
+                is_whole &= (horizons <= lag.steps) | (sources >= 0)
+            if is_whole.all():
+                break
+            cases = cases.keeping(is_whole)
+        return cases
+
+    def _places(self, frame: pd.DataFrame) -> tuple[Ints, Ints, Ints]:
+        """The track, the step and the horizon of each row. A row without a track has horizon 0."""
+        role = self.timeline.role
+        places = role.read_new(frame).values
+        steps, tracks = places["steps"], places["tracks"]
+        horizons = steps - role.history.steps[role.last_rows_of(tracks)]
+        return tracks, steps, np.where(tracks >= 0, horizons, 0)
+
+    def _with_rows_between(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Add the steps whose forecasts stand in for lags, if they need no predictors."""
+        timeline = self.timeline
+        if not timeline.history.response_lags:
+            return frame
+        tracks, _, horizons = self._places(frame)
+        if horizons.max(initial=0) > _MOST_STEPS_WITH_LAGS:
+            raise ConformalError(
+                f"With a lag of the response, a forecast reaches at most "
+                f"{_MOST_STEPS_WITH_LAGS:,} steps. Shorten the horizon, or drop the lag."
+            )
+        farthest = np.zeros(len(timeline.history.panel.keys), dtype=np.int64)
+        np.maximum.at(farthest, tracks[tracks >= 0], horizons[tracks >= 0])
+        between = ranges(np.ones_like(farthest), np.maximum(farthest, 1))
+        is_absent = find_steps(tracks, horizons, *between) < 0 if len(frame) else np.zeros(0, bool)
+        if timeline.unknown_columns(farthest.max()) or not is_absent.any():
+            return frame
+        added = timeline.future_rows(between[0][is_absent], between[1][is_absent])
+        name = timeline.history.clock.name
+        # As dates, since periods and dates do not stack.
+        if frame[name].dtype != added[name].dtype and not timeline.has_periods:
+            frame = with_columns(frame, {name: read_times(frame, name)})
+        return stack_frames(frame, added)
+
+    def _with_lags(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Look up each lag among the new rows, and else among the fitted ones."""
+        history = self.timeline.history
+        tracks, steps, horizons = self._places(frame)
+        all_tracks = np.append(tracks, history.tracks)
+        all_steps = np.append(steps, history.steps)
+        columns: dict[Hashable, object] = {}
+        for lag in history.lags:
+            fitted = history.table[lag.column]
+            is_future = horizons > lag.steps
+            sources = find_steps(all_tracks, all_steps, tracks, steps - lag.steps)
+            if lag in history.response_lags:
+                is_lacking = is_future & ((sources < 0) | (sources >= len(frame)))
+                # Any fitted value holds the place of a forecast. A new row's response is not read.
+                holder = np.flatnonzero(self.fitted.cases.complete)[-1]
+                known = values_at(fitted, np.maximum(sources - len(frame), -1))
+                columns[lag] = (
+                    pd.Series(known).mask(is_future, history.table[lag].iloc[holder]).array
+                )
+            else:
+                is_lacking = is_future & (sources < 0)
+                given = frame.get(lag.column, pd.Series(values_at(fitted, np.full(len(frame), -1))))
+                both = stack_frames(fitted.to_frame(), given.to_frame(lag.column))[lag.column]
+                turned = np.where(sources < len(frame), sources + len(fitted), sources - len(frame))
+                columns[lag] = values_at(both, np.where(sources < 0, -1, turned))
+            if is_lacking.any():
+                raise ConformalError(
+                    f"For {name_rows(frame.index, is_lacking)}, {lag} lies in the future too. "
+                    "Give a row, with its predictors, for every step up to the last one."
+                )
+        return with_columns(frame, columns)
 
 
 # --------------------------------------------------------------------------------------------------

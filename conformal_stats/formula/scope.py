@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Picks
+from conformal_stats.data.clock import Clock
 from conformal_stats.data.columns import is_clean
 from conformal_stats.data.frames import unknown_column
 from conformal_stats.data.levels import Levels, as_levels
@@ -22,7 +23,7 @@ from conformal_stats.formula.expressions import Constant, Expression, Name
 from conformal_stats.formula.functions import OPERATORS, Transform, cut, factor, from_patsy, number
 from conformal_stats.formula.known import KNOWN, LEARNERS, VALUES
 from conformal_stats.formula.limits import check_smooth_columns
-from conformal_stats.formula.seasons import fourier, season
+from conformal_stats.formula.seasons import clock_for, fourier, season
 from conformal_stats.formula.smooths import check_basis
 
 # --------------------------------------------------------------------------------------------------
@@ -32,9 +33,11 @@ from conformal_stats.formula.smooths import check_basis
 class Memory:
     """Knots, centres, statistics and levels, each by the site of the call that made it."""
 
-    def __init__(self, *, is_stored: bool = False) -> None:
+    def __init__(self, *, is_stored: bool = False, clock: Clock | None = None) -> None:
         # A fit that is being loaded was accepted under the limits of its day.
         self._is_stored = is_stored
+        # That of a fit with `time`.
+        self._clock = clock
         self.transforms: dict[int, Transform] = {}
         self._statistics: dict[int, Any] = {}
         self._levels: dict[int, Any] = {}
@@ -61,11 +64,18 @@ class Memory:
     def _call(self, site: int, function: Any, /, *arguments: Any, **options: Any) -> Any:
         if function is factor:
             options["remember"] = functools.partial(_remember, self._levels, site)
-        elif any(function is each for each in (cut, season, fourier)):
+        elif function is cut:
             options["remember"] = functools.partial(_remember, self._statistics, site)
+        elif function is season or function is fourier:
+            options["clock_of"] = functools.partial(self._clock_of, site)
         elif _patsy_state(function) or any(function is each for each in LEARNERS.values()):
             return self._transform(site, function, arguments, options)
         return function(*arguments, **options)
+
+    def _clock_of(self, site: int, times: pd.Index, name: Hashable) -> Clock:
+        if site not in self._statistics:
+            self._statistics[site] = clock_for(times, name, self._clock, self._is_stored)
+        return self._statistics[site]
 
     def _by(self, site: int, by: Any) -> tuple[Floats, dict[int, Any] | None]:
         """A smooth's `by` as numbers, or as codes with the levels that get a curve."""
@@ -165,6 +175,8 @@ SAMPLE_KEY = "<sample>: "
 ORDER_KEY = "<order>: "
 # In the scope of a fit that is being loaded. Its terms passed the checks of their day.
 ACCEPTED_KEY = "<accepted>"
+# In the scope of a fit with `time`, for its seasons.
+CLOCK_KEY = "<clock>"
 # R's special terms, with what serves in their place.
 _INSTEAD = {
     "strata": "an ordinary factor, with `by` to calibrate each stratum on its own",

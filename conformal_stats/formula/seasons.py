@@ -1,6 +1,6 @@
 """The functions of a formula that concern time: season(), fourier() and lag()."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -11,15 +11,24 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.data.clock import (
     DAY,
+    HOUR,
+    WEEK,
     Clock,
-    as_times,
-    months_of,
-    refuse_dates_as_digits,
-    seconds_of,
+    Dial,
+    Even,
+    Months,
+    OpeningTimes,
+    PartsOfMonths,
+    Wall,
+    nearest,
+    seconds_since,
 )
 from conformal_stats.data.levels import Levels
-from conformal_stats.formula.functions import Remember
+from conformal_stats.data.times import as_times, kind_of, refuse_dates_as_digits
 from conformal_stats.formula.limits import MOST_COLUMNS
+
+# Gives the clock of a term's fitted times, whichever times and name it is called with.
+ClockOf = Callable[[pd.Index, Hashable], Clock]
 
 _MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
 _WEEKDAYS = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
@@ -41,11 +50,15 @@ def lag(x: Any, k: int = 1) -> Any:
     return x
 
 
-def season(t: Any, period: Any = None, *, remember: Remember) -> Levels:
+def season(t: Any, period: Any = None, *, clock_of: ClockOf) -> Levels:
     """The place of each time in the calendar's cycle, or in one of `period` steps."""
-    times, clock = _with_clock(t, remember)
-    if period is None and isinstance(times, pd.DatetimeIndex):
-        return _in_calendar(times, clock)
+    column = pd.Series(t)
+    times = as_times(column.array, column.name)
+    clock = clock_of(times, column.name)
+    if period is None and (
+        isinstance(times, pd.DatetimeIndex) or isinstance(clock.calendar, Months)
+    ):
+        return _in_calendar(column, times, clock)
     if period is None:
         # R writes the times of a monthly series as 1949.000, 1949.083, and so on.
         period = round(1 / clock.step)
@@ -56,18 +69,20 @@ def season(t: Any, period: Any = None, *, remember: Remember) -> Levels:
             f"the period must be a whole number of steps, from 2 to {MOST_COLUMNS:,}. "
             "For any other, use fourier(t, period, k)"
         )
-    places = np.round(_steps(times, clock)) % period
-    return Levels(places.astype(np.intp), list(range(round(period))), declared=True)
+    places = nearest(_steps(times, clock, period)) % round(period)
+    return Levels(places, list(range(round(period))), declared=True)
 
 
-def fourier(t: Any, period: Any, k: Any = 1, *, remember: Remember) -> Floats:
+def fourier(t: Any, period: Any, k: Any = 1, *, clock_of: ClockOf) -> Floats:
     """The first k sines and cosines that repeat every `period` steps."""
     if not _is_within(period, 2, np.inf):
         raise ValueError("the period must be a number of steps, from 2 up")
     most = min(period / 2, MOST_COLUMNS / 2)
     if not (_is_within(k, 1, most) and k == round(k)):
         raise ValueError(f"k must be a whole number from 1 to {int(most):,}, half the period")
-    steps = _steps(*_with_clock(t, remember))
+    column = pd.Series(t)
+    times = as_times(column.array, column.name)
+    steps = _steps(times, clock_of(times, column.name), period)
     angles = 2 * np.pi * np.outer(steps % period / period, np.arange(1, k + 1))
     waves = np.stack([np.cos(angles), np.sin(angles)], axis=2).reshape(len(steps), -1)
     # At half the period, the sine is 0 at every step.
@@ -78,53 +93,96 @@ def _is_within(value: Any, least: float, most: float) -> bool:
     return isinstance(value, Real) and least <= float(value) <= most and np.isfinite(float(value))
 
 
-def _with_clock(t: Any, remember: Remember) -> tuple[pd.Index, Clock]:
-    """Times on the local clock, by which seasons go, and the step of the fitted ones."""
-    column = pd.Series(t)
-    times = as_times(column.array, column.name)
-    if isinstance(times, pd.DatetimeIndex):
-        times = times.tz_localize(None)
-
-    def learn() -> Clock:
-        refuse_dates_as_digits(times, column.name)
-        return Clock.learn(times, column.name)
-
-    return times, remember(learn)
+def clock_for(times: pd.Index, name: Hashable, of_fit: Clock | None, is_stored: bool) -> Clock:
+    """The clock of a fit with `time`, if these are its times, and otherwise their own."""
+    # A term such as season(t // 24, 7) has the column's name too.
+    if of_fit and name == of_fit.name and of_fit.times.isin(times).all():
+        return of_fit
+    if not is_stored:
+        refuse_dates_as_digits(times, name)
+    return Clock.learn(times, name)
 
 
-def _steps(times: pd.Index, clock: Clock) -> Floats:
+def _local(times: pd.Index, clock: Clock) -> Wall:
+    """The times at which rows were due. Hours go by the local clock, as people do."""
+    if isinstance(times, pd.DatetimeIndex) and isinstance(clock.calendar, Even):
+        dial = Dial(times.tz) if clock.step <= HOUR else clock.dial
+        return dial.read(clock.as_due(times))
+    return clock.dial.read(clock.as_due(times))
+
+
+def _steps(times: pd.Index, clock: Clock, period: float) -> Floats:
     """Count steps from 0, or for dates from 1970, so that fitted times are whole numbers."""
-    first = clock.times[:1]
-    if clock.by_calendar:
-        start = months_of(first) // clock.step
-    elif isinstance(first, pd.DatetimeIndex | pd.TimedeltaIndex):
-        start = seconds_of(first)[0] // clock.step
-    elif clock.step < 1:
-        start = np.round(first[0] % 1 / clock.step)
-    else:
-        start = first[0] // clock.step
+    calendar = clock.calendar
+    if isinstance(calendar, OpeningTimes) and _spans_closed_times(calendar, clock.step, period):
+        return _steps_of_wall(times, clock, _usual_gap(calendar))
+    if not isinstance(calendar, Even):
+        return clock.origin // clock.step + clock.positions(times)
+    if kind_of(times) != "numbers":
+        return _steps_of_wall(times, clock, clock.step)
+    first = clock.times[0]
+    start = np.round(first % 1 / clock.step) if clock.step < 1 else first // clock.step
     return start + clock.positions(times)
 
 
-def _in_calendar(dates: pd.DatetimeIndex, clock: Clock) -> Levels:
+def _steps_of_wall(times: pd.Index, clock: Clock, step: float) -> Floats:
+    first = _local(clock.times[:1], clock)
+    start = seconds_since(np.zeros_like(first), first) // step
+    return start + seconds_since(first, _local(times, clock)) / step
+
+
+def _usual_gap(calendar: OpeningTimes) -> float:
+    return float(np.diff(calendar.slots).min())
+
+
+def _spans_closed_times(calendar: OpeningTimes, step: float, period: float) -> bool:
+    """Whether a period is a day, a week or a year with closed times counted, as 7 days are."""
+    if step != 1 or period in (len(calendar.times_of_day), len(calendar.slots)):
+        return False
+    days = period * _usual_gap(calendar) / DAY
+    return days in (1, 7) or 364 <= days <= 366
+
+
+def _in_calendar(column: pd.Series, times: pd.Index, clock: Clock) -> Levels:
     """The month, quarter or week of the year, the day of the week, or the time of day."""
+    calendar = clock.calendar
+    step = clock.step
+    wall = _local(times, clock)
+    is_even = isinstance(calendar, Even)
+    has_periods = isinstance(column.dtype, pd.PeriodDtype)
     labels: list[Any]
-    if clock.by_calendar and clock.step == 3:
-        codes, labels = dates.quarter - 1, ["Q1", "Q2", "Q3", "Q4"]
-    elif clock.by_calendar and clock.step in (1, 2, 4, 6):
-        codes, labels = dates.month - 1, _MONTHS
-    elif clock.step == 7 * DAY:
-        # The odd day or two at the end of a year join its last week.
-        codes, labels = np.minimum((dates.day_of_year - 1) // 7, 51), list(range(1, 53))
-    elif clock.step == DAY:
-        codes, labels = dates.day_of_week, _WEEKDAYS
-    elif not clock.by_calendar and clock.step % 60 == 0 and DAY % clock.step == 0:
-        minutes = int(clock.step) // 60
-        codes = (60 * dates.hour + dates.minute) // minutes
-        labels = [f"{start // 60:02}:{start % 60:02}" for start in range(0, 24 * 60, minutes)]
+    if isinstance(calendar, Months) and step == 3:
+        # pandas knows where a fiscal year begins.
+        quarters = column.dt.quarter - 1 if has_periods else calendar.count(wall) % 12 // 3
+        codes, labels = quarters, ["Q1", "Q2", "Q3", "Q4"]
+    elif isinstance(calendar, Months) and step in (1, 2, 4, 6):
+        codes, labels = calendar.count(wall) % 12, _MONTHS
+    elif isinstance(calendar, PartsOfMonths):
+        days = ["end" if day == 31 else day for day in calendar.days]
+        labels = [f"{month} {day}" for month in _MONTHS for day in days]
+        codes = nearest(calendar.count(wall)) % len(labels)
+    elif isinstance(calendar, OpeningTimes) and len(calendar.times_of_day) > 1:
+        slots = calendar.slots[nearest(calendar.count(wall)) % len(calendar.slots)]
+        codes = calendar.times_of_day.searchsorted(slots % DAY)
+        labels = _times_of_day(calendar.times_of_day)
+    elif isinstance(calendar, OpeningTimes) or (is_even and step == DAY):
+        codes, labels = pd.DatetimeIndex(wall).day_of_week, _WEEKDAYS
+    elif is_even and step == WEEK:
+        weeks = column.dt.week if has_periods else pd.DatetimeIndex(wall).isocalendar()["week"]
+        # Few years have a week 53, so it joins the one before.
+        codes, labels = np.minimum(weeks, 52) - 1, list(range(1, 53))
+    elif is_even and step % 60 == 0 and DAY % step == 0:
+        first = seconds_since(np.datetime64("1970", "s"), _local(clock.times[:1], clock))
+        labels = _times_of_day(np.arange(first[0] % step, DAY, step))
+        codes = nearest(_steps_of_wall(times, clock, step)) % len(labels)
     else:
         raise ValueError(
-            f"the calendar has no usual cycle for a step of {clock.show_step()}, so give a "
-            "period, as in season(t, 12)"
+            f"the calendar has no usual cycle for a step of {clock.show_step()}, so give the "
+            "number of steps in one, as in season(t, 12) for twelve"
         )
     return Levels(np.asarray(codes, dtype=np.intp), labels, declared=True)
+
+
+def _times_of_day(seconds: Floats) -> list[str]:
+    texts = pd.to_datetime(seconds, unit="s").strftime("%H:%M:%S")
+    return [text.removesuffix(":00") for text in texts]

@@ -17,6 +17,7 @@ from conformal_stats.formula.expressions import Expression
 from conformal_stats.formula.known import KNOWN
 from conformal_stats.formula.scope import (
     ACCEPTED_KEY,
+    CLOCK_KEY,
     ORDER_KEY,
     SAMPLE_KEY,
     Memory,
@@ -308,7 +309,9 @@ class Computed(Variable):
 
     def __init__(self, expression: Expression, scope: Scope) -> None:
         super().__init__(expression)
-        self._memory = Memory(is_stored=ACCEPTED_KEY in scope.caller)
+        self._memory = Memory(
+            is_stored=ACCEPTED_KEY in scope.caller, clock=scope.caller.get(CLOCK_KEY)
+        )
         self._bound = scope.bind(expression)
         self._inputs: dict[str, Input] = {}
         self._sample: ProbedRows | None = None

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from conformal_stats import ConformalError, conformal
-from conformal_stats.data.clock import Clock, read_times, steps_in_tracks, whole_steps
+from conformal_stats.data.clock import Clock, steps_in_tracks, whole_steps
+from conformal_stats.data.times import read_times
 
 MONTHS = pd.date_range("2001-01-01", periods=230, freq="MS")
 DAYS = pd.date_range("2020-01-01", periods=230)
@@ -158,3 +159,43 @@ def test_a_placeholder_in_the_year_9999_is_a_time_like_any_other():
 def test_each_series_has_gaps_of_its_own():
     times = times_of([*DAYS[:70:7], *DAYS[3:73:7]])
     assert Clock.learn(times, "t", np.repeat([0, 1], 10)).show_step() == "1 week"
+
+
+def test_readings_at_about_the_same_hour_count_in_days():
+    minutes = np.random.default_rng(4).normal(8 * 60, 40, size=230)
+    for days in (DAYS, pd.bdate_range("2020", periods=230)):
+        times = times_of(days + pd.to_timedelta(minutes, unit="min"))
+        clock = Clock.learn(times, "t")
+        np.testing.assert_allclose(clock.positions(times), np.arange(230), atol=1e-6)
+
+
+@pytest.mark.parametrize("extra", ["2020-02-08", "2020-02-09", "2020-03-28", "2020-03-29"])
+def test_a_lone_weekend_day_is_a_step_of_its_own_and_opens_no_other(extra):
+    times = pd.bdate_range("2020-01-06", "2020-03-27").union([pd.Timestamp(extra)])
+    clock = Clock.learn(times, "t")
+    np.testing.assert_array_equal(steps_of(clock, times), np.arange(61))
+    following = clock.after(times[[-1] * 6], np.arange(1, 7))
+    assert following.tolist() == pd.bdate_range("2020-03-30", periods=6).tolist()
+    ahead = clock.positions(following) - clock.positions(times[-1:])
+    np.testing.assert_array_equal(whole_steps(ahead), np.arange(1, 7))
+
+
+@pytest.mark.parametrize("unit", ["D", "h"])
+def test_gaps_at_random_close_no_time_of_the_week(unit):
+    rng = np.random.default_rng(5)
+    for length, kept in [(30, 0.7), (60, 0.5), (400, 0.9), (700, 0.3)] * 5:
+        numbers = np.flatnonzero(rng.random(length) < kept)
+        times = pd.Timestamp("2020") + pd.to_timedelta(numbers, unit=unit)
+        clock = Clock.learn(times, "t")
+        np.testing.assert_allclose(
+            clock.positions(times) * clock.step, (times - times[0]).total_seconds()
+        )
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [np.arange(1701, 1713), [1905, 2005, 2010], 1.2 + np.arange(9), 12000 + 10000 * np.arange(9)],
+)
+def test_numbers_that_only_look_like_dates_are_taken(numbers):
+    fit = conformal("y ~ 1", {"t": numbers, "y": np.arange(len(numbers)) % 2}, time="t")
+    assert fit.forecast(1)["t"].item() > numbers[-1]

@@ -151,7 +151,7 @@ def test_a_series_without_a_past_is_named():
     with pytest.raises(cs.ConformalError, match="'g' of row 1"):
         fit.predict(new)
     assert fit.predict(new, unseen="nan")["fit"].isna().tolist() == [False, True, True]
-    for ask in (lambda: fit.params, lambda: fit.model, fit.conf_int):
+    for ask in (lambda: fit.params, lambda: fit.model, lambda: fit.conf_int()):
         with pytest.raises(cs.ConformalError, match="each series has its own"):
             ask()
 

@@ -65,3 +65,44 @@ def test_fourier_gives_waves_and_at_most_spans_the_season():
 def test_a_period_that_cannot_be_used_says_why(term, message):
     with pytest.raises(ConformalError, match=message):
         columns(term, np.arange(90))
+
+
+def level_of_each(t):
+    names, x = columns("season(t)", t, fitted=len(t))
+    return [names[column][len("season(t)[") : -1] for column in x.argmax(axis=1)]
+
+
+MONDAYS = pd.date_range("2015-01-05", periods=420, freq="W-MON")
+
+
+@pytest.mark.parametrize(
+    "t",
+    [MONDAYS, MONDAYS + pd.Timedelta(days=6), MONDAYS.strftime("%G W%V"), MONDAYS.to_period("W")],
+)
+def test_weeks_are_iso_weeks(t):
+    assert level_of_each(t) == [str(min(day.isocalendar().week, 52)) for day in MONDAYS]
+
+
+@pytest.mark.parametrize("year_end", ["MAR", "JAN", "DEC"])
+def test_quarters_have_pandas_labels(year_end):
+    t = pd.period_range("2001Q1", periods=12, freq=f"Q-{year_end}")
+    assert level_of_each(t) == [str(quarter)[-2:] for quarter in t]
+
+
+def test_hours_go_by_the_local_clock_through_its_change():
+    t = pd.date_range("2021-10-29", periods=120, freq="h", tz="Europe/Paris")
+    assert level_of_each(t) == t.strftime("%H:%M").tolist()
+    np.testing.assert_array_equal(columns("season(t, 24)", t)[1].argmax(axis=1), t.hour)
+
+
+def test_shifts_are_named_by_their_start():
+    t = pd.date_range("2021-01-04 06:00", periods=30, freq="8h")
+    assert level_of_each(t)[:3] == ["06:00", "14:00", "22:00"]
+
+
+def test_a_week_or_a_year_of_days_keeps_its_meaning_for_working_days():
+    days = pd.date_range("2020-01-01", periods=200)
+    is_open = days.day_of_week < 5
+    for term in ("fourier(t, 365.25, 2)", "fourier(t, 7, 1)"):
+        expected = columns(term, days)[1][is_open]
+        np.testing.assert_allclose(columns(term, days[is_open])[1], expected, atol=1e-9)
