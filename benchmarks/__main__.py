@@ -30,6 +30,7 @@ PARTS = (
     "survival",
     "surveys",
     "gaps",
+    "means",
     "series",
     "competitions",
 )

@@ -122,9 +122,11 @@ class CanPredict(HasSource):
             rows, and a shifted fit predicts its target.
         level : float or sequence of float, default 0.95
             The chance of covering. Several levels give columns such as `lower_80` and `upper_80`.
-        interval : {"equal-tailed", "symmetric", "lower-bound", "upper-bound"}, optional
+        interval : {"equal-tailed", "symmetric", "lower-bound", "upper-bound", "confidence"}
             Equal-tailed by default. Symmetric for two labels and cqr, and, with a warning, where
             the calibration rows suffice only for that. A lower bound for a survival family.
+            "confidence" gives the model's limits for each row's mean or probability instead, as
+            in R, with the columns of `means`.
         confidence : float, optional
             Give a tolerance interval: with this confidence, it holds at least the share `level` of
             the population. It needs ``method="split"``.
@@ -159,6 +161,13 @@ class CanPredict(HasSource):
         fitted = self._fitted
         levels = named_levels(level)
         units = Units.of(fitted, back_transform)
+        if isinstance(interval, str) and interval == "confidence":
+            if classical or confidence is not None or missing != "nan":
+                raise ConformalError(
+                    'interval="confidence" does not combine with `classical`, `confidence` or '
+                    "`missing`, which are about new responses. Set its level with `level`."
+                )
+            return self._predict_means(newdata, levels, units, check_unseen(unseen))
         kind = units.kind(interval)
         if classical:
             check_has_classical(fitted)
@@ -193,6 +202,14 @@ class CanPredict(HasSource):
         for builder in builders.values():
             builder.warn()
         return tables[0] if len(tables) == 1 else pd.concat(tables)
+
+    def _predict_means(
+        self, newdata: Any, levels: dict[str, Fraction], units: Units, unseen: str
+    ) -> pd.DataFrame:
+        raise ConformalError(
+            'interval="confidence" is for the means of a plain fit, and does not combine with a '
+            "shift or with `time`. Leave it out."
+        )
 
     @public
     def distribution(

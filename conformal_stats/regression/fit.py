@@ -13,6 +13,7 @@ from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import FittedCall, restore_fitted, update
 from conformal_stats.fitting.notices import WatchedSource
 from conformal_stats.fitting.source import Source
+from conformal_stats.inference.means import Means
 from conformal_stats.inference.terms import Terms
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.regression.held_out import Checks
@@ -104,7 +105,7 @@ def fit_of(fitted: FittedCall) -> BaseFit:
     return next(kind for kind in BaseFit.__subclasses__() if kind._serves(fitted))(fitted)
 
 
-class ConformalFit(BaseFit, Plots, Checks):
+class ConformalFit(BaseFit, Means, Plots, Checks):
     """A fitted learner with its conformity scores. Made by `conformal`, and immutable.
 
     The level belongs to each question, never to the fit. ``dir(fit)``, and so the tab key, lists
