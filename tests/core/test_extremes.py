@@ -66,6 +66,7 @@ def test_classical_bounds_where_scipy_has_no_quantile(family, y):
     fit = cs.conformal("y ~ 1", {"y": np.full(50, y)}, family)
     ends = fit.predict({"id": 1}, classical=True)[["classical_lower", "classical_upper"]]
     spread = np.sqrt(y) * (family == "poisson")
+    # scipy 1.12 does give a Poisson quantile here, which is off by 2e-10 of itself.
     assert_allclose(ends.iloc[0], y + spread * stats.norm.ppf([0.025, 0.975]), 1e-9)
 
 

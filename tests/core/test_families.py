@@ -9,6 +9,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from oracle import simulate
 from pandas.testing import assert_frame_equal
+from scipy import stats
 from scipy.special import expit
 
 import conformal_stats as cs
@@ -20,14 +21,16 @@ def herds(rows, seed, bend=0.0):
     n = random.integers(0, 60, rows)
     chance = expit(x - 1 + bend * x**2)
     y = random.binomial(n, random.beta(9 * chance, 9 * (1 - chance)))
-    return pd.DataFrame({"x": x, "n": n, "y": y})
+    chance_of_0 = stats.betabinom(n, 9 * chance, 9 * (1 - chance)).pmf(0)
+    return pd.DataFrame({"x": x, "n": n, "y": y, "chance_of_0": chance_of_0})
 
 
 def claims(rows, seed, bend=0.0):
     random = np.random.default_rng(seed)
     x = random.normal(size=rows)
     root = np.exp((x + bend * x**2) / 2)
-    return pd.DataFrame({"x": x, "y": random.gamma(random.poisson(root), root)})
+    y = random.gamma(random.poisson(root), root)
+    return pd.DataFrame({"x": x, "y": y, "chance_of_0": np.exp(-root)})
 
 
 MODELS = [(herds, {"family": "binomial", "trials": "n"}), (claims, {"family": "tweedie"})]
@@ -74,8 +77,9 @@ def test_a_right_model_covers_in_every_fifth(draw, arguments):
     new = draw(8000, 4)
     fifths = pd.qcut(new["x"], 5, labels=False)
     assert covered(fit, new, 0.9).groupby(fifths).mean().min() > 0.87
-    at_zero = fit.distribution(new).cdf(0) - (new["y"] == 0)
-    assert at_zero.groupby(fifths).mean().abs().max() < 0.06
+    # Against the true chance, since a fifth's own share of zeros is off by up to 0.04.
+    at_zero = fit.distribution(new).cdf(0) - new["chance_of_0"]
+    assert at_zero.groupby(fifths).mean().abs().max() < 0.025
 
 
 @pytest.mark.parametrize("amount", [0.3, 200.0, 7e6])

@@ -116,7 +116,7 @@ def test_a_response_is_the_quantile_of_its_own_score(make, spread):
     assert np.isfinite(scores).all()
     np.testing.assert_allclose(law.response(scores), y, rtol=1e-7, atol=1e-9)
     assert (scores <= law.threshold(y * (1 + 1e-6) + 1e-6)).all()
-    assert (scores >= law.threshold(y * (1 - 1e-9))).all()
+    assert (scores >= law.threshold(y * (1 - 1e-12))).all()
 
 
 def test_means_beyond_the_whole_floats_have_quantiles():

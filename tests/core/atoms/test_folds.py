@@ -113,6 +113,7 @@ def test_the_crps_and_the_mean_keep_their_tolerance(
     listed = (convert or np.array)(atoms.matrix(np.arange(20)))
 
     def tolerance(centres):
+        """The manual's bound for the grid, which stands in for the list when cells are many."""
         return crps.TOLERANCE * np.average(np.abs(listed.T - centres), 0, masses)
 
     errors = crps.crps_of_atoms(atoms, REAL_LINE, y, convert) - crps.crps_of_matrix(

@@ -63,10 +63,11 @@ def test_the_bounds_and_means_of_several_models(jitter):
 @pytest.mark.parametrize("support", SUPPORTS)
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_the_crps_of_many_atoms_from_several_models(support, is_weighted, monkeypatch):
-    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
     rng = np.random.default_rng(3)
     atoms = crossed_atoms(rng, 8000, 0.03, rng.uniform(size=8000) if is_weighted else None)
     y = 2 * rng.normal(size=ROWS)
-    np.testing.assert_allclose(
-        crps.crps_of_atoms(atoms, support, y, None), listed_crps(atoms, y, support), 3e-3, 1e-3
-    )
+    listed = listed_crps(atoms, y, support)
+    np.testing.assert_allclose(crps.crps_of_atoms(atoms, support, y, None), listed, atol=1e-10)
+    # Past `EXACT_CELLS` a grid is used. It promises only `TOLERANCE`, and does better.
+    monkeypatch.setattr(crps, "EXACT_CELLS", 0)
+    np.testing.assert_allclose(crps.crps_of_atoms(atoms, support, y, None), listed, 3e-3, 1e-3)
