@@ -120,6 +120,10 @@ class ScoreMap(PerRow, ABC):
         """The scores of observed responses. Uniform `draws` place a discrete one in its range."""
         return self.threshold(y)
 
+    def just_past(self, y: Floats) -> Floats | None:
+        """Values before the next response after each y, if a range of scores may share one."""
+        return y + 0.5 if self.is_discrete else None
+
     def agreed_response(self, others: Self, scores: Floats) -> Floats:
         """The response that each row's columns of `others` all give. NaN where they may differ."""
         responses = others.response(scores[:, None])

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, thinned
+from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.display.curves import draw_against_kaplan_meier
 from conformal_stats.display.summary import Block, Table, number, percent
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source
 from conformal_stats.prediction.envelope import PredictedRows, plot_survival, survival_curves
+from conformal_stats.prediction.evaluation import GroupCodes
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.units import Units
 from conformal_stats.regression import held_out
@@ -55,10 +57,17 @@ def censoring_lines(fitted: FittedCall, alpha: Fraction) -> dict[str, str]:
     return lines
 
 
+def _by_median(fitted: FittedCall, most_bins: int = 5) -> GroupCodes:
+    """Group the calibration rows by their medians under one model, which follow no row's error."""
+    calibration = fitted.calibration
+    atoms = FixedAtoms(calibration.model.locate(fitted.scored.rows), calibration.pool)
+    return held_out.by_size(atoms.quantile(Fraction(1, 2)), "fitted median", most_bins)
+
+
 def survival_blocks(fitted: FittedCall, alpha: Fraction) -> list[Block]:
     """How the held-out lower bounds fared along the fit."""
     bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
-    groups = held_out.by_size(held_out.fitted_values(fitted), "fitted median")
+    groups = _by_median(fitted)
     parts = held_out.coverage_table(fitted, bounds, groups, lower=bounds.lower)
     whole = held_out.coverage_table(fitted, bounds, None, lower=bounds.lower)
     table = pd.concat([parts, whole]) if len(parts) > 1 else whole
@@ -105,7 +114,7 @@ def _drawn_values(fitted: FittedCall, frame: pd.DataFrame, x: Hashable | None) -
 def plot_calibration(source: Source, ax: Any) -> Any:
     """In thirds of the fitted median, the mean held-out curve against that of the rows."""
     fitted = source.fitted
-    groups = held_out.by_size(held_out.fitted_values(fitted), "fitted median", 3)
+    groups = _by_median(fitted, 3)
     cases = fitted.cases.take(fitted.scored_positions)
     everyone = PredictedRows(source, cases, Units.of(fitted), np.arange(len(cases.rows)))
     curves = {}

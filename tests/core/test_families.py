@@ -120,8 +120,8 @@ def test_bounds_cut_intervals_and_distributions():
         ({"bounds": ("0", None)}, "is not valid"),
         ({"bounds": (0, 99), "family": "poisson"}, "continuous response"),
         ({"trials": "few", "family": "binomial"}, "from 0 to the number of trials"),
-        ({"trials": "n", "family": "binomial", "weights": "few"}, "`trials` weighs each row"),
-        ({"trials": "n", "family": "binomial", "score": "cqr"}, "does not suit"),
+        ({"trials": "n", "family": "binomial", "weights": "few"}, "trials weigh each row"),
+        ({"trials": "n", "family": "binomial", "score": "cqr"}, "does not combine with `trials`"),
         ({"trials": "n", "family": "poisson"}, "`trials` does not combine"),
     ],
 )

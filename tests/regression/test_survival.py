@@ -110,6 +110,18 @@ def test_cv_plus_is_that_of_listed_atoms(family):
     assert_allclose(ends(fit.predict(NEW, 0.9, "equal-tailed")), atoms[:, [9, -10]], 1e-7)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("steps", [2, 50])
+def test_the_search_among_tied_times_finds_the_listed_atoms(family, steps):
+    data = draw(3000, 19).assign(true=lambda rows: np.ceil(steps * rows["true"]))
+    fit = cs.conformal("Surv(true) ~ x", data, family, seed=1)
+    dist = fit.distribution(data[:100])
+    atoms = np.sort(dist._distribution.atoms.matrix(np.arange(100)))
+    for share in (0.05, 0.5, 0.9):
+        assert_allclose(dist.quantile(share), atoms[:, round(3000 * share) - 1], 1e-9)
+    assert_allclose(dist.cdf(steps), (atoms <= steps).mean(axis=1))
+
+
 def test_without_predictors_the_curve_is_kaplan_and_meiers():
     data = draw(600, 4, slope=0)
     fit = cs.conformal("Surv(time, event) ~ 1", data, method="split", calibration=data.index >= 100)

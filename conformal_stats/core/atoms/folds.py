@@ -83,15 +83,16 @@ class SortedLists:
             own = np.arange(len(rows)), source
             pivot = maps[own].response(score)
 
+            past = maps.just_past(pivot)
             is_open = start < stop
             lower = _thresholds(maps, pivot, is_open)
             # Rounding must not part the pivot from its own score.
-            lower[own] = np.minimum(lower[own], score) if maps.is_discrete else score
+            lower[own] = score if past is None else np.minimum(lower[own], score)
             count_below = self.count(lower).clip(start, stop)
             is_too_high = self._mass(count_below) > sought
             upper = lower
-            if maps.is_discrete:
-                upper = _thresholds(maps, pivot + 0.5, is_open & ~is_too_high[:, None])
+            if past is not None:
+                upper = _thresholds(maps, past, is_open & ~is_too_high[:, None])
                 upper[own] = np.maximum(upper[own], score)
             count_at_or_below = self.count(upper, inclusive=True).clip(start, stop)
             is_too_low = ~is_too_high & (self._mass(count_at_or_below) <= sought)

@@ -134,6 +134,9 @@ def _share_between(events: Ints) -> Floats:
 class TimeLaw(ABC):
     """All that a fit has learned of the times beside its linear predictor η."""
 
+    # Whether it was learned from tied events, and so jumps at their times.
+    has_ties: bool
+
     @abstractmethod
     def score(self, times: Floats, eta: Floats) -> Floats:
         """The normal score of the chance of an earlier time."""
@@ -149,6 +152,10 @@ class Accelerated(TimeLaw):
     errors: type[LogTimeErrors]
     scale: float
     rounding: Steps | None
+
+    @property
+    def has_ties(self) -> bool:  # type: ignore[override]
+        return self.rounding is not None
 
     def score(self, times: Floats, eta: Floats) -> Floats:
         times = times if self.rounding is None else self.rounding.before(times)
@@ -180,6 +187,7 @@ class ProportionalHazards(TimeLaw):
     """
 
     def __init__(self, times: Floats, hazards: Floats, events: Ints) -> None:
+        self.has_ties = bool(events.max() > 1)
         if times[0] > 0:
             times = np.append(0.0, times)
             hazards = np.append(_LEAST_HAZARD * hazards[0], hazards)
@@ -224,6 +232,9 @@ class TimeMap(ScoreMap):
         at_or_below = self.threshold(np.nextafter(y, np.inf))
         with np.errstate(all="ignore"):
             return np.where(below < at_or_below, within(Jump(below, at_or_below), draws), below)
+
+    def just_past(self, y: Floats) -> Floats | None:
+        return np.nextafter(y, np.inf) if any(law.has_ties for law in self.laws) else None
 
     def _by_law(self, method_of: Callable[[TimeLaw], Callable], values: Floats | float) -> Floats:
         with np.errstate(all="ignore"):
