@@ -86,10 +86,11 @@ print(fit.predict(groups, level=0.8, interval="equal-tailed").round())
 
 # %%
 weibull = fit.update(family="weibull")
-medians = weibull.predict(groups)["fit"]
+effects = [weibull.params.get(f"group[T.{name}]", 0) for name in groups.index]
+typical = np.exp(weibull.params["Intercept"] + np.array(effects))
 scale = np.exp(weibull.params["Log(scale)"])
 bounds = {
-    "Weibull's own": medians * (np.log(0.6) / np.log(0.5)) ** scale,
+    "Weibull's own": pd.Series(typical * (-np.log(0.6)) ** scale, groups.index),
     "conformal": weibull.predict(groups, 0.6)["lower"],
 }
 print(pd.DataFrame(bounds).round())
