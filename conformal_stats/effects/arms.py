@@ -1,40 +1,51 @@
-"""The two arms of a study: their propensity, their fits, and the populations they stand for."""
+"""The two arms of a study, and what each says of the outcomes that were not seen.
 
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
+An arm is an ordinary fit, under a shift whose ratio follows from the propensity.
+
+References
+----------
+Lei and Candès (2021), "Conformal inference of counterfactuals and individual treatment effects",
+Journal of the Royal Statistical Society B 83.
+Ai and Ren (2024), "Not all distributional shifts are equal: fine-grained robust conformal
+inference", International Conference on Machine Learning.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.blocks import members
+from conformal_stats.arrays import Floats, Ints, Mask, row_products
+from conformal_stats.blocks import members, progress
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.pool import Weights
 from conformal_stats.core.distribution import Distribution
-from conformal_stats.core.learners.fit import Fit
+from conformal_stats.core.families.family import FAMILIES
+from conformal_stats.core.learners.estimators import predict_mean, train
+from conformal_stats.core.learners.glm import LinearFit, fit_linear
+from conformal_stats.core.linalg.basis import NEAR_ONE
 from conformal_stats.core.methods.base import Calibration
-from conformal_stats.core.rules.robust import Ball, RobustRule
-from conformal_stats.data.columns import read_binary, read_column
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.rules.robust import Ball, RobustRule, bisect
+from conformal_stats.data.columns import read_binary, read_column, read_labels
 from conformal_stats.data.frames import as_numbers, function_values, name_rows
-from conformal_stats.errors import ConformalError, warn
+from conformal_stats.display.summary import percent
+from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
 from conformal_stats.fitting.cautions import Estimability
 from conformal_stats.fitting.procedure import Procedure, settle
+from conformal_stats.matrices import weighted_gram
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.reader import Cases, learn_reader
-from conformal_stats.shift.balance import clear_gaps, encode, moments
-from conformal_stats.shift.odds import (
-    Features,
-    KnownOdds,
-    KnownRows,
-    LearnedOdds,
-    Odds,
-    is_function,
-    truncated,
-)
+from conformal_stats.shift.odds import Features, KnownRows, is_function, truncated
 
 # --------------------------------------------------------------------------------------------------
-# The arms of a study, the populations that they stand for, and the weights between the two.
+# Which arm is which, and the populations that each can stand for.
 
 CONTROL = 0
 TREATED = 1
@@ -45,6 +56,47 @@ NEITHER = -1
 EVERYONE = "all"
 # An arm's own population is at its code.
 POPULATIONS = ("control", "treated", EVERYONE)
+
+_NO_AND_YES = [("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true")]
+_WORD_FOR_A_CONTROL = re.compile(
+    r"(controls?|ctrl|ctl|cont|placebo|sham|vehicle|untreated|unexposed|none|comparison|waitlist"
+    r"|wait list|no treatment|not treated|usual care|standard care)( group| arm)?"
+)
+
+
+def arm_labels(data: pd.DataFrame, treatment: Hashable, treated: Any) -> tuple[Any, Any]:
+    """The controls' label, and that of the treated. `treated` is None if the user named none."""
+    labels = read_labels(data, treatment).categories.tolist()
+    if len(labels) != 2:
+        raise ConformalError(
+            f"The treatment {treatment!r} must be binary, but has {listing(labels) or 'no values'}."
+            " Keep the rows of two arms, or make a column that is True for the treated."
+        )
+    if treated is None:
+        treated = _evidently_treated(labels, treatment)
+    if np.ndim(treated) > 0 or treated not in labels:
+        raise ConformalError(
+            f"treated={treated!r} is not a value of {treatment!r}. Use {listing(labels, 'or')}."
+            + did_you_mean(treated, labels)
+        )
+    place = labels.index(treated)
+    return labels[1 - place], labels[place]
+
+
+def _evidently_treated(labels: list[Any], treatment: Hashable) -> Any:
+    if set(labels) == {0, 1}:
+        return 1
+    words = [re.sub(r"[\s_-]+", " ", str(label)).strip().casefold() for label in labels]
+    is_control = [bool(_WORD_FOR_A_CONTROL.fullmatch(word)) for word in words]
+    for no, yes in _NO_AND_YES:
+        if {no, yes} == set(words):
+            return labels[words.index(yes)]
+    if sum(is_control) == 1:
+        return labels[is_control.index(False)]
+    raise ConformalError(
+        f"It is not evident which arm of {treatment!r} was treated, and that sets the sign of "
+        f"every effect. Give treated={labels[0]!r} or treated={labels[1]!r}."
+    )
 
 
 def belongs(treated: Ints, population: str) -> Mask:
@@ -62,23 +114,22 @@ def density_ratios(odds: Floats, arm: int, population: str) -> Floats:
     return 1 + against if population == EVERYONE else against
 
 
-def ratio_slopes(odds: Floats, arm: int, population: str) -> Floats:
-    """The derivative of `density_ratios` in the log odds of treatment."""
-    if population == POPULATIONS[arm]:
-        return np.zeros(len(odds))
-    against = odds_against(odds, arm)
-    return -against if arm == TREATED else against
-
-
 def odds_against(odds: Floats, arm: int) -> Floats:
     """The odds of being in the other arm, from those of treatment."""
     return 1 / np.maximum(odds, 1e-200) if arm == TREATED else odds
 
 
 # --------------------------------------------------------------------------------------------------
-# The propensity: each unit's chance of treatment, known or learned, held as odds.
+# The propensity: each unit's chance of treatment, held as odds.
 
-HALVES = (0, 1)
+# A classifier is cross-fitted several times over, so that no one division of the rows matters.
+_FOLDS = 5
+_DIVISIONS = 4
+# Its chances are drawn this far toward the share of the treated, so that none is 0 or 1.
+_SHRINKAGE = 0.05
+_LARGEST_LOG_ODDS = 300.0
+# A combination of coefficients with less than this share of the most information is not estimated.
+_NO_INFORMATION = 1e-8
 
 
 def column_of(choice: Any) -> Hashable | None:
@@ -91,72 +142,74 @@ def formula_of(choice: Any) -> str | None:
     return choice if isinstance(choice, str) and "~" in choice else None
 
 
-class Propensity:
-    """The odds of treatment. `choice` is the user's argument.
+class Units(NamedTuple):
+    """Some rows, and the odds of treatment of those that are complete."""
 
-    Learned odds come in one version for each half of the study, from the other half's rows.
-    """
+    cases: Cases
+    odds: Floats
 
-    def __init__(self, choice: Any, features: Features) -> None:
+    def take(self, picks: Ints) -> "Units":
+        """Pick among the complete rows."""
+        return Units(self.cases.take(np.flatnonzero(self.cases.complete)[picks]), self.odds[picks])
+
+
+class Linearised:
+    """A GLM near its fit. `z` is its design, and each row has an `information` on its own η."""
+
+    def __init__(self, z: Floats, information: Floats) -> None:
+        self.z = z
+        self.information = information
+        matrix = weighted_gram(z, information)
+        self.inverse = np.linalg.pinv(matrix, _NO_INFORMATION, hermitian=True)
+        # How far each row's η moves with its own score.
+        self.own_moves = row_products(z @ self.inverse, z)
+        self.leverages = information * self.own_moves
+
+    def moves(self, gradient: Floats) -> Floats:
+        """How far each row's score moves an estimate that has this gradient in all the η."""
+        return self.z @ (self.inverse @ (gradient @ self.z))
+
+
+class Propensity(ABC):
+    """The study's own rows have `odds`, and `held_out_odds` that were learned without each."""
+
+    description: str
+    odds: Floats
+    held_out_odds: Floats
+
+    @abstractmethod
+    def read(self, frame: pd.DataFrame, cases: Cases) -> Units:
+        """The cases that have odds, with those odds."""
+
+
+class KnownPropensity(Propensity):
+    """One that a column or a function gives."""
+
+    description = "known"
+
+    def __init__(
+        self, choice: Any, data: pd.DataFrame, cases: Cases, drawn: dict[str, Any]
+    ) -> None:
         self.choice = choice
-        self.features = features
-        self.column = column_of(choice)
-        self.is_known = self.column is not None or is_function(choice)
-        self._odds: Odds
-        if self.is_known:
-            self._odds = KnownOdds(self._known_odds)
-        else:
-            self._odds = LearnedOdds(features, choice)
-
-    @property
-    def is_logistic(self) -> bool:
-        """Whether it is the built-in logistic regression."""
-        return self.choice is None or formula_of(self.choice) is not None
-
-    def describe(self) -> str:
-        if self.is_known:
-            return "known"
-        if self.choice is None:
-            return "estimated by logistic regression"
-        if self.is_logistic:
-            return f"estimated by logistic regression on {self.choice}"
-        return f"estimated by {self.choice}"
-
-    def learn(self, treated: Mask, halves: Ints, seed: int, drawn: dict[str, Any]) -> None:
-        """Learn the odds for each half, unless they are known."""
-        if isinstance(self._odds, LearnedOdds):
-            subsets = {half: halves != half for half in HALVES}
-            classifiers = drawn.setdefault("classifiers", {})
-            self._odds.learn(self.features.values, treated, subsets, seed, classifiers)
-
-    def own_odds(
-        self, data: pd.DataFrame, cases: Cases, halves: Ints, drawn: dict[str, Any]
-    ) -> Floats:
-        """The odds of the study's own rows."""
-        if not self.is_known:
-            return self._odds.by_key(halves, self.features.values)
         if "odds" not in drawn:
-            drawn["odds"] = self._known_odds(data)[cases.complete]
-        missing = np.isnan(drawn["odds"])
-        if missing.any():
+            drawn["odds"] = self._odds_of(data)[cases.complete]
+        self.odds = self.held_out_odds = drawn["odds"]
+        if np.isnan(self.odds).any():
             raise ConformalError(
-                f"`propensity` is missing in {name_rows(cases.labels, missing)}. "
+                f"`propensity` is missing in {name_rows(cases.labels, np.isnan(self.odds))}. "
                 "Fill it in, or leave those rows out."
             )
-        return drawn["odds"]
 
-    def read(self, frame: pd.DataFrame, cases: Cases) -> tuple[Cases, Floats]:
-        """The new cases that have odds, and the inputs from which those follow."""
-        return self._odds.read(frame, cases)
+    def read(self, frame: pd.DataFrame, cases: Cases) -> Units:
+        odds = self._odds_of(frame)
+        cases = cases.narrowed(~np.isnan(odds))
+        return Units(cases, odds[cases.complete])
 
-    def odds(self, halves: Ints, inputs: Floats) -> Floats:
-        return self._odds.by_key(halves, inputs)
-
-    def _known_odds(self, frame: pd.DataFrame) -> Floats:
-        if self.column is None:
+    def _odds_of(self, frame: pd.DataFrame) -> Floats:
+        if is_function(self.choice):
             chances = function_values(self.choice(frame.copy()), frame, "propensity")
         else:
-            chances = as_numbers(read_column(frame, self.column), "propensity")
+            chances = as_numbers(read_column(frame, self.choice), "propensity")
         wrong = (chances <= 0) | (chances >= 1)
         if wrong.any():
             raise ConformalError(
@@ -166,17 +219,126 @@ class Propensity:
         return chances / (1 - chances)
 
 
+class LearnedPropensity(Propensity):
+    """One that is learned from some `features` of the study's `cases`."""
+
+    def __init__(self, features: Features, cases: Cases) -> None:
+        self.features = features
+        self.cases = cases
+
+    @abstractmethod
+    def odds_at(self, x: Floats) -> Floats:
+        """As learned from all rows."""
+
+    @cached_property
+    def _own_rows(self) -> KnownRows:
+        return KnownRows(self.cases.labels, self.features.values)
+
+    def read(self, frame: pd.DataFrame, cases: Cases) -> Units:
+        """The study's own rows are known again, so that a slice agrees with the whole."""
+        cases, x = self.features.read(frame, cases)
+        odds_by_code = np.empty(len(self._own_rows))
+        odds_by_code[self._own_rows.codes] = self.held_out_odds
+        codes = self._own_rows.find(cases.labels, x)
+        return Units(cases, np.where(codes >= 0, odds_by_code[codes], self.odds_at(x)))
+
+
+class LogisticPropensity(LearnedPropensity):
+    """The textbook's logistic regression. Its fit without a row is one Newton step away."""
+
+    def __init__(self, features: Features, cases: Cases, treated: Ints) -> None:
+        super().__init__(features, cases)
+        self.description = "logistic regression"
+        if features.design is not None:
+            self.description += f" on {features.design.formula}"
+        rows = _with_intercept(features.values)
+        self.fit = _logistic_fit(rows, treated)
+        eta = self.fit.eta(rows)
+        self.odds = _odds_from(eta)
+        chances = self.odds / (1 + self.odds)
+        self.scores = treated - chances
+        self.linearised = Linearised(self.fit.basis.whiten(rows.x), chances / (1 + self.odds))
+        others = np.maximum(1 - self.linearised.leverages, NEAR_ONE)
+        self.held_out_odds = _odds_from(eta - self.linearised.own_moves * self.scores / others)
+
+    def odds_at(self, x: Floats) -> Floats:
+        return _odds_from(self.fit.eta(_with_intercept(x)))
+
+
+def _logistic_fit(rows: Rows, treated: Ints) -> LinearFit:
+    start = np.full(len(treated), np.log(treated.mean() / (1 - treated.mean())))
+    return fit_linear(rows, treated.astype(float), FAMILIES["binomial"], near=start)
+
+
+def _with_intercept(x: Floats) -> Rows:
+    return Rows(np.column_stack([np.ones(len(x)), x]))
+
+
+def _odds_from(eta: Floats) -> Floats:
+    return np.exp(np.clip(eta, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
+
+
+class ClassifiedPropensity(LearnedPropensity):
+    """A classifier's chances, cross-fitted, and then calibrated by a logistic regression.
+
+    A forest gives some treated units a chance near 0, and such a unit would outweigh its arm.
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        cases: Cases,
+        treated: Ints,
+        classifier: Any,
+        seed: int,
+        drawn: dict[str, Any],
+    ) -> None:
+        super().__init__(features, cases)
+        self.description = f"{' '.join(repr(classifier).split())}, cross-fitted"
+        x = features.values
+        self.share = treated.mean()
+        if "chances" not in drawn:
+            drawn["chances"] = _cross_fitted_chances(classifier, x, treated, seed)
+            drawn["classifier"] = train(classifier, x, treated, None, seed)
+        self.classifier = drawn["classifier"]
+        rows = self._log_odds(drawn["chances"])
+        self.fit = _logistic_fit(rows, treated)
+        self.odds = self.held_out_odds = _odds_from(self.fit.eta(rows))
+
+    def _log_odds(self, chances: Floats) -> Rows:
+        shrunk = (1 - _SHRINKAGE) * chances + _SHRINKAGE * self.share
+        return _with_intercept(np.log(shrunk / (1 - shrunk)))
+
+    def odds_at(self, x: Floats) -> Floats:
+        chances = predict_mean(self.classifier, x, binary=True) if len(x) else np.empty(0)
+        return _odds_from(self.fit.eta(self._log_odds(chances)))
+
+
+def _cross_fitted_chances(classifier: Any, x: Floats, treated: Ints, seed: int) -> Floats:
+    rng = np.random.default_rng(seed)
+    chances = np.empty((_DIVISIONS, len(x)))
+    for line in progress(chances, _DIVISIONS, "Learning the propensity"):
+        folds = np.empty(len(x), dtype=np.intp)
+        for _, rows in members(treated):
+            folds[rows] = rng.permutation(len(rows)) % _FOLDS
+        for fold, inside in members(folds):
+            others = folds != fold
+            trained = train(classifier, x[others], treated[others], None, int(rng.integers(2**31)))
+            line[inside] = predict_mean(trained, x[inside], binary=True)
+    return chances.mean(axis=0)
+
+
 # --------------------------------------------------------------------------------------------------
-# The two arms of a study, each fitted and calibrated on its own, and weighted for the other.
+# The two arms of a study, each fitted and calibrated on its own.
 
 _FEWEST_IN_ARM = 4
 
 
 class Arms:
-    """A study, split at random into two halves. Each half calibrates models that the other fitted.
+    """A study, with a calibration for each arm. `units` are its own rows.
 
-    A study's own row is answered by its own half, and any other row by half 0. `drawn` holds
-    what came of chance or of the user's objects, and entries that it starts with are kept.
+    `drawn` holds what came of chance or of the user's objects. Entries that it starts with are
+    used as they are, which is how a stored study is loaded.
     """
 
     def __init__(
@@ -186,22 +348,24 @@ class Arms:
         scope: Mapping[str, Any],
         *,
         treatment: Hashable,
+        treated: Any,
         propensity: Any,
         drawn: dict[str, Any],
     ) -> None:
         self.data = data
         self.treatment = treatment
+        self.choice_of_propensity = propensity
         self.drawn = drawn
-        treated, self.labels = read_binary(data, treatment, "treatment")
+        self.labels = arm_labels(data, treatment, treated)
+        codes, _ = read_binary(data, treatment, "treatment", self.labels)
         reserved = tuple(name for name in (treatment, column_of(propensity)) if name is not None)
-        reader, cases, self.y = learn_reader(call, data, scope, ~np.isnan(treated), reserved)
-        self.call, procedure = settle(reader, cases.complete)
-        self.reader = replace(reader, call=self.call)
-        self.design = reader.design
-        self.family = reader.family
+        self.reader, cases, self.y = learn_reader(call, data, scope, ~np.isnan(codes), reserved)
+        self.design = self.reader.design
+        self.family = self.reader.family
         self.response = str(self.design.response_name)
-        self.treated = treated[cases.complete].astype(np.intp)
-        features = Features(
+        self.treated = codes[cases.complete].astype(np.intp)
+        self.rows_of = [np.flatnonzero(self.treated == arm) for arm in ARMS]
+        self.features = Features(
             formula_of(propensity),
             "propensity",
             main=self.design,
@@ -210,23 +374,20 @@ class Arms:
             scope=scope,
             reserved=reserved,
         )
-        self._check(features)
+        self._check()
+        self.propensity = self._learn_propensity(propensity, cases)
+        self.units = Units(cases, self.propensity.held_out_odds)
 
-        self.halves = drawn.setdefault("halves", self._draw_halves())
-        self.propensity = Propensity(propensity, features)
-        self.propensity.learn(self.treated == TREATED, self.halves, self.call.seed, drawn)
-        self.odds = self.propensity.own_odds(data, cases, self.halves, drawn)
-        self.cases = cases.with_extras(half=self.halves, odds=self.odds)
-        self._own_rows = KnownRows(cases)
-        self._splits = {
-            (half, arm): self._calibrate(procedure, half, arm) for half in HALVES for arm in ARMS
-        }
-        names = self.design.names
-        self._estimability = [Estimability(self._splits[0, arm], names) for arm in ARMS]
+        # Only a learner follows the seed. A count's draws, and any folds, are always the same.
+        steady = call if call.learner is not None else replace(call, seed=0)
+        _, procedure = settle(replace(self.reader, call=steady), cases.complete)
+        self.method = procedure.method
+        self.calibrations = [self._calibrate(procedure, arm) for arm in ARMS]
+        self._estimability = [Estimability(each, self.design.names) for each in self.calibrations]
         self._warn_if_unmatched(cases)
 
-    def _check(self, features: Features) -> None:
-        if self.treatment in (*self.reader.columns, *features.columns):
+    def _check(self) -> None:
+        if self.treatment in (*self.reader.columns, *self.features.columns):
             raise ConformalError(
                 f"The treatment {self.treatment!r} is in a formula. Leave it out: each arm is "
                 "fitted on its own."
@@ -237,30 +398,34 @@ class Arms:
                     f"treatment_effects does not combine with the random term {term.name}, "
                     "since it takes the units as independent. Enter the groups as a factor."
                 )
-        if np.bincount(self.treated, minlength=2).min() < _FEWEST_IN_ARM:
+        if min(map(len, self.rows_of)) < _FEWEST_IN_ARM:
             raise ConformalError(
                 f"Each arm of {self.treatment!r} needs at least {_FEWEST_IN_ARM} complete rows."
             )
 
-    def _draw_halves(self) -> Ints:
-        rng = np.random.default_rng(self.call.seed)
-        halves = np.empty(len(self.y), dtype=np.intp)
-        for _, rows in members(self.treated):
-            halves[rows] = rng.permutation(len(rows)) % 2
-        return halves
+    def _learn_propensity(self, choice: Any, cases: Cases) -> Propensity:
+        if is_function(choice) or column_of(choice) is not None:
+            return KnownPropensity(choice, self.data, cases, self.drawn)
+        if choice is None or isinstance(choice, str):
+            return LogisticPropensity(self.features, cases, self.treated)
+        seed = self.reader.call.seed
+        return ClassifiedPropensity(self.features, cases, self.treated, choice, seed, self.drawn)
 
-    def _calibrate(self, procedure: Procedure, half: int, arm: int) -> Calibration:
-        """Split conformal prediction within one arm, with one half as the calibration rows."""
-        rows = np.flatnonzero(self.treated == arm)
+    def _calibrate(self, procedure: Procedure, arm: int) -> Calibration:
+        rows = self.units.cases.rows.take(self.rows_of[arm])
         stored = self.drawn.setdefault("learners", {})
-        method = procedure.with_trained(stored.get((half, arm), {})).method
-        is_scored = self.halves[rows] == half
-        split = method.calibrate(self.cases.rows.take(rows), self.y[rows], is_scored)
-        stored[half, arm] = split.trained
-        if half == 0:
-            for caution in method.learner.cautions(split.fit, self.response):
-                warn(caution)
-        return split
+        partition = self.drawn.setdefault("folds", {}).setdefault(arm, self.method.partition(rows))
+        method = procedure.with_trained(stored.get(arm, {})).method
+        calibration = method.calibrate(rows, self.y[self.rows_of[arm]], partition)
+        stored[arm] = calibration.trained
+        for caution in calibration.cautions(self.response):
+            warn(f"In the {POPULATIONS[arm]} arm: {caution}")
+        if isinstance(calibration.fit, LinearFit) and calibration.fit.basis.rank >= len(rows):
+            warn(
+                f"The formula fits the {len(rows):,} rows of the {POPULATIONS[arm]} arm exactly, "
+                "so their noise is unknown. Use fewer terms."
+            )
+        return calibration
 
     def _warn_if_unmatched(self, cases: Cases) -> None:
         for arm in ARMS:
@@ -273,15 +438,14 @@ class Arms:
                     "so their effects are arbitrary. Leave them out, or merge levels."
                 )
 
-    def read(self, frame: pd.DataFrame) -> Cases:
-        """Read new rows, each with its `half` and its `odds` of treatment."""
-        cases, inputs = self.propensity.read(frame, self.reader.read(frame))
-        self._warn_if_unmatched(cases)
-        # The last entry is for rows that are not the study's own.
-        half_by_code = np.zeros(len(self._own_rows) + 1, dtype=np.intp)
-        half_by_code[self._own_rows.codes] = self.halves
-        halves = half_by_code[self._own_rows.find(cases)]
-        return cases.with_extras(half=halves, odds=self.propensity.odds(halves, inputs))
+    def describe_contrast(self, sign: str = "-") -> str:
+        """Which arm is taken from which, as in "arm: drug - placebo"."""
+        return f"{self.treatment}: {self.labels[TREATED]} {sign} {self.labels[CONTROL]}"
+
+    def read(self, frame: pd.DataFrame) -> Units:
+        units = self.propensity.read(frame, self.reader.read(frame))
+        self._warn_if_unmatched(units.cases)
+        return units
 
     def read_outcomes(self, frame: pd.DataFrame, cases: Cases) -> tuple[Ints, Floats]:
         """The arm under which each new unit's outcome was seen, or NEITHER, and that outcome."""
@@ -293,79 +457,154 @@ class Arms:
         is_unseen = np.isnan(y) | np.isnan(treated)
         return np.where(is_unseen, NEITHER, treated).astype(np.intp), y
 
-    def fit(self, half: int, arm: int) -> Fit:
-        """The model of an arm's outcome that answers for one half."""
-        return self._splits[half, arm].fit
-
-    def means(self, cases: Cases, arm: int) -> Floats:
+    def means(self, rows: Rows, arm: int) -> Floats:
         """Each unit's expected outcome under `arm`."""
-        means = np.empty(len(cases.rows))
-        for half, rows in members(cases.extras["half"]):
-            part = cases.rows.take(rows)
-            means[rows] = self.family.expected(self.fit(half, arm).mean(part), part)
-        return means
+        return self.family.expected(self.calibrations[arm].fit.mean(rows), rows)
 
-    def weights(self, half: int, arm: int, population: str) -> Weights:
+    def weights(self, arm: int, population: str) -> Weights:
         """What makes an arm's calibration rows stand for a population."""
-        is_scored = (self.treated == arm) & (self.halves == half)
-        ratios = density_ratios(self.odds[is_scored], arm, population)
-        return Weights(ratios if self.propensity.is_known else truncated(ratios))
+        ratios = density_ratios(self.units.odds[self.rows_of[arm]], arm, population)
+        is_known = isinstance(self.propensity, KnownPropensity)
+        return Weights(ratios if is_known else truncated(ratios))
 
-    def distributions(
-        self, cases: Cases, arm: int, population: str, ball: Ball
-    ) -> list[tuple[Ints, Distribution]]:
-        """The distributions of the outcome under `arm`, for the units of each half."""
+    def distribution(self, units: Units, arm: int, population: str, ball: Ball) -> Distribution:
+        """That of the outcome under `arm`, for units that were drawn from `population`."""
+        rows = units.cases.rows
         if population == POPULATIONS[arm]:
-            # No confounder comes between an arm and itself.
-            ball = replace(ball, rho=0.0)
+            # Neither a shift nor a confounder comes between an arm and itself.
+            return self.calibrations[arm].distribution(rows, RobustRule(replace(ball, rho=0.0)))
+        weights = self.weights(arm, population)
+        ratios = density_ratios(units.odds, arm, population)
 
-        def of_half(half: int, picks: Ints) -> Distribution:
-            rows = cases.rows.take(picks)
-            weights = self.weights(half, arm, population)
-            ratios = density_ratios(cases.extras["odds"][picks], arm, population)
+        def atoms_of(calibration: Calibration) -> Atoms:
+            return calibration.weighted_atoms(rows, weights, ratios)
 
-            def atoms_of(split: Calibration) -> Atoms:
-                return split.weighted_atoms(rows, weights, ratios)
-
-            return self._splits[half, arm].distribution(rows, RobustRule(ball), atoms_of)
-
-        return [(picks, of_half(half, picks)) for half, picks in members(cases.extras["half"])]
+        return self.calibrations[arm].distribution(rows, RobustRule(ball), atoms_of)
 
 
 # --------------------------------------------------------------------------------------------------
-# Whether the propensity's weights make the two arms look alike.
+# Intervals for each unit's potential outcomes, and for their difference.
 
 
-class ArmBalance(NamedTuple):
-    """A line for each number and level, and the variables that stay clearly `unbalanced`."""
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """An estimate and its limits for each unit. `unbounded` marks those that had too few rows."""
 
-    table: pd.DataFrame
-    unbalanced: list[Any]
+    fit: Floats
+    lower: Floats
+    upper: Floats
+    unbounded: Mask
+
+    @classmethod
+    def exactly(cls, values: Floats) -> "Intervals":
+        """Intervals of no width, for values that are known."""
+        unbounded = np.zeros(len(values), dtype=bool)
+        return cls(values.copy(), values.copy(), values.copy(), unbounded)
+
+    def __sub__(self, other: "Intervals") -> "Intervals":
+        return Intervals(
+            fit=self.fit - other.fit,
+            lower=self.lower - other.upper,
+            upper=self.upper - other.lower,
+            unbounded=self.unbounded | other.unbounded,
+        )
+
+    def fill(self, rows: Ints, part: "Intervals") -> None:
+        self.fit[rows] = part.fit
+        self.lower[rows] = part.lower
+        self.upper[rows] = part.upper
+        self.unbounded[rows] = part.unbounded
+
+    @property
+    def excludes_zero(self) -> Mask:
+        return (self.lower > 0) | (self.upper < 0)
+
+    @property
+    def columns(self) -> dict[str, Floats]:
+        return {"fit": self.fit, "lower": self.lower, "upper": self.upper}
+
+    def warn_if_unbounded(self, alpha: Fraction) -> None:
+        if self.unbounded.any():
+            warn(
+                f"{self.unbounded.sum():,} of {len(self.fit):,} intervals at level "
+                f"{percent(float(1 - alpha))} are unbounded: an arm has too few calibration rows "
+                "like those units. Lower the level or `rho`, or get data like those rows."
+            )
 
 
-def check_balance(arms: Arms) -> ArmBalance:
-    """Compare the arms' means, in units of the pooled standard deviation."""
-    features = arms.propensity.features
-    names = list(dict.fromkeys([*arms.design.predictors, *features.columns]))
-    variables = encode(arms.reader, names, (arms.data, np.flatnonzero(arms.cases.complete)))
-    plain = {}
-    weighted = {}
-    for arm in (CONTROL, TREATED):
-        in_arm = arms.treated == arm
-        values = variables.values[in_arm]
-        plain[arm] = moments(values)
-        weighted[arm] = moments(values, density_ratios(arms.odds[in_arm], arm, EVERYONE))
-    pooled_sd = np.sqrt((plain[CONTROL].sd ** 2 + plain[TREATED].sd ** 2) / 2)
-    # Rounding must not show as a difference in a column that is constant.
-    unit = pooled_sd + 1e-9 * np.abs(plain[CONTROL].mean) + 1e-300
-    columns = {
-        "control_mean": plain[CONTROL].mean,
-        "treated_mean": plain[TREATED].mean,
-        "difference": (plain[TREATED].mean - plain[CONTROL].mean) / unit,
-        "weighted_difference": (weighted[TREATED].mean - weighted[CONTROL].mean) / unit,
-    }
-    mean_gaps, sd_gaps = clear_gaps(weighted[TREATED], weighted[CONTROL])
-    is_off = mean_gaps | (sd_gaps & variables.numeric)
-    is_off &= pooled_sd > unit / 2
-    unbalanced = [names[owner] for owner in np.unique(variables.owners[is_off])]
-    return ArmBalance(pd.DataFrame(columns, variables.labels), unbalanced)
+class Outcome:
+    """One potential outcome of some units, who were drawn from `population`."""
+
+    def __init__(self, arms: Arms, units: Units, arm: int, population: str, ball: Ball) -> None:
+        self.means = arms.means(units.cases.rows, arm)
+        self.distribution = arms.distribution(units, arm, population, ball)
+
+    def intervals(self, alpha: Fraction | Floats, kind: str | None) -> Intervals:
+        """Intervals that miss at most `alpha`. An array is a working α for each unit."""
+        if isinstance(alpha, Fraction):
+            bounds = self.distribution.interval(alpha, kind)
+        else:
+            bounds = self.distribution.interval_at(alpha, kind)
+        return Intervals(self.means, bounds.lower, bounds.upper, bounds.unbounded)
+
+
+class Contrast:
+    """The effects Y(1) − Y(0) of units whose outcome `y` was seen under one arm, or NEITHER."""
+
+    def __init__(self, arms: Arms, units: Units, seen: int, y: Floats, ball: Ball) -> None:
+        self.y = y
+        self.ball = ball
+        population = EVERYONE if seen == NEITHER else POPULATIONS[seen]
+        self.missing = {
+            arm: Outcome(arms, units, arm, population, ball) for arm in ARMS if arm != seen
+        }
+
+    def intervals(self, alpha: Fraction | Floats, kind: str) -> Intervals:
+        """The missing outcomes share α equally."""
+        share = alpha / len(self.missing)
+
+        def under(arm: int) -> Intervals:
+            if arm in self.missing:
+                return self.missing[arm].intervals(share, kind)
+            return Intervals.exactly(self.y)
+
+        return under(TREATED) - under(CONTROL)
+
+    def largest_radii(self, alpha: Fraction) -> Floats:
+        """The largest radius at which each unit's interval still excludes 0."""
+
+        def excludes_zero(working_alpha: Floats) -> Mask:
+            return self.intervals(working_alpha, "symmetric").excludes_zero
+
+        unconfounded = np.full(len(self.y), float(alpha))
+        least, _ = bisect(excludes_zero, unconfounded, np.zeros(len(self.y)), steps=30)
+        parts = len(self.missing)
+        radii = self.ball.distance(unconfounded / parts, least / parts * (1 + 1e-9))
+        return np.where(excludes_zero(unconfounded), np.maximum(radii, 0), 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Individuals:
+    """Some units, each with the arm under which its outcome `y` was `seen`, if any."""
+
+    arms: Arms
+    units: Units
+    seen: Ints
+    y: Floats
+    ball: Ball
+
+    def _contrasts(self) -> Iterator[tuple[Ints, Contrast]]:
+        for arm, rows in members(self.seen):
+            yield rows, Contrast(self.arms, self.units.take(rows), arm, self.y[rows], self.ball)
+
+    def effects(self, alpha: Fraction, kind: str) -> Intervals:
+        found = Intervals.exactly(np.zeros(len(self.y)))
+        for rows, contrast in self._contrasts():
+            found.fill(rows, contrast.intervals(alpha, kind))
+        return found
+
+    def largest_radii(self, alpha: Fraction) -> Floats:
+        radii = np.empty(len(self.y))
+        for rows, contrast in self._contrasts():
+            radii[rows] = contrast.largest_radii(alpha)
+        return radii

@@ -1,7 +1,7 @@
 """From data frames to rows: the formula, and all that is read beside it."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.core.families.family import Family
+from conformal_stats.core.maps import PerRow
 from conformal_stats.core.request import Grouping, Penalty, Recoding, Ridge, Smooth
-from conformal_stats.core.rows import Rows, take
+from conformal_stats.core.rows import Rows
 from conformal_stats.data.frames import name_rows, positions_in
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import Coded, FormulaDesign, learn_design
@@ -31,16 +32,26 @@ def _header(*names: str) -> pd.Index:
 
 
 @dataclass(frozen=True, eq=False)
-class Cases:
-    """The `index` of all of a table's rows, and arrays for those that are `complete`.
+class Weighing(PerRow):
+    """What a shifted fit knows of new rows, beside their design."""
 
-    `extras` are further arrays over the complete rows, which a feature reads for its own use.
-    """
+    # The target's density over the source's.
+    ratio: Floats
+    # Whose weights rank each row, where the calibration rows' weights differ by fold.
+    fold: Ints | None = None
+    # For `debias`: the design of the scores' model, and which rows are the target's own.
+    score_x: Floats | None = None
+    in_target: Mask | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """The `index` of all of a table's rows, and arrays for those that are `complete`."""
 
     index: pd.Index
     complete: Mask
     rows: Rows
-    extras: dict[str, Floats] = field(default_factory=dict)
+    weighing: Weighing | None = None
 
     @cached_property
     def labels(self) -> pd.Index:
@@ -70,8 +81,8 @@ class Cases:
         )
 
     def _among_complete(self, index: pd.Index, complete: Mask, picks: Ints) -> "Cases":
-        extras = {name: take(values, picks) for name, values in self.extras.items()}
-        return Cases(index, complete, self.rows.take(picks), extras)
+        weighing = None if self.weighing is None else self.weighing[picks]
+        return Cases(index, complete, self.rows.take(picks), weighing)
 
     def take(self, positions: Ints) -> "Cases":
         """Pick among all rows, by position."""
@@ -94,9 +105,6 @@ class Cases:
         usable[self.complete] = kept
         return self.narrowed(usable)
 
-    def with_extras(self, **extras: Floats) -> "Cases":
-        return replace(self, extras=self.extras | extras)
-
     def state(self) -> dict[str, Any]:
         rows = self.rows
         return {
@@ -104,7 +112,7 @@ class Cases:
             "complete": self.complete,
             "rows": {"x": rows.x, "offset": rows.offset, "weights": rows.weights},
             "roles": dict(rows.roles),
-            "extras": self.extras,
+            "extras": {} if self.weighing is None else dict(vars(self.weighing)),
         }
 
     @classmethod
@@ -112,7 +120,8 @@ class Cases:
         index = unpack_frame(state["index"]).index
         parts = state["rows"]
         rows = Rows(parts["x"], parts["offset"], parts["weights"], state["roles"])
-        return cls(index, state["complete"], rows, state["extras"])
+        weighing = Weighing(**state["extras"]) if state["extras"] else None
+        return cls(index, state["complete"], rows, weighing)
 
 
 # --------------------------------------------------------------------------------------------------

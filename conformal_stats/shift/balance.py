@@ -9,10 +9,12 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.data.columns import read_column, read_labels
+from conformal_stats.display.summary import percent
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.formula import quote
 from conformal_stats.reading.reader import Reader
+from conformal_stats.shift.odds import unfitted_levels
 from conformal_stats.shift.reweighting import Reweighting
 
 # --------------------------------------------------------------------------------------------------
@@ -160,6 +162,10 @@ _LARGE_GAP = 0.2
 _CLEAR_Z = 4.0
 # Enough rows to see a clear gap.
 _ROWS = 20_000
+# A summary prints this many lines of a balance.
+SHOWN_LINES = 5
+# A curve is advised only for a number with this many values.
+_FEWEST_FOR_A_CURVE = 10
 
 
 class ColumnMoments(NamedTuple):
@@ -200,6 +206,16 @@ def clear_gaps(ours: ColumnMoments, theirs: ColumnMoments) -> tuple[Mask, Mask]:
     )
 
 
+def worst_first(ours: ColumnMoments, theirs: ColumnMoments, numeric: Mask) -> Ints:
+    """Order the columns: those with a clear gap first, and then by the gap in their own units."""
+    mean_gaps, sd_gaps = clear_gaps(ours, theirs)
+    is_clear = mean_gaps | (sd_gaps & numeric)
+    gaps = np.maximum(np.abs(ours.mean - theirs.mean), np.abs(ours.sd - theirs.sd) * numeric)
+    # Rounding must not show as a gap in a column that is constant.
+    units = np.maximum(ours.sd, theirs.sd) + 1e-9 * np.abs(ours.mean) + 1e-300
+    return np.lexsort((-gaps / units, ~is_clear))
+
+
 @dataclass(frozen=True, eq=False)
 class Balance:
     """The target against the calibration rows, and what the user should be warned of."""
@@ -231,7 +247,8 @@ def check_balance(reweighting: Reweighting) -> Balance:
     }
     means = {f"{sample}_mean": each.mean for sample, each in found.items()}
     spreads = {f"{sample}_sd": each.sd for sample, each in found.items()}
-    table = pd.DataFrame(means | spreads, variables.labels)
+    order = worst_first(found["weighted"], found["target"], variables.numeric)
+    table = pd.DataFrame(means | spreads, variables.labels).take(order)
     mean_gaps, sd_gaps = clear_gaps(found["weighted"], found["target"])
     return Balance(table, caution or _remaining_gaps(reweighting, variables, mean_gaps, sd_gaps))
 
@@ -255,20 +272,46 @@ def _remaining_gaps(
     reweighting: Reweighting, variables: Variables, mean_gaps: Mask, sd_gaps: Mask
 ) -> str | None:
     """Name what the weights leave unbalanced, with a formula for the ratio that may mend it."""
-    design = reweighting.fitted.design
     sd_gaps = sd_gaps & variables.numeric
     moved = [variables.names[owner] for owner in np.unique(variables.owners[mean_gaps | sd_gaps])]
     if not moved:
         return None
+    sentences = [
+        f"After weighting, the source still differs clearly from the target in {listing(moved)}, "
+        "so coverage may be off."
+    ]
+    design = reweighting.fitted.design
     used = [*design.predictors, *reweighting.ratio_features.columns]
-    terms = [quote(name) for name in dict.fromkeys([*used, *moved])]
-    for owner, mean_is_off, sd_is_off in zip(variables.owners, mean_gaps, sd_gaps, strict=True):
-        name = variables.names[owner]
-        if sd_is_off:
+    obstacles = {name: _obstacle(reweighting, name) for name in dict.fromkeys([*used, *moved])}
+    sentences += [obstacles[name] for name in moved if obstacles[name]][:1]
+    if all(obstacles[name] for name in moved):
+        return " ".join([*sentences, "Allow for it with a radius, such as rho=0.01."])
+    terms = [quote(name) for name, obstacle in obstacles.items() if not obstacle]
+    for place in np.flatnonzero((mean_gaps | sd_gaps) & variables.numeric):
+        name = variables.names[variables.owners[place]]
+        if obstacles[name] or len(np.unique(variables.values[:, place])) < _FEWEST_FOR_A_CURVE:
+            continue
+        if sd_gaps[place]:
             terms.append(f"I({quote(name)}^2)")
-        elif mean_is_off and name in design.numeric_predictors:
+        elif name in design.numeric_predictors:
             terms.append(f"ns({quote(name)}, df=4)")
+    return " ".join([*sentences, f"Try ratio={'~ ' + ' + '.join(terms)!r}."])
+
+
+def _obstacle(reweighting: Reweighting, name: Any) -> str:
+    """Why a formula for the ratio cannot hold a variable, if it cannot."""
+    frame = reweighting.fitted.frame
+    complete = reweighting.fitted.cases.complete
+    target = reweighting.shift.target
+    values = read_column(frame, name)[complete]
+    is_number = isinstance(values, np.ndarray)
+    if not np.all(np.isfinite(values) if is_number else pd.notna(values)):
+        return f"No ratio can use {name!r}, which some fitted rows lack."
+    levels = [] if is_number else unfitted_levels(frame, complete, target, name)
+    if not levels:
+        return ""
+    share = percent(read_labels(target, name).isin(levels).mean(), 2)
     return (
-        f"After weighting, the source still differs clearly from the target in "
-        f"{listing(moved)}, so coverage may be off. Try ratio={'~ ' + ' + '.join(terms)!r}."
+        f"In {share} of the target, {name!r} is {listing(levels, 'or', most=3)}. No fitted row has "
+        "that, so no weights can mend it."
     )

@@ -16,6 +16,7 @@ from conformal_stats.core.learners.estimators import own_estimator, predict_mean
 from conformal_stats.core.learners.likelihood import Likelihood, best_coordinates
 from conformal_stats.core.request import Grouping, with_dummies
 from conformal_stats.core.rows import Rows, take
+from conformal_stats.data.columns import read_labels
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.formula import FormulaDesign
@@ -44,6 +45,7 @@ class Features:
         scope: Mapping[str, Any],
         reserved: tuple[Hashable, ...] = (),
     ) -> None:
+        self.main = main
         self.groupings = groupings_of(main)
         if formula is None:
             self._cases = cases
@@ -66,6 +68,25 @@ class Features:
     @property
     def columns(self) -> tuple[Any, ...]:
         return () if self.design is None else self.design.predictors
+
+    @property
+    def labels(self) -> set[Any]:
+        """The columns that its own formula reads as labels."""
+        return set() if self.design is None else {*self.columns} - {*self.design.numeric_predictors}
+
+    def made_from(self, name: Hashable) -> Mask:
+        """Mark the columns of `values` whose terms read a variable."""
+        design = self.design or self.main
+        terms = {term.name: term for term in design.terms}
+        marks = np.zeros(self.values.shape[1], dtype=bool)
+        for term in terms.values():
+            marks[term.columns] = name in term.predictors
+        start = len(design.names)
+        for grouping in groupings_of(design):
+            for term_name, width in grouping.widths.items():
+                marks[start : start + width] = name in terms[term_name].predictors
+                start += width
+        return marks
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -91,31 +112,39 @@ def _own_terms(cases: Cases, groupings: list[Grouping]) -> Floats:
     return rows.x if rows.offset is None else np.column_stack([rows.x, rows.offset])
 
 
+def unfitted_levels(
+    frame: pd.DataFrame, complete: Mask, new: pd.DataFrame, name: Hashable
+) -> list[Any]:
+    """The labels that a column has in new rows, and in none of the `complete` fitted ones."""
+    fitted = read_labels(frame, name)[complete].remove_unused_categories().categories
+    levels = read_labels(new, name).categories
+    return levels[~levels.isin(fitted)].tolist()
+
+
 class KnownRows:
     """Recognises rows by index label and values, so that a slice agrees with the whole."""
 
-    def __init__(self, cases: Cases) -> None:
-        self.codes, keys = pd.factorize(_keys(cases))
+    def __init__(self, labels: pd.Index, x: Floats) -> None:
+        self.codes, keys = pd.factorize(_keys(labels, x))
         self._keys = pd.Index(keys)
 
     def __len__(self) -> int:
         return len(self._keys)
 
-    def find(self, cases: Cases) -> Ints:
+    def find(self, labels: pd.Index, x: Floats) -> Ints:
         """Each row's code among the known rows, or −1."""
-        return self._keys.get_indexer(_keys(cases))
+        return self._keys.get_indexer(_keys(labels, x))
 
 
-def _keys(cases: Cases) -> Ints:
-    labels = pd.util.hash_pandas_object(cases.labels).to_numpy(copy=True)
-    return hash_rows(cases.rows.predictors, labels)
+def _keys(labels: pd.Index, x: Floats) -> Ints:
+    return hash_rows(x, pd.util.hash_pandas_object(labels).to_numpy(copy=True))
 
 
 # --------------------------------------------------------------------------------------------------
 # A classifier's odds for one set of rows against another: density ratios and propensities.
 
 # A standard normal prior on each standardised slope. It keeps a small sample from separating.
-PENALTY = 1.0
+_PENALTY = 1.0
 _LARGEST_LOG_ODDS = 300.0
 _CUT = 0.02
 _KNOTS = 100
@@ -163,7 +192,6 @@ class OddsLearner:
         return odds
 
     def _logistic_odds(self, picks: Ints) -> Callable[[Floats], Floats]:
-        """With a free intercept, and a ridge penalty on the rest."""
         features = self.features
         labels = self.labels[picks]
         share = labels.mean()
@@ -172,11 +200,8 @@ class OddsLearner:
         kept = [kind[thinned(len(kind), _ROWS_FITTED)] for kind in kinds]
         z = features.at(take(self.x, np.concatenate(kept)))
         y = np.repeat([1.0, 0.0], [len(each) for each in kept])
-        ridge = np.append(0.0, np.full(z.shape[1] - 1, PENALTY))
-        start = np.append(np.log(y.mean() / (1 - y.mean())), np.zeros(z.shape[1] - 1))
-        problem = Likelihood(Rows(z), y, FAMILIES["binomial"], ridge)
-        slopes, _ = best_coordinates(problem, start, tolerance=1e-5)
-        slopes[0] += np.log(share / (1 - share)) - start[0]
+        slopes = _logistic_slopes(Rows(z), y)
+        slopes[0] += np.log(share / (1 - share)) - np.log(y.mean() / (1 - y.mean()))
 
         def odds(new: Floats) -> Floats:
             log_odds = np.empty(len(new))
@@ -185,6 +210,25 @@ class OddsLearner:
             return np.exp(np.clip(log_odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
 
         return odds
+
+
+def _logistic_slopes(rows: Rows, y: Floats) -> Floats:
+    """With a free intercept, and a ridge penalty on the rest."""
+    share = np.average(y, weights=rows.weights)
+    ridge = np.append(0.0, np.full(rows.width - 1, _PENALTY))
+    start = np.append(np.log(share / (1 - share)), np.zeros(rows.width - 1))
+    problem = Likelihood(rows, y, FAMILIES["binomial"], ridge)
+    return best_coordinates(problem, start, tolerance=1e-5)[0]
+
+
+def explained_ratios(x: Floats, ratios: Floats) -> Floats:
+    """The ratios that would be learned from x alone, for a target of these rows, reweighted."""
+    sample = thinned(len(x), _ROWS_FITTED)
+    z = BoundedFeatures.of(x).at(x)
+    # Each row stands once for the source, and `copies` times for the target.
+    copies = ratios[sample] / ratios.mean()
+    slopes = _logistic_slopes(Rows(z[sample], weights=1 + copies), copies / (1 + copies))
+    return np.exp(np.clip(z @ slopes, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,9 +277,7 @@ class BoundedFeatures:
 
 
 # --------------------------------------------------------------------------------------------------
-# The odds of one kind of row against another, known or learned.
-#
-# They are the density ratio of a target to its source, or the odds of treatment.
+# The odds of a target against its source, known or learned: their density ratio.
 
 
 def own_choice(choice: Any, argument: str) -> Any:

@@ -5,7 +5,9 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from conformal_stats.arrays import EVERY_ROW
 from conformal_stats.core.methods.base import Guarantee
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.rules.robust import Ball
@@ -19,9 +21,9 @@ from conformal_stats.fitting.source import describe_call, frame_of
 from conformal_stats.prediction.intervals import check_interval
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.reading.call import resolve_seed
-from conformal_stats.shift.balance import Balance, check_balance
+from conformal_stats.shift.balance import SHOWN_LINES, Balance, check_balance
 from conformal_stats.shift.odds import own_choice
-from conformal_stats.shift.radius import RADII, costs, least_radius
+from conformal_stats.shift.radius import RADII, Hiding, Weighted, benchmarks, costs, required_radius
 from conformal_stats.shift.reweighting import FOLDS, Reweighting, Shift
 from conformal_stats.storage.packing import (
     pack_constants,
@@ -44,7 +46,7 @@ _MEANINGS = {
 
 
 def summarise(reweighting: Reweighting, balance: Balance, alpha: Fraction) -> Summary:
-    """Report the call, the weights, the radius, the guarantee and the balance."""
+    """Report what is amiss, then the call, its guarantee and the worst of the balance."""
     lines = describe_call(reweighting.fitted) | {
         "Shift": f"{reweighting.name}: {_MEANINGS[reweighting.name]}",
         "Ratio": _ratio(reweighting),
@@ -56,11 +58,9 @@ def summarise(reweighting: Reweighting, balance: Balance, alpha: Fraction) -> Su
         unbounded = reweighting.distribution(cases).interval(alpha, None).unbounded.mean()
         lines["Target"] = f"{len(cases.rows):,} rows, {percent(unbounded, 3)} of them unbounded"
     lines["Guarantee"] = _guarantee(reweighting, alpha)
-    blocks: list[Block] = [lines]
+    blocks: list[Block] = [balance.caution or "", lines]
     if balance.table is not None:
-        blocks.append(Table("balance", "Balance", balance.table))
-    if balance.caution is not None:
-        blocks.append(balance.caution)
+        blocks.append(Table("balance", "Balance, worst first", balance.table, SHOWN_LINES))
     return Summary("Conformal fit under shift", blocks)
 
 
@@ -117,8 +117,8 @@ def _guarantee(reweighting: Reweighting, alpha: Fraction) -> str:
     assert isinstance(guarantee, Guarantee)
     least = level
     if not guarantee.is_tight:
-        miss = reweighting.ball.worst_chance(np.array([min(1 - guarantee.least, 1.0)]))[0]
-        least = f"{percent(1 - miss, 3)}, and about {level} in practice"
+        bound = percent(reweighting.ball.least_chance(guarantee.least), 3)
+        least = f"{bound}, and about {level} in practice"
     if reweighting.is_estimated:
         return f"Approximate. {condition}, coverage is at least {least}, less the ratio's error."
     return f"Exact. {condition}, and the ratio is the true one, coverage is at least {least}."
@@ -140,13 +140,6 @@ def under_shift(
 ) -> "ShiftedFit":
     """Check the arguments of `ConformalFit.under_shift`, and reweight the fit."""
     fitted.rule.require_distribution("`under_shift`")
-    fitted.check_question("`under_shift`")
-    for argument in ("by", "cluster"):
-        if argument in fitted.call.given:
-            raise ConformalError(
-                f"under_shift does not combine with `{argument}`. "
-                f"Use fit.update({argument}=None).under_shift(...)."
-            )
     if debias and not fitted.method.has_one_model:
         raise ConformalError(
             '`debias` needs a split fit. Use fit.update(method="split", seed=1).under_shift(...).'
@@ -238,7 +231,7 @@ class ShiftedFit(CanPredict, kind="shifted fit"):
         Returns
         -------
         Summary
-            With the table `balance`, if there is a target.
+            With the table `balance`, if there is a target. Only its worst lines are printed.
 
         Examples
         --------
@@ -362,7 +355,48 @@ class ShiftedFit(CanPredict, kind="shifted fit"):
         cases, y = self._fitted.reader.read_labelled(frame, self._source.read(frame))
         distribution = self._source.distribution(cases)
         kind = check_interval(distribution, interval)
-        return least_radius(distribution, y, self._source.ball, alpha, kind)
+        return required_radius(distribution, y, self._source.ball, alpha, kind)
+
+    @public
+    def benchmarks(self, level: float = 0.95, interval: str | None = None) -> pd.DataFrame:
+        """Find the radius that each measured variable would have needed, had it been hidden.
+
+        The variable is left out of the fit and of the ratio, and the held-out rows, under the
+        full weights, stand for the target. It is a yardstick for `rho`, and no bound.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+        interval : str, optional
+            As in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            By variable, the largest first: `rho`, and the `coverage` that is left without it.
+
+        Examples
+        --------
+        >>> data = cs.designs.linear.draw(2000, seed=1)
+        >>> fit = cs.conformal("y ~ z + w", data)
+        >>> fit.under_shift(ratio=lambda rows: np.exp(rows["w"])).benchmarks(0.9).round(3)
+                    rho  coverage
+        variable
+        w         0.004     0.868
+        z         0.000     0.901
+        """
+        alpha = miscoverage(level)
+        reweighting = self._source
+        if not (reweighting.is_known or reweighting.is_estimated):
+            raise ConformalError(
+                "`benchmarks` measures how the variables shift, and here none does. Give "
+                "`under_shift` a `target` or a `ratio`."
+            )
+        fitted = self._fitted
+        features = reweighting.ratio_features
+        hiding = Hiding(fitted.reader, fitted.frame, fitted.cases.complete, fitted.method, features)
+        source = Weighted(EVERY_ROW, fitted.calibration, reweighting.relative_ratios())
+        return benchmarks(hiding, [source], reweighting.ball, alpha, interval)
 
     def _state(self) -> dict[str, Any]:
         reweighting = self._source

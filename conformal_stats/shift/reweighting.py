@@ -11,7 +11,7 @@ Advances in Neural Information Processing Systems 35.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,10 +27,10 @@ from conformal_stats.core.methods.cv import FoldCalibration
 from conformal_stats.core.rules.debiased import DebiasedRule, Debiasing, ScoreModel
 from conformal_stats.core.rules.robust import Ball, RobustRule
 from conformal_stats.data.frames import name_rows
-from conformal_stats.errors import ConformalError
+from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source
-from conformal_stats.reading.reader import Cases
+from conformal_stats.reading.reader import Cases, Weighing
 from conformal_stats.shift.odds import (
     Features,
     KnownOdds,
@@ -39,6 +39,7 @@ from conformal_stats.shift.odds import (
     Odds,
     is_function,
     truncated,
+    unfitted_levels,
 )
 from conformal_stats.storage import Answers
 
@@ -56,6 +57,14 @@ class Shift:
     divergence: Any
     debias: bool | str
     seed: int
+
+
+class _Inputs(NamedTuple):
+    """Rows, with what their ratio follows from, and any model of their scores."""
+
+    cases: Cases
+    of_odds: Floats
+    of_scores: Floats | None
 
 
 class Reweighting(Source):
@@ -113,8 +122,7 @@ class Reweighting(Source):
             scope=scope,
         )
 
-    def _read_inputs(self, frame: pd.DataFrame, unseen: str = "error") -> Cases:
-        """Read rows with what their ratio, and the model of their scores, follow from."""
+    def _read_inputs(self, frame: pd.DataFrame, unseen: str = "error") -> _Inputs:
         cases = self.fitted.read(frame, unseen)
         new_levels = self.fitted.new_levels
         if new_levels is not None and new_levels.are_new(cases.rows).any():
@@ -122,20 +130,38 @@ class Reweighting(Source):
                 "under_shift does not combine with rows at a new level of a random term, "
                 "since the fitted rows have none to weigh. Predict them with the fit itself."
             )
-        cases, inputs = self.odds.read(frame, cases, unseen)
-        cases = cases.with_extras(odds_inputs=inputs)
-        if self.shift.debias:
-            cases, values = self.score_features.read(frame, cases, unseen)
-            cases = cases.with_extras(score_x=values)
-        return cases
+        cases, of_odds = self.odds.read(frame, cases, unseen)
+        if not self.shift.debias:
+            return _Inputs(cases, of_odds, None)
+        modelled, of_scores = self.score_features.read(frame, cases, unseen)
+        return _Inputs(modelled, of_odds[modelled.complete[cases.complete]], of_scores)
 
     @cached_property
-    def _target_inputs(self) -> Cases:
-        return self._read_inputs(self.shift.target)
+    def _target_inputs(self) -> _Inputs:
+        try:
+            return self._read_inputs(self.shift.target)
+        except ConformalError:
+            # The reader's own advice for a new level is for `predict`.
+            self._refuse_new_levels(self.shift.target)
+            raise
+
+    def _refuse_new_levels(self, target: pd.DataFrame) -> None:
+        fitted = self.fitted
+        labels = {*fitted.reader.fixed_labels}
+        labels.update(self.ratio_features.labels, self.score_features.labels)
+        for name in target.columns.intersection(list(labels)):
+            if levels := unfitted_levels(fitted.frame, fitted.cases.complete, target, name):
+                raise ConformalError(
+                    f"`target` has {listing(levels)} in {name!r}, and no fitted row has, so no "
+                    f"weights can make the two alike. Correct any misspelling, leave {name!r} out "
+                    f"of the formulas, or keep the other rows: target[target[{name!r}].isin("
+                    f"data[{name!r}])]."
+                ) from None
 
     def _divide_target(self) -> None:
         """Remember the target's rows, so as to know them again, and give each a fold."""
-        self.own_rows = KnownRows(self._target_inputs)
+        cases = self._target_inputs.cases
+        self.own_rows = KnownRows(cases.labels, cases.rows.predictors)
         if len(self.own_rows) < FEWEST_TARGET_ROWS:
             raise ConformalError(
                 f"`target` has {len(self.own_rows)} distinct complete rows, too few to learn from. "
@@ -158,7 +184,7 @@ class Reweighting(Source):
         source_folds = np.full(len(calibration.fitting), FOLDS)
         if not calibrates_apart:
             source_folds = self.drawn.setdefault("source folds", self._draw_folds(len(source)))
-        x = np.vstack([source[calibration.fitting], self._target_inputs.extras["odds_inputs"]])
+        x = np.vstack([source[calibration.fitting], self._target_inputs.of_odds])
         is_target = np.arange(len(x)) >= len(source_folds)
         folds = np.append(source_folds, self.target_folds[self.own_rows.codes])
         subsets = {key: folds != key for key in range(MAIN, FOLDS)}
@@ -175,9 +201,10 @@ class Reweighting(Source):
             self.drawn["scores"] = self._cross_validated_scores()
         values = self.score_features.values
         self.score_model = ScoreModel(values[calibration.fitting], self.drawn["scores"])
+        assert self._target_inputs.of_scores is not None
         self.debiasing = Debiasing(
             source=self.score_model.at(values[calibration.scored]),
-            target=self.score_model.at(self._target_inputs.extras["score_x"]),
+            target=self.score_model.at(self._target_inputs.of_scores),
         )
 
     def _cross_validated_scores(self) -> Floats:
@@ -238,37 +265,35 @@ class Reweighting(Source):
             return self.target_cases
         return self._with_ratios(self._read_inputs(frame, unseen))
 
-    def _with_ratios(self, cases: Cases) -> Cases:
-        """Give each row its `ratio` and, if weights differ by fold, the `fold` that ranks it."""
-        inputs = cases.extras["odds_inputs"]
-        extras = {"ratio": inputs}
+    def _with_ratios(self, inputs: _Inputs) -> Cases:
+        weighing = Weighing(ratio=inputs.of_odds, score_x=inputs.of_scores)
         if self.is_estimated or self.shift.debias:
-            own_codes = self.own_rows.find(cases)
+            own_codes = self.own_rows.find(inputs.cases.labels, inputs.cases.rows.predictors)
         if self.is_estimated:
             # The last entry serves the code −1, of a row that is not the target's own.
             folds = np.append(self.target_folds, MAIN)[own_codes]
-            extras["ratio"] = self.odds.by_key(folds, inputs)
+            weighing = replace(weighing, ratio=self.odds.by_key(folds, inputs.of_odds))
             if len(self.weights) > 1:
-                extras["fold"] = folds
+                weighing = replace(weighing, fold=folds)
         if self.shift.debias:
-            extras["in_target"] = own_codes >= 0
-            extras["score_x"] = cases.extras["score_x"]
-        return replace(cases, extras=extras)
+            weighing = replace(weighing, in_target=own_codes >= 0)
+        return replace(inputs.cases, weighing=weighing)
 
     def distribution(self, cases: Cases) -> Distribution:
         rows = cases.rows
-        ratios = cases.extras["ratio"]
+        weighing = cases.weighing
+        assert weighing is not None
 
         def atoms_of(calibration: Calibration) -> Atoms:
             def in_fold(key: int, picks: Ints) -> Atoms:
                 weights = self.weights[key]
-                return calibration.weighted_atoms(rows.take(picks), weights, ratios[picks])
+                return calibration.weighted_atoms(rows.take(picks), weights, weighing.ratio[picks])
 
-            if "fold" in cases.extras:
-                return GroupedAtoms(cases.extras["fold"], in_fold)
-            return calibration.weighted_atoms(rows, self.weights[MAIN], ratios)
+            if weighing.fold is not None:
+                return GroupedAtoms(weighing.fold, in_fold)
+            return calibration.weighted_atoms(rows, self.weights[MAIN], weighing.ratio)
 
-        return self.fitted.calibration.distribution(rows, self._rule(cases), atoms_of)
+        return self.fitted.calibration.distribution(rows, self._rule(weighing), atoms_of)
 
     def answers(self) -> Answers:
         ratios = self.relative_ratios()
@@ -278,11 +303,11 @@ class Reweighting(Source):
         if self.shift.debias:
             raise ConformalError(DebiasedRule.intervals_only.format(asked=asked))
 
-    def _rule(self, cases: Cases) -> Rule:
-        if not self.shift.debias:
+    def _rule(self, weighing: Weighing) -> Rule:
+        if weighing.score_x is None or weighing.in_target is None:
             return RobustRule(self.ball)
-        laws = self.score_model.at(cases.extras["score_x"])
-        return DebiasedRule(self.ball, self.debiasing, laws, cases.extras["in_target"])
+        laws = self.score_model.at(weighing.score_x)
+        return DebiasedRule(self.ball, self.debiasing, laws, weighing.in_target)
 
     @property
     def name(self) -> str:
@@ -307,7 +332,9 @@ class Reweighting(Source):
         means = np.ones(FOLDS + 1)
         for key, weights in self.weights.items():
             means[key] = weights.scale * weights.values.mean() or 1.0
-        return cases.extras["ratio"] / means[cases.extras.get("fold", MAIN)]
+        weighing = cases.weighing
+        assert weighing is not None
+        return weighing.ratio / means[MAIN if weighing.fold is None else weighing.fold]
 
     @property
     def covariate_divergence(self) -> float:

@@ -86,8 +86,9 @@ def test_a_dot_leaves_out_a_column_that_an_argument_names(argument, family):
 
 
 def test_a_dot_leaves_out_the_treatment():
-    effects = cs.treatment_effects("y ~ .", DATA[["y", "x", "a"]], "a", seed=1)
-    assert_allclose(effects.average(), cs.treatment_effects("y ~ x", DATA, "a", seed=1).average())
+    effects = cs.treatment_effects("y ~ .", DATA[["y", "x", "a"]], "a", treated="q")
+    plain = cs.treatment_effects("y ~ x", DATA, "a", treated="q")
+    assert_allclose(effects.average(), plain.average())
 
 
 def test_ordered_categories_get_treatment_contrasts_and_patsys_names():

@@ -1,6 +1,7 @@
 """Weighted, robust and debiased intervals, against the definitions of Ai and Ren (2024)."""
 
 import math
+import re
 import warnings
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import KINDS, ends, simulate
 from pandas.testing import assert_frame_equal
+from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 import conformal_stats as cs
@@ -202,7 +204,7 @@ def test_ratios_are_not_learned_from_calibration_rows():
     ratios = [
         cs.conformal("y ~ x0", data, method="split", calibration=mask)
         .under_shift(target, seed=1)
-        ._source.target_cases.extras["ratio"]
+        ._source.target_cases.weighing.ratio
         for data in (DATA, moved)
     ]
     assert_array_equal(*ratios)
@@ -213,11 +215,11 @@ def test_effective_size_and_divergence():
     data = pd.DataFrame(rng.normal(size=(20_000, 2)), columns=["x", "y"])
     fit, target = (
         cs.conformal("y ~ x", data, method="split", seed=1),
-        {"x": rng.normal(0.6, 1, 5000)},
+        {"x": stats.norm.ppf((np.arange(5000) + 0.5) / 5000, 0.6)},
     )
     for shifted in (fit.under_shift(target), fit.under_shift(ratio=lambda d: np.exp(0.6 * d["x"]))):
         assert shifted.covariate_divergence == pytest.approx(0.18, abs=0.02)
-        assert shifted.effective_size == pytest.approx(10_000 * np.exp(-0.36), rel=0.06)
+        assert shifted.effective_size == pytest.approx(10_000 * np.exp(-0.36), rel=0.05)
 
 
 def test_a_change_of_spread_is_balanced_or_warned_of():
@@ -308,3 +310,51 @@ def test_a_target_without_complete_rows_counts_as_none():
     assert shifted.covariate_divergence == fit.under_shift(ratio=ratio).covariate_divergence > 0
     with pytest.raises(cs.ConformalError, match="`rho` is empty"):
         shifted.sensitivity(data, rho=[])
+
+
+def towns(n, names, centre, seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"x": rng.normal(size=n), "z": rng.normal(centre, 1, n)})
+    data["town"] = rng.choice(names, n)
+    data["y"] = data["x"] + data["z"] + 3 * (data["town"] == "a") + rng.normal(size=n)
+    return data
+
+
+@pytest.mark.parametrize("centre", [0, 0.7])
+@pytest.mark.parametrize("fault", ["new level", "gaps"])
+def test_the_advised_call_runs_where_a_ratio_cannot_hold_a_variable(fault, centre):
+    data = towns(800, ["a", "b"], 0, 1)
+    target = towns(500, ["b", "c" if fault == "new level" else "b"], centre, 2)
+    if fault == "gaps":
+        data.loc[:5, "town"] = None
+    fit = cs.conformal("y ~ x", data)
+    with pytest.warns(cs.ConformalWarning, match="'town'") as caught:
+        fit.under_shift(target, seed=1)
+    caution = str(caught[0].message)
+    assert ("'town' is 'c'" if fault == "new level" else "fitted rows lack") in caution
+    advice = re.search(r"(ratio='.*'|rho=[\d.]+)\.$", caution)[1]
+    assert ("z" in advice) == (centre > 0)
+    with pytest.warns(cs.ConformalWarning, match="from the target in 'town', so"):
+        eval(f"fit.under_shift(target, {advice}, seed=1)")
+
+
+@pytest.mark.parametrize(("formula", "ratio"), [("y ~ town", None), ("y ~ x", "~ town")])
+def test_the_refusal_of_a_new_level_gives_rows_that_work(formula, ratio):
+    data, target = towns(400, ["a", "b"], 0, 1), towns(300, ["a", "b", "c"], 0, 2)
+    fit = cs.conformal(formula, data)
+    with pytest.raises(cs.ConformalError, match="`target` has 'c' in 'town'") as caught:
+        fit.under_shift(target, ratio=ratio)
+    rows = eval(re.search(r"other rows: (.*)\.$", str(caught.value))[1])
+    assert len(fit.under_shift(rows, ratio=ratio, seed=1).predict()) == sum(target["town"] != "c")
+
+
+def test_the_summary_fits_one_screen_with_the_worst_first():
+    design = cs.designs.RobustShift(eta=0.8)
+    fit = cs.conformal("y ~ .", design.draw(1000, 1))
+    with pytest.warns(cs.ConformalWarning, match="still differs"):
+        summary = fit.under_shift(design.draw(500, 2, shifted=True), ratio="~ x2", seed=1).summary()
+    lines = repr(summary).splitlines()
+    assert len(lines) <= 30
+    assert lines[2].startswith("After weighting")
+    assert summary.balance.index[0] == "x1"
+    assert len(summary.balance) == 50

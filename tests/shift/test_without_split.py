@@ -82,6 +82,7 @@ def test_the_weighted_crps_shortcut_keeps_its_tolerance(case, monkeypatch):
         quick = crps.crps_of_atoms(atoms, dist._distribution.support, y, None)
         taken[:] = True
     assert taken.any()
+    # Under cv+ the answer comes from a grid, whose bound is `crps.TOLERANCE`.
     allowed = 1e-3 if case == "cv+" else 1e-5 * np.abs(atoms.pool.scores).mean() * atoms.map.unit
     assert (np.abs(quick - exact) <= allowed)[taken].all()
 

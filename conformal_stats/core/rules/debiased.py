@@ -1,4 +1,16 @@
-"""The debiased rule: cutoffs from a doubly robust estimate of the scores' law in the target.
+"""Debiased weighted robust conformal prediction, the D-WRCP of Ai and Ren (2024).
+
+It keeps the ratio w and the level g⁻¹(1 − α) of core/rules/robust.py, and replaces the quantile of
+its equation (1). Let m(x; t) be a model of P(S ≤ t | x). For row j of the target, the scores'
+distribution function there is estimated by
+
+    p(t) = Σ w(Xᵢ) (1{Sᵢ ≤ t} − m(Xᵢ; t))/Σ w(Xᵢ) + the mean of m(X; t) over the target without j,
+
+where the sums run over the calibration rows. It is right if either w or m is. The set is
+
+    C = {y : s(Xⱼ, y) ≤ q},  q = inf{t : p(t′) ≥ g⁻¹(1 − α) for all t′ ≥ t}.
+
+`ScoreLaws.chance` is m, and `DebiasedRule._cutoffs` finds q.
 
 References
 ----------
@@ -106,9 +118,10 @@ class DebiasedRule(RobustRule):
         return atoms.by_pool(end_of)
 
     def _cutoffs(self, pool: Pool, picks: Picks, level: float, side: Side, sign: Sign) -> Floats:
-        """Find each row's last step with p under the level, by branch and bound.
+        """q, the step after each row's last with p under the level, by branch and bound.
 
-        p is a sum of monotone parts, so their values at the ends of a range bound it there.
+        p is `observed` − `source_mean` + the mean over the other target rows. Each part is
+        monotone, so their values at the ends of a range bound p there. For one step, that is p.
         """
         steps, observed = _steps(pool, side, sign)
         laws = self.laws.take(picks)
@@ -117,10 +130,12 @@ class DebiasedRule(RobustRule):
 
         @cache
         def source_mean(step: int) -> float:
+            """Σ w(Xᵢ) m(Xᵢ; t)/Σ w(Xᵢ)."""
             return float(pool.mean(self.debiasing.source.chance(steps[step], side, sign)))
 
         @cache
         def target_sum(step: int) -> float:
+            """Σ m(X; t) over the whole target."""
             return self.debiasing.target.chance(steps[step], side, sign).sum()
 
         last_short = np.full(len(in_target), -1)
@@ -142,7 +157,7 @@ class DebiasedRule(RobustRule):
 
 
 def _steps(pool: Pool, side: Side, sign: Sign) -> tuple[Floats, Floats]:
-    """The distinct values of S, in rising order, and the share of the mass up to each."""
+    """The distinct values t of S, in rising order, and Σ w(Xᵢ) 1{Sᵢ ≤ t}/Σ w(Xᵢ) at each."""
     assert pool.masses is not None
     from_outside = pool.order(sign)[::-side]
     descending = side * pool.signed(sign, from_outside)

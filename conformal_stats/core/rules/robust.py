@@ -1,4 +1,27 @@
-"""The robust rule: how far an f-divergence of ρ can move the probability of an event.
+"""Weighted robust conformal prediction, the WRCP of Ai and Ren (2024).
+
+The target's predictors have the density ratio w(x) to the source's. Given x, its response lies
+within ρ of the source's, in an f-divergence. Calibration rows have the scores Sᵢ. With the numbers
+of the paper's poster, the set at x is
+
+    (1)  C(x) = {y : s(x, y) ≤ Quantile(g⁻¹(1 − α), Σ pᵢ δ(Sᵢ) + pₙ₊₁ δ(∞))},
+    (2)  pᵢ = w(Xᵢ)/(Σ w(Xⱼ) + w(x)),  pₙ₊₁ = w(x)/(Σ w(Xⱼ) + w(x)),
+
+where g(β) is the least chance, in the target, of an event that has chance β in the source:
+
+    g(β) = inf{z : β f(z/β) + (1 − β) f((1 − z)/(1 − β)) ≤ ρ},  g⁻¹(τ) = sup{β : g(β) ≤ τ}.
+
+The level g⁻¹(1 − α) is computed here, by `Ball.working_alpha`. The rest is the rank rule of any
+fit, on atoms that have masses:
+
+- `Weights`, in core/atoms/pool.py, holds the numerators of (2). It gives the pool the masses
+  w(Xᵢ), whose sum is `total`, and the new row the mass `own` = w(x).
+- `PooledAtoms.bound`, in core/atoms/base.py, is the quantile of (1). For `tail` = 1 − g⁻¹(1 − α),
+  atoms of mass tail · (total + own) − own may lie beyond it. If that is negative, it is ∞.
+- `Pool.score_past`, in core/atoms/pool.py, finds the score at that cumulative mass.
+
+A symmetric interval is (1) with s = |score|. An equal-tailed one gives each end half of the tail.
+With ρ = 0 this is weighted conformal prediction, and with w = 1 robust conformal prediction.
 
 References
 ----------
@@ -71,7 +94,7 @@ class Ball:
         return f"rho {self.rho:g} in {measure}"
 
     def distance(self, target: Floats | float, source: Floats | float) -> Floats:
-        """The divergence between two coins, given their chances."""
+        """The divergence β f(z/β) + (1 − β) f((1 − z)/(1 − β)), for `target` z and `source` β."""
         heads = np.maximum(source, _TINY)
         tails = np.maximum(1 - source, _TINY)
         with np.errstate(over="ignore"):
@@ -79,12 +102,20 @@ class Ball:
             return first + tails * self.f(np.maximum((1 - target) / tails, _TINY))
 
     def working_alpha(self, alpha: Fraction) -> Fraction | float:
-        """1 − g⁻¹(1 − α): the largest chance in the source that cannot grow past α."""
+        """1 − g⁻¹(1 − α): the largest chance of a miss in the source that cannot grow past α.
+
+        The distance is the same for an event and its complement, so this is the chance below α
+        that lies ρ away from it.
+        """
         if self.rho == 0:
             return alpha
         chance = float(alpha)
         _, beyond = bisect(lambda source: self.distance(chance, source) <= self.rho, chance, 0.0)
         return float(beyond)
+
+    def least_chance(self, chance: float) -> float:
+        """g(β): how small a chance in the source can be in the target."""
+        return float(1 - self.worst_chance(np.array([min(1 - chance, 1.0)]))[0])
 
     def worst_chance(self, chances: Floats) -> Floats:
         """1 − g(1 − p): how large each chance in the source can be in the target."""
@@ -117,7 +148,7 @@ def _checked(function: Callable[[Any], Any]) -> Callable[[Floats], Floats]:
 
 
 class RobustRule(Rule):
-    """The rank rule at a level so inflated that it holds for every law in a ball."""
+    """The set (1): the rank rule at a level so inflated that it holds for every law in a ball."""
 
     def __init__(self, ball: Ball) -> None:
         self.ball = ball
