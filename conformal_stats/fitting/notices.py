@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, thinned
-from conformal_stats.data.clock import as_dates
 from conformal_stats.data.frames import column_at
+from conformal_stats.data.times import as_dates
 from conformal_stats.display.summary import Block, percent
 from conformal_stats.errors import warn
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
