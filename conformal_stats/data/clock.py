@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from datetime import UTC, timezone
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -12,18 +11,24 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.data.times import as_dates, kind_of, read_times, show_time  # noqa: F401
+from conformal_stats.data.times import (  # noqa: F401
+    DAY,
+    HOUR,
+    WEEK,
+    Dial,
+    Wall,
+    as_dates,
+    kind_of,
+    local_dial,
+    read_times,
+    seconds_since,
+    show_time,
+    steady_dial,
+)
 from conformal_stats.errors import ConformalError
 
-# Times as a clock on the wall shows them: an array of dates without a zone, durations or floats.
-Wall = Any
-
-HOUR = 3600
-DAY = 24 * HOUR
-WEEK = 7 * DAY
 _MONTH = 365.25 / 12 * DAY
 _SECONDS = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": 60, "second": 1}
-_SECOND = np.timedelta64(1, "s")
 _A_MONDAY = np.datetime64("1970-01-05", "s")
 
 # --------------------------------------------------------------------------------------------------
@@ -91,11 +96,10 @@ class OpeningTimes(Calendar):
         if hours is None and gap > 0.8 * DAY:
             hours = nearest(np.median(seconds % DAY))
         alike = None if hours is None else np.add.outer(DAY * days, hours).ravel()
-        return [
-            cls(slots)
-            for slots in (alike, _open_slots(seconds, WEEK))
-            if slots is not None and np.ptp(np.diff(slots, append=slots[0] + WEEK)) > 0
-        ]
+        # Days seldom differ, so that takes more evidence.
+        unlike = _open_slots(seconds, WEEK, _CHANCE**2)
+        found = [slots for slots in (alike, unlike) if slots is not None]
+        return [cls(slots) for slots in found if _is_uneven(slots, WEEK)]
 
     @cached_property
     def times_of_day(self) -> Ints:
@@ -109,9 +113,8 @@ class OpeningTimes(Calendar):
         return (_A_MONDAY + WEEK * weeks + self.slots[slot]).astype("M8[us]")
 
     def show(self, step: float) -> str:
-        if len(self.times_of_day) == 1:
-            return f"{step:.6g} of the {len(self.slots)} days of the week that have rows"
-        return f"{step:.6g} of the {len(self.slots):,} times of the week that have rows"
+        tick = DAY if len(self.times_of_day) == 1 else np.diff(self.slots).min()
+        return f"{_in_words(step * tick, _SECONDS)}, skipping times of the week that never occur"
 
 
 class DayOfMonth(NamedTuple):
@@ -130,8 +133,9 @@ class DayOfMonth(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Months(Calendar):
-    """Months that begin `turn` days late, with their usual day and time of day."""
+    """Some `slots` of the year's months, each begun `turn` days late, and the usual time in one."""
 
+    slots: Ints
     turn: int
     day: DayOfMonth
     time_of_day: np.timedelta64
@@ -139,7 +143,7 @@ class Months(Calendar):
     keeps_days: bool
 
     @classmethod
-    def learn(cls, wall: Wall, cells: "Cells", *, is_centred: bool) -> "Months | None":
+    def candidates(cls, wall: Wall, cells: "Cells", *, is_centred: bool) -> Iterator["Months"]:
         """If `is_centred`, a date belongs to the nearest usual day, in whichever month that is."""
         dates = wall.astype("M8[D]")
         usual = int(_commonest(_days_of_month(dates)))
@@ -148,31 +152,36 @@ class Months(Calendar):
         gaps = cells.gaps(months.astype(float))
         is_near = np.abs(cells.gaps(dates.astype(float)) - gaps * _MONTH / DAY) < _DAYS_ADRIFT - 1
         if is_near.mean() < 2 / 3 and np.mean(gaps == _commonest(gaps)) < _MOSTLY:
-            return None
+            return
         day = _best_day(dates, months, usual)
         is_adrift = np.abs((dates - day.dates(months)).astype(float)) > _DAYS_ADRIFT
         adrift = np.bincount(cells.tracks, is_adrift[cells.codes])
         keeps_days = bool((2 * adrift > np.bincount(cells.tracks)).any())
-        return cls(turn, day, _commonest(wall - dates), keeps_days)
+        all_year = cls(np.arange(12), turn, day, _commonest(wall - dates), keeps_days)
+        yield all_year
+        slots = _open_slots(np.unique(months).astype(np.int64), 12)
+        if slots is not None and _is_uneven(slots, 12):
+            yield replace(all_year, slots=slots)
 
-    def _months(self, wall: Wall) -> Wall:
-        return (wall.astype("M8[D]") - self.turn).astype("M8[M]")
+    def months(self, wall: Wall) -> Ints:
+        """The month of each time, counted from the year 0."""
+        return (wall.astype("M8[D]") - self.turn).astype("M8[M]").astype(np.int64) + 12 * 1970
 
     def count(self, wall: Wall) -> Floats:
-        return 12 * 1970 + self._months(wall).astype(float)
+        return _count_slots(self.months(wall), self.slots, 12)
 
     def later(self, wall: Wall, ticks: Floats) -> Wall:
-        months = self._months(wall)
-        dates = self.day.dates(months + nearest(ticks))
+        years, slot = np.divmod(nearest(self.count(wall) + ticks), len(self.slots))
+        months = (12 * (years - 1970) + self.slots[slot]).astype("M8[M]")
+        dates = self.day.dates(months)
         if self.keeps_days:
-            own = wall.astype("M8[D]")
-            is_adrift = np.abs((own - self.day.dates(months)).astype(float)) > _DAYS_ADRIFT
-            kept = _on_day(own.astype("M8[M]") + nearest(ticks), _days_of_month(own, end=31))
-            dates = np.where(is_adrift, kept, dates)
+            own = _on_day(months, _days_of_month(wall.astype("M8[D]"), end=31))
+            dates = np.where(np.abs((own - dates).astype(float)) > _DAYS_ADRIFT, own, dates)
         return dates + self.time_of_day.astype("m8[us]")
 
     def show(self, step: float) -> str:
-        return _in_words(step, {"year": 12, "month": 1})
+        skipped = ", skipping those that never occur" if len(self.slots) < 12 else ""
+        return _in_words(step, {"year": 12, "month": 1}) + skipped
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,18 +211,12 @@ class PartsOfMonths(Calendar):
         return _on_day(months.astype("M8[M]"), self.days[part]) + self.time_of_day.astype("m8[us]")
 
     def show(self, step: float) -> str:
-        return f"{step:.6g} of the {len(self.days)} parts of a month"
+        return f"{step:.6g}/{len(self.days)} month"
 
 
 def nearest(counts: Floats) -> Ints:
     """Round halves up, since rounding them to even would join neighbours."""
     return np.floor(np.clip(counts, -_MOST_STEPS, _MOST_STEPS) + 0.5).astype(np.int64)
-
-
-def seconds_since(first: Wall, wall: Wall) -> Floats:
-    """Whole seconds go apart from their fractions, since nanoseconds cannot hold every span."""
-    whole, start = (each.astype(f"{wall.dtype.kind}8[s]") for each in (wall, first))
-    return (whole - start) / _SECOND + ((wall - whole) / _SECOND - (first - start) / _SECOND)
 
 
 def _commonest(values: Any) -> Any:
@@ -234,7 +237,11 @@ def _count_slots(times: Floats, slots: Ints, cycle: int) -> Floats:
     return cycles * len(slots) + np.interp(rest, edges, np.arange(-1, len(slots) + 1))
 
 
-def _open_slots(times: Ints, cycle: int) -> Ints | None:
+def _is_uneven(slots: Ints, cycle: int) -> bool:
+    return bool(np.ptp(np.diff(slots, append=slots[0] + cycle)))
+
+
+def _open_slots(times: Ints, cycle: int, most_chance: float = _CHANCE) -> Ints | None:
     """The places in a cycle at which sorted times recur, or None if there are too few to tell."""
     slots, counts = np.unique(times % cycle, return_counts=True)
     usual = np.median(np.repeat(counts, counts))
@@ -247,7 +254,7 @@ def _open_slots(times: Ints, cycle: int) -> Ints | None:
     missed = max(1 - counts[~is_stray].sum() / (possible + 1), 0)
     # The binomial chance that an open slot is seen never, or once if one was dropped for that.
     chance = cycles * missed ** (cycles - 1) if is_stray.any() else missed**cycles
-    return slots if len(slots) * chance < _CHANCE else None
+    return slots if len(slots) * chance < most_chance else None
 
 
 def _days_of_month(dates: Wall, end: int | None = None) -> Ints:
@@ -263,7 +270,7 @@ def _on_day(months: Wall, day: Ints | int) -> Wall:
 
 
 def _best_day(dates: Wall, months: Wall, usual: int) -> DayOfMonth:
-    """The simplest rule of those that give the most dates."""
+    """The simplest rule of those that give the most dates, if that is over half of them."""
     counts = np.bincount((dates - _A_MONDAY.astype("M8[D]")).astype(np.int64) % 7, minlength=7)
     week = np.arange(7)
     weekdays = (week < 7, week < 5, 10 * counts > counts.max(), week == counts.argmax())
@@ -273,69 +280,8 @@ def _best_day(dates: Wall, months: Wall, usual: int) -> DayOfMonth:
         hits[rule] = np.count_nonzero(rule.dates(months) == dates)
         if hits[rule] == len(dates):
             break
-    return max(hits, key=hits.__getitem__)
-
-
-# --------------------------------------------------------------------------------------------------
-# How a column's times are read from the wall.
-
-# One zone for each of the usual rules of summer time.
-_SUMMER_TIMES = ("Europe/London", "America/New_York", "Australia/Sydney")
-# What numbers may count: days as in Excel or in R, or seconds as in Unix, with their likely range.
-_EPOCHS = (("1899-12-30", DAY, 10_000, 1e5), ("1970", DAY, -1e5, 1e5), ("1970", 1, 1e8, 1e10))
-
-
-class Dial(NamedTuple):
-    """Reads dates in a `zone`, or numbers as so many `seconds` each from an `epoch`."""
-
-    zone: Any = None
-    epoch: np.datetime64 | None = None
-    seconds: int = 1
-
-    def read(self, times: pd.Index) -> Wall:
-        if self.epoch is not None:
-            seconds = np.clip(times.to_numpy() * self.seconds, -1e12, 1e12)
-            return self.epoch + np.round(1e6 * seconds).astype("m8[us]")
-        if self.zone is not None:
-            times = times.tz_localize("UTC") if times.tz is None else times
-            times = times.tz_convert(self.zone).tz_localize(None)
-        return times.to_numpy()
-
-    def write(self, wall: Wall, like: pd.Index) -> pd.Index:
-        if self.epoch is not None:
-            return pd.Index(seconds_since(self.epoch, wall) / self.seconds)
-        if self.zone is None:
-            return pd.Index(wall)
-        is_summer = np.ones(len(wall), dtype=bool)
-        times = pd.DatetimeIndex(wall).tz_localize(self.zone, is_summer, "shift_forward")
-        return times.tz_convert(like.tz)
-
-
-def _steady_dial(dates: pd.DatetimeIndex) -> Dial:
-    """The dates' own zone without its changes, or UTC if they are its midnights."""
-    if dates.tz is None:
-        return Dial()
-    utc = Dial(UTC).read(dates)
-    is_midnight = (utc == utc.astype("M8[D]")).all()
-    return Dial(UTC if is_midnight else timezone(dates[0].utcoffset()))
-
-
-def _local_dial(dates: pd.DatetimeIndex) -> Dial:
-    """The zone that has clearly the fewest times of day, or else the dates' own."""
-
-    def times_of_day(dial: Dial) -> int:
-        return len(pd.unique(dial.read(dates).astype("M8[s]").astype(np.int64) % DAY))
-
-    own = Dial(dates.tz)
-    count = times_of_day(own)
-    if count == 1:
-        return own
-    others = [_steady_dial(dates)]
-    if str(dates.tz) in ("None", "UTC") and len(dates) >= 6 * count:
-        # Local times are often stored in UTC.
-        others = [Dial(zone) for zone in _SUMMER_TIMES]
-    other = min(others, key=times_of_day)
-    return other if times_of_day(other) <= 0.96 * count else own
+    best = max(hits, key=hits.__getitem__)
+    return best if 2 * hits[best] > len(dates) else DayOfMonth(usual)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -350,6 +296,8 @@ _MOSTLY = 0.8
 _FEWEST_TO_ROUND = 8
 # Where within a step the times fall is told by so many of the last.
 _RECENT = 25
+# What numbers may count: days as in Excel or in R, or seconds as in Unix, with their likely range.
+_EPOCHS = (("1899-12-30", DAY, 10_000, 1e5), ("1970", DAY, -1e5, 1e5), ("1970", 1, 1e8, 1e10))
 
 
 class Cells(NamedTuple):
@@ -461,29 +409,31 @@ def _calendars(times: pd.Index, cells: Cells) -> Iterator[tuple[Dial, Calendar]]
                     dial = Dial(None, np.datetime64(epoch, "us"), seconds)
                     yield from product([dial], _uneven_calendars(dial.read(times), cells))
         return
-    steady = _steady_dial(times)
+    steady = steady_dial(times)
     wall = steady.read(times)
-    gap = _round_length(np.median(cells.gaps(seconds_since(wall[0], wall))))
+    gaps = cells.gaps(seconds_since(wall[0], wall))
+    gap = _round_length(np.median(gaps))
     # Hours go on through a change of the clocks, whereas shifts and days keep the local time.
-    goes_on = gap <= HOUR or bool(max(gap, DAY) % min(gap, DAY))
-    is_monthly = gap >= 4 * WEEK
-    if goes_on and not is_monthly:
+    if gap < 4 * WEEK and (gap <= HOUR or max(gap, DAY) % min(gap, DAY)):
         yield steady, Even(wall[0])
-    local = _local_dial(times)
+        # Closed times would make a longer gap in every week.
+        if gap <= HOUR and np.mean(gaps > 1.5 * gap) < gap / WEEK / 2:
+            return
+    local = local_dial(times)
     wall = local.read(times)
-    if not (goes_on or is_monthly):
+    if HOUR < gap < 4 * WEEK:
         yield local, Even(wall[0])
     for calendar in _uneven_calendars(wall, cells):
         yield local, calendar
-    if is_monthly:
+    if gap >= 4 * WEEK:
         yield local, Even(wall[0])
 
 
 def _uneven_calendars(wall: Wall, cells: Cells) -> Iterator[Calendar]:
     gap = np.median(cells.gaps(seconds_since(wall[0], wall)))
     if gap > 4 * WEEK - DAY:
-        months = (Months.learn(wall, cells, is_centred=each) for each in (False, True))
-        yield from filter(None, months)
+        yield from Months.candidates(wall, cells, is_centred=False)
+        yield from Months.candidates(wall, cells, is_centred=True)
     elif gap >= 1:
         yield from OpeningTimes.candidates(wall, gap)
         yield from PartsOfMonths.candidates(wall) if gap > DAY else ()

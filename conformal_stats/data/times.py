@@ -1,12 +1,13 @@
 """A column of times, as users hold it: dates, periods, durations, numbers or text."""
 
 from collections.abc import Hashable
-from typing import Any
+from datetime import UTC, timezone
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Ints
+from conformal_stats.arrays import Floats, Ints
 from conformal_stats.data.columns import as_datetimes, normalise, period_starts, to_numbers
 from conformal_stats.data.frames import column_values, name_rows
 from conformal_stats.errors import ConformalError
@@ -115,6 +116,79 @@ def show_time(time: Any) -> str:
     if isinstance(time, pd.Timestamp):
         return str(time).removesuffix(" 00:00:00")
     return str(time) if isinstance(time, pd.Timedelta) else f"{time:.12g}"
+
+
+# --------------------------------------------------------------------------------------------------
+# Times as a clock on the wall shows them.
+
+# An array of dates without a zone, durations or floats.
+Wall = Any
+
+HOUR = 3600
+DAY = 24 * HOUR
+WEEK = 7 * DAY
+_SECOND = np.timedelta64(1, "s")
+# One zone for each of the usual rules of summer time.
+_SUMMER_TIMES = ("Europe/London", "America/New_York", "Australia/Sydney")
+
+
+def seconds_since(first: Wall, wall: Wall) -> Floats:
+    """Whole seconds go apart from their fractions, since nanoseconds cannot hold every span."""
+    whole, start = (each.astype(f"{wall.dtype.kind}8[s]") for each in (wall, first))
+    return (whole - start) / _SECOND + ((wall - whole) / _SECOND - (first - start) / _SECOND)
+
+
+class Dial(NamedTuple):
+    """Reads dates in a `zone`, or numbers as so many `seconds` each from an `epoch`."""
+
+    zone: Any = None
+    epoch: np.datetime64 | None = None
+    seconds: int = 1
+
+    def read(self, times: pd.Index) -> Wall:
+        if self.epoch is not None:
+            seconds = np.clip(times.to_numpy() * self.seconds, -1e12, 1e12)
+            return self.epoch + np.round(1e6 * seconds).astype("m8[us]")
+        if self.zone is not None:
+            times = times.tz_localize("UTC") if times.tz is None else times
+            times = times.tz_convert(self.zone).tz_localize(None)
+        return times.to_numpy()
+
+    def write(self, wall: Wall, like: pd.Index) -> pd.Index:
+        if self.epoch is not None:
+            return pd.Index(seconds_since(self.epoch, wall) / self.seconds)
+        if self.zone is None:
+            return pd.Index(wall)
+        is_summer = np.ones(len(wall), dtype=bool)
+        times = pd.DatetimeIndex(wall).tz_localize(self.zone, is_summer, "shift_forward")
+        return times.tz_convert(like.tz)
+
+
+def steady_dial(dates: pd.DatetimeIndex) -> Dial:
+    """The dates' own zone without its changes, or UTC if they are its midnights."""
+    if dates.tz is None:
+        return Dial()
+    utc = Dial(UTC).read(dates)
+    is_midnight = (utc == utc.astype("M8[D]")).all()
+    return Dial(UTC if is_midnight else timezone(dates[0].utcoffset()))
+
+
+def local_dial(dates: pd.DatetimeIndex) -> Dial:
+    """The zone that has clearly the fewest times of day, or else the dates' own."""
+
+    def times_of_day(dial: Dial) -> int:
+        return len(pd.unique(dial.read(dates).astype("M8[s]").astype(np.int64) % DAY))
+
+    own = Dial(dates.tz)
+    count = times_of_day(own)
+    if count == 1:
+        return own
+    others = [steady_dial(dates)]
+    if str(dates.tz) in ("None", "UTC") and len(dates) >= 6 * count:
+        # Local times are often stored in UTC.
+        others = [Dial(zone) for zone in _SUMMER_TIMES]
+    other = min(others, key=times_of_day)
+    return other if times_of_day(other) <= 0.96 * count else own
 
 
 # --------------------------------------------------------------------------------------------------

@@ -9,22 +9,19 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.data.clock import (
+from conformal_stats.data.clock import Clock, Even, Months, OpeningTimes, PartsOfMonths, nearest
+from conformal_stats.data.levels import Levels
+from conformal_stats.data.times import (
     DAY,
     HOUR,
     WEEK,
-    Clock,
     Dial,
-    Even,
-    Months,
-    OpeningTimes,
-    PartsOfMonths,
     Wall,
-    nearest,
+    as_times,
+    kind_of,
+    refuse_dates_as_digits,
     seconds_since,
 )
-from conformal_stats.data.levels import Levels
-from conformal_stats.data.times import as_times, kind_of, refuse_dates_as_digits
 from conformal_stats.formula.limits import MOST_COLUMNS
 
 # Gives the clock of a term's fitted times, whichever times and name it is called with.
@@ -115,7 +112,9 @@ def _steps(times: pd.Index, clock: Clock, period: float) -> Floats:
     """Count steps from 0, or for dates from 1970, so that fitted times are whole numbers."""
     calendar = clock.calendar
     if isinstance(calendar, OpeningTimes) and _spans_closed_times(calendar, clock.step, period):
-        return _steps_of_wall(times, clock, _usual_gap(calendar))
+        return _steps_of_wall(times, clock, np.diff(calendar.slots).min())
+    if isinstance(calendar, Months) and len(calendar.slots) < 12 and period == 12:
+        return calendar.months(_local(times, clock))
     if not isinstance(calendar, Even):
         return clock.origin // clock.step + clock.positions(times)
     if kind_of(times) != "numbers":
@@ -131,16 +130,12 @@ def _steps_of_wall(times: pd.Index, clock: Clock, step: float) -> Floats:
     return start + seconds_since(first, _local(times, clock)) / step
 
 
-def _usual_gap(calendar: OpeningTimes) -> float:
-    return float(np.diff(calendar.slots).min())
-
-
 def _spans_closed_times(calendar: OpeningTimes, step: float, period: float) -> bool:
     """Whether a period is a day, a week or a year with closed times counted, as 7 days are."""
     if step != 1 or period in (len(calendar.times_of_day), len(calendar.slots)):
         return False
-    days = period * _usual_gap(calendar) / DAY
-    return days in (1, 7) or 364 <= days <= 366
+    days = period * np.diff(calendar.slots).min() / DAY
+    return bool(days in (1, 7) or 364 <= days <= 366)
 
 
 def _in_calendar(column: pd.Series, times: pd.Index, clock: Clock) -> Levels:
@@ -153,10 +148,10 @@ def _in_calendar(column: pd.Series, times: pd.Index, clock: Clock) -> Levels:
     labels: list[Any]
     if isinstance(calendar, Months) and step == 3:
         # pandas knows where a fiscal year begins.
-        quarters = column.dt.quarter - 1 if has_periods else calendar.count(wall) % 12 // 3
+        quarters = column.dt.quarter - 1 if has_periods else calendar.months(wall) % 12 // 3
         codes, labels = quarters, ["Q1", "Q2", "Q3", "Q4"]
     elif isinstance(calendar, Months) and step in (1, 2, 4, 6):
-        codes, labels = calendar.count(wall) % 12, _MONTHS
+        codes, labels = calendar.months(wall) % 12, _MONTHS
     elif isinstance(calendar, PartsOfMonths):
         days = ["end" if day == 31 else day for day in calendar.days]
         labels = [f"{month} {day}" for month in _MONTHS for day in days]

@@ -94,6 +94,7 @@ def excel(dates):
 
 
 MONTHS = pd.date_range("2001-01-01", periods=132, freq="MS")
+YEARS = pd.date_range("2001", periods=264, freq="MS")
 DAYS = pd.date_range("2021-02-15", periods=70)
 SHIFTS = pd.date_range("2021-02-15", periods=132, freq="8h")
 CASES = {
@@ -112,6 +113,7 @@ CASES = {
     ),
     "shifts, with a change of clocks ahead": (SHIFTS.tz_localize("Europe/Paris"), 3),
     "shifts, with a change of clocks behind": (SHIFTS.tz_localize("America/New_York"), 3),
+    "May to October": (YEARS[(YEARS.month >= 5) & (YEARS.month <= 10)], 6),
     "fiscal quarters": (pd.period_range("1980Q1", periods=132, freq="Q-MAR"), 4),
 }
 

@@ -106,3 +106,10 @@ def test_a_week_or_a_year_of_days_keeps_its_meaning_for_working_days():
     for term in ("fourier(t, 365.25, 2)", "fourier(t, 7, 1)"):
         expected = columns(term, days)[1][is_open]
         np.testing.assert_allclose(columns(term, days[is_open])[1], expected, atol=1e-9)
+
+
+def test_a_year_of_months_keeps_its_meaning_where_winters_are_skipped():
+    months = pd.date_range("2001", periods=120, freq="MS")
+    is_open = (months.month > 4) & (months.month < 10)
+    expected = columns("fourier(t, 12, 2)", months)[1][is_open]
+    np.testing.assert_allclose(columns("fourier(t, 12, 2)", months[is_open])[1], expected)
