@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from conformal_stats.data.clock import whole_steps
+from conformal_stats.data.columns import read_labels
 from conformal_stats.formula.known import FACTOR_MAKERS, KNOWN, LEARNERS
 from conformal_stats.formula.tree import CLOSER_OF, Token, quote, tokenize
 from conformal_stats.storage.packing import State, pack_frame, unpack_frame
@@ -268,6 +269,12 @@ def migrated(version: int, kind: str, state: State) -> tuple[State, list[str]]:
     if version < 3:
         changes = changes_since_format_2(state, _call_of(kind, state))
         state = _in_format_3(kind, state)
+    if version < 4 and kind == "treatment effects":
+        state = _effects_in_format_4(state)
+        changes.append(
+            "Treatment effects now fit each arm on all its rows, not in halves, and their limits "
+            f"allow for small arms and rare events. {state['treated']!r} is still the treated arm."
+        )
     return state, changes
 
 
@@ -350,6 +357,18 @@ def _with_numeric_response(call: State) -> State:
     frame = unpack_frame(data)
     frame.isetitem(place, frame.iloc[:, place].astype(float))
     return pack_frame(frame)
+
+
+def _effects_in_format_4(state: State) -> State:
+    """The later label was the treated arm. What was learned from halves is learned again."""
+    call = state["call"]
+    labels = read_labels(unpack_frame(call["data"]), state["treatment"]).categories.tolist()
+    arguments = call["arguments"] | {"method": None}
+    if call["learner"] is None and not hasattr(state["propensity"], "fit"):
+        arguments["seed"] = None
+    known_odds = {key: odds for key, odds in state["drawn"].items() if key == "odds"}
+    call = call | {"arguments": arguments}
+    return state | {"call": call, "treated": labels[-1], "drawn": known_odds}
 
 
 def _cases_in_format_3(cases: State) -> State:

@@ -92,7 +92,7 @@ _SHIFTED = {"distribution", "shifted", "debiased", "effects"}
 CHANGED = {
     1: {"fit", "cv+", *_SHIFTED},
     2: {*_SHIFTED, "weighted jackknife+", "rolling", "aci", "clusters", "auto", "ridge", "random"},
-    3: set(),
+    3: {"effects"},
 }
 
 
@@ -121,7 +121,7 @@ def test_loading_says_what_has_changed():
     assert all("bounded features" in load(version)[1] for version in (1, 2))
     assert "two-part working law" in load(2)[1]
     assert "Forecasts now come" in load(2)[1]
-    assert load(3)[1] == ""
+    assert all("each arm on all its rows" in load(version)[1] for version in (1, 2, 3))
 
 
 def test_loading_checks_the_stored_answers(monkeypatch):
