@@ -14,7 +14,7 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.request import Smooth
 from conformal_stats.data.frames import as_frame, positions_in
-from conformal_stats.display.summary import Summary, Table, number, percent, row_name
+from conformal_stats.display.summary import Summary, Table, column, number, percent, row_name
 from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, held_warnings, listing, public, warn
 from conformal_stats.fitting.fitted import FittedCall
@@ -309,12 +309,12 @@ def _share_rows(sources: list[Source], all_units: list[Units]) -> bool:
 # --------------------------------------------------------------------------------------------------
 # Fits side by side, as a paper prints them.
 
-# Each figure of a fit, with its printed name and format.
+# Each figure of a fit, with its printed name and any fixed format.
 _FIGURES = {
     "rows": ("Rows", ",.0f"),
     "r2": ("R²", ".3f"),
     "aic": ("AIC", "z,.1f"),
-    "held_out_crps": ("Held-out CRPS", ".4g"),
+    "held_out_crps": ("Held-out CRPS", ""),
 }
 
 
@@ -368,8 +368,8 @@ def table(
     }
     terms = list(dict.fromkeys(term for each in coefficients.values() for term in each.index))
 
-    def numbers(column: str) -> pd.DataFrame:
-        found = {name: each[column] for name, each in coefficients.items()}
+    def numbers(key: str) -> pd.DataFrame:
+        found = {name: each[key] for name, each in coefficients.items()}
         return pd.DataFrame(found, terms, list(named), dtype=float)
 
     scores = _held_out_crps({name: source_of(fit) for name, fit in named.items()})
@@ -393,7 +393,8 @@ def table(
     lines += [[name, *map(number, values)] for name, values in penalised.items()]
     for key, values in figures.iterrows():
         name, form = _FIGURES[key]
-        lines.append([name, *("" if np.isnan(each) else format(each, form) for each in values)])
+        texts = ["" if np.isnan(each) else format(each, form) for each in values]
+        lines.append([name, *(texts if form else column(values))])
     text = pd.DataFrame([line[1:] for line in lines], [line[0] for line in lines], list(named))
     heading = f"Ratios ({percent(level)} limits)" if exp else "Estimates (standard errors)"
     return Summary(

@@ -62,5 +62,6 @@ def test_the_summary_names_the_remedy_only_where_coverage_is_uneven():
     data = growing_spread(np.random.default_rng(2), 1000).eval("y = y + 20 * x")
     fit = cs.conformal("y ~ x", data, seed=1)
     assert 'scale="auto"' in " ".join(repr(fit.summary()).split())
-    assert "Coverage is uneven" not in repr(fit.update(scale="~ x").summary())
+    # The scale is log-linear in its terms, and the audit tells that "~ x" is not the true one.
+    assert "Coverage is uneven" not in repr(fit.update(scale="~ log(1 + 9 * x)").summary())
     assert "Coverage is uneven" not in repr(fit.update("y ~ 1").summary())
