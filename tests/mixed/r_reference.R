@@ -49,7 +49,8 @@ mixed <- function(formula, weights = "", same = formula) {
     estimate = table[, 1], std_error = table[, 2], df = table[, 3], fitted = fitted(fit)[some],
     sd = sort(parts$sdcor[is.na(parts$var2)]), correlation = sort(parts$sdcor[!is.na(parts$var2)]),
     edf = if (weights == "") sum(hatvalues(fit)) else numeric(), F = drop1(fit)$`F value`,
-    pvalue = drop1(fit)$`Pr(>F)`
+    pvalue = drop1(fit)$`Pr(>F)`, log_likelihood = logLik(refitML(fit)),
+    parameters = attr(logLik(fit), "df") - 1, leverage = if (weights == "") hatvalues(fit)[some] else numeric()
   )
 }
 mixed("y ~ x + between + f + (1 | g)")
@@ -79,7 +80,8 @@ additive <- function(formula, family = "gaussian", weights = "", same = formula)
   table <- summary(fit)
   note("mgcv", formula, family, weights,
     estimate = table$p.table[, 1], std_error = table$p.table[, 2], edf = sum(fit$edf),
-    term_edf = sort(table$edf), deviance = deviance(fit), fitted = fitted(fit)[some]
+    term_edf = sort(table$edf), deviance = deviance(fit), fitted = fitted(fit)[some],
+    leverage = fit$hat[some], log_likelihood = if (family %in% c("poisson", "binomial")) logLik(fit) else numeric()
   )
 }
 additive("wave ~ x + s(u) + s(v, k=6)")
@@ -89,12 +91,38 @@ additive("wave ~ s(u, by=v)")
 additive("wave ~ x + te(u, v)", weights = "w")
 additive("wave ~ x + te(u, v, k=c(6, 4)) + (1 | g)")
 additive("count ~ x + s(u) + offset(log(t))", "poisson")
-additive("count ~ year + s(tiny) + offset(log(t)) + (1 | g)", "poisson", "w")
-additive("cbind(hits, n - hits) ~ x + s(u) + (1 | g)", "binomial")
-additive("event ~ x + s(u) + (1 | g)", "binomial")
+additive("count ~ year + s(tiny) + offset(log(t))", "poisson", "w")
+additive("cbind(hits, n - hits) ~ x + s(u)", "binomial")
+additive("event ~ x + s(u)", "binomial")
 additive("spread ~ x + s(u) + offset(log(t))", "quasipoisson")
 additive("cbind(hits, n - hits) ~ x + s(u)", "quasibinomial")
-additive("spread ~ x + s(u) + offset(log(t)) + (1 | g)", "negative_binomial")
-additive("amount ~ x + s(u) + (1 | g)", "gamma")
+additive("spread ~ x + s(u) + offset(log(t))", "negative_binomial")
+additive("amount ~ x + factor(g) + s(u)", "gamma")
+
+# With nAGQ over 1, lme4 leaves a constant out of the likelihood of counts. It is the saturated one.
+generalised <- function(formula, family, nodes = 1, weights = "", law = get(family)()) {
+  d$prior <- if (weights == "") 1 else d[[weights]]
+  control <- do.call(glmerControl, c(exact, tolPwrss = 1e-12))
+  fit <- if (family == "negative_binomial") {
+    glmer.nb(as.formula(formula), d, control = control)
+  } else glmer(as.formula(formula), d, law, weights = prior, nAGQ = nodes, control = control)
+  parts <- as.data.frame(VarCorr(fit))
+  saturated <- if (nodes == 1) 0 else (sum(residuals(fit)^2) - fit@resp$aic()) / 2
+  note("glmer", formula, family, weights,
+    estimate = fixef(fit), ml_std_error = sqrt(diag(vcov(fit))), fitted = fitted(fit)[some],
+    sd = sort(parts$sdcor[is.na(parts$var2)]), correlation = sort(parts$sdcor[!is.na(parts$var2)]),
+    log_likelihood = logLik(fit) + saturated,
+    parameters = attr(logLik(fit), "df") - (family == "negative_binomial")
+  )
+}
+generalised("event ~ x + between + (1 | g)", "binomial", 25)
+generalised("event ~ x + (1 | g)", "probit", 25, law = binomial("probit"))
+generalised("count ~ x + f + offset(log(t)) + (1 | g)", "poisson", 25, "w")
+generalised("cbind(hits, n - hits) ~ x + (1 | g)", "binomial", 25)
+generalised("cbind(hits, n - hits) ~ x + (1 | g) + (1 | h)", "binomial")
+generalised("cbind(hits, n - hits) ~ x + (x | g)", "cloglog", law = binomial("cloglog"))
+generalised("count ~ x + offset(log(t)) + (x | g)", "poisson")
+generalised("spread ~ x + offset(log(t)) + (1 | h/g)", "poisson")
+generalised("spread ~ x + offset(log(t)) + (1 | g) + (1 | f:g)", "negative_binomial")
 
 write.table(do.call(rbind, lines), "r_values.tsv", sep = "\t", quote = FALSE, row.names = FALSE)

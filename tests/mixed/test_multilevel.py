@@ -72,9 +72,8 @@ def test_a_mixed_model_of_statsmodels_is_converted(slopes, free, term):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda fit: fit.update(". ~ . + (1 | h)").model, "one grouping"),
+        (lambda fit: fit.update(". ~ . + (1 | h)").model, "statsmodels has no model with"),
         (lambda fit: fit.update("y ~ x").variance_components, "needs a random term"),
-        (lambda fit: fit.update("y ~ x + (1 | g)").anova(fit), "random terms, which have no test"),
         (lambda fit: fit.predict({"x": [0]}), "To predict for a new level"),
         (lambda fit: fit.predict({"x": [0], "g": ["7"]}), "'7' where the fitted rows had 7"),
         (

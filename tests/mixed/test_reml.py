@@ -1,6 +1,7 @@
 """REML against dense algebra that is written from its definition."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -119,7 +120,7 @@ def test_ridge_standardises_its_columns_and_leaves_the_intercept_free(columns):
         (families.Binomial(families.links.Probit()), lambda rng, eta: rng.normal(eta) > 0),
     ],
 )
-def test_a_glm_solves_its_penalised_equations(family, sample):
+def test_a_glms_effects_are_at_their_mode(family, sample):
     data, rng = draw(2)
     data["y"] = sample(rng, data["eta"].to_numpy())
     found = fitted("y ~ x + (1 | g)", data, family)
@@ -128,9 +129,8 @@ def test_a_glm_solves_its_penalised_equations(family, sample):
     mean = fit.mean(found.cases.rows)
     gradients = (found.y - mean) / (law.variance(mean) * law.link.deriv(mean) * fit.scale)
     (random,) = fit.random
-    assert_allclose(gradients @ found.cases.rows.x, 0, atol=1e-2)
     pulls = random.effects[:-1, 0] / random.covariance.item()
-    assert_allclose(np.bincount(data["g"], gradients), pulls, atol=1e-2)
+    assert_allclose(np.bincount(data["g"], gradients), pulls, atol=1e-6)
 
 
 def test_a_column_that_repeats_a_smooths_free_part_changes_nothing():
@@ -142,7 +142,9 @@ def test_a_column_that_repeats_a_smooths_free_part_changes_nothing():
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 @pytest.mark.parametrize("value", [0.0, 1.0])
 def test_a_constant_response_is_fitted_exactly(family, value):
-    found = fitted("y ~ s(u) + (x | g)", draw(5)[0].assign(y=value), family)
+    has_maximum = (family, value) != ("poisson", 0)
+    with nullcontext() if has_maximum else pytest.warns(cs.ConformalWarning, match="converge"):
+        found = fitted("y ~ s(u) + (x | g)", draw(5)[0].assign(y=value), family)
     assert_allclose(found.fit.mean(found.cases.rows), value, atol=1e-6)
 
 
@@ -154,7 +156,8 @@ def test_levels_that_explain_everything_are_fitted_exactly():
 
 def test_separated_labels_get_a_finite_fit():
     data = draw(6)[0].assign(y=lambda d: d["x"] > 0)
-    found = fitted("y ~ x + s(u) + (1 | g)", data, "binomial")
+    with pytest.warns(cs.ConformalWarning, match="separate the responses"):
+        found = fitted("y ~ x + s(u) + (1 | g)", data, "binomial")
     assert_allclose(found.fit.mean(found.cases.rows), data["y"], atol=1e-3)
 
 

@@ -260,9 +260,13 @@ class Residuals:
         count = len(y) if rows.weights is None else int(np.count_nonzero(rows.weights))
         pearson = float(rows.weighted((y - mean) ** 2 / family.variance(mean)).sum())
         size = np.abs(y).max() + (fit.magnitude if family.is_least_squares else 0.0)
+        dispersion = pearson / (count - fit.freedom) if count > fit.freedom else np.nan
+        if family.has_free_scale and fit.effect_variance(rows.take(slice(1))) is not None:
+            # A mixed fit averages the statistic over its effects.
+            dispersion = fit.scale
         return cls(
             fit=fit,
-            dispersion=pearson / (count - fit.freedom) if count > fit.freedom else np.nan,
+            dispersion=dispersion,
             count=count,
             is_perfect=not family.discrete and bool(np.abs(y - mean).max() <= 1e-14 * size),
         )

@@ -1,6 +1,7 @@
 """A GLM's likelihood: each row's term, the negative binomial's dispersion, and the maximum."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
@@ -455,6 +456,15 @@ class Likelihood:
         """Each row's Fisher information on its η."""
         return self.rows.weighted(self._terms.expected_curvatures(eta))
 
+    def working_weights(self, eta: Floats, gradients: Floats) -> Floats:
+        """Fisher's, with a floor that keeps a working response finite at the wrong edge."""
+        return np.maximum(self.expected_curvature(eta), 1e-8 * np.abs(gradients) + 1e-300)
+
+    def slopes_of(self, weights: Callable[[Floats], Floats], eta: Floats) -> Floats:
+        """The derivative of each row's weight in its η."""
+        step = _DIFFERENCE * self.eta_scale(eta)
+        return (weights(eta + step) - weights(eta - step)) / (2 * step)
+
     def gram(self, weights: Floats) -> Floats:
         """Σ weight · z zᵀ."""
         if isinstance(self.z, SparseMatrix):
@@ -488,9 +498,13 @@ class Likelihood:
     def penalty(self, coordinates: Floats) -> float:
         return float((self.ridge * coordinates) @ coordinates)
 
+    def deviances(self, eta: Floats) -> Floats:
+        """Each row's part of the deviance."""
+        return self.rows.weighted(self._terms.deviances(eta))
+
     def deviance(self, eta: Floats) -> float:
         """Twice the shortfall from a perfect fit; infinite where a mean leaves the support."""
-        deviance = self.rows.weighted(self._terms.deviances(eta)).sum()
+        deviance = self.deviances(eta).sum()
         return float(deviance) if np.isfinite(deviance) else np.inf
 
 

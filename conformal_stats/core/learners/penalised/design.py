@@ -1,7 +1,7 @@
 """A design with penalties, rewritten as a mixed model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.core.learners.penalised.cholesky import EffectsShape, by_grouping
+from conformal_stats.blocks import blocks
+from conformal_stats.core.learners.penalised.cholesky import (
+    ByLevel,
+    EffectsShape,
+    Factor,
+    by_grouping,
+)
 from conformal_stats.core.linalg.basis import ALIAS_TOLERANCE, CONSTANT_WITHIN, find_basis
 from conformal_stats.core.request import (
     Grouping,
@@ -109,6 +115,22 @@ class RandomDesign:
         return [
             by_grouping(own, self.shapes)[place].swapaxes(1, 2) for place, own in enumerate(sums)
         ]
+
+    def scaled(self, roots: Sequence[Floats]) -> "RandomDesign":
+        """The design ZΛ of standard normal effects, given each grouping's block of Λ."""
+        pairs = zip(self.effects, roots, strict=True)
+        effects = [replace(each, slopes=each.slopes @ root) for each, root in pairs]
+        return RandomDesign(effects, self.nested)
+
+    def row_variances(self, factor: Factor) -> Floats:
+        """The diagonal of Z A⁻¹ Zᵀ, where A has this factor."""
+        if isinstance(factor, ByLevel):
+            (effects,) = self.effects
+            slopes = effects.slopes.T
+            inverses = factor.inverses.take(effects.codes, axis=2)
+            return np.sum(inverses * slopes * slopes[:, None], axis=(0, 1))
+        pieces = blocks(self.matrix.shape[0], self.places[-1].stop)
+        return np.concatenate([factor.forms([self.matrix[block]])[0, 0] for block in pieces])
 
 
 def random_design(rows: Rows, penalties: Sequence[Penalty], precisions: Floats) -> RandomDesign:

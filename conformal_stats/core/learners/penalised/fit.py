@@ -1,8 +1,9 @@
 """A GLM with smooths, random effects or ridge: its fit, its covariance and its learner."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 
@@ -13,9 +14,12 @@ from conformal_stats.core.learners.base import LEARNERS, MAIN, Learner
 from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
 from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.learners.penalised.cholesky import by_grouping
-from conformal_stats.core.learners.penalised.reml import Reml
+from conformal_stats.core.learners.penalised.design import RandomDesign
+from conformal_stats.core.learners.penalised.marginal import Laplace, has_one_effect
+from conformal_stats.core.learners.penalised.reml import Reml, nearest_maximum
 from conformal_stats.core.learners.penalised.reweighting import Optimum, maximise
-from conformal_stats.core.request import Grouping, Penalty, Request, Ridge, Smooth
+from conformal_stats.core.linalg.basis import find_basis
+from conformal_stats.core.request import Grouping, Penalty, Request, Ridge, Smooth, is_nested
 from conformal_stats.core.rows import Rows
 
 # --------------------------------------------------------------------------------------------------
@@ -56,7 +60,7 @@ class Satterthwaite:
 
         The parameters are first turned so that their estimates are independent.
         """
-        reml = self.reml.turned(self.reml.equations)
+        reml = self.reml.turned()
         information = []
         slopes = []
         for step in _DIFFERENCE * np.eye(len(reml.parameters)):
@@ -86,12 +90,12 @@ class Satterthwaite:
         return float(2 + 1 / np.mean(1 / (degrees - 2)))
 
 
-def by_row(optimum: Optimum, gradients: Floats, clusters: Ints | None) -> RowInformation:
+def by_row(reml: Reml, gradients: Floats, clusters: Ints | None) -> RowInformation:
     """Each row's part, once the random effects have taken theirs out of the dense columns.
 
     The prior of a level's effects counts as data too, and goes with one of the level's rows.
     """
-    solution = optimum.reml.solution
+    solution = reml.solution
     design = solution.equations.design
     random = design.random
     whitened = design.combine(solution.prior.times(solution.dense_root))
@@ -106,6 +110,72 @@ def by_row(optimum: Optimum, gradients: Floats, clusters: Ints | None) -> RowInf
             roots.append(np.zeros_like(whitened))
             roots[-1][bearers] = line
     return RowInformation(terms, np.stack(roots, axis=1))
+
+
+class JointInformation:
+    """The observed information of a marginal likelihood, on the coefficients and the variances.
+
+    Its first coordinates move the coefficients alone. The others move the variances, and take the
+    coefficients along. All is in the coordinates of the working model, and over the scale.
+    """
+
+    def __init__(self, point: Laplace) -> None:
+        self.point = point
+        self.working_root = covariance_root(point.working)
+        dense, across, variances = point.observed_information(self.working_root)
+        values, vectors = np.linalg.eigh(dense)
+        # Under separation, rounding can leave a direction with less than no information.
+        self.dense = vectors / np.sqrt(np.maximum(values, _LEAST_INFORMATION))
+        self.across = self.dense.T @ across
+        values, vectors = np.linalg.eigh(variances - self.across.T @ self.across)
+        is_known = values > _LEAST_INFORMATION * point.scale
+        self.variances = vectors[:, is_known] / np.sqrt(values[is_known])
+
+    def information(self, lines: Floats, tested: Ints, clusters: Ints | None) -> Information:
+        """That of the coefficients which these `lines` make of the dense coordinates."""
+        alone = lines @ self.working_root @ self.dense
+        satterthwaite = Satterthwaite(self.point.working, lines)
+
+        def degrees(contrasts: Floats) -> float:
+            working = np.linalg.solve(self.dense.T, contrasts[: len(self.dense)])
+            return satterthwaite(np.linalg.qr(working)[0])
+
+        return Information(
+            root=np.hstack([alone, -alone @ self.across @ self.variances]),
+            by_row=lambda: self._by_row(clusters),
+            tested=tested,
+            degrees=degrees,
+            variance_roots=self._variance_roots(),
+        )
+
+    def _by_row(self, clusters: Ints | None) -> RowInformation:
+        """A level's score for the variances goes with one of its rows. All levels inform alike."""
+        point = self.point
+        gradients, roots = by_row(point.working, point.scale * point.row_gradients, clusters)
+        gradients = gradients @ self.dense
+        scores = -gradients @ self.across
+        shares = np.zeros(len(scores))
+        for each, own in zip(point.design.random.effects, point.level_scores(), strict=True):
+            bearers = _one_row_of_each(each.codes, clusters)
+            scores[bearers] += point.scale * own
+            shares[bearers] += 1 / len(bearers) / len(point.design.random.effects)
+        lines, width = roots.shape[1:]
+        count = self.variances.shape[1]
+        roots = np.pad(roots, [(0, 0), (0, count), (0, count)])
+        roots[:, lines:, width:] = np.sqrt(shares)[:, None, None] * np.eye(count)
+        return RowInformation(np.hstack([gradients, scores @ self.variances]), roots)
+
+    def _variance_roots(self) -> list[Floats]:
+        point = self.point
+        first, second = (point.prior.root @ each for each in point.changes)
+        moves = np.einsum("ak,bk,kc->abc", first, second, point.scale * self.variances)
+        moves = np.pad(moves + moves.swapaxes(0, 1), [(0, 0), (0, 0), (len(self.dense), 0)])
+        random = point.design.random
+        found = {
+            each.grouping.place: np.einsum("ia,jb,abc->ijc", *[each.transform] * 2, moves[own, own])
+            for each, own in zip(random.effects, random.places, strict=True)
+        }
+        return [found[place] for place in sorted(found)]
 
 
 def _one_row_of_each(levels: Ints, clusters: Ints | None) -> Ints:
@@ -151,7 +221,7 @@ class PenalisedFit(Fit):
     """Its linear predictor is (x − centre) @ slopes, plus the `random` effects.
 
     `term_freedom` holds the effective degrees of freedom of each penalised term, and
-    `total_freedom` also counts the plain columns. `scale` is the dispersion that REML used.
+    `total_freedom` also counts the plain columns. `scale` is the dispersion that the fit used.
     """
 
     penalties: Sequence[Penalty]
@@ -164,8 +234,12 @@ class PenalisedFit(Fit):
     term_freedom: Mapping[str, float]
     total_freedom: float
     converged: bool
+    # The pairs of groupings whose variances cannot be told apart.
+    twins: Sequence[tuple[str, str]]
     scale: float = 1.0
     magnitude: float = 0.0
+    # No fit keeps its design until it is asked for more than predictions, since each fold has one.
+    _found: list[Optimum] = field(default_factory=list, init=False, repr=False)
 
     def eta(self, rows: Rows) -> Floats:
         values = np.empty(len(rows))
@@ -200,24 +274,63 @@ class PenalisedFit(Fit):
     def freedom_by_penalty(self) -> Mapping[str, float]:
         return self.term_freedom
 
+    @property
+    def likelihood_freedom(self) -> float:
+        """The parameters of `log_likelihood` but for any dispersion. A smooth counts by its edf."""
+        freedom = self.total_freedom
+        for each in self.random:
+            for name, term in each.grouping.terms.items():
+                columns = term.stop - term.start
+                freedom += columns * (columns + 1) / 2 - self.term_freedom[name]
+        return round(freedom, 8)
+
+    def _optimum(self, rows: Rows, y: Floats) -> Optimum:
+        """Find the fit again, from the rows that it was made of."""
+        if not self._found:
+            with one_blas_thread():
+                rows, y = self.family.as_glm(rows, y)
+                self._found.append(maximise(rows, y, self.family, self.penalties))
+        return self._found[0]
+
+    def log_likelihood(self, rows: Rows, y: Floats) -> float:
+        """The highest likelihood, with the random effects integrated out and the smooths held."""
+        if not self.random:
+            return super().log_likelihood(rows, y)
+        coordinates, reml, _, _, point = self._optimum(rows, y)
+        if point is None or self.family.has_free_scale:
+            # Neither REML's variances nor Pearson's scale give the highest likelihood.
+            problem = Likelihood(*self.family.as_glm(rows, y), self.family)
+            with one_blas_thread():
+                point = nearest_maximum(Laplace.at(problem, coordinates, reml, scale=None))
+        return point.log_likelihood(rows, y)
+
+    def leverages(self, rows: Rows, y: Floats) -> Floats:
+        """The diagonal of the hat matrix, at the fitted variances."""
+        solution = self._optimum(rows, y).reml.solution
+        return solution.equations.weights * solution.fitted_variances()
+
     def information(self, rows: Rows, y: Floats) -> Information:
-        # No fit keeps its design, since each fold has one.
-        rows, y = self.family.as_glm(rows, y)
-        optimum = maximise(rows, y, self.family, self.penalties)
+        _, reml, _, converged, point = self._optimum(rows, y)
         is_tested = np.ones(len(self.kept), dtype=bool)
         for penalty in self.penalties:
             if isinstance(penalty, Smooth):
                 is_tested &= ~np.isin(self.kept, penalty.columns)
-        lines = optimum.reml.equations.design.transform.copy()
+        tested = np.flatnonzero(is_tested)
+        lines = reml.design.transform.copy()
         # The intercept takes up the centring of the other columns.
         lines[:1] -= self.centre @ lines
-        lines = lines[self.kept[is_tested]]
-        gradients = Likelihood(rows, y, self.family).gradients(self.eta(rows))
+        lines = lines[self.kept]
+        if point is not None:
+            # The likelihood's own variances are too small for tests between few levels.
+            with one_blas_thread():
+                joint = JointInformation(point.restricted() if converged else point)
+            return joint.information(lines, tested, rows.clusters)
+        gradients = Likelihood(*self.family.as_glm(rows, y), self.family).gradients(self.eta(rows))
         return Information(
-            root=lines @ covariance_root(optimum.reml),
-            by_row=lambda: by_row(optimum, gradients, rows.clusters),
-            tested=np.flatnonzero(is_tested),
-            degrees=Satterthwaite(optimum.reml, lines) if self.random else None,
+            root=lines @ covariance_root(reml),
+            by_row=lambda: by_row(reml, gradients, rows.clusters),
+            tested=tested,
+            degrees=Satterthwaite(reml, lines) if self.random else None,
         )
 
 
@@ -246,8 +359,20 @@ def fit_penalised(
         total_freedom=float(total_freedom),
         scale=solution.scale,
         converged=optimum.converged,
+        twins=_twins(design.random),
         magnitude=float(np.mean(np.abs(sample) @ np.abs(slopes))),
     )
+
+
+def _twins(random: RandomDesign) -> list[tuple[str, str]]:
+    """The groupings that divide the rows alike, and have some effect in common."""
+    twins = []
+    for a, b in combinations(sorted(random.effects, key=lambda each: each.grouping.place), 2):
+        if a.shape.levels == b.shape.levels and is_nested(a.codes, b.codes):
+            own, other, both = a.slopes, b.slopes, np.hstack([a.slopes, b.slopes])
+            if find_basis(both).rank < find_basis(own).rank + find_basis(other).rank:
+                twins.append((a.grouping.group, b.grouping.group))
+    return twins
 
 
 def _random_effects(optimum: Optimum) -> list[RandomEffects]:
@@ -280,7 +405,7 @@ def _random_effects(optimum: Optimum) -> list[RandomEffects]:
 
 @LEARNERS.register
 class Penalised(Learner):
-    """Each fit chooses its own variances by REML, and takes nothing from a fit to more rows."""
+    """Each fit chooses its own variances, and takes nothing from a fit to more rows."""
 
     name = "penalised"
     arguments = ("penalty",)
@@ -300,16 +425,26 @@ class Penalised(Learner):
             return fit_penalised(rows, y, self.family, self.request.penalties)
 
     def cautions(self, fit: PenalisedFit, response: str) -> list[str]:
-        if fit.converged:
-            return []
-        return [
-            f"The penalised {self.family.name} fit of {response!r} did not converge, as when the "
-            "terms separate the responses. The intervals hold, but may be wide: try fewer terms, "
-            "or the default link."
+        cautions = [
+            f"{first!r} and {second!r} divide the rows alike, so only the sum of their variances "
+            "can be estimated, and its split between them means nothing. Leave out one of them."
+            for first, second in fit.twins
         ]
+        if not fit.converged:
+            kind = "mixed" if fit.random else "penalised"
+            cautions.append(
+                f"The {kind} {self.family.name} fit of {response!r} did not converge, as when the "
+                "terms separate the responses. The intervals hold, but may be wide, and the "
+                "coefficients are unreliable: try fewer terms, or the default link."
+            )
+        return cautions
 
     def describe(self) -> str:
-        if self.request.groupings:
+        groupings = self.request.groupings
+        if groupings and self.family.is_least_squares:
             return "mixed model, with variances chosen by REML"
+        if groupings:
+            rule = "adaptive quadrature" if has_one_effect(groupings) else "Laplace's approximation"
+            return f"mixed model, by maximum likelihood with {rule}"
         kind = "ridge" if self.request.has("penalty") else "penalised"
         return f"{kind} regression, with strengths chosen by REML"

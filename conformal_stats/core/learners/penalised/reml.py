@@ -1,13 +1,13 @@
 """Penalised least squares, and the variances that maximise its restricted likelihood."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask, quadratic_forms, row_products
-from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.penalised.cholesky import (
     ByLevel,
     Dense,
@@ -306,19 +306,16 @@ class PenalisedSolution:
         dense = self.dense_freedom - (solved * pulled)[self.random.size :]
         return self.prior.like_root(levels, dense)
 
+    def dense_variances(self) -> Floats:
+        """The part of `fitted_variances` that comes from the dense coordinates."""
+        whitened = self.equations.design.combine(self.prior.times(self.dense_root))
+        return row_products(whitened, whitened)
+
     def fitted_variances(self) -> Floats:
         """The variance of each row's fitted linear predictor, over the scale."""
-        whitened = self.equations.design.combine(self.prior.times(self.dense_root))
-        variances = row_products(whitened, whitened)
-        if len(self.random.effects) == 1:
-            (effects,) = self.random.effects
-            slopes = self.prior.blocks[0].T @ effects.slopes.T
-            inverses = self.factor.first.inverses.take(effects.codes, axis=2)
-            variances += np.sum(inverses * slopes * slopes[:, None], axis=(0, 1))
-        elif self.random.effects:
-            scaled = self.random.matrix @ self.prior.sparse()
-            for block in blocks(*whitened.shape):
-                variances[block] += self.factor.first.forms([scaled[block]])[0, 0]
+        variances = self.dense_variances()
+        if self.random.effects:
+            variances += self.random.scaled(self.prior.blocks).row_variances(self.factor.first)
         return variances
 
 
@@ -333,6 +330,8 @@ class PenalisedSolution:
 _LEAST_DEVIATION = 1e-5
 # The search ends with a step of under this many standard errors.
 _TOLERANCE = 1e-3
+# A search that stalls within this multiple of its tolerance has done well enough.
+_NEAR_ENOUGH = 30
 # A parameter of 0 has no gradient, so one that should grow is started again from here.
 _RESTART = 0.1
 # No step is longer than this, and no standard deviation is greater.
@@ -347,36 +346,52 @@ _MOST_RESTARTS = 10
 _NO_GAIN = 1e-4
 
 
-class Reml(Point):
-    """The REML criterion of some equations, at some parameters."""
+class Variances(Point):
+    """Minus twice a log likelihood, whose first parameters are those of the `layout`."""
 
-    steps_per_matrix = 2
-    most_matrices = 8
+    design: MixedDesign
+    layout: ParameterLayout
+    # Whether Newton's method has found it to be a maximum.
+    has_converged = False
     can_separate = False
     shortest_step = 0.01
 
-    def __init__(
-        self, equations: NormalEquations, layout: ParameterLayout, parameters: Floats
-    ) -> None:
-        self.equations = equations
-        self.layout = layout
-        self.parameters = parameters
-        self.root = layout.root(parameters)
+    @property
+    @abstractmethod
+    def excess(self) -> Floats:
+        """The loss's derivative in the variances of u, laid out as the prior's root is."""
 
-    def moved(self, step: Floats) -> Self:
-        return type(self)(self.equations, self.layout, self.parameters + step)
+    @abstractmethod
+    def restarted(self, layout: ParameterLayout, parameters: Floats) -> Self:
+        """The same likelihood at other variances."""
 
-    def turned(self, equations: NormalEquations, deviations: Floats | None = None) -> "Reml":
+    @property
+    def tolerance(self) -> float:
+        return _TOLERANCE
+
+    @property
+    def variance_parameters(self) -> Floats:
+        return self.parameters[: len(self.layout.rows)]
+
+    def turned(self, deviations: Floats | None = None) -> Self:
         """Start again from the principal axes, where Newton's method does best."""
         axes, own = self.principal
         parameters = self.layout.parameters(own if deviations is None else deviations)
-        return Reml(equations, self.layout._replace(axes=axes), parameters)
+        return self.restarted(self.layout._replace(axes=axes), parameters)
 
-    def with_deviation(self, axes: Mask | int, value: float) -> "Reml":
+    def with_deviation(self, axes: Mask | Ints | int, value: Floats | float) -> Self:
         """Change the standard deviation along some of the principal axes."""
         deviations = self.principal[1].copy()
         deviations[axes] = value
-        return self.turned(self.equations, deviations)
+        return self.turned(deviations)
+
+    @cached_property
+    def root(self) -> Floats:
+        return self.layout.root(self.variance_parameters)
+
+    @property
+    def is_too_large(self) -> bool:
+        return not np.abs(self.root).max(initial=0) < _LARGEST_DEVIATION
 
     @cached_property
     def principal(self) -> tuple[Floats, Floats]:
@@ -385,69 +400,32 @@ class Reml(Point):
     @cached_property
     def prior(self) -> Prior:
         axes, deviations = self.principal
-        return Prior(self.equations.design, axes, np.hypot(deviations, _LEAST_DEVIATION))
-
-    @cached_property
-    def solution(self) -> PenalisedSolution:
-        return PenalisedSolution(self.equations, self.prior)
-
-    @cached_property
-    def loss(self) -> float:
-        if not np.abs(self.root).max(initial=0) < _LARGEST_DEVIATION:
-            return np.inf
-        try:
-            return self.solution.criterion
-        except np.linalg.LinAlgError:
-            # Variances this large have drowned the equations in rounding.
-            return np.inf
+        return Prior(self.design, axes, np.hypot(deviations, _LEAST_DEVIATION))
 
     @cached_property
     def _rates(self) -> Floats:
-        return self.layout.slopes(self.parameters, self.root)
+        return self.layout.slopes(self.variance_parameters, self.root)
 
     @cached_property
-    def _changes(self) -> tuple[Floats, Floats]:
+    def changes(self) -> tuple[Floats, Floats]:
         """A column p and a column q for each parameter, which moves Var(u) by p qᵀ + q pᵀ."""
         inverse = self.prior.inverse_root
         return inverse @ self._rates, inverse @ self.root.take(self.layout.columns, axis=1)
 
     @cached_property
-    def gradient(self) -> Floats:
-        if not np.isfinite(self.loss):
-            return np.full(len(self.parameters), np.nan)
-        first, second = self._changes
-        return -np.einsum("ia,ia->a", first, self.solution.excess @ second)
+    def variance_gradient(self) -> Floats:
+        first, second = self.changes
+        return -np.einsum("ia,ia->a", first, self.excess @ second)
 
     @cached_property
     def _slopes(self) -> Floats:
-        """The criterion's derivative in the variances."""
-        return self.prior.inverse_root.T @ self.solution.excess @ self.prior.inverse_root
+        """The loss's derivative in the variances."""
+        return self.prior.inverse_root.T @ self.excess @ self.prior.inverse_root
 
-    def curvature(self) -> Curvature:
-        """The average information, and the part of the Hessian that remains at a variance of 0."""
-        from scipy.linalg.lapack import dpotrf, dsyev
-
-        solution = self.solution
-        pulls = self._pulls(solution.spherical[:, 0])
-        whitened = solution.factor.forward(pulls)
-        matrix = (pulls.T @ pulls - whitened.T @ whitened) / (2 * solution.scale)
-        if self.equations.scale is None:
-            with_scale = solution.spherical[:, 0] @ pulls / solution.scale
-            matrix -= np.outer(with_scale, with_scale) / (2 * self.equations.residual_rows)
-
-        layout = self.layout
-        bending = self._rates.T @ layout.absolute(self._slopes) @ self._rates
-        matrix += bending * (layout.columns[:, None] == layout.columns)
-        values, vectors, _ = dsyev(matrix)
-        # The data may say nothing of a variance.
-        least = np.abs(self.gradient @ vectors) / _LONGEST_STEP + 1e-6 + 1e-14 * abs(values[-1])
-        factor, _ = dpotrf(vectors * np.maximum(values, least) @ vectors.T, lower=True)
-        return Curvature(factor, total=1.0)
-
-    def _pulls(self, spherical: Floats) -> Floats:
+    def pulls(self, spherical: Floats) -> Floats:
         """Each parameter's change in Var(u) times u, as a column."""
         prior = self.prior
-        first, second = self._changes
+        first, second = self.changes
         random = prior.design.random
         by_level = by_grouping(spherical, random.shapes)
         pulls = []
@@ -458,7 +436,20 @@ class Reml(Point):
         rates = 2 * first[prior.strengths] * second[prior.strengths]
         return np.concatenate([*pulls, spherical[random.size :, None] * (prior.shares.T @ rates)])
 
-    def released(self) -> "Reml | None":
+    def variance_factor(self, average_information: Floats) -> Floats:
+        """Add the part of the Hessian that remains at a variance of 0, and factorise."""
+        from scipy.linalg.lapack import dpotrf, dsyev
+
+        layout = self.layout
+        bending = self._rates.T @ layout.absolute(self._slopes) @ self._rates
+        bending *= layout.columns[:, None] == layout.columns
+        values, vectors, _ = dsyev(average_information + bending)
+        # The data may say nothing of a variance.
+        least = np.abs(self.variance_gradient @ vectors) / _LONGEST_STEP
+        least += 1e-6 + 1e-14 * abs(values[-1])
+        return dpotrf(vectors * np.maximum(values, least) @ vectors.T, lower=True)[0]
+
+    def released(self) -> Self | None:
         """Where to go on from, if a variance is stuck at 0 but should grow."""
         axes, deviations = self.principal
         is_small = deviations < _RESTART / 10
@@ -467,6 +458,74 @@ class Reml(Point):
         falling = (self.layout.absolute(self._slopes) - self._slopes) / 2
         is_stuck = is_small & (quadratic_forms(axes.T, falling) > 1e-2)
         return self.with_deviation(is_stuck, _RESTART) if is_stuck.any() else None
+
+    def is_maximum(self) -> bool:
+        """Whether Newton's step from here is a small share of a standard error."""
+        if not self.has_converged and np.isfinite(self.loss):
+            step = np.linalg.solve(self.curvature().factor, self.gradient)
+            return bool(np.linalg.norm(step) < _NEAR_ENOUGH * self.tolerance)
+        return self.has_converged
+
+
+class Reml(Variances):
+    """The REML criterion of some equations, at some parameters."""
+
+    steps_per_matrix = 2
+    most_matrices = 8
+
+    def __init__(
+        self, equations: NormalEquations, layout: ParameterLayout, parameters: Floats
+    ) -> None:
+        self.equations = equations
+        self.design = equations.design
+        self.layout = layout
+        self.parameters = parameters
+
+    def moved(self, step: Floats) -> Self:
+        return self.restarted(self.layout, self.parameters + step)
+
+    def restarted(self, layout: ParameterLayout, parameters: Floats) -> Self:
+        return type(self)(self.equations, layout, parameters)
+
+    @cached_property
+    def solution(self) -> PenalisedSolution:
+        return PenalisedSolution(self.equations, self.prior)
+
+    @property
+    def excess(self) -> Floats:
+        return self.solution.excess
+
+    @property
+    def tolerance(self) -> float:
+        # In an exact fit, rounding hides what a small step gains.
+        return _TOLERANCE + np.sqrt(1e-15 * self.equations.total / self.solution.scale)
+
+    @cached_property
+    def loss(self) -> float:
+        try:
+            return np.inf if self.is_too_large else self.solution.criterion
+        except np.linalg.LinAlgError:
+            # Variances this large have drowned the equations in rounding.
+            return np.inf
+
+    @property
+    def gradient(self) -> Floats:
+        if not np.isfinite(self.loss):
+            return np.full(len(self.parameters), np.nan)
+        return self.variance_gradient
+
+    def curvature(self) -> Curvature:
+        solution = self.solution
+        pulls = self.pulls(solution.spherical[:, 0])
+        whitened = solution.factor.forward(pulls)
+        matrix = (pulls.T @ pulls - whitened.T @ whitened) / (2 * solution.scale)
+        if self.equations.scale is None:
+            with_scale = solution.spherical[:, 0] @ pulls / solution.scale
+            matrix -= np.outer(with_scale, with_scale) / (2 * self.equations.residual_rows)
+        return Curvature(self.variance_factor(matrix), total=1.0)
+
+
+V = TypeVar("V", bound=Variances)
 
 
 def first_guess(equations: NormalEquations) -> Reml:
@@ -491,18 +550,17 @@ def first_guess(equations: NormalEquations) -> Reml:
     return Reml(equations, layout, layout.parameters(np.sqrt(variances)))
 
 
-def nearest_maximum(start: Reml, *, one_step: bool = False) -> Reml:
+def nearest_maximum(start: V, *, one_step: bool = False) -> V:
     """Climb from a point, and release any variance that is stuck at 0."""
     best = start
     for restart in range(_MOST_RESTARTS):
-        # In an exact fit, rounding hides what a small step gains.
-        rounding = 1e-15 * start.equations.total / start.solution.scale
-        found, converged = newton(start, np.inf if one_step else _TOLERANCE + np.sqrt(rounding))
+        found, converged = newton(start, np.inf if one_step else start.tolerance)
+        found.has_converged = converged and not one_step
         if restart and not found.loss < best.loss:
             break
         has_gained = found.loss < best.loss - _NO_GAIN
         best = found
-        following = best.released() if converged else best.turned(best.equations)
+        following = best.released() if converged else best.turned()
         if following is None or not (has_gained or converged) or np.isinf(following.loss):
             break
         start = following

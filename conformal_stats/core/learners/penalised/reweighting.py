@@ -1,7 +1,4 @@
-"""A penalised GLM, by turns at its working linear model and at that model's variances.
-
-The working model's REML leaves out that the weights move with the fit. With that term added, as
-a `tilt`, the turns end where Laplace's approximation to REML is highest.
+"""The search for a penalised GLM's coefficients and variances, by turns at working linear models.
 
 References
 ----------
@@ -20,8 +17,10 @@ from conformal_stats.arrays import Floats
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.likelihood import DispersionScore, Likelihood
 from conformal_stats.core.learners.penalised.design import MixedDesign, mixed_design
+from conformal_stats.core.learners.penalised.marginal import Laplace, Quadrature, has_one_effect
 from conformal_stats.core.learners.penalised.reml import (
     NormalEquations,
+    PenalisedSolution,
     Prior,
     Reml,
     first_guess,
@@ -29,37 +28,27 @@ from conformal_stats.core.learners.penalised.reml import (
     nearest_maximum,
 )
 from conformal_stats.core.linalg.newton import Curvature, Point, newton
-from conformal_stats.core.request import Penalty
+from conformal_stats.core.request import Penalty, groupings_among
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError
 
-# Typical changes in the linear predictor. Under the first, other maxima are sought. Under the
-# second, each turn climbs all the way to the best variances. Under the third, the turns end.
-_NEAR = 0.1
-_SETTLED = 1e-3
-_TOLERANCE = 1e-5
-# The first two working models lack the right tilt, which comes from the turn before.
-_FEWEST_UPDATES = 3
-_MOST_UPDATES_BEFORE_SEARCH = 10
-# The variances can grow without end, as under separation, so after this many updates they are held.
-_MOST_UPDATES = 40
-_MOST_TURNS = 100
-_DIFFERENCE = 1e-4
-
 
 class Optimum(NamedTuple):
-    """Where the turns ended. `reml` is that of the last working model."""
+    """Where a search ended. `reml` is that of the last working model."""
 
     coordinates: Floats
     reml: Reml
     family: Family
-    converged: bool = True
+    converged: bool
+    # The likelihood that was maximised, if random effects were integrated out of a GLM's.
+    marginal: Laplace | None = None
 
 
 def maximise(rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty]) -> Optimum:
     """Choose the variances, and the coordinates at those."""
     if not family.is_least_squares:
-        return _reweighted(Likelihood(rows, y, family), penalties)
+        search = _integrated if groupings_among(penalties) else _reweighted
+        return search(Likelihood(rows, y, family), penalties)
     weights = rows.weighted(np.ones(len(y)))
     design = mixed_design(rows, penalties, weights)
     # Sums of squares would cancel if the response kept its level.
@@ -67,7 +56,7 @@ def maximise(rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty]
     target = y - rows.plus_offset(design.combine(base))
     equations = NormalEquations(design, weights, target, tilt=np.zeros(len(y)), scale=None)
     reml = highest_maximum(nearest_maximum(first_guess(equations)))
-    return Optimum(base + reml.solution.coordinates, reml, family)
+    return Optimum(base + reml.solution.coordinates, reml, family, reml.is_maximum())
 
 
 def _free_part(design: MixedDesign, rows: Rows, eta: Floats) -> Floats:
@@ -101,7 +90,27 @@ def _start(problem: Likelihood, penalties: Sequence[Penalty]) -> tuple[MixedDesi
     return design, base, eta if np.isfinite(eta).all() else base_eta
 
 
+# --------------------------------------------------------------------------------------------------
+# Smooths and ridge, by turns at the working model and at that model's strengths.
+#
+# The working model's REML leaves out that the weights move with the fit. With that term added, as
+# a `tilt`, the turns end where Laplace's approximation to REML is highest.
+
+# Typical changes in the linear predictor. Under the first, other maxima are sought. Under the
+# second, each turn climbs all the way to the best variances. Under the third, the turns end.
+_NEAR = 0.1
+_SETTLED = 1e-3
+_TOLERANCE = 1e-5
+# The first two working models lack the right tilt, which comes from the turn before.
+_FEWEST_UPDATES = 3
+_MOST_UPDATES_BEFORE_SEARCH = 10
+# The variances can grow without end, as under separation, so after this many updates they are held.
+_MOST_UPDATES = 40
+_MOST_TURNS = 100
+
+
 def _reweighted(problem: Likelihood, penalties: Sequence[Penalty]) -> Optimum:
+    """Choose the strengths, and the coordinates at those."""
     original = problem
     family = problem.family
     scale = None if family.has_free_scale else 1.0
@@ -121,12 +130,14 @@ def _reweighted(problem: Likelihood, penalties: Sequence[Penalty]) -> Optimum:
             # New variances have thrown the fit so far that it is quicker to start again.
             coordinates, eta, deviance = base, base_eta, base_deviance
         gradients = problem.gradients(eta)
-        # The floor keeps the working response finite where a fit has run to the wrong edge.
-        weights = np.maximum(problem.expected_curvature(eta), 1e-8 * np.abs(gradients) + 1e-300)
+        weights = problem.working_weights(eta, gradients)
         residuals = gradients / weights
-        tilt = leverages * _weight_slopes(problem, eta) / weights
+        tilt = leverages * problem.slopes_of(problem.expected_curvature, eta) / weights
         equations = NormalEquations(design, weights, eta - base_eta + residuals, tilt, scale)
-        following = first_guess(equations) if reml is None else reml.turned(equations)
+        if reml is None:
+            following = first_guess(equations)
+        else:
+            following = Reml(equations, reml.layout, reml.parameters).turned()
         if not np.isfinite(following.loss):
             break
         reml = following
@@ -154,21 +165,18 @@ def _reweighted(problem: Likelihood, penalties: Sequence[Penalty]) -> Optimum:
             dispersion = score.maximise(family.mean(eta), near=problem.family.dispersion)
             problem = replace(problem, family=family.held_at(dispersion))
         if is_guide and has_searched and updates >= _FEWEST_UPDATES and change < _TOLERANCE:
-            return Optimum(coordinates, reml, problem.family)
+            return Optimum(coordinates, reml, problem.family, converged=True)
     assert reml is not None
     return Optimum(coordinates, reml, problem.family, converged=False)
 
 
-def _weight_slopes(problem: Likelihood, eta: Floats) -> Floats:
-    """The derivative of each row's working weight in its linear predictor."""
-    step = _DIFFERENCE * problem.eta_scale(eta)
-    above = problem.expected_curvature(eta + step)
-    below = problem.expected_curvature(eta - step)
-    return (above - below) / (2 * step)
-
-
 class _AdjustedScore(DispersionScore):
-    """The negative binomial's score for α, with Cox and Reid's allowance for the fitted means."""
+    """The negative binomial's score for α, with Cox and Reid's allowance for the fitted means.
+
+    Any `shift` is added to it.
+    """
+
+    shift = 0.0
 
     def __init__(self, plain: DispersionScore, leverages: Floats) -> None:
         self.y = plain.y
@@ -177,7 +185,7 @@ class _AdjustedScore(DispersionScore):
 
     def total(self, mean: Floats, alpha: float) -> float:
         allowance = float(self.leverages @ (mean / (1 + alpha * mean))) / 2
-        return self.plain.total(mean, alpha) + allowance
+        return self.plain.total(mean, alpha) + allowance + self.shift
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,3 +233,130 @@ def _best_move(start: Floats, directions: Floats, problem: Likelihood, prior: Pr
     etas[0] = problem.rows.plus_offset(etas[0])
     lowest, _ = newton(_OnTheWay(problem, etas, prior.whitened(columns).T, np.zeros(2)))
     return lowest.parameters @ directions
+
+
+# --------------------------------------------------------------------------------------------------
+# Random effects, by turns at the marginal likelihood and at the dispersion and strengths it holds.
+
+_MOST_MARGINAL_TURNS = 30
+# The turns end once a dispersion changes by under this share, and no edf by more than this.
+_DISPERSION_CHANGE = 1e-3
+_FREEDOM_CHANGE = 1e-3
+# A linear predictor whose variance is over this is on its way to infinity.
+_LARGEST_VARIANCE = 1e4
+
+
+def _integrated(problem: Likelihood, penalties: Sequence[Penalty]) -> Optimum:
+    family = problem.family
+    dispersions = _Secants()
+    converged = False
+    with np.errstate(all="ignore"):
+        following = _first_point(problem, penalties)
+        for turn in range(_MOST_MARGINAL_TURNS):
+            point = nearest_maximum(following)
+            following = point.refined()
+            if following is not point:
+                continue
+            if not point.is_maximum():
+                break
+            following = _with_strengths(point, search=turn < 2)
+            if family.learns_dispersion and (alpha := _next_alpha(point)) is not None:
+                held = family.held_at(dispersions.after(point.problem.family.dispersion, alpha))
+                following = following.but(problem=replace(problem, family=held))
+            if family.has_free_scale and (scale := _next_scale(point)) is not None:
+                following = following.but(held_scale=dispersions.after(point.scale, scale))
+            if following is point:
+                converged = not _is_separated(point)
+                break
+    family = family.held_at(point.problem.family.dispersion)
+    return Optimum(point.coordinates, point.working, family, converged, point)
+
+
+def _first_point(problem: Likelihood, penalties: Sequence[Penalty]) -> Laplace:
+    """One step of a working linear model about the responses, or else a flat fit."""
+    design, base, eta = _start(problem, penalties)
+    base_eta = problem.rows.plus_offset(design.combine(base))
+    gradients = problem.gradients(eta)
+    weights = problem.working_weights(eta, gradients)
+    target = eta - base_eta + gradients / weights
+    scale = None if problem.family.has_free_scale else 1.0
+    guess = first_guess(NormalEquations(design, weights, target, 0 * target, scale))
+    guess = nearest_maximum(guess, one_step=True)
+    kind = Quadrature if has_one_effect(groupings_among(penalties)) else Laplace
+    first = kind.at(problem, base + guess.solution.coordinates, guess, guess.solution.scale)
+    return first if np.isfinite(first.loss) else kind.at(problem, base, guess, first.scale)
+
+
+def _is_separated(point: Laplace) -> bool:
+    """Whether the likelihood is flat because some means run to the edge of a discrete range."""
+    family = point.problem.family
+    if not family.discrete or family.has_power_link:
+        return False
+    return bool(point.working.solution.dense_variances().max() > _LARGEST_VARIANCE)
+
+
+def _with_strengths(point: Laplace, *, search: bool) -> Laplace:
+    """Take the strengths that the working model's REML chooses, unless they have settled."""
+    strengths = point.prior.strengths
+    if len(strengths) == 0:
+        return point
+    problem = point.problem
+    here = point.working.solution
+    tilt = here.dense_variances() * problem.slopes_of(problem.expected_curvature, point.mode.eta)
+    start = Reml(point.working_equations(tilt), point.layout, point.variance_parameters)
+    reml = nearest_maximum(start)
+    reml = highest_maximum(reml) if search else reml
+    following = point.with_deviation(strengths, reml.principal[1][strengths])
+    change = PenalisedSolution(here.equations, following.prior).dense_freedom - here.dense_freedom
+    return following if np.abs(change).max() > _FREEDOM_CHANGE else point
+
+
+def _next_alpha(point: Laplace) -> float | None:
+    """The negative binomial's α, nearer to its maximum likelihood, unless it has settled."""
+    problem = point.problem
+    alpha = problem.family.dispersion
+    mean = problem.family.mean(point.mode.eta)
+    # The score at the mode has nearly the right slope, and is shifted to the right height.
+    leverages = point.weights * point.random.row_variances(point.factor)
+    score = _AdjustedScore(problem.dispersion_score, leverages)
+    score.shift = point.dispersion_score() - score.total(mean, alpha)
+    found = score.maximise(mean, near=alpha)
+    return found if abs(found - alpha) > _DISPERSION_CHANGE * (found + 1 / mean.max()) else None
+
+
+def _next_scale(point: Laplace) -> float | None:
+    """Pearson's statistic over the residual rows, unless φ has settled there.
+
+    The statistic is averaged over the effects. At their mode it is far too small in sparse data.
+    """
+    problem = point.problem
+    family = problem.family
+
+    def pearson(eta: Floats) -> Floats:
+        mean = family.mean(eta)
+        return problem.rows.weighted((problem.y - mean) ** 2 / family.variance(mean))
+
+    working = point.working
+    weights = working.equations.weights
+    freedom = weights @ working.solution.fitted_variances()
+    # Taking the effects' part out of both sides leaves the solution as it is, and is quicker.
+    of_effects = freedom - weights @ working.solution.dense_variances()
+    squares = point.posterior_mean(pearson).sum() - point.scale * of_effects
+    rows = np.count_nonzero(problem.rows.weighted(np.ones(len(weights))))
+    found = np.clip(squares / max(rows - freedom, 1), point.scale / 10, point.scale * 10)
+    # An exact fit keeps a little of a scale.
+    found = max(found, 1e-12 * np.mean(weights * problem.eta_scale(point.mode.eta) ** 2))
+    return float(found) if abs(found - point.scale) > _DISPERSION_CHANGE * found else None
+
+
+class _Secants:
+    """Hastens a number toward a fixed point, by the secant through its last two turns."""
+
+    last: tuple[float, float] | None = None
+
+    def after(self, given: float, found: float) -> float:
+        last, self.last = self.last, (given, found)
+        if last is None or last[0] == given:
+            return found
+        rate = min((found - last[1]) / (given - last[0]), 0.9)
+        return float(np.clip(given + (found - given) / (1 - rate), found / 2, found * 2))
