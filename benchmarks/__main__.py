@@ -31,6 +31,8 @@ PARTS = (
     "surveys",
     "gaps",
     "means",
+    "misses",
+    "effects",
     "series",
     "competitions",
 )

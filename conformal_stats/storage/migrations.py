@@ -9,9 +9,11 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from conformal_stats.data.clock import whole_steps
+from conformal_stats.data.clock import Clock, Even, Months, whole_steps
 from conformal_stats.data.columns import read_labels
+from conformal_stats.data.times import DAY, HOUR, as_times
 from conformal_stats.formula.known import FACTOR_MAKERS, KNOWN, LEARNERS
 from conformal_stats.formula.tree import CLOSER_OF, Token, quote, tokenize
 from conformal_stats.storage.packing import State, pack_frame, unpack_frame
@@ -157,6 +159,7 @@ def with_tracks(cases: State, calibration: Any) -> State:
 # The kinds of stored result whose numbers have changed, as the changelog lists them.
 
 _COUNTS = ("poisson", "quasipoisson", "negative_binomial")
+_CENSORED = ("weibull", "lognormal", "cox")
 _AMOUNTS = ("gamma", "inverse_gaussian", "tweedie")
 
 
@@ -232,6 +235,57 @@ def changes_since_format_2(state: State, call: State | None) -> list[str]:
     return [sentence for sentence, does_apply in applies.items() if does_apply]
 
 
+def changes_since_format_3(call: State | None) -> list[str]:
+    """The same for format 3, beside what the check of its stored answers would find."""
+    if call is None:
+        return []
+    family = call["family"]["name"]
+    applies = {
+        "Its `fit` is now the median of its distribution, and its curves and bounds step at tied "
+        "times.": family in _CENSORED,
+        "Steps, seasons and the times of forecasts now follow the calendar that the times keep "
+        "to. Ask the fit again for any distribution that was saved with it.": (
+            _clock_has_changed(call)
+        ),
+    }
+    return [sentence for sentence, does_apply in applies.items() if does_apply]
+
+
+def _clock_has_changed(call: State) -> bool:
+    """Whether up to format 3 its times were counted, continued or named otherwise."""
+    formulas = [call["formula"], call["scale"], call["arguments"].get("by")]
+    tokens = [token for text in formulas if isinstance(text, str) for token in tokenize(text)]
+    seasonal = {
+        argument.name
+        for function, argument in zip(tokens, tokens[2:], strict=False)
+        if function.text in ("season", "fourier") and argument.is_name
+    }
+    time = call["arguments"].get("time")
+    frame = unpack_frame(call["data"]) if seasonal or time is not None else {}
+    return any(
+        _is_counted_anew(frame[name], name in seasonal)
+        for name in {time, *seasonal}
+        if name in frame
+    )
+
+
+def _is_counted_anew(column: pd.Series, has_seasons: bool) -> bool:
+    times = as_times(column.array, column.name).dropna()
+    clock = Clock.learn(times, column.name)
+    if clock.delay.any() or clock.dial.epoch is not None or isinstance(clock.dial.zone, str):
+        return True
+    if isinstance(clock.calendar, Months) and len(clock.calendar.slots) == 12:
+        is_fiscal = has_seasons and "Q-" in str(column.dtype) and "DEC" not in str(column.dtype)
+        is_on_day = clock.after(times, np.zeros(len(times), dtype=int)).day == times.day
+        return is_fiscal or not (all(clock.calendar.day.weekdays) and is_on_day.all())
+    if not isinstance(clock.calendar, Even):
+        return True
+    if not isinstance(times, pd.DatetimeIndex) or clock.step >= DAY:
+        return False
+    starts_late = (times[0] - times[0].normalize()).total_seconds() % clock.step > 0
+    return (has_seasons and starts_late) or (times.tz is not None and clock.step > HOUR)
+
+
 def _holds_zoned_objects(column: tuple[Any, ...]) -> bool:
     labels = column[2] if column[0] == "coded" else []
     return any(isinstance(label, datetime.datetime) and label.tzinfo for label in labels)
@@ -269,6 +323,8 @@ def migrated(version: int, kind: str, state: State) -> tuple[State, list[str]]:
     if version < 3:
         changes = changes_since_format_2(state, _call_of(kind, state))
         state = _in_format_3(kind, state)
+    if version < 4:
+        changes += changes_since_format_3(_call_of(kind, state))
     if version < 4 and kind == "treatment effects":
         state = _effects_in_format_4(state)
         changes.append(

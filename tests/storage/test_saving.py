@@ -92,7 +92,7 @@ _SHIFTED = {"distribution", "shifted", "debiased", "effects"}
 CHANGED = {
     1: {"fit", "cv+", *_SHIFTED},
     2: {*_SHIFTED, "weighted jackknife+", "rolling", "aci", "clusters", "auto", "ridge", "random"},
-    3: {"effects"},
+    3: {"effects", "cox", "weibull"},
 }
 
 
