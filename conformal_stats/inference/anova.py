@@ -283,8 +283,6 @@ def _smooth_tests(fitted: FittedCall) -> dict[str, Test]:
     information = fitted.fit.information(rows, fitted.fitting.y)
     if information is None or information.by_row is None:
         return {}
-    if len(information.root) < len(estimates.values):
-        return {}
     # In these coordinates the information is I. This much is the rows', and the rest the penalty's.
     roots = information.by_row().roots.reshape(-1, estimates.model_root.shape[1])
     shares = roots.T @ roots

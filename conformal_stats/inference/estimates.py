@@ -10,6 +10,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask, row_lengths, thinned
 from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
+from conformal_stats.core.learners.penalised.fit import PenalisedFit
 from conformal_stats.core.linalg.basis import NEAR_ONE, Groups
 from conformal_stats.core.methods.base import independent_units
 from conformal_stats.errors import ConformalError
@@ -295,10 +296,10 @@ class MaximumLikelihood(NamedTuple):
 def likelihood_of(fitted: FittedCall) -> MaximumLikelihood:
     """That of a mixed fit is integrated over the random effects. It is NaN where there is none."""
     fit = fitted.fit
-    is_known = fitted.learner.is_likelihood
+    is_known = fitted.learner.is_likelihood or bool(fit.freedom_by_penalty)
     if not is_known or fit.family.is_quasi or fitted.call.sampling is not None:
         return MaximumLikelihood(np.nan, np.nan)
-    count = fit.freedom
+    count = fit.likelihood_freedom if isinstance(fit, PenalisedFit) else fit.freedom
     has_scale = fit.family.has_free_scale or fitted.family.learns_dispersion
     log = fit.log_likelihood(fitted.fitting.rows, fitted.fitting.y)
     return MaximumLikelihood(log, count + has_scale)
@@ -322,10 +323,6 @@ def all_estimates_of(fitted: FittedCall) -> Estimates:
         premise = "the learner gives no standard errors"
     elif fitted.fit.freedom_by_penalty:
         premise += ", and take the penalty as a prior"
-    if len(information.root) < len(params):
-        root = np.zeros((len(params), information.root.shape[1]))
-        root[information.tested] = information.root
-        information = replace(information, root=root)
     residual_df = residuals_of(fitted).df if fitted.family.has_free_scale else np.inf
     estimates = Estimates(
         values=params,

@@ -16,8 +16,8 @@ from conformal_stats.display.summary import Block, Table, number
 from conformal_stats.errors import held_warnings, listing
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.inference.converted import reported_estimates
+from conformal_stats.inference.diagnostics import concordance
 from conformal_stats.inference.estimates import Estimates, likelihood_of
-from conformal_stats.inference.hazards import concordance
 from conformal_stats.inference.variances import variance_blocks
 from conformal_stats.prediction.predicting import residuals_of
 

@@ -16,9 +16,13 @@ from conformal_stats.errors import listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.notices import note_drift, notice_of_clusters
 from conformal_stats.fitting.source import describe_call, describe_guarantee
-from conformal_stats.inference.diagnostics import Influence, has_quick_deletions
+from conformal_stats.inference.diagnostics import (
+    Influence,
+    has_quick_deletions,
+    has_test_of_hazards,
+    proportional_hazards,
+)
 from conformal_stats.inference.figures import Chances, chances_of, dominant_error, model_blocks
-from conformal_stats.inference.hazards import has_test_of_hazards, proportional_hazards
 from conformal_stats.prediction.audit import Line
 from conformal_stats.prediction.evaluation import Averages, interval_widths, plainly_short
 from conformal_stats.prediction.intervals import warned_bounds
