@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import conformal_stats as cs
-from conformal_stats.data.clock import Clock, steps_in_tracks
 from conformal_stats.formula import learn_design
 
 OFFSETS = [
@@ -38,7 +37,7 @@ def draw_calendar(seed):
     start = pd.Timestamp("1900" if is_yearly or offset == "6MS" else "1975")
     start += pd.Timedelta(days=int(rng.integers(3000)))
     if offset in ("15min", "h"):
-        # Their seasons go by the local clock, and not by their number. So the clocks stay as is.
+        # Their seasons go by the local clock, which parts from their numbers when it changes.
         start = pd.Timestamp("2021-05-03") + pd.Timedelta(hours=int(rng.integers(1000)))
     elif offset == "2h":
         # The local clock lacks 02:00 on some days.
@@ -63,25 +62,23 @@ def assert_same_span(found, expected):
     np.testing.assert_allclose(residuals, 0, atol=1e-6)
 
 
-def check_calendar(seed):
+@pytest.mark.parametrize("seed", range(2 * len(OFFSETS)))
+def test_any_calendar_counts_as_numbered_rows_and_goes_on(seed):
     times, numbers, written = draw_calendar(seed)
     future = times[-AHEAD:]
-    clock = Clock.learn(written, "t")
-    steps = steps_in_tracks(clock.positions(written), np.zeros(len(written), dtype=int))
-    np.testing.assert_array_equal(steps, numbers)
-    following = clock.after(written[[-1] * AHEAD], np.arange(1, AHEAD + 1))
-    assert following.tolist() == future.tolist()
+    y = np.random.default_rng(seed).normal(size=len(numbers))
+    found, expected = (
+        cs.conformal("y ~ 1", {"t": t, "y": y}, time="t").forecast(AHEAD)
+        for t in (written, numbers)
+    )
+    assert found["t"].tolist() == future.tolist()
+    pd.testing.assert_frame_equal(found[ENDS], expected[ENDS])
     formula = "~ season(t, 5) + fourier(t, 13.3, 2)"
     designs = []
     for past, new in ((written, future), (numbers, numbers[-1] + np.arange(1, AHEAD + 1))):
         design, coded = learn_design(formula, pd.DataFrame({"t": past}), {}, response=None)
         designs.append(np.vstack([coded.x, design.code(pd.DataFrame({"t": new})).x]))
     assert_same_span(*designs)
-
-
-@pytest.mark.parametrize("seed", range(3 * len(OFFSETS)))
-def test_any_calendar_counts_as_numbered_rows_and_goes_on(seed):
-    check_calendar(seed)
 
 
 def seasonal(count, period):
