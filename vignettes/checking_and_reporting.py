@@ -120,7 +120,7 @@ print(table.to_latex("table"))
 # %% [markdown]
 # ## Exercises
 #
-# 1. Draw `typed.diagnostics()`. Is the minister still the most influential? Is he an outlier now?
+# 1. Draw `typed.diagnostics()`. Is the minister still the most influential row? Is it an outlier?
 # 2. Multiply one occupation's prestige by 10, as a slip of the finger might. Which columns of the
 #    diagnostics change for that row, and which one does not? What does the summary say?
 # 3. Fit on `pd.concat([jobs] * 4)`, as if there were 180 occupations. What happens to the limits of

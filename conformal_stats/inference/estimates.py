@@ -106,7 +106,9 @@ def heteroskedastic_root(by_row: RowInformation, cov_type: str, scale: float) ->
         gradients = gradients + _times(directions, growth, gradients[..., None])[..., 0]
         # A row with a coefficient to itself has no residual, so the model's variance stands in.
         gradients = np.vstack([gradients, np.sqrt(scale) * directions[inflation == 0]])
-    return np.transpose(np.linalg.qr(gradients, mode="r"))
+    # These coordinates are well scaled, so forming the sum loses no digits.
+    values, vectors = np.linalg.eigh(gradients.T @ gradients)
+    return vectors * np.sqrt(np.maximum(values, 0.0))
 
 
 def _inflation(leverages: Floats) -> Floats:
