@@ -1,24 +1,33 @@
-"""Totals of new rows that are drawn like the fitted ones, by resampling held-out errors."""
+"""The sum of the responses of many new rows, with limits from resampling held-out errors."""
 
 from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, thinned
 from conformal_stats.blocks import members, progress
+from conformal_stats.core.learners.fit import Information
 from conformal_stats.core.learners.glm import LinearFit
 from conformal_stats.core.learners.penalised.fit import PenalisedFit, RandomEffects
 from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import held_out_chances
 from conformal_stats.data.columns import read_labels
-from conformal_stats.errors import ConformalError
-from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.data.frames import as_frame, name_rows
+from conformal_stats.errors import ConformalError, listing, public, warn
+from conformal_stats.fitting.fitted import FittedCall, once_per_fit
+from conformal_stats.fitting.source import HasSource
+from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.units import Units
+from conformal_stats.reading.call import resolve_seed
+from conformal_stats.reading.reader import Cases
+from conformal_stats.reading.roles import check_column_name
 
 # --------------------------------------------------------------------------------------------------
 # The error of a predicted total, by resampling the held-out errors of the fitted rows.
@@ -204,25 +213,41 @@ _FEWEST_OWN_ROWS = 5
 # No row's unit is under this share of the mean one, so that no score is huge by its unit alone.
 _LEAST_UNIT = 0.05
 _STEP = 1e-5
+# The chance of a warning that rows are unlike the fitted ones, when they are drawn alike.
+_FALSE_ALARMS = 0.001
+_ROWS_COMPARED = 5000
+# A wild prediction is this many times any response and the mean prediction, and this share of all.
+_WILD_RATIO = 3
+_WILD_SHARE = 0.1
 
 
 class Totals:
-    """A fit's held-out errors in the answer's `units`, ready for any new rows."""
+    """A fit's held-out errors in the answer's `units`, and the predictions of some `new` rows."""
 
-    def __init__(self, fitted: FittedCall, units: Units) -> None:
+    def __init__(self, fitted: FittedCall, new: Rows, units: Units) -> None:
         self.fitted = fitted
         self.units = units
         calibration = fitted.calibration
         self.rows = fitted.scored.rows
+        self.new_rows = new
         # All is worked in units of a typical response, so that no cube of an error overflows.
         self._size = float(np.abs(units.measured(fitted.scored_y)).mean()) or 1.0
         self.y = self._measured(fitted.scored_y)
-        means = held_out_chances(calibration)[:, 1] if fitted.family.has_labels else None
+        new_maps = calibration.model.locate(new)
+        has_labels = fitted.family.has_labels
+        self._new_means = fitted.fit.mean(new) if has_labels else new_maps.fit
+        means = held_out_chances(calibration)[:, 1] if has_labels else calibration.held.fit
+        # A wild held-out prediction says nothing of new rows that have none so wild. Cutting it
+        # back gives the error of a predictor that is the same at all of them.
+        seen = np.append(fitted.scored_y, self._new_means)
+        means = np.clip(means, seen.min(), seen.max())
         predictions, spreads = self._predicted(self.rows, calibration.held, means)
         # A count's units are its standard deviations. Only the ratios of any others matter.
         self._unit = 1.0 if fitted.family.discrete else float(spreads.mean()) or 1.0
         self._least_unit = _LEAST_UNIT * spreads.mean() or 1.0
         self.held = Summands(predictions, np.maximum(spreads, self._least_unit) / self._unit)
+        predictions, spreads = self._predicted(new, new_maps, self._new_means)
+        self.new = Summands(predictions, np.maximum(spreads, self._least_unit) / self._unit)
 
     def _measured(self, values: Floats) -> Floats:
         measured = self.units.measured(values)
@@ -238,10 +263,9 @@ class Totals:
         step = _STEP * (self.fitted.response_range or 1.0)
         return (self._measured(means + step) - self._measured(means)) / step
 
-    def _predicted(self, rows: Rows, maps: ScoreMap, means: Floats | None) -> tuple[Floats, Floats]:
+    def _predicted(self, rows: Rows, maps: ScoreMap, means: Floats) -> tuple[Floats, Floats]:
         """Predictions, and numbers in proportion to the spread of their errors."""
         family = self.fitted.fit.family
-        means = maps.fit if means is None else means
         if maps.pieces and self.fitted.call.scale is not None:
             spreads = sum(piece.unit for piece in maps.pieces)
         else:
@@ -251,25 +275,18 @@ class Totals:
         return self._measured(means), spreads * np.abs(self._rates(means))
 
     def of_groups(
-        self,
-        frame: pd.DataFrame,
-        rows: Rows,
-        groups: Ints,
-        by: Hashable,
-        alpha: Fraction,
-        seed: int,
+        self, frame: pd.DataFrame, groups: Ints, by: Hashable, alpha: Fraction, seed: int
     ) -> Floats:
-        """A line for each group of some new rows: the total, and its lower and upper limit."""
+        """A line for each group of the new rows: the total, and its lower and upper limit."""
         fitted = self.fitted
-        means = fitted.fit.mean(rows) if fitted.family.has_labels else None
-        predictions, spreads = self._predicted(rows, fitted.calibration.model.locate(rows), means)
-        spreads = np.maximum(spreads, self._least_unit) / self._unit
+        rows = self.new_rows
         clusters = _new_clusters(fitted, frame, rows)
         fitted_groups = _fitted_groups(fitted, frame, by)
         own_rows = {} if fitted_groups is None else dict(members(fitted_groups))
         pulls = self._pulls(rows)
         chance = Chance(seed)
         lines = []
+        unlike: set[str] = set()
         for group, picks in progress(members(groups), groups.max() + 1, "Totals"):
             new_clusters = None if clusters is None else clusters[picks]
             old = own_rows.get(group, np.arange(0))
@@ -279,10 +296,53 @@ class Totals:
                 if fitted_groups is not None:
                     old_clusters = fitted_groups
                     new_clusters = np.zeros(len(picks), dtype=np.intp)
-            new = Summands(predictions[picks], spreads[picks], _numbered(new_clusters))
+            new = Summands(
+                self.new.predictions[picks], self.new.units[picks], _numbered(new_clusters)
+            )
             pull = None if pulls is None else self._gradient(rows.take(picks), pulls[picks])
+            if pull is None:
+                unlike |= self._unlike_terms(picks, new.clusters, old, groups.max() + 1)
             lines.append(self._line(new, pull, old, old_clusters, alpha, chance))
+        if unlike:
+            warn(
+                f"These rows differ from the fitted ones in {listing(sorted(unlike))}, and "
+                "a total cannot allow for a `learner`'s error there, so its limits may be far too "
+                "narrow. Fit rows like these, or use fit.update(learner=None)."
+            )
+        self._warn_of_wild_rows(frame.index, groups)
         return self._size * np.array(lines)
+
+    def _unlike_terms(self, new: Ints, clusters: Ints | None, old: Ints, tests: int) -> set[str]:
+        """The terms whose mean or spread is clearly another in the `new` rows than the `old`."""
+        new_count = len(new) if clusters is None else clusters.max() + 1
+        old_count = len(old if self.rows.clusters is None else np.unique(self.rows.clusters[old]))
+        sides = [
+            rows.take(picks[thinned(len(picks), _ROWS_COMPARED)]).x
+            for rows, picks in ((self.rows, old), (self.new_rows, new))
+        ]
+        centre = sides[0].mean(axis=0)
+        size = np.abs(np.vstack(sides) - centre).max(axis=0) + 1e-300
+        before, after = (np.stack([z, z**2]) for z in ((x - centre) / size for x in sides))
+        # The larger variance keeps a rare level from raising an alarm, by its presence or absence.
+        variances = np.maximum(before.var(axis=1), after.var(axis=1))
+        variances *= 1 / min(old_count, _ROWS_COMPARED) + 1 / min(new_count, _ROWS_COMPARED)
+        limit = NormalDist().inv_cdf(_FALSE_ALARMS / (2 * variances.size * tests)) ** 2
+        gaps = after.mean(axis=1) - before.mean(axis=1)
+        is_unlike = (gaps**2 > limit * variances + 1e-12).any(axis=0)
+        return {term.name for term in self.fitted.design.terms if is_unlike[term.columns].any()}
+
+    def _warn_of_wild_rows(self, index: pd.Index, groups: Ints) -> None:
+        """Name the rows whose predictions dwarf every response, and are much of their total."""
+        sizes = np.abs(self.new.predictions)
+        is_wild = sizes > _WILD_RATIO * np.abs(self.y).max()
+        is_wild &= sizes > _WILD_RATIO * (np.bincount(groups, sizes) / np.bincount(groups))[groups]
+        is_wild &= sizes > _WILD_SHARE * np.bincount(groups, sizes)[groups]
+        if is_wild.any():
+            warn(
+                f"Much of a total rests on {name_rows(index, is_wild)}, predicted at up to "
+                f"{self._size * sizes[is_wild].max():.4g}, far beyond any fitted response. Check "
+                "the predictors there, or take the log of a skewed one."
+            )
 
     def _line(
         self,
@@ -310,7 +370,11 @@ class Totals:
             offset = self._gradient(self.rows.take(old), ratios * self._own_pulls[old])
             gradient, *by_level = map(np.subtract, pull, offset)
             if self.fitted.is_linear:
-                influences[calibration.fitting] += self._influences_on_coefficients @ gradient
+                influences[calibration.fitting] += self._influences @ gradient
+            else:
+                # This covariance also holds the bias that a penalty may have caused.
+                coordinates = gradient @ _information(self.fitted).root
+                shared_variance += self.fitted.fit.scale * (coordinates @ coordinates)
             for sums, each in zip(by_level, self._random_effects, strict=True):
                 shared_variance += np.einsum("la,lab,lb->", sums, each.uncertainty, sums)
         if calibration.rows.clusters is not None:
@@ -362,16 +426,23 @@ class Totals:
         return self._pulls(self.rows)
 
     @cached_property
-    def _influences_on_coefficients(self) -> Floats:
+    def _influences(self) -> Floats:
         """How far each fitting row moves the coefficient of each column."""
-        fit = self.fitted.fit
-        information = fit.information(self.fitted.fitting.rows, self.fitted.fitting.y)
-        assert information is not None
+        information = _information(self.fitted)
         assert information.by_row is not None
-        assert fit.coefficients is not None
-        root = np.zeros((self.rows.width, information.root.shape[1]))
-        root[fit.coefficients.columns] = information.root
-        return information.by_row().gradients @ root.T
+        return information.by_row().gradients @ information.root.T
+
+
+@once_per_fit
+def _information(fitted: FittedCall) -> Information:
+    """The fit's, with a line of the root for each column of the design."""
+    fit = fitted.fit
+    information = fit.information(fitted.fitting.rows, fitted.fitting.y)
+    assert information is not None
+    assert fit.coefficients is not None
+    root = np.zeros((fitted.fitting.rows.width, information.root.shape[1]))
+    root[fit.coefficients.columns] = information.root
+    return Information(root, information.by_row)
 
 
 def _numbered(codes: Ints | None) -> Ints | None:
@@ -409,3 +480,120 @@ def _fitted_groups(fitted: FittedCall, frame: pd.DataFrame, by: Hashable) -> Int
         labels.categories
     )
     return np.append(codes, len(codes) + len(wanted))[labels.codes[fitted.scored_positions]]
+
+
+# --------------------------------------------------------------------------------------------------
+# The users' call.
+
+
+class CanTotal(HasSource):
+    _why_totals_are_unbounded = (
+        "too few fitted rows or groups are like theirs to show their error. Add rows, or leave "
+        "out `by`"
+    )
+
+    @public
+    def total(
+        self,
+        newdata: Any,
+        by: Hashable | None = None,
+        level: float = 0.95,
+        *,
+        back_transform: bool = False,
+        seed: Any = 0,
+    ) -> pd.DataFrame:
+        """Predict the sum of the new rows' responses, with an interval.
+
+        It allows for the fit's own error and bias, which all rows share. It has no finite-sample
+        guarantee: it is right in large samples, whatever the model, if the new rows are drawn like
+        the fitted ones. For other rows it needs a right model with coefficients, and warns under a
+        `learner`. With `time`, it rests on the past errors of the same total.
+
+        Parameters
+        ----------
+        newdata : DataFrame
+            Complete rows. Under `cluster` they need that column, and are from new clusters.
+        by : str, optional
+            A column of the rows, for a total of each group. If the fitted data have it too, each
+            group's total rests on its own fitted rows.
+        level : float, default 0.95
+        back_transform : bool, default False
+            Add up in the units of the response's column.
+        seed : int or Generator, default 0
+            For the simulation that gives the limits.
+
+        Returns
+        -------
+        DataFrame
+            `n`, `fit`, `lower` and `upper`. A single row gets its conformal interval.
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z + w", cs.designs.linear.draw(500, seed=1))
+        >>> fit.total(cs.designs.linear.draw(100, seed=2), level=0.9).round()
+               n    fit  lower  upper
+        all  100 -105.0 -124.0  -86.0
+        """
+        fitted = self._fitted
+        alpha = miscoverage(level)
+        units = Units.of(fitted, back_transform)
+        frame = fitted.written_out(as_frame(newdata, "newdata"))
+        groups, names = _groups(frame, by)
+        cases = self._source.read(frame)
+        is_lacking = ~cases.complete | (groups < 0)
+        if is_lacking.any():
+            raise ConformalError(
+                f"Values are missing in {name_rows(frame.index, is_lacking)}, which the total "
+                "would lack. Fill them in, or leave those rows out."
+            )
+        seed = resolve_seed(seed)
+        lines = self._total_lines(frame, cases, groups, by, alpha, units, seed)
+        lines = _possible(lines, fitted, cases.rows, groups, units)
+
+        sizes = np.bincount(groups)
+        is_alone = sizes[groups] == 1
+        if is_alone.any():
+            alone = cases.keeping(is_alone)
+            bounds = warned_bounds(fitted, self._source.distribution(alone), alone, alpha)
+            lines[groups[is_alone], 1:] = np.transpose(units.ends(bounds.lower, bounds.upper))
+        table = pd.DataFrame(lines, names, ["fit", "lower", "upper"])
+        table.insert(0, "n", sizes)
+        if unbounded := int(np.sum(np.isinf(table["upper"]) & (sizes > 1))):
+            reason = self._why_totals_are_unbounded
+            warn(f"{unbounded:,} of {len(table):,} totals are unbounded, since {reason}.")
+        return table
+
+    def _total_lines(
+        self,
+        frame: pd.DataFrame,
+        cases: Cases,
+        groups: Ints,
+        by: Hashable | None,
+        alpha: Fraction,
+        units: Units,
+        seed: int,
+    ) -> Floats:
+        """A line for each group: its total, and the two limits."""
+        return Totals(self._fitted, cases.rows, units).of_groups(frame, groups, by, alpha, seed)
+
+
+def _groups(frame: pd.DataFrame, by: Hashable | None) -> tuple[Ints, pd.Index]:
+    check_column_name("by", by)
+    if len(frame) == 0:
+        raise ConformalError("`newdata` has no rows to add up.")
+    if by is None:
+        return np.zeros(len(frame), dtype=np.intp), pd.Index(["all"])
+    labels = read_labels(frame, by)
+    return labels.codes.astype(np.intp), labels.categories.rename(by)
+
+
+def _possible(lines: Floats, fitted: FittedCall, rows: Rows, groups: Ints, units: Units) -> Floats:
+    """Keep each total within what its rows can add up to, and a count's limits whole."""
+    support = fitted.calibration.support(rows)
+    ends = units.ends(
+        *(np.broadcast_to(end, len(rows)) for end in (support.lowest, support.highest))
+    )
+    lowest, highest = (np.bincount(groups, end)[:, None] for end in ends)
+    if support.discrete:
+        lines[:, 1:] = np.round(lines[:, 1:]) + 0.0
+    return np.clip(lines, lowest, highest)
