@@ -1,6 +1,7 @@
 """Columns of any type give the result of plain ones, or an error that names the cause."""
 
 import datetime as dt
+import io
 import pickle
 import pickletools
 from decimal import Decimal
@@ -422,3 +423,35 @@ def test_packing_keeps_the_constants():
     unpacked = unpack_constants(through_pickle(pack_constants(constants)))
     pd.testing.assert_series_equal(unpacked.pop("s"), constants.pop("s"))
     assert unpacked == constants
+
+
+def saved_with_units(units, rows=60, distinct=60):
+    """A CSV file whose second line holds units, as pandas reads it."""
+    lines = [f"{1000 + 1.5 * i},{i % distinct}" for i in range(rows)]
+    return pd.read_csv(io.StringIO("\n".join(["y,x", units, *lines])))
+
+
+@pytest.mark.parametrize(
+    ("units", "message"),
+    [
+        ("kg,cm", "'y' must hold numbers, but has 'kg'"),
+        # The empty cell drops the row, and leaves its neighbour's column as text.
+        ("kg,", "'y' must hold numbers, but has 'kg'"),
+        (",cm", "'x' holds numbers as text, since it has 'cm'"),
+    ],
+)
+def test_a_row_of_units_is_named(units, message):
+    with pytest.raises(cs.ConformalError, match=message):
+        cs.conformal("y ~ x", saved_with_units(units))
+
+
+def test_a_row_of_units_makes_no_factor_in_silence():
+    with pytest.warns(cs.ConformalWarning, match="as a factor, since it has 'cm'"):
+        cs.conformal("y ~ x", saved_with_units(",cm", distinct=3))
+
+
+def test_text_is_found_at_the_end_of_many_numbers():
+    data = saved_with_units("0,0", rows=6000).astype({"y": str})
+    data.loc[6000, "y"] = "Total"
+    with pytest.raises(cs.ConformalError, match="but has 'Total'"):
+        cs.conformal("y ~ x", data)

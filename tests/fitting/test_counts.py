@@ -23,6 +23,16 @@ def repeated(data):
     return data.loc[data.index.repeat(data["k"])]
 
 
+@pytest.mark.parametrize("formula", ["y ~ g", "y ~ . - g"])
+def test_a_table_of_too_many_cells_is_refused(formula, monkeypatch):
+    monkeypatch.setattr("conformal_stats.reading.roles.MOST_COPIED_CELLS", 10**5)
+    table = pd.DataFrame({"y": np.arange(400.0), "g": pd.Categorical(np.arange(400) % 200), "k": 9})
+    if "." in formula:
+        table = table.join(pd.DataFrame(np.eye(400, 197)).add_prefix("x"))
+    with pytest.raises(cs.ConformalError, match="stands for 3,600 rows by 200 columns"):
+        cs.conformal(formula, table, frequency="k")
+
+
 @pytest.mark.parametrize("family", FAMILIES.names)
 def test_frequencies_are_repeated_rows(family):
     table = rows_for({"family": family}, 60, 1).assign(k=DATA["k"])

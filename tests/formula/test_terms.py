@@ -163,3 +163,8 @@ def test_one_formula_names_each_table_s_levels_in_their_own_way():
     for labels in [0, 1], [False, True]:
         design, _ = learn("y ~ factor(g)", pd.DataFrame({"y": [1.0, 2], "g": labels}))
         assert design.names[1] == f"factor(g)[T.{labels[1]}]"
+
+
+def test_a_smooth_takes_mgcvs_default_k(data):
+    given, usual = (learn(f"y ~ s(x{k})", data)[1].x for k in (", k=-1", ""))
+    np.testing.assert_array_equal(given, usual)
