@@ -44,6 +44,7 @@ class Choice(Enum):
     # The family.
     LABELS = "labels"
     SEVERAL_LABELS = "the multinomial and ordinal families"
+    LABEL_REGRESSION = "the multinomial and ordinal families without a `learner`"
     UNORDERED_LABELS = "the multinomial family"
     DISCRETE = "counts and labels"
     CENSORED = "survival families"
@@ -163,7 +164,7 @@ REFUSALS = [
     ),
     _clash(
         [C.SMOOTH, C.RANDOM_TERM],
-        [C.SEVERAL_LABELS],
+        [C.LABEL_REGRESSION],
         "Use ns(x, df=4) for a curve, and `cluster` for groups.",
     ),
     _clash([C.PENALTY, C.SCALE], [C.SEVERAL_LABELS], "Leave it out."),
@@ -253,7 +254,8 @@ REFUSALS = [
     Refusal(
         ["model"],
         [C.ACCELERATED_TIMES, C.PENALISED_FIT],
-        "statsmodels has no model with {obstacle}. Use fit.summary() and fit.params.",
+        "`model` is statsmodels' own fit, and statsmodels has no model with {obstacle}. Use "
+        "fit.summary() and fit.params.",
     ),
     _clash(
         ["diagnostics"],

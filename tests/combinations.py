@@ -124,6 +124,7 @@ def choices_in(arguments):
     is_made = {
         C.LABELS: has_labels,
         C.SEVERAL_LABELS: family in SEVERAL_LABELS,
+        C.LABEL_REGRESSION: family in SEVERAL_LABELS and "learner" not in arguments,
         C.UNORDERED_LABELS: family == "multinomial",
         C.DISCRETE: has_labels or is_binomial or family in COUNTS,
         C.CENSORED: family in ("weibull", "lognormal", "cox"),

@@ -175,6 +175,7 @@ class Request:
         of_family = {
             Choice.LABELS: family.has_labels,
             Choice.SEVERAL_LABELS: family.fit_is_label,
+            Choice.LABEL_REGRESSION: family.fit_is_label and not self.has("learner"),
             Choice.UNORDERED_LABELS: not family.is_ordered,
             Choice.DISCRETE: family.discrete,
             Choice.CENSORED: family.is_censored,

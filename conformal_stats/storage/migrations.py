@@ -240,7 +240,12 @@ def changes_since_format_3(call: State | None) -> list[str]:
     if call is None:
         return []
     family = call["family"]["name"]
+    is_least_squares = family == "gaussian" and call["family"]["link"][0] == "Identity"
     applies = {
+        "Mixed models outside the Gaussian family now maximise the marginal likelihood, so their "
+        "coefficients lie further from 0.": (
+            _has_random_term(call["formula"]) and call["learner"] is None and not is_least_squares
+        ),
         "Its `fit` is now the median of its distribution, and its curves and bounds step at tied "
         "times.": family in _CENSORED,
         "Steps, seasons and the times of forecasts now follow the calendar that the times keep "
@@ -249,6 +254,19 @@ def changes_since_format_3(call: State | None) -> list[str]:
         ),
     }
     return [sentence for sentence, does_apply in applies.items() if does_apply]
+
+
+def _has_random_term(formula: str) -> bool:
+    """Whether a bar stands outside every call. Inside one, as in I(a | b), it means "or"."""
+    are_calls = []
+    for before, token in pairwise(tokenize(formula)):
+        if token.text == "(":
+            are_calls.append(before.is_name)
+        elif token.text == ")":
+            del are_calls[-1:]
+        elif token.text in ("|", "||") and not any(are_calls):
+            return True
+    return False
 
 
 def _clock_has_changed(call: State) -> bool:

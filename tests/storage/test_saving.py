@@ -201,3 +201,25 @@ def test_a_loaded_fit_says_which_columns_it_lacks():
 def test_a_newer_format_is_refused():
     with pytest.raises(cs.ConformalError, match="upgrade"):
         storage.restore(storage.FORMAT + 1, "fit", {})
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments", "words"),
+    [
+        ("y ~ x0 + (x0 | c)", {"family": "poisson"}, "marginal likelihood"),
+        ("y ~ x0 + (1 | c)", {}, None),
+        ("y ~ I((x0 > 0) | (x1 > 0))", {"family": "poisson"}, None),
+        ("Surv(t, y > 0) ~ x0", {"family": "cox"}, "median"),
+        ("y ~ 1", {"time": "working_day"}, "calendar"),
+        ("y ~ 1", {"time": "month"}, None),
+    ],
+)
+def test_a_fit_in_format_3_warns_only_of_what_touches_it(formula, arguments, words):
+    data = DATA.assign(
+        working_day=pd.bdate_range("2020-01-01", periods=120),
+        month=pd.date_range("2010-01-01", periods=120, freq="MS"),
+    )
+    _, (_, kind, state) = cs.conformal(formula, data, seed=1, **arguments).__reduce__()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        storage.restore(3, kind, state)
+    assert [words in str(each.message) for each in caught] == ([True] if words else [])
