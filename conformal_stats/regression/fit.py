@@ -16,10 +16,10 @@ from conformal_stats.fitting.source import Source
 from conformal_stats.inference.means import Means
 from conformal_stats.inference.terms import Terms
 from conformal_stats.prediction.predicting import CanPredict
+from conformal_stats.prediction.totals import CanTotal
 from conformal_stats.regression.held_out import Checks
 from conformal_stats.regression.plots import Plots
 from conformal_stats.regression.summary import summarise
-from conformal_stats.regression.totals import CanTotal
 from conformal_stats.shift.monitor import monitor
 from conformal_stats.shift.result import ShiftedFit, under_shift
 
