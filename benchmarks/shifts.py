@@ -25,7 +25,7 @@ SHIFTS = (lambda u, z: 8 * (u - 0.65), lambda u, z: -8 * (u - 0.35), lambda u, z
 
 
 def shifts():
-    """Yield each regression, its rows, and their odds of joining."""
+    """Yield each regression, its rows, the column that they follow, and their odds of joining."""
     for regression in CONTINUOUS + UNTUNED + FURTHER:
         data = load(regression)
         terms = [term for term in regression.formula.split(" ~ ")[1].split(" + ") if term in data]
@@ -33,7 +33,7 @@ def shifts():
         for name in numbers.columns[numbers.nunique() > 8][:3] if len(data) >= FEWEST_ROWS else ():
             u = stats.rankdata(data[name]) / (len(data) + 1)
             for log_odds in SHIFTS:
-                yield regression, data, log_odds(u, stats.zscore(data[name].to_numpy()))
+                yield regression, data, name, log_odds(u, stats.zscore(data[name].to_numpy()))
 
 
 def judged(table, y):
@@ -69,7 +69,11 @@ def estimable(fit, rows):
 
 
 def report(only):
-    trials = [trial(*each, seed) for seed, each in enumerate(shifts()) if only in each[0].name]
+    trials = [
+        trial(regression, data, log_odds, seed)
+        for seed, (regression, data, _, log_odds) in enumerate(shifts())
+        if only in regression.name
+    ]
     yield header(f"{len(trials)} shifts", "Mean coverage", "Least", "Under 0.8", "Unbounded")
     for name, results in pd.DataFrame(trials).items():
         coverage, unbounded = np.array(results.tolist()).T

@@ -11,7 +11,6 @@ inference", International Conference on Machine Learning.
 """
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -42,7 +41,14 @@ from conformal_stats.fitting.procedure import Procedure, settle
 from conformal_stats.matrices import weighted_gram
 from conformal_stats.reading.call import Call
 from conformal_stats.reading.reader import Cases, learn_reader
-from conformal_stats.shift.odds import Features, KnownRows, is_function, truncated
+from conformal_stats.shift.odds import (
+    Features,
+    KnownRows,
+    is_function,
+    known_ratios_from,
+    odds_from,
+    truncated,
+)
 
 # --------------------------------------------------------------------------------------------------
 # Which arm is which, and the populations that each can stand for.
@@ -127,7 +133,6 @@ _FOLDS = 5
 _DIVISIONS = 4
 # Its chances are drawn this far toward the share of the treated, so that none is 0 or 1.
 _SHRINKAGE = 0.05
-_LARGEST_LOG_ODDS = 300.0
 # A combination of coefficients with less than this share of the most information is not estimated.
 _NO_INFORMATION = 1e-8
 
@@ -170,29 +175,18 @@ class Linearised:
         return self.z @ (self.inverse @ (gradient @ self.z))
 
 
-class Propensity(ABC):
-    """The study's own rows have `odds`, and `held_out_odds` that were learned without each."""
+class KnownPropensity:
+    """One that a column or a function gives.
 
-    description: str
-    odds: Floats
-    held_out_odds: Floats
-
-    @abstractmethod
-    def read(self, frame: pd.DataFrame, cases: Cases) -> Units:
-        """The cases that have odds, with those odds."""
-
-
-class KnownPropensity(Propensity):
-    """One that a column or a function gives."""
-
-    description = "known"
+    As in the other kinds, the study's rows have `odds`, and `held_out_odds` that did not see them.
+    """
 
     def __init__(
         self, choice: Any, data: pd.DataFrame, cases: Cases, drawn: dict[str, Any]
     ) -> None:
         self.choice = choice
         if "odds" not in drawn:
-            drawn["odds"] = self._odds_of(data)[cases.complete]
+            drawn["odds"] = self.odds_in(data)[cases.complete]
         self.odds = self.held_out_odds = drawn["odds"]
         if np.isnan(self.odds).any():
             raise ConformalError(
@@ -200,12 +194,7 @@ class KnownPropensity(Propensity):
                 "Fill it in, or leave those rows out."
             )
 
-    def read(self, frame: pd.DataFrame, cases: Cases) -> Units:
-        odds = self._odds_of(frame)
-        cases = cases.narrowed(~np.isnan(odds))
-        return Units(cases, odds[cases.complete])
-
-    def _odds_of(self, frame: pd.DataFrame) -> Floats:
+    def odds_in(self, frame: pd.DataFrame) -> Floats:
         if is_function(self.choice):
             chances = function_values(self.choice(frame.copy()), frame, "propensity")
         else:
@@ -219,50 +208,22 @@ class KnownPropensity(Propensity):
         return chances / (1 - chances)
 
 
-class LearnedPropensity(Propensity):
-    """One that is learned from some `features` of the study's `cases`."""
-
-    def __init__(self, features: Features, cases: Cases) -> None:
-        self.features = features
-        self.cases = cases
-
-    @abstractmethod
-    def odds_at(self, x: Floats) -> Floats:
-        """As learned from all rows."""
-
-    @cached_property
-    def _own_rows(self) -> KnownRows:
-        return KnownRows(self.cases.labels, self.features.values)
-
-    def read(self, frame: pd.DataFrame, cases: Cases) -> Units:
-        """The study's own rows are known again, so that a slice agrees with the whole."""
-        cases, x = self.features.read(frame, cases)
-        odds_by_code = np.empty(len(self._own_rows))
-        odds_by_code[self._own_rows.codes] = self.held_out_odds
-        codes = self._own_rows.find(cases.labels, x)
-        return Units(cases, np.where(codes >= 0, odds_by_code[codes], self.odds_at(x)))
-
-
-class LogisticPropensity(LearnedPropensity):
+class LogisticPropensity:
     """The textbook's logistic regression. Its fit without a row is one Newton step away."""
 
-    def __init__(self, features: Features, cases: Cases, treated: Ints) -> None:
-        super().__init__(features, cases)
-        self.description = "logistic regression"
-        if features.design is not None:
-            self.description += f" on {features.design.formula}"
-        rows = _with_intercept(features.values)
+    def __init__(self, x: Floats, treated: Ints) -> None:
+        rows = _with_intercept(x)
         self.fit = _logistic_fit(rows, treated)
         eta = self.fit.eta(rows)
-        self.odds = _odds_from(eta)
+        self.odds = odds_from(eta)
         chances = self.odds / (1 + self.odds)
         self.scores = treated - chances
         self.linearised = Linearised(self.fit.basis.whiten(rows.x), chances / (1 + self.odds))
         others = np.maximum(1 - self.linearised.leverages, NEAR_ONE)
-        self.held_out_odds = _odds_from(eta - self.linearised.own_moves * self.scores / others)
+        self.held_out_odds = odds_from(eta - self.linearised.own_moves * self.scores / others)
 
     def odds_at(self, x: Floats) -> Floats:
-        return _odds_from(self.fit.eta(_with_intercept(x)))
+        return odds_from(self.fit.eta(_with_intercept(x)))
 
 
 def _logistic_fit(rows: Rows, treated: Ints) -> LinearFit:
@@ -274,28 +235,15 @@ def _with_intercept(x: Floats) -> Rows:
     return Rows(np.column_stack([np.ones(len(x)), x]))
 
 
-def _odds_from(eta: Floats) -> Floats:
-    return np.exp(np.clip(eta, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
-
-
-class ClassifiedPropensity(LearnedPropensity):
+class ClassifiedPropensity:
     """A classifier's chances, cross-fitted, and then calibrated by a logistic regression.
 
     A forest gives some treated units a chance near 0, and such a unit would outweigh its arm.
     """
 
     def __init__(
-        self,
-        features: Features,
-        cases: Cases,
-        treated: Ints,
-        classifier: Any,
-        seed: int,
-        drawn: dict[str, Any],
+        self, x: Floats, treated: Ints, classifier: Any, seed: int, drawn: dict[str, Any]
     ) -> None:
-        super().__init__(features, cases)
-        self.description = f"{' '.join(repr(classifier).split())}, cross-fitted"
-        x = features.values
         self.share = treated.mean()
         if "chances" not in drawn:
             drawn["chances"] = _cross_fitted_chances(classifier, x, treated, seed)
@@ -303,7 +251,7 @@ class ClassifiedPropensity(LearnedPropensity):
         self.classifier = drawn["classifier"]
         rows = self._log_odds(drawn["chances"])
         self.fit = _logistic_fit(rows, treated)
-        self.odds = self.held_out_odds = _odds_from(self.fit.eta(rows))
+        self.odds = self.held_out_odds = odds_from(self.fit.eta(rows))
 
     def _log_odds(self, chances: Floats) -> Rows:
         shrunk = (1 - _SHRINKAGE) * chances + _SHRINKAGE * self.share
@@ -311,7 +259,7 @@ class ClassifiedPropensity(LearnedPropensity):
 
     def odds_at(self, x: Floats) -> Floats:
         chances = predict_mean(self.classifier, x, binary=True) if len(x) else np.empty(0)
-        return _odds_from(self.fit.eta(self._log_odds(chances)))
+        return odds_from(self.fit.eta(self._log_odds(chances)))
 
 
 def _cross_fitted_chances(classifier: Any, x: Floats, treated: Ints, seed: int) -> Floats:
@@ -375,7 +323,11 @@ class Arms:
             reserved=reserved,
         )
         self._check()
-        self.propensity = self._learn_propensity(propensity, cases)
+        self.propensity: KnownPropensity | LogisticPropensity | ClassifiedPropensity
+        if is_function(propensity) or column_of(propensity) is not None:
+            self.propensity = KnownPropensity(propensity, data, cases, drawn)
+        else:
+            self.propensity = self._learn_propensity(self.features.values, drawn)
         self.units = Units(cases, self.propensity.held_out_odds)
 
         # Only a learner follows the seed. A count's draws, and any folds, are always the same.
@@ -403,13 +355,13 @@ class Arms:
                 f"Each arm of {self.treatment!r} needs at least {_FEWEST_IN_ARM} complete rows."
             )
 
-    def _learn_propensity(self, choice: Any, cases: Cases) -> Propensity:
-        if is_function(choice) or column_of(choice) is not None:
-            return KnownPropensity(choice, self.data, cases, self.drawn)
+    def _learn_propensity(
+        self, x: Floats, drawn: dict[str, Any]
+    ) -> LogisticPropensity | ClassifiedPropensity:
+        choice = self.choice_of_propensity
         if choice is None or isinstance(choice, str):
-            return LogisticPropensity(self.features, cases, self.treated)
-        seed = self.reader.call.seed
-        return ClassifiedPropensity(self.features, cases, self.treated, choice, seed, self.drawn)
+            return LogisticPropensity(x, self.treated)
+        return ClassifiedPropensity(x, self.treated, choice, self.reader.call.seed, drawn)
 
     def _calibrate(self, procedure: Procedure, arm: int) -> Calibration:
         rows = self.units.cases.rows.take(self.rows_of[arm])
@@ -442,10 +394,25 @@ class Arms:
         """Which arm is taken from which, as in "arm: drug - placebo"."""
         return f"{self.treatment}: {self.labels[TREATED]} {sign} {self.labels[CONTROL]}"
 
+    @cached_property
+    def _own_rows(self) -> KnownRows:
+        return KnownRows(self.units.cases.labels, self.features.values)
+
     def read(self, frame: pd.DataFrame) -> Units:
-        units = self.propensity.read(frame, self.reader.read(frame))
-        self._warn_if_unmatched(units.cases)
-        return units
+        """Read new rows. The study's own are known again, so that a slice agrees with the whole."""
+        cases = self.reader.read(frame)
+        if isinstance(self.propensity, KnownPropensity):
+            odds = self.propensity.odds_in(frame)
+            cases = cases.narrowed(~np.isnan(odds))
+            odds = odds[cases.complete]
+        else:
+            cases, x = self.features.read(frame, cases)
+            odds_by_code = np.empty(len(self._own_rows))
+            odds_by_code[self._own_rows.codes] = self.units.odds
+            codes = self._own_rows.find(cases.labels, x)
+            odds = np.where(codes >= 0, odds_by_code[codes], self.propensity.odds_at(x))
+        self._warn_if_unmatched(cases)
+        return Units(cases, odds)
 
     def read_outcomes(self, frame: pd.DataFrame, cases: Cases) -> tuple[Ints, Floats]:
         """The arm under which each new unit's outcome was seen, or NEITHER, and that outcome."""
@@ -466,6 +433,18 @@ class Arms:
         ratios = density_ratios(self.units.odds[self.rows_of[arm]], arm, population)
         is_known = isinstance(self.propensity, KnownPropensity)
         return Weights(ratios if is_known else truncated(ratios))
+
+    def ratios_without(self, name: Hashable) -> list[Floats]:
+        """Each arm's weights for the other, had the propensity not seen a variable."""
+        x = self.features.values
+        is_kept = ~self.features.made_from(name)
+        if isinstance(self.propensity, KnownPropensity):
+            return [
+                known_ratios_from(x[rows], is_kept, odds_against(self.units.odds[rows], arm))
+                for arm, rows in enumerate(self.rows_of)
+            ]
+        odds = self._learn_propensity(x[:, is_kept], drawn={}).held_out_odds
+        return [truncated(odds_against(odds[rows], arm)) for arm, rows in enumerate(self.rows_of)]
 
     def distribution(self, units: Units, arm: int, population: str, ball: Ball) -> Distribution:
         """That of the outcome under `arm`, for units that were drawn from `population`."""

@@ -90,7 +90,7 @@ def summarise(arms: Arms, effects: Intervals, formula: str, ball: Ball, alpha: F
         "Formula": formula,
         "Family": _family(arms),
         "Effect": arms.describe_contrast(),
-        "Propensity": arms.propensity.description,
+        "Propensity": _propensity(arms),
         "Rows": _rows(arms),
         "Radius": ball.describe(),
         "Guarantee": _guarantee(arms, ball, alpha),
@@ -116,6 +116,17 @@ def _family(arms: Arms) -> str:
     if call.learner is None:
         return call.family.name
     return f"{call.family.name}, with {call.learner!r}"
+
+
+def _propensity(arms: Arms) -> str:
+    choice = arms.choice_of_propensity
+    if isinstance(arms.propensity, KnownPropensity):
+        return "known"
+    if choice is None:
+        return "logistic regression"
+    if isinstance(choice, str):
+        return f"logistic regression on {choice}"
+    return f"{type(choice).__name__}, cross-fitted and calibrated"
 
 
 def _rows(arms: Arms) -> str:
@@ -529,7 +540,9 @@ class TreatmentEffects(Stored, kind="treatment effects"):
             Weighted(rows, arms.calibrations[arm], arms.weights(arm, POPULATIONS[1 - arm]).values)
             for arm, rows in enumerate(arms.rows_of)
         ]
-        return benchmarks(hiding, samples, self._ball, miscoverage(level), kind)
+        return benchmarks(
+            hiding, samples, arms.ratios_without, self._ball, miscoverage(level), kind
+        )
 
     @public
     def summary(self, level: float = 0.95) -> Summary:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -141,7 +141,7 @@ def _keys(labels: pd.Index, x: Floats) -> Ints:
 
 
 # --------------------------------------------------------------------------------------------------
-# A classifier's odds for one set of rows against another: density ratios and propensities.
+# The odds of one set of rows against another, by logistic regression on bounded features.
 
 # A standard normal prior on each standardised slope. It keeps a small sample from separating.
 _PENALTY = 1.0
@@ -153,63 +153,37 @@ _ROWS_RANKED = 20_000
 _ROWS_FITTED = 50_000
 
 
-class OddsLearner:
-    """Learns the odds of `labels` from subsets of the rows of `x`.
+def _logistic_odds(
+    features: "BoundedFeatures", x: Floats, labels: Mask, picks: Ints
+) -> Callable[[Floats], Floats]:
+    """Learn from some rows of `x`, and return the odds as a function of a design."""
+    share = labels[picks].mean()
+    # Each kind of row is thinned alone, so that a rare kind keeps all of its rows.
+    kinds = [picks[labels[picks]], picks[~labels[picks]]]
+    kept = [kind[thinned(len(kind), _ROWS_FITTED)] for kind in kinds]
+    z = features.at(take(x, np.concatenate(kept)))
+    y = np.repeat([1.0, 0.0], [len(each) for each in kept])
+    slopes = _logistic_slopes(Rows(z), y)
+    slopes[0] += np.log(share / (1 - share)) - np.log(y.mean() / (1 - y.mean()))
 
-    Without a `classifier`, that is by logistic regression on bounded features. `trained` holds the
-    classifiers by key, and any that it starts with are not trained again.
-    """
+    def odds(new: Floats) -> Floats:
+        log_odds = np.empty(len(new))
+        for block in blocks(len(new), len(slopes)):
+            log_odds[block] = features.at(new[block]) @ slopes
+        return odds_from(log_odds)
 
-    def __init__(
-        self, x: Floats, labels: Mask, classifier: Any, seed: int, trained: dict[int, Any]
-    ) -> None:
-        self.x = x
-        self.labels = labels
-        self.classifier = classifier
-        self.seed = seed
-        self.trained = trained
+    return odds
 
-    @cached_property
-    def features(self) -> "BoundedFeatures":
-        return BoundedFeatures.of(self.x)
 
-    def fit(self, key: int, chosen: Mask) -> Callable[[Floats], Floats]:
-        """Learn from the `chosen` rows, and return the odds as a function of a design."""
-        picks = np.flatnonzero(chosen)
-        if self.classifier is None:
-            return self._logistic_odds(picks)
-        if key not in self.trained:
-            labels = self.labels[picks].astype(int)
-            self.trained[key] = train(self.classifier, take(self.x, picks), labels, None, self.seed)
-        classifier = self.trained[key]
+def _classifier_odds(classifier: Any, new: Floats) -> Floats:
+    if len(new) == 0:
+        return np.empty(0)
+    chance = predict_mean(classifier, new, binary=True)
+    return chance / np.maximum(1 - chance, 1e-100)
 
-        def odds(new: Floats) -> Floats:
-            if len(new) == 0:
-                return np.empty(0)
-            chance = predict_mean(classifier, new, binary=True)
-            return chance / np.maximum(1 - chance, 1e-100)
 
-        return odds
-
-    def _logistic_odds(self, picks: Ints) -> Callable[[Floats], Floats]:
-        features = self.features
-        labels = self.labels[picks]
-        share = labels.mean()
-        # Each kind of row is thinned alone, so that a rare kind keeps all of its rows.
-        kinds = [picks[labels], picks[~labels]]
-        kept = [kind[thinned(len(kind), _ROWS_FITTED)] for kind in kinds]
-        z = features.at(take(self.x, np.concatenate(kept)))
-        y = np.repeat([1.0, 0.0], [len(each) for each in kept])
-        slopes = _logistic_slopes(Rows(z), y)
-        slopes[0] += np.log(share / (1 - share)) - np.log(y.mean() / (1 - y.mean()))
-
-        def odds(new: Floats) -> Floats:
-            log_odds = np.empty(len(new))
-            for block in blocks(len(new), len(slopes)):
-                log_odds[block] = features.at(new[block]) @ slopes
-            return np.exp(np.clip(log_odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
-
-        return odds
+def odds_from(log_odds: Floats) -> Floats:
+    return np.exp(np.clip(log_odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
 
 
 def _logistic_slopes(rows: Rows, y: Floats) -> Floats:
@@ -221,14 +195,19 @@ def _logistic_slopes(rows: Rows, y: Floats) -> Floats:
     return best_coordinates(problem, start, tolerance=1e-5)[0]
 
 
-def explained_ratios(x: Floats, ratios: Floats) -> Floats:
+def known_ratios_from(x: Floats, columns: Mask, ratios: Floats) -> Floats:
+    """Known ratios, less what only the other columns of x explain of them."""
+    return ratios * _explained(x[:, columns], ratios) / _explained(x, ratios)
+
+
+def _explained(x: Floats, ratios: Floats) -> Floats:
     """The ratios that would be learned from x alone, for a target of these rows, reweighted."""
     sample = thinned(len(x), _ROWS_FITTED)
     z = BoundedFeatures.of(x).at(x)
     # Each row stands once for the source, and `copies` times for the target.
     copies = ratios[sample] / ratios.mean()
     slopes = _logistic_slopes(Rows(z[sample], weights=1 + copies), copies / (1 + copies))
-    return np.exp(np.clip(z @ slopes, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS))
+    return odds_from(z @ slopes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -305,8 +284,6 @@ class Odds(ABC):
     Learned odds come in several versions, each known by a key, so that they can be cross-fitted.
     """
 
-    is_known: bool
-
     @abstractmethod
     def read(
         self, frame: pd.DataFrame, cases: Cases, unseen: str = "error"
@@ -328,8 +305,6 @@ class Odds(ABC):
 class KnownOdds(Odds):
     """Odds that a function gives for each row of a table, with NaN where they are missing."""
 
-    is_known = True
-
     def __init__(self, of_frame: Callable[[pd.DataFrame], Floats]) -> None:
         self.of_frame = of_frame
 
@@ -350,8 +325,6 @@ class KnownOdds(Odds):
 class LearnedOdds(Odds):
     """The odds of a classifier on some features. `choice` is the classifier, if it is one."""
 
-    is_known = False
-
     def __init__(self, features: Features, choice: Any) -> None:
         self.features = features
         self.classifier = choice if hasattr(choice, "fit") else None
@@ -360,10 +333,20 @@ class LearnedOdds(Odds):
     def learn(
         self, x: Floats, labels: Mask, subsets: Mapping[int, Mask], seed: int, trained: dict
     ) -> None:
-        """Learn a version from each subset of the rows. `trained` keeps the classifiers."""
-        learner = OddsLearner(x, labels, self.classifier, seed, trained)
+        """Learn a version from each subset of the rows.
+
+        `trained` keeps the classifiers by key, and any that it starts with are not trained again.
+        """
+        bounded = BoundedFeatures.of(x) if self.classifier is None else None
         for key in progress(subsets, len(subsets), "Learning odds"):
-            self._versions[key] = learner.fit(key, subsets[key])
+            picks = np.flatnonzero(subsets[key])
+            if bounded is not None:
+                self._versions[key] = _logistic_odds(bounded, x, labels, picks)
+                continue
+            if key not in trained:
+                y = labels[picks].astype(int)
+                trained[key] = train(self.classifier, take(x, picks), y, None, seed)
+            self._versions[key] = partial(_classifier_odds, trained[key])
 
     def read(
         self, frame: pd.DataFrame, cases: Cases, unseen: str = "error"

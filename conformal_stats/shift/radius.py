@@ -26,7 +26,7 @@ from conformal_stats.formula import FormulaDesign, update_formula
 from conformal_stats.formula.scope import ACCEPTED_KEY
 from conformal_stats.prediction.intervals import check_interval
 from conformal_stats.reading.reader import Reader, learn_reader
-from conformal_stats.shift.odds import Features, explained_ratios
+from conformal_stats.shift.odds import Features
 
 RADII = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1)
 
@@ -144,25 +144,27 @@ class _Benchmark(NamedTuple):
 
 
 def benchmarks(
-    hiding: Hiding, samples: Sequence[Weighted], ball: Ball, alpha: Fraction, interval: str | None
+    hiding: Hiding,
+    samples: Sequence[Weighted],
+    ratios_without: Callable[[Hashable], Sequence[Floats]],
+    ball: Ball,
+    alpha: Fraction,
+    interval: str | None,
 ) -> pd.DataFrame:
-    """Each variable's radius, and the coverage without one, in the sample that needs most."""
-    designs = [hiding.features.values[each.rows][each.calibration.scored] for each in samples]
-    # Only what the variable explains leaves the ratios, which may be known or a classifier's.
-    remainders = [
-        each.ratios / explained_ratios(x, each.ratios)
-        for each, x in zip(samples, designs, strict=True)
-    ]
+    """Each variable's radius, and the coverage without one, in the sample that needs most.
+
+    `ratios_without` gives each sample's w₀.
+    """
     lines = {}
     variables = hiding.variables
     with held_warnings():
         for name in progress(variables, len(variables), "Hiding variables"):
             method, rows = hiding.without(name)
-            is_kept = ~hiding.features.made_from(name)
             found = []
-            for (picks, full, ratios), x, rest in zip(samples, designs, remainders, strict=True):
+            for (picks, full, ratios), blind_ratios in zip(
+                samples, ratios_without(name), strict=True
+            ):
                 blind = method.calibrate(rows.take(picks), full.y, full.partition)
-                blind_ratios = rest * explained_ratios(x[:, is_kept], ratios)
                 found.append(_benchmark(blind, blind_ratios, ratios, ball, alpha, interval))
             lines[name] = min(found, key=lambda each: (-each.rho, each.coverage))
     table = pd.DataFrame(list(lines.values()), list(lines), list(_Benchmark._fields), dtype=float)

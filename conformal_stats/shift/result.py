@@ -1,13 +1,13 @@
 """A fit that stays valid when the population shifts, with its summary."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import EVERY_ROW
+from conformal_stats.arrays import EVERY_ROW, Floats
 from conformal_stats.core.methods.base import Guarantee
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.rules.robust import Ball
@@ -396,7 +396,11 @@ class ShiftedFit(CanPredict, kind="shifted fit"):
         features = reweighting.ratio_features
         hiding = Hiding(fitted.reader, fitted.frame, fitted.cases.complete, fitted.method, features)
         source = Weighted(EVERY_ROW, fitted.calibration, reweighting.relative_ratios())
-        return benchmarks(hiding, [source], reweighting.ball, alpha, interval)
+
+        def ratios_without(name: Hashable) -> list[Floats]:
+            return [reweighting.ratios_without(name)]
+
+        return benchmarks(hiding, [source], ratios_without, reweighting.ball, alpha, interval)
 
     def _state(self) -> dict[str, Any]:
         reweighting = self._source

@@ -8,7 +8,7 @@ Prinster, Liu and Saria (2022), "JAWS: auditing predictive uncertainty under cov
 Advances in Neural Information Processing Systems 35.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import GroupedAtoms
 from conformal_stats.core.atoms.pool import Weights
@@ -38,6 +38,7 @@ from conformal_stats.shift.odds import (
     LearnedOdds,
     Odds,
     is_function,
+    known_ratios_from,
     truncated,
     unfitted_levels,
 )
@@ -99,7 +100,8 @@ class Reweighting(Source):
         if shift.debias:
             self._model_scores()
         if isinstance(self.odds, LearnedOdds):
-            self.weights = self._estimated_weights(self.odds)
+            classifiers = drawn.setdefault("classifiers", {})
+            self.weights = self._estimated_weights(self.odds, slice(None), classifiers)
         else:
             self.weights = {MAIN: Weights(self._source_ratios())}
 
@@ -172,27 +174,39 @@ class Reweighting(Source):
     def _draw_folds(self, count: int) -> Ints:
         return np.random.default_rng(self.shift.seed).permutation(count) % FOLDS
 
-    def _estimated_weights(self, odds: LearnedOdds) -> dict[int, Weights]:
-        """Learn the odds from the fitting rows, once without each fold of the target.
+    def _estimated_weights(
+        self, odds: LearnedOdds, columns: Mask | slice, classifiers: dict[int, Any]
+    ) -> dict[int, Weights]:
+        """Learn the odds from some columns of the fitting rows, without each fold of the target.
 
         Where those rows also calibrate, they fall into folds too, so that no row's ratio is
         learned from that row.
         """
         calibration = self.fitted.calibration
-        source = self.ratio_features.values
+        source = self.ratio_features.values[:, columns]
         calibrates_apart = self.fitted.method.has_one_model
         source_folds = np.full(len(calibration.fitting), FOLDS)
         if not calibrates_apart:
             source_folds = self.drawn.setdefault("source folds", self._draw_folds(len(source)))
-        x = np.vstack([source[calibration.fitting], self._target_inputs.of_odds])
+        x = np.vstack([source[calibration.fitting], self._target_inputs.of_odds[:, columns]])
         is_target = np.arange(len(x)) >= len(source_folds)
         folds = np.append(source_folds, self.target_folds[self.own_rows.codes])
         subsets = {key: folds != key for key in range(MAIN, FOLDS)}
-        odds.learn(x, is_target, subsets, self.shift.seed, self.drawn.setdefault("classifiers", {}))
+        odds.learn(x, is_target, subsets, self.shift.seed, classifiers)
         if not calibrates_apart:
             return {MAIN: Weights(truncated(odds.by_key(source_folds, source)))}
         scored = source[calibration.scored]
         return {key: Weights(truncated(odds.at(key, scored))) for key in subsets}
+
+    def ratios_without(self, name: Hashable) -> Floats:
+        """The calibration rows' ratios, had they not seen a variable."""
+        features = self.ratio_features
+        is_kept = ~features.made_from(name)
+        if self.is_known:
+            x = features.values[self.fitted.calibration.scored]
+            return known_ratios_from(x, is_kept, self.relative_ratios())
+        odds = LearnedOdds(features, self.shift.ratio)
+        return self._estimated_weights(odds, is_kept, classifiers={})[MAIN].values
 
     def _model_scores(self) -> None:
         """Learn the law of the score given x, with which `debias` corrects each cutoff."""
