@@ -135,6 +135,8 @@ _TINY = 1e-300
 # The rules, by their number of nodes. One serves if the next changes −2 log L by under this much.
 _NODES = (9, 25, 61, 151, 301)
 _QUADRATURE_ERROR = 0.01
+# That of a row's effects, on a scale such as that of log odds.
+_LARGEST_DEVIATION = 15.0
 
 
 @cache
@@ -174,7 +176,7 @@ class Laplace(Variances):
     restricted_by: NormalEquations | None = None
 
     steps_per_matrix = 20
-    most_matrices = 8
+    most_matrices = 4
 
     @classmethod
     def at(cls, problem: Likelihood, coordinates: Floats, reml: Reml, scale: float | None) -> Self:
@@ -200,6 +202,13 @@ class Laplace(Variances):
     @cached_property
     def random(self) -> RandomDesign:
         return self.design.random.scaled(self.prior.blocks)
+
+    @property
+    def has_run_off(self) -> bool:
+        """Whether the variances are so large that the levels must separate the responses."""
+        variance = sum(np.vdot(each.slopes, each.slopes) for each in self.random.effects)
+        deviation = np.sqrt(self.scale * variance / len(self.near))
+        return not self.problem.family.has_power_link and bool(deviation > _LARGEST_DEVIATION)
 
     @cached_property
     def precisions(self) -> Floats:

@@ -370,6 +370,11 @@ class Variances(Point):
         return _TOLERANCE
 
     @property
+    def has_run_off(self) -> bool:
+        """Whether it is on its way to a maximum at infinity, which is not worth seeking."""
+        return False
+
+    @property
     def variance_parameters(self) -> Floats:
         return self.parameters[: len(self.layout.rows)]
 
@@ -560,6 +565,8 @@ def nearest_maximum(start: V, *, one_step: bool = False) -> V:
             break
         has_gained = found.loss < best.loss - _NO_GAIN
         best = found
+        if best.has_run_off:
+            break
         following = best.released() if converged else best.turned()
         if following is None or not (has_gained or converged) or np.isinf(following.loss):
             break

@@ -254,6 +254,8 @@ def _integrated(problem: Likelihood, penalties: Sequence[Penalty]) -> Optimum:
         following = _first_point(problem, penalties)
         for turn in range(_MOST_MARGINAL_TURNS):
             point = nearest_maximum(following)
+            if point.has_run_off:
+                break
             following = point.refined()
             if following is not point:
                 continue
