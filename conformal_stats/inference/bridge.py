@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import statsmodels.formula
+from scipy.linalg import block_diag
 from statsmodels.base.model import Model
 from statsmodels.discrete.discrete_model import MNLogit
 from statsmodels.duration.hazard_regression import PHReg, PHRegResults
@@ -175,6 +176,9 @@ def fit_options(fitted: FittedCall) -> dict[str, Any]:
     if str(options.get("scale")).upper() == "X2":
         # statsmodels' own estimate of the dispersion ignores the trials.
         options["scale"] = float(residuals_of(fitted).dispersion)
+    if fitted.call.cov_type is not None:
+        # This names the covariance in statsmodels' summary. Its values are then set to the fit's.
+        options |= {"cov_type": fitted.call.cov_type, "use_t": fitted.family.has_free_scale}
     clusters = fitted.fitting.rows.clusters
     if clusters is not None:
         groups = np.unique(clusters[informative(fitted)], return_inverse=True)[1]
@@ -189,12 +193,17 @@ def with_our_covariance(result: Any, fitted: FittedCall, jacobian: Any = None) -
 
     The `jacobian` turns the fit's coefficients into the result's, if they differ.
     """
-    if fitted.call.inference is None:
-        root = estimates_of(fitted).root
-        root = root if jacobian is None else jacobian @ root
-        # statsmodels has no public way to the results inside its own wrapper.
-        result._results.cov_params_default = root @ root.T
-        result._results.normalized_cov_params = root @ root.T / result.scale
+    if fitted.call.inference is not None and fitted.call.cov_type is None:
+        return result
+    root = estimates_of(fitted).root
+    root = root if jacobian is None else jacobian @ root
+    return _with_covariance(result, root @ root.T)
+
+
+def _with_covariance(result: Any, covariance: Floats) -> Any:
+    # statsmodels has no public way to the results inside its own wrapper.
+    result._results.cov_params_default = covariance
+    result._results.normalized_cov_params = covariance / result.scale
     return result
 
 
@@ -204,7 +213,8 @@ def with_our_covariance(result: Any, fitted: FittedCall, jacobian: Any = None) -
 
 def glm_result(fit: LinearFit, fitted: FittedCall) -> Any:
     result = _least_squares(fit, fitted) if is_least_squares(fitted) else _glm(fit, fitted)
-    is_robust = fitted.call.cluster is not None or fitted.call.sampling is not None
+    call = fitted.call
+    is_robust = any(each is not None for each in (call.cluster, call.sampling, call.cov_type))
     return with_our_covariance(result, fitted) if is_robust else result
 
 
@@ -357,13 +367,6 @@ _LEAST_VARIANCE = 1e-8
 
 def mixed_result(fit: PenalisedFit, fitted: FittedCall) -> Any:
     rows = fitted.fitting.rows
-    has_one_grouping = len(fit.penalties) == len(fit.random) == 1
-    if not (has_one_grouping and fit.family.is_least_squares and rows.weights is None):
-        raise ConformalError(
-            "statsmodels has no model with these penalties: its MixedLM is Gaussian, and has one "
-            "grouping and no weights, smooths or ridge. Use fit.summary(), fit.params, "
-            "fit.variance_components and fit.random_effects."
-        )
     (random,) = fit.random
     (coder,) = fitted.design.groupings
     frame = frame_of(fitted)
@@ -385,7 +388,11 @@ def mixed_result(fit: PenalisedFit, fitted: FittedCall) -> Any:
     for term in random.grouping.terms.values():
         is_free[term, term] = 1.0
     free = MixedLMParams.from_components(np.ones(len(fit.kept)), is_free)
-    return model.fit(start, free=None if is_free.all() else free)
+    result = model.fit(start, free=None if is_free.all() else free)
+    # statsmodels inverts one Hessian of the coefficients and the variances, and knows no clusters.
+    root = estimates_of(fitted).root
+    variances = np.asarray(result.cov_params())[len(root) :, len(root) :]
+    return _with_covariance(result, block_diag(root @ root.T, variances))
 
 
 # --------------------------------------------------------------------------------------------------
@@ -393,11 +400,6 @@ def mixed_result(fit: PenalisedFit, fitted: FittedCall) -> Any:
 
 
 def cox_result(fit: SurvivalFit, fitted: FittedCall) -> Any:
-    if not fit.family.has_baseline_hazard or fit.freedom_by_penalty:
-        raise ConformalError(
-            "Of the models for censored times, statsmodels has only Cox's, without penalties. "
-            "Use fit.params and fit.summary()."
-        )
     formula = formula_of(fitted)
     frame = frame_of(fitted)
     # PHReg's own `from_formula` only adds the removal of an intercept.

@@ -6,22 +6,15 @@ import pandas as pd
 from conformal_stats.arrays import Floats
 from conformal_stats.core.learners.penalised.fit import PenalisedFit, RandomEffects
 from conformal_stats.display.summary import Block, Table
-from conformal_stats.errors import ConformalError, listing
+from conformal_stats.errors import listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.formula.coding import GroupingCoder
-from conformal_stats.inference.estimates import coefficients_of
 
 # A correlation matrix with an eigenvalue under this is singular.
 _SINGULAR = 1e-9
 
 
-def _groupings(fitted: FittedCall, asked: str) -> list[tuple[GroupingCoder, RandomEffects]]:
-    if fitted.design.groupings and fitted.call.learner is None:
-        coefficients_of(fitted.fit, asked)
-    if not is_mixed(fitted):
-        raise ConformalError(
-            f"{asked} needs a random term such as (1 | g) in the formula, and no `learner`."
-        )
+def _groupings(fitted: FittedCall) -> list[tuple[GroupingCoder, RandomEffects]]:
     assert isinstance(fitted.fit, PenalisedFit)
     return list(zip(fitted.design.groupings, fitted.fit.random, strict=True))
 
@@ -33,14 +26,14 @@ def is_mixed(fitted: FittedCall) -> bool:
 def random_effects(fitted: FittedCall) -> dict[str, pd.DataFrame]:
     return {
         coder.name: pd.DataFrame(random.effects[:-1], coder.index, coder.slope_names, copy=True)
-        for coder, random in _groupings(fitted, "`random_effects`")
+        for coder, random in _groupings(fitted)
     }
 
 
 def variance_components(fitted: FittedCall) -> pd.DataFrame:
     """As lme4 prints them: each effect has its correlations with those before it in its term."""
     lines = []
-    for coder, random in _groupings(fitted, "`variance_components`"):
+    for coder, random in _groupings(fitted):
         for term in random.grouping.terms.values():
             covariance = random.covariance[term, term]
             correlations = _correlations(covariance)
@@ -65,7 +58,7 @@ def variance_blocks(fitted: FittedCall) -> list[Block]:
     """The summary's table of variances, and a sentence for each that the data leave in doubt."""
     if not is_mixed(fitted):
         return []
-    groupings = _groupings(fitted, "The summary")
+    groupings = _groupings(fitted)
     counts = ", ".join(f"{len(coder.cells):,} levels of {coder.name}" for coder, _ in groupings)
     table = variance_components(fitted).set_index(["group", "term"]).dropna(axis=1, how="all")
     notes = []

@@ -26,11 +26,26 @@ from conformal_stats.reading.reader import learn_reader
 _ADVICE = "Give the formula and the data themselves, as in 'y ~ x + (x | g) + (1 | g:h)'."
 
 
+def with_groups(model: Any, used: pd.DataFrame) -> tuple[pd.DataFrame, Hashable]:
+    """The rows, and their column of groups. Under missing="drop", statsmodels has cut that out."""
+    if model.k_vc:
+        raise ConformalError(f"The result's `vc_formula` cannot be read back. {_ADVICE}")
+    # The intercept's name is that of the column, or "Group" if the groups were given as values.
+    intercepts = np.array(model.data.exog_re_names)[(model.exog_re == 1).all(axis=0)]
+    name = str(intercepts[0]) if len(intercepts) else "Group"
+    formulas = " ".join([model.formula, *model.data.exog_re_names])
+    for column in sorted(_dividing_alike(used, model.groups), key=lambda each: each != name):
+        is_predictor = re.search(rf"(?<!\w){re.escape(str(column))}(?!\w)", formulas)
+        if np.array_equal(used[column], model.groups) or not is_predictor:
+            return used, column
+    while name in used:
+        name += "_"
+    return used.assign(**{name: model.groups}), name
+
+
 def random_term(result: Any, group: Hashable) -> str:
     """statsmodels keeps no `re_formula`, but the names of the columns that it made."""
     model = result.model
-    if model.k_vc:
-        raise ConformalError(f"The result's `vc_formula` cannot be read back. {_ADVICE}")
     is_intercept = (model.exog_re == 1).all(axis=0)
     names = np.array(model.data.exog_re_names)[~is_intercept]
     # Take away the level or the number that ends each part of a column's name.
@@ -39,8 +54,12 @@ def random_term(result: Any, group: Hashable) -> str:
     if result.freepat is not None and not result.freepat.cov_re.all():
         bar = "||"
         is_diagonal = np.array_equal(result.freepat.cov_re, np.eye(model.k_re))
-        if not is_diagonal or len(terms) < len(names):
-            raise ConformalError(f"The result's `free` has no counterpart in one term. {_ADVICE}")
+        # In lme4's `||`, a factor keeps an effect for each of its levels, and they are correlated.
+        if not is_diagonal or list(terms) != names.tolist():
+            raise ConformalError(
+                "The result's `free` has no counterpart in one term, where only the effects of "
+                f"numbers can be independent. Code any factor as columns of 0 and 1. {_ADVICE}"
+            )
     return f"({' + '.join([str(int(is_intercept.any())), *terms])} {bar} {quote(group)})"
 
 
@@ -59,6 +78,8 @@ def check_same_model(result: Any, fitted: FittedCall) -> None:
             f"Read as R would, {fitted.formula!r} is not the result's model, as when its data have "
             f"changed since. {_ADVICE}"
         )
+    if result.cov_pen is not None or model.fe_pen is not None:
+        warn("The result was fitted with a penalty. The new fit has none.")
     if not result.reml:
         warn("The result was fitted by maximum likelihood. The new fit uses REML.")
 
@@ -103,8 +124,9 @@ def from_statsmodels(result: Any, call: Call, scope: Mapping[str, Any]) -> Fitte
     used = data.iloc[np.delete(np.arange(len(data)), dropped)]
     call = _with_weights(replace(call, formula=model.formula, family=_family(model)), model, used)
     if type(model).__name__ == "MixedLM":
-        term = random_term(result, _cluster_column(used, model.groups))
-        fitted = fit_call(replace(call, formula=f"{call.formula} + {term}"), data, scope)
+        used, group = with_groups(model, used)
+        formula = f"{call.formula} + {random_term(result, group)}"
+        fitted = fit_call(replace(call, formula=formula), used, scope)
         check_same_model(result, fitted)
         return fitted
     call = _with_offsets(call, model, used)
@@ -259,13 +281,18 @@ def _cluster_column(used: pd.DataFrame, groups: Any) -> Hashable:
     groups = np.squeeze(np.asarray(groups))
     if groups.ndim > 1:
         raise ConformalError("The result has two-way clusters, and `cluster` takes one column.")
-    codes = pd.factorize(groups)[0]
-    alike = [name for name in used if np.array_equal(pd.factorize(used[name])[0], codes)]
+    alike = _dividing_alike(used, groups)
     if not alike:
         raise _not_a_column("groups")
+    return alike[0]
+
+
+def _dividing_alike(used: pd.DataFrame, groups: Any) -> list[Hashable]:
+    """The columns that divide the rows as `groups` does. Those that equal it come first."""
+    codes = pd.factorize(groups)[0]
+    alike = [name for name in used if np.array_equal(pd.factorize(used[name])[0], codes)]
     # A predictor that is constant within clusters divides the rows alike, but is not their name.
-    same = [name for name in alike if np.array_equal(used[name].to_numpy(), groups)]
-    return (same or alike)[0]
+    return sorted(alike, key=lambda name: not np.array_equal(used[name].to_numpy(), groups))
 
 
 def _plain_means(fitted: FittedCall) -> Floats:

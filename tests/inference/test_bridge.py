@@ -172,3 +172,13 @@ def test_badly_scaled_columns_keep_their_cluster_robust_limits(family):
     raw = tame.update("y ~ I(1e12 * x0 + 1e18)")
     assert_allclose(1e12 * raw.conf_int().iloc[1], tame.conf_int().iloc[1], 1e-6)
     assert raw.model.cov_type == "cluster"
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_the_model_follows_the_fits_kind_of_covariance(family):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=40)
+    data = pd.DataFrame({"x": x, "y": rng.poisson(rng.gamma(1, np.exp(x)))})
+    fit = cs.conformal("y ~ x", data, family, cov_type="HC3")
+    assert fit.model.cov_type == "HC3"
+    np.testing.assert_allclose(fit.model.conf_int(), fit.conf_int(), 1e-6)

@@ -61,18 +61,61 @@ def test_the_model_is_statsmodels_own_mixed_model(formula):
     ],
 )
 def test_a_mixed_model_of_statsmodels_is_converted(slopes, free, term):
-    result = smf.mixedlm("y ~ x", ROWS, slopes, groups=ROWS["g"]).fit(free=free)
+    # statsmodels' default search stops short of the maximum, and Powell's ignores `free`.
+    model = smf.mixedlm("y ~ x", ROWS, slopes, groups=ROWS["g"])
+    result = model.fit(free=free, method="powell" if free is None else None)
     fit = cs.conformal(result, folds=2)
     assert f"y ~ x + {term}" in repr(fit)
-    # statsmodels can stop short of the maximum.
     assert fit.model.llf > result.llf - 1e-6
-    assert_allclose(fit.params, result.fe_params, atol=0.03)
+    assert_allclose(fit.params, result.fe_params, atol=0.005)
+
+
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ x + whole"])
+@pytest.mark.parametrize(
+    ("groups", "slopes", "term"),
+    [("g", None, "(1 | g)"), (ROWS["g"], None, "(1 | Group)"), ("g", "0 + x", "(0 + x | Group)")],
+)
+def test_a_mixed_model_that_dropped_rows_keeps_its_own_groups(formula, groups, slopes, term):
+    data = ROWS.assign(whole=np.cos(ROWS["g"]), y=ROWS["y"].mask(ROWS.index == 5))
+    result = smf.mixedlm(formula, data, slopes, groups=groups, missing="drop").fit()
+    fit = cs.conformal(result, folds=2)
+    assert f"{formula} + {term}" in repr(fit)
+    (effects,) = fit.random_effects.values()
+    theirs = pd.DataFrame(result.random_effects).T
+    assert effects.index.tolist() == theirs.index.tolist()
+    assert_allclose(effects, theirs, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("labels", [("a", "b"), (False, True)])
+def test_independent_effects_of_a_factor_are_converted_only_as_numbers(labels):
+    free = MixedLMParams.from_components(np.ones(2), np.eye(2))
+    is_high = (ROWS["v"] > 1.5).astype(int)
+    data = ROWS.assign(label=np.take(labels, is_high), number=is_high)
+    with pytest.raises(cs.ConformalError, match="Code any factor as columns of 0 and 1"):
+        cs.conformal(smf.mixedlm("y ~ x", data, "label", groups="g").fit(free=free))
+    result = smf.mixedlm("y ~ x", data, "number", groups="g").fit(free=free)
+    variances = cs.conformal(result, folds=2).variance_components["sd"] ** 2
+    assert_allclose(variances, [*np.diag(result.cov_re), result.scale], atol=5e-3)
+
+
+@pytest.mark.parametrize("cluster", [None, "school"])
+def test_the_model_has_the_summarys_standard_errors(cluster):
+    fit = cs.conformal("y ~ x + between + (x | g)", ROWS[:70], cluster=cluster, folds=2, seed=1)
+    errors = fit.coefficients()["std_error"]
+    assert_allclose(fit.model.bse_fe, errors)
+    assert_allclose(fit.model.t_test(np.eye(3)).sd, errors)
+    assert f"{errors['x']:.3f}" in str(fit.model.summary())
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda fit: fit.update(". ~ . + (1 | h)").model, "statsmodels has no model with"),
+        (lambda fit: fit.update(". ~ . + (1 | h)").model, "statsmodels has no"),
+        (
+            lambda fit: fit.update("event ~ s(u)", family="binomial").model,
+            r"statsmodels has no.* 's\(u\)' in this binomial fit",
+        ),
         (lambda fit: fit.update("y ~ x").variance_components, "needs a random term"),
         (lambda fit: fit.predict({"x": [0]}), "To predict for a new level"),
         (lambda fit: fit.predict({"x": [0], "g": ["7"]}), "'7' where the fitted rows had 7"),
