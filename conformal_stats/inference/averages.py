@@ -7,7 +7,7 @@ With the rows held fixed, the variance of m is gᵀ V g, where V is the covarian
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +19,11 @@ from conformal_stats.core.learners.labels import LabelFit, OrdinalFit
 from conformal_stats.core.learners.penalised.cholesky import EffectsShape, factorise
 from conformal_stats.core.learners.penalised.fit import PenalisedFit
 from conformal_stats.core.learners.survival import SurvivalFit
-from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.request import is_nested
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import listing, warn
 from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.inference.contrasts import MOST_JOINT_LINES, LargestT
 from conformal_stats.inference.converted import all_reported_estimates
 from conformal_stats.matrices import Matrix, SparseMatrix
 from conformal_stats.prediction.units import ColumnUnits, Units
@@ -207,9 +207,12 @@ class MeanModel(ABC):
         """The same for each row's own mean, as arrays of rows by labels."""
         from scipy import sparse
 
+        if len(rows) == 0:
+            columns = self.row_columns(self.fitted.cases.rows.take(np.arange(1)), levels, units)
+            return {name: values[:0] for name, values in columns.items()}
         parts = []
-        for block in blocks(len(rows), self.cells_per_row // 8) or [slice(0, 0)]:
-            part = rows.take(np.arange(block.start, block.stop))
+        for block in blocks(len(rows), self.cells_per_row // 8):
+            part = rows.take(block)
             means = self._average(part, sparse.eye_array(len(part), format="csr"))
             parts.append(self.mean_columns(means, levels, units))
         return {
@@ -259,7 +262,7 @@ class MeanModel(ABC):
         errors = self.errors(lines)
         std_errors = np.where(np.isnan(lines.values), np.nan, errors.std_errors)
         tested = np.flatnonzero(std_errors > 0)
-        root = self.joint_root(lines, errors) if 1 < family_size <= _MOST_JOINT_LINES else None
+        root = self.joint_root(lines, errors) if 1 < family_size <= MOST_JOINT_LINES else None
         margins = 0 * std_errors
         pvalues = np.full(len(margins), np.nan)
         for _, inside in members(tested // (family_size if family_size > 1 else len(margins))):
@@ -571,100 +574,3 @@ class LevelErrors:
             shape = len(rows), grouping.count
             parts += [sparse.csr_array((column[known], places), shape) for column in slopes.T]
         return sparse.csr_array(sparse.hstack(parts))
-
-
-# --------------------------------------------------------------------------------------------------
-# The law of the largest |t| of several lines.
-#
-# References
-# ----------
-# Hothorn, Bretz and Westfall (2008), "Simultaneous inference in general parametric models",
-# Biometrical Journal 50.
-# Genz and Bretz (2009), "Computation of multivariate normal and t probabilities", Springer.
-
-_DIRECTIONS = 2**13
-_BINS = 400
-# With more lines or dimensions than these, Šidák's bound stands in.
-_MOST_JOINT_LINES = 2000
-_MOST_DIMENSIONS = 100
-
-
-class LargestT:
-    """The chance that any of some t statistics lies beyond ±t. Their covariance is root @ root.T.
-
-    In d dimensions the statistics are r · (a · u), for each line's unit vector a, a uniform
-    direction u, and a radius r whose r² / d has an F law. The radius is integrated exactly, and
-    the direction over fixed points, so that no seed is involved. Without a `root`, the chance is
-    Šidák's bound for `count` lines.
-    """
-
-    def __init__(self, count: int, root: Floats | None) -> None:
-        self.count = count
-        self._dimensions = 0
-        if root is None or count < 2:
-            return
-        lines = root / row_lengths(root)[:, None]
-        axes = find_basis(lines.T).whiten(lines.T) / np.sqrt(lines.shape[1])
-        if axes.shape[1] > _MOST_DIMENSIONS:
-            return
-        self._dimensions = axes.shape[1]
-        directions = _directions(self._dimensions)
-        # The sizes |a · u| are tallied, for the largest line and for all.
-        self._tallies = np.zeros((_BINS + 1, 2))
-        loadings = _BINS * lines @ axes
-        for block in blocks(len(directions), count):
-            places = (np.abs(loadings @ directions[block].T) + 0.5).astype(np.intp)
-            self._tallies[:, 0] += np.bincount(places.max(axis=0), minlength=_BINS + 1)
-            self._tallies[:, 1] += np.bincount(places.ravel(), minlength=_BINS + 1) / count
-
-    def pvalues(self, t: Floats, df: Floats) -> Floats:
-        from scipy.special import stdtr
-
-        single = 2 * stdtr(df, -np.abs(t))
-        if self._dimensions:
-            return np.minimum(single * self._multiples(t, df), 1.0)
-        with np.errstate(divide="ignore"):
-            return -np.expm1(self.count * np.log1p(-single))
-
-    def critical_values(self, alpha: float, df: Floats) -> Floats:
-        """The t at which the chance is α."""
-        from scipy.special import stdtrit
-
-        df, places = np.unique(df, return_inverse=True)
-        values = -stdtrit(df, np.expm1(np.log1p(-alpha) / max(self.count, 1)) / -2)
-        # The multiple changes far more slowly than the chance does, so this settles quickly.
-        for _ in range(100 if self._dimensions else 0):
-            before = values
-            values = -stdtrit(df, alpha / 2 / self._multiples(values, df))
-            if not (np.abs(values - before) > 1e-6).any():
-                break
-        return values[places]
-
-    def _multiples(self, t: Floats, df: Floats) -> Floats:
-        """The chance for the largest line, over that for one.
-
-        Both are taken from the same points, so that most of their error cancels.
-        """
-        from scipy.special import chdtrc, fdtrc
-
-        used = np.flatnonzero(self._tallies[:, 1])
-        squares = (t[:, None] * _BINS / np.maximum(used, 0.25)) ** 2
-        if np.isinf(df).all():
-            tails = chdtrc(self._dimensions, squares)
-        else:
-            tails = fdtrc(
-                self._dimensions, np.minimum(df, 1e7)[:, None], squares / self._dimensions
-            )
-        largest, each = (tails @ self._tallies[used]).T
-        return np.divide(largest, each, out=np.full(len(t), float(self.count)), where=each > 0)
-
-
-@lru_cache(maxsize=8)
-def _directions(dimensions: int) -> Floats:
-    """Points that are spread evenly over the unit sphere."""
-    from scipy.special import ndtri
-    from scipy.stats import qmc
-
-    cube = qmc.Sobol(dimensions, scramble=False).random(_DIRECTIONS) + 0.5 / _DIRECTIONS
-    normals = ndtri(cube)
-    return normals / row_lengths(normals)[:, None]

@@ -5,8 +5,6 @@ from collections.abc import Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import product
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -22,7 +20,6 @@ from conformal_stats.data.levels import UnseenLevelError, bare_array
 from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import (
     ConformalError,
-    check_choice,
     did_you_mean,
     held_warnings,
     listing,
@@ -32,6 +29,7 @@ from conformal_stats.errors import (
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.formula.variables import InputTable
 from conformal_stats.inference.averages import Averages, LogTimeOrHazard, MeanModel
+from conformal_stats.inference.contrasts import contrasts_of
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.reader import assemble
@@ -400,61 +398,6 @@ def _index(levels: list[tuple[Hashable, Any]], model: MeanModel) -> pd.Index:
     return pd.MultiIndex(values, picks, names=names)
 
 
-def _contrasts_of(
-    kind: Any, compared: dict[Hashable, pd.Index], sign: str
-) -> tuple[list[Any], Any]:
-    """The names of the contrasts, and their weights as a sparse matrix."""
-    from scipy import sparse
-
-    cells = list(product(*compared.values()))
-    if len(cells) < 2:
-        raise ConformalError('Contrasts need two or more values to compare, as in {"x": [1, 2]}.')
-    if isinstance(kind, Mapping) and kind:
-        keys = [cell if len(cell) > 1 else cell[0] for cell in cells]
-        lines = [_own_weights(name, weights, keys) for name, weights in kind.items()]
-        return list(kind), sparse.csr_array(np.array(lines))
-    if check_choice("kind", kind, ("pairwise", "reference", "consecutive")) != "pairwise":
-        later = np.arange(1, len(cells))
-        earlier = later - 1 if kind == "consecutive" else 0 * later
-    elif math.comb(len(cells), 2) <= _MOST_LINES:
-        earlier, later = np.triu_indices(len(cells), 1)
-    else:
-        raise ConformalError(
-            f"{len(cells):,} values have more pairs than the limit of {_MOST_LINES:,}. "
-            'Use kind="reference", or name fewer values.'
-        )
-    texts = [":".join(map(_as_text, cell)) for cell in cells]
-    names = [f"{texts[b]} {sign} {texts[a]}" for a, b in zip(earlier, later, strict=True)]
-    each = sparse.eye_array(len(cells), format="csr")
-    return names, each[later] - each[earlier]
-
-
-def _as_text(value: Any) -> str:
-    return f"{value:.10g}" if isinstance(value, float) else str(value).removesuffix(" 00:00:00")
-
-
-def _own_weights(name: Hashable, weights: Any, keys: list[Any]) -> Floats:
-    """Weights in the order of the levels, from a list or from a dict by level."""
-    if isinstance(weights, pd.Series) and not isinstance(weights.index, pd.RangeIndex):
-        weights = weights.to_dict()
-    if isinstance(weights, Mapping):
-        for level in weights.keys() - set(keys):
-            raise ConformalError(
-                f"The contrast {name!r} has {level!r}, which is not among the levels "
-                f"{listing(keys, most=10)}.{did_you_mean(level, keys)}"
-            )
-        weights = [weights.get(key, 0) for key in keys]
-    weights = list(weights) if pd.api.types.is_list_like(weights) else [weights]
-    if len(weights) != len(keys):
-        raise ConformalError(
-            f"The contrast {name!r} needs {len(keys)} weights, for {listing(keys, most=10)}, and "
-            f"has {len(weights)}."
-        )
-    if not all(isinstance(each, Real) and math.isfinite(each) for each in weights):
-        raise ConformalError(f"The weights of the contrast {name!r} must be finite numbers.")
-    return np.array(weights, float)
-
-
 def _mean_limits(
     fitted: FittedCall, newdata: Any, levels: dict[str, Fraction], units: Units, unseen: str
 ) -> pd.DataFrame:
@@ -611,7 +554,7 @@ class Means(CanPredict):
             raise ConformalError(f"{listing(both)} cannot be both compared and in `by`.")
         settings = averager.settings(held | compared)
         is_ratio = ratio or model.is_log
-        names, weights = _contrasts_of(kind, compared, "/" if is_ratio else "-")
+        names, weights = contrasts_of(kind, compared, "/" if is_ratio else "-")
         means = averager.average(settings, averager.population(over, settings))
         families = len(settings) // weights.shape[1]
         weights = sparse.kron(weights, sparse.eye_array(model.lines_per_row), format="csr")

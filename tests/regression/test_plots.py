@@ -118,3 +118,68 @@ def test_a_distribution_marks_the_set_that_predict_fell_back_to():
         ax = fit.distribution(data[:1]).plot()
     assert len(caught) == 1
     assert ax.get_legend().get_texts()[0].get_text() == "95% symmetric set"
+
+
+def band_of_the_mean(ax):
+    (band,) = [each for each in ax.collections if each.get_label() == "95% for the mean"]
+    return pd.DataFrame(band.get_paths()[0].vertices).groupby(0)[1].agg(["min", "max"])
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial"])
+def test_each_panel_has_its_own_points_and_the_band_of_its_mean(family):
+    data = simulate(family, 200, 1)
+    fit = cs.conformal("y ~ x0 * g", data, family)
+    axes = fit.plot("x0", by="g", confidence=True)
+    for ax, (level, rows) in zip(axes, data.groupby("g"), strict=True):
+        assert ax.get_title() == f"g={level}"
+        points = np.asarray(ax.collections[-1].get_offsets())
+        assert_allclose(points, rows[["x0", "y"]], atol=0.1 if family == "binomial" else 0)
+        band = band_of_the_mean(ax)
+        assert_allclose(band.index[[0, -1]], [rows["x0"].min(), rows["x0"].max()])
+        limits = fit.predict({"x0": band.index, "g": level}, interval="confidence")
+        assert_allclose(band, limits[["lower", "upper"]])
+
+
+def test_a_number_gets_a_panel_at_each_quartile():
+    axes = cs.conformal("y ~ x0 * x1 + g", simulate("gaussian", 300, 1)).plot(by="x0")
+    assert [ax.get_xlabel() for ax in axes] == ["x1"] * 3
+    assert sum(len(ax.collections[-1].get_offsets()) for ax in axes) == 300
+
+
+def test_a_mixed_fit_shows_the_population_and_its_levels():
+    data = simulate("gaussian", 120, 1).assign(unit=np.arange(120) % 4)
+    data["y"] += 2 * data["unit"]
+    fit = cs.conformal("y ~ x0 + (1 | unit)", data, seed=1)
+    ax = fit.plot("x0", by="unit", confidence=True)
+    band = band_of_the_mean(ax)
+    assert_allclose(band, fit.means({"x0": band.index})[["lower", "upper"]])
+    for line, points, (_, rows) in zip(
+        ax.lines[1:], ax.collections[1:], data.groupby("unit"), strict=True
+    ):
+        assert_allclose(np.asarray(points.get_offsets()), rows[["x0", "y"]])
+        assert_allclose(line.get_ydata(), fit.predict(rows.sort_values("x0"))["fit"])
+    assert len(fit.update(". ~ . + g").plot("x0", by="g")) == data["g"].nunique()
+
+
+def test_survival_curves_by_group():
+    data = simulate("gamma", 150, 1).assign(status=1)
+    fit = cs.conformal("Surv(y, status) ~ x0 + g", data, "weibull", seed=1)
+    assert [ax.get_title() for ax in fit.plot(by="g")][:2] == ["At g=a", "At g=b"]
+    with pytest.raises(cs.ConformalError, match="plot the table of means"):
+        fit.plot(confidence=True)
+    assert fit.means("g").plot().get_ylabel().startswith("median of")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": "h"}, "by='h' is not a predictor"),
+        ({"by": "x0"}, "cannot also be `x`"),
+        ({"by": "g", "at": {"g": "a"}}, "held by `at`"),
+        ({"by": ["g"]}, "the name of one column"),
+        ({"confidence": 0.9}, "set its level in `levels`"),
+    ],
+)
+def test_mistakes_in_by(options, message):
+    with pytest.raises(cs.ConformalError, match=message):
+        cs.conformal("y ~ x0 + g", simulate("gaussian", 60, 1)).plot("x0", **options)
