@@ -13,6 +13,7 @@ from conformal_stats.core.learners.fit import Coefficients, Fit, Information, Ro
 from conformal_stats.core.learners.penalised.fit import PenalisedFit
 from conformal_stats.core.linalg.basis import NEAR_ONE, Groups
 from conformal_stats.core.methods.base import independent_units
+from conformal_stats.core.request import Grouping
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.prediction.predicting import residuals_of
@@ -323,7 +324,7 @@ def all_estimates_of(fitted: FittedCall) -> Estimates:
     if information is None:
         information = Information(np.full((len(params), 1), np.nan))
         premise = "the learner gives no standard errors"
-    elif fitted.fit.freedom_by_penalty:
+    elif any(not isinstance(each, Grouping) for each in fitted.reader.penalties):
         premise += ", and take the penalty as a prior"
     residual_df = residuals_of(fitted).df if fitted.family.has_free_scale else np.inf
     estimates = Estimates(

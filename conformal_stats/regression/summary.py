@@ -23,6 +23,7 @@ from conformal_stats.inference.diagnostics import (
     proportional_hazards,
 )
 from conformal_stats.inference.figures import Chances, chances_of, dominant_error, model_blocks
+from conformal_stats.inference.variances import is_mixed
 from conformal_stats.prediction.audit import Line
 from conformal_stats.prediction.evaluation import Averages, interval_widths, plainly_short
 from conformal_stats.prediction.intervals import warned_bounds
@@ -158,7 +159,7 @@ def _lower_bounds(fitted: FittedCall, alpha: Fraction) -> Check:
     # Unequal weights make the limits wider than the counts suggest.
     short = parts["coverage"][is_short & (parts["coverage_upper"] < level)]
     if short.empty:
-        return Check({"Bounds": f"{text} No part of the fit is plainly short of that."}, details)
+        return Check({"Bounds": f"{text} Coverage is nowhere plainly short."}, details)
     text += f" Coverage falls to {percent(short.min(), 3)} for medians of {short.idxmin()}."
     return Check({"Bounds": text}, details, has_failed=True)
 
@@ -250,6 +251,10 @@ _CALIBRATION_SIZE = 0.01
 _LEAST_GAP = 0.03
 # With fewer rows expected to have a label, or to lack it, a bin's count is far from normal.
 _LEAST_EXPECTED = 5
+_AT_PREDICTED_EFFECTS = (
+    "They are those at each level's predicted effects, as in lme4, and so lie too near 0 and 1 "
+    "where levels are small. means() averages over the effects."
+)
 
 
 def _calibration(fitted: FittedCall) -> Check:
@@ -279,7 +284,7 @@ def _calibration(fitted: FittedCall) -> Check:
     has_failed = pvalue < _CALIBRATION_SIZE and gap > _LEAST_GAP
     if has_failed:
         text = f"Probabilities are off the observed shares by up to {gap:.2f} ({_p(pvalue)}). "
-        text += _REMEDY_OF_CENTRE
+        text += _AT_PREDICTED_EFFECTS if is_mixed(fitted) else _REMEDY_OF_CENTRE
     elif pvalue < _CALIBRATION_SIZE:
         text = f"Probabilities are within {_LEAST_GAP} of the observed shares."
     else:
