@@ -118,7 +118,8 @@ def _clash(subjects: list[Subject], obstacles: list[Choice], remedy: str) -> Ref
 C = Choice
 _USE_FOLDS = 'Use method="cv+" or "split".'
 _LEAVE_OUT_ONE = "Leave out one of them."
-_INSTEAD_OF_BY = 'For groups, give `by` a column. For even coverage along x, use scale="auto".'
+_BY_A_COLUMN = "For groups, give `by` a column."
+_INSTEAD_OF_BY = f'{_BY_A_COLUMN} For even coverage along x, use scale="auto" in its place.'
 _INSTEAD_OF_CQR = "For a spread that varies with x, use `scale` with the default score."
 _NEED_A_DISTRIBUTION: list[Subject] = ["distribution", "under_shift", "confidence="]
 _NEED_COEFFICIENTS: list[Subject] = [
@@ -185,8 +186,8 @@ REFUSALS = [
     _clash(
         [C.BOUNDS],
         [C.DISCRETE],
-        'It is for a continuous response. For counts with a ceiling, use family="binomial" with '
-        "`trials`.",
+        "It is for a continuous response. Leave it out, and for counts with a ceiling use "
+        'family="binomial" with `trials`.',
     ),
     Refusal(
         [C.EXPOSURE],
@@ -215,11 +216,8 @@ REFUSALS = [
         _USE_FOLDS,
     ),
     # Other arguments.
-    _clash(
-        [C.BY_FORMULA],
-        [C.CLUSTER, C.SAMPLING, C.CQR, C.UNORDERED_LABELS, C.CENSORED],
-        _INSTEAD_OF_BY,
-    ),
+    _clash([C.BY_FORMULA], [C.CQR, C.UNORDERED_LABELS, C.CENSORED], _BY_A_COLUMN),
+    _clash([C.BY_FORMULA], [C.CLUSTER, C.SAMPLING], _INSTEAD_OF_BY),
     _clash([C.BY_FORMULA], [C.SEVERAL_MODELS], f'It needs "split". {_INSTEAD_OF_BY}'),
     _clash([C.AUTO_SCALE], [C.CQR], f"That learns its own quantiles. {_LEAVE_OUT_ONE}"),
     _clash([C.PENALTY], [C.LEARNER], "Give the learner a penalty of its own."),
@@ -233,6 +231,7 @@ REFUSALS = [
     _clash([C.COV_TYPE], [C.RANDOM_TERM], "Make the grouping a `cluster` instead."),
     _clash([C.COV_TYPE], [C.LEARNER], "That has no standard errors. Leave it out."),
     # Questions about time.
+    _clash(["forecast", "backtest", "plot_forecast"], [C.CENSORED, C.LABELS], "Use fit.predict()."),
     Refusal(
         ["forecast", "backtest", "plot_forecast"],
         [C.NO_TIME],
