@@ -31,6 +31,7 @@ PARTS = (
     "surveys",
     "gaps",
     "means",
+    "reporting",
     "misses",
     "effects",
     "series",

@@ -147,7 +147,8 @@ class GapSource(Source):
         """Fit without the terms that need the pattern's columns, on all rows that have the rest."""
         fitted = self.fitted
         lacking = {name for name, is_gap in zip(self._columns, pattern, strict=True) if is_gap}
-        formulas = {name: _without(side, lacking) for name, side in fitted.reader.sides.items()}
+        sides = fitted.reader.sides
+        formulas: dict[str, Any] = {name: _without(side, lacking) for name, side in sides.items()}
         formula = _without(fitted.design, lacking)
         call = replace(fitted.call, formula=formula, method=fitted.method.name, **formulas)
 
