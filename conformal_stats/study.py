@@ -172,7 +172,9 @@ class Replicate:
         return results
 
     def _draw(self, seed: int) -> tuple[pd.DataFrame, dict[Any, pd.DataFrame]]:
-        data, scenarios = self.sampler(np.random.default_rng(seed))
+        drawn = self.sampler(np.random.default_rng(seed))
+        is_pair = isinstance(drawn, tuple | list) and len(drawn) == 2
+        data, scenarios = drawn if is_pair else (drawn, None)
         if not isinstance(scenarios, Mapping) or not scenarios:
             raise ConformalError(
                 "`sampler` must name each table of new rows, as in return data, {'iid': new}."

@@ -449,7 +449,8 @@ def _any_labels(values: Values, name: str) -> tuple[Any, ...]:
     if not isinstance(values, Levels) and (values != np.round(values)).any():
         raise ConformalError(
             f"The response {name!r} must hold labels or whole numbers, but has fractions. Use a "
-            f'family for numbers, such as "gaussian", or make classes with cut({name}, breaks).'
+            f'family for numbers, such as "gaussian", or make classes with cut({name}, breaks, '
+            "ordered_result=TRUE)."
         )
     if len(levels.labels) < 2:
         raise ConformalError(
