@@ -215,7 +215,7 @@ _LEAST_UNIT = 0.05
 _STEP = 1e-5
 # The chance of a warning that rows are unlike the fitted ones, when they are drawn alike.
 _FALSE_ALARMS = 0.001
-_ROWS_COMPARED = 5000
+_ROWS_COMPARED = 2000
 # A wild prediction is this many times any response and the mean prediction, and this share of all.
 _WILD_RATIO = 3
 _WILD_SHARE = 0.1
@@ -326,7 +326,7 @@ class Totals:
         # The larger variance keeps a rare level from raising an alarm, by its presence or absence.
         variances = np.maximum(before.var(axis=1), after.var(axis=1))
         variances *= 1 / min(old_count, _ROWS_COMPARED) + 1 / min(new_count, _ROWS_COMPARED)
-        limit = NormalDist().inv_cdf(_FALSE_ALARMS / (2 * variances.size * tests)) ** 2
+        limit = NormalDist().inv_cdf(_FALSE_ALARMS / (2 * variances.size * tests or 1)) ** 2
         gaps = after.mean(axis=1) - before.mean(axis=1)
         is_unlike = (gaps**2 > limit * variances + 1e-12).any(axis=0)
         return {term.name for term in self.fitted.design.terms if is_unlike[term.columns].any()}
