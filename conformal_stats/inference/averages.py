@@ -5,6 +5,7 @@ With the rows held fixed, the variance of m is gᵀ V g, where V is the covarian
 """
 
 from abc import ABC, abstractmethod
+from copy import copy
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -12,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformal_stats.arrays import Floats, Mask, quadratic_forms, row_lengths
-from conformal_stats.blocks import blocks, members
+from conformal_stats.arrays import Floats, Ints, Mask, quadratic_forms, row_lengths
+from conformal_stats.blocks import blocks
 from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.labels import LabelFit, OrdinalFit
 from conformal_stats.core.learners.penalised.cholesky import EffectsShape, factorise
@@ -23,7 +24,6 @@ from conformal_stats.core.request import is_nested
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import listing, warn
 from conformal_stats.fitting.fitted import FittedCall
-from conformal_stats.inference.contrasts import MOST_JOINT_LINES, LargestT
 from conformal_stats.inference.converted import all_reported_estimates
 from conformal_stats.matrices import Matrix, SparseMatrix
 from conformal_stats.prediction.units import ColumnUnits, Units
@@ -80,7 +80,7 @@ class Averages:
         by_effect = None if self.by_effect is None else self.by_effect * slopes[:, None]
         return Averages(values, self.gradients * slopes[:, None], by_effect, self.doubts)
 
-    def blanked(self, lines: Mask) -> "Averages":
+    def blanked(self, lines: Mask | bool) -> "Averages":
         return replace(self, values=np.where(lines, np.nan, self.values))
 
 
@@ -191,7 +191,7 @@ class MeanModel(ABC):
 
         errors = self.errors(means)
         carried = np.exp if self.is_log else units.measured
-        std_errors = errors.std_errors * np.abs(self._carrying_slopes(means, units))
+        std_errors = errors.std_errors * np.abs(self.carrying_slopes(means, units))
         columns = {"estimate": carried(means.values), "std_error": std_errors}
         df, places = np.unique(errors.df, return_inverse=True)
         for ending, alpha in levels.items():
@@ -220,7 +220,7 @@ class MeanModel(ABC):
             for name in parts[0]
         }
 
-    def _carrying_slopes(self, means: Averages, units: Units) -> Floats:
+    def carrying_slopes(self, means: Averages, units: Units) -> Floats:
         """The derivative of what users see in μ."""
         if self.is_log:
             return np.exp(means.values)
@@ -230,55 +230,6 @@ class MeanModel(ABC):
         return (
             (units.measured(means.values + step) - units.measured(means.values - step)) / step / 2
         )
-
-    def to_compare(self, means: Averages, units: Units, *, ratio: bool) -> Averages:
-        """Put means on the scale on which contrasts are linear: for ratios, that of logs."""
-        if self.is_log:
-            return means
-        if isinstance(units, ColumnUnits):
-            means = self.estimable(means)
-            means = means.mapped(units.measured(means.values), self._carrying_slopes(means, units))
-        elif (
-            ratio
-            and self.fitted.design.back_transform
-            and not self.fitted.design.response_is_column
-        ):
-            warn(
-                f"These are ratios of means of {units.name}. For ratios in the units of its "
-                "column, add back_transform=True."
-            )
-        if not ratio:
-            return means
-        means = self.estimable(means)
-        if (means.values <= 0).any():
-            warn("Some ratios are NaN, since a mean is not positive. Leave out ratio=True.")
-        values = np.where(means.values > 0, means.values, np.nan)
-        return means.mapped(np.log(values), np.nan_to_num(1 / values))
-
-    def test_columns(
-        self, lines: Averages, alpha: float, family_size: int = 1, *, are_logs: bool = False
-    ) -> dict[str, Floats]:
-        """Limits, and tests of 0, that hold at once for each run of `family_size` lines."""
-        errors = self.errors(lines)
-        std_errors = np.where(np.isnan(lines.values), np.nan, errors.std_errors)
-        tested = np.flatnonzero(std_errors > 0)
-        root = self.joint_root(lines, errors) if 1 < family_size <= MOST_JOINT_LINES else None
-        margins = 0 * std_errors
-        pvalues = np.full(len(margins), np.nan)
-        for _, inside in members(tested // (family_size if family_size > 1 else len(margins))):
-            own = tested[inside]
-            law = LargestT(min(len(own), family_size), None if root is None else root[own])
-            margins[own] = law.critical_values(alpha, errors.df[own]) * std_errors[own]
-            pvalues[own] = law.pvalues(lines.values[own] / std_errors[own], errors.df[own])
-        with np.errstate(over="ignore"):
-            shown = np.exp if are_logs else np.asarray
-            return {
-                "estimate": shown(lines.values),
-                "std_error": std_errors * shown(lines.values) if are_logs else std_errors,
-                "lower": shown(lines.values - margins),
-                "upper": shown(lines.values + margins),
-                "pvalue": pvalues,
-            }
 
     def _errors_of(self, gradients: Floats) -> Errors:
         estimates = self.estimates
@@ -295,15 +246,23 @@ class MeanModel(ABC):
         return Errors(row_lengths(root), df, root)
 
 
-def _sums(weights: Any, x: Matrix, factors: Floats | float = 1.0) -> Floats:
+def _sums(weights: Any, x: Matrix, factors: Floats | None = None) -> Floats:
     """Σ weight · factor · x over the rows, for each line of the `weights`."""
-    weights = _scaled(weights, factors)
-    return (weights @ x.columns).toarray() if isinstance(x, SparseMatrix) else weights @ x
+    if factors is not None:
+        weights = scaled(weights, factors)
+    if isinstance(x, SparseMatrix):
+        return (weights @ x.columns).toarray()
+    if weights.shape[0] == 1:
+        return (weights.data @ x)[None]
+    # A design lies column by column, and scipy would first copy it row by row.
+    return np.array([weights @ column for column in x.T]).reshape(x.shape[1], weights.shape[0]).T
 
 
-def _scaled(weights: Any, factors: Floats | float) -> Any:
+def scaled(weights: Any, factors: Floats) -> Any:
     """The weights have one entry for each row, in the order of the rows."""
-    return type(weights)((weights.data * factors, weights.indices, weights.indptr), weights.shape)
+    weights = copy(weights)
+    weights.data = weights.data * factors
+    return weights
 
 
 class LinkedMean(MeanModel):
@@ -326,10 +285,10 @@ class LinkedMean(MeanModel):
 
     def _average(self, rows: Rows, weights: Any) -> Averages:
         eta = self.fit.eta(rows)
-        means = self._short_of_the_pole(self.family.mean(eta), eta)
+        means = self.short_of_the_pole(self.family.mean(eta), eta)
         return Averages(weights @ means, _sums(weights, rows.matrix, self.family.slope(eta)))
 
-    def _short_of_the_pole(self, means: Floats, least_eta: Floats) -> Floats:
+    def short_of_the_pole(self, means: Floats, least_eta: Floats) -> Floats:
         family = self.family
         has_pole = not self.is_linear and family.has_power_link and family.link_object.power < 0
         if not has_pole or (least_eta > 0).all():
@@ -348,6 +307,44 @@ class LinkedMean(MeanModel):
             eta = family.link_object(values)
             steps = margins / family.slope(eta)
             return family.mean(eta - steps), family.mean(eta + steps)
+
+
+class Tangent(NamedTuple):
+    """The derivatives in one variable of some `columns` of the design, and of the offset."""
+
+    columns: Ints
+    x: Floats
+    offset: Floats | float
+
+
+class ChainRule:
+    """The derivative of μ(η) in a variable, which is μ′ η̇, where η̇ = ẋ β.
+
+    Its gradient in β is μ″ η̇ x + μ′ ẋ.
+    """
+
+    def __init__(self, model: MeanModel, rows: Rows, weights: Any) -> None:
+        assert isinstance(model, LinkedMean)
+        self._rows = rows
+        self._weights = weights
+        self._coefficients = np.zeros(rows.width)
+        self._coefficients[model.places] = model.coefficients
+        self._curvatures = None
+        if not model.is_linear:
+            eta = model.fit.eta(rows)
+            family = model.family
+            steps = 1e-5 * (np.abs(eta) if family.has_power_link else 1.0)
+            above, below = family.slope(eta + steps), family.slope(eta - steps)
+            self._weights = scaled(weights, model.short_of_the_pole((above + below) / 2, eta))
+            self._curvatures = scaled(weights, (above - below) / (2 * steps))
+
+    def along(self, tangent: Tangent) -> Averages:
+        rates = tangent.x @ self._coefficients[tangent.columns] + tangent.offset
+        gradients = np.zeros((self._weights.shape[0], self._rows.width))
+        if self._curvatures is not None:
+            gradients += _sums(self._curvatures, self._rows.matrix, rates)
+        gradients[:, tangent.columns] += _sums(self._weights, tangent.x)
+        return Averages(self._weights @ rates, gradients)
 
 
 class LabelProbabilities(MeanModel):
@@ -447,13 +444,13 @@ class MixedMean(LinkedMean):
             variances = np.sum(list(map(quadratic_forms, unknown, covariances)), axis=0)
             deviations = np.sqrt(np.maximum(variances, 0.0))
             means, slopes, by_variance = _over_normal_effects(self.family, eta, deviations)
-            means = self._short_of_the_pole(means, eta - _REACH * deviations)
+            means = self.short_of_the_pole(means, eta - _REACH * deviations)
             products = [(z[:, :, None] * z[:, None, :]).reshape(len(z), -1) for z in unknown]
             gradients = [_sums(weights, rows.matrix, slopes)]
             gradients += [_sums(weights, each, by_variance) for each in products]
         by_effect = None
         if any((each.grouping.levels(rows) >= 0).any() for each in self.fit.random):
-            by_effect = _scaled(weights, slopes) @ self._effects.design(rows)
+            by_effect = scaled(weights, slopes) @ self._effects.design(rows)
         return Averages(weights @ means, np.hstack(gradients), by_effect)
 
     def errors(self, averages: Averages) -> Errors:

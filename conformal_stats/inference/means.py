@@ -1,383 +1,214 @@
 """Means, contrasts and slopes: set some variables in every row, and average the model's means."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
 from fractions import Fraction
-from typing import Any
+from functools import lru_cache
+from itertools import product
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints
+from conformal_stats.arrays import Floats, Ints, row_lengths
+from conformal_stats.blocks import blocks, members
+from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.ranks import miscoverage
-from conformal_stats.core.request import is_nested
-from conformal_stats.core.rows import Rows
-from conformal_stats.data.columns import to_levels, to_numbers
-from conformal_stats.data.frames import as_frame, column_values
-from conformal_stats.data.levels import UnseenLevelError, bare_array
+from conformal_stats.data.frames import as_frame
 from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import (
     ConformalError,
+    check_choice,
     did_you_mean,
-    held_warnings,
     listing,
     public,
     warn,
 )
 from conformal_stats.fitting.fitted import FittedCall
-from conformal_stats.formula.variables import InputTable
 from conformal_stats.inference.averages import Averages, LogTimeOrHazard, MeanModel
-from conformal_stats.inference.contrasts import contrasts_of
+from conformal_stats.inference.populations import Averager
 from conformal_stats.prediction.predicting import CanPredict
-from conformal_stats.prediction.units import Units
+from conformal_stats.prediction.units import ColumnUnits, Units
 from conformal_stats.reading.reader import assemble
 
 # --------------------------------------------------------------------------------------------------
-# The values to which variables are set, and the rows over which means are averaged.
+# The weights of each kind of contrast.
 
-# A number with more values than this is set to its quartiles, unless the user names others.
-_MOST_VALUES = 12
-_MOST_GRID_ROWS = 10**6
-_MOST_LINES = 50_000
-_CELLS_AT_ONCE = 2**20
-# The step of a difference quotient, as a share of the variable's spread.
-_STEP = 1e-5
-
-# Numbers and times as floats, and all else as categories.
-Columns = dict[Hashable, Any]
+_MOST_PAIRS = 50_000
 
 
-class UndefinedError(ConformalError):
-    """Some term of the formula has no finite value in a row that was made up."""
+class Weights(NamedTuple):
+    """Some named contrasts among `count` cells, as the `values` at some `lines` and `cells`."""
 
-    def __init__(self, fault: str) -> None:
-        super().__init__(f"{fault} at some of the values that were named. Name others.")
-        self.fault = fault
+    names: list[Any]
+    count: int
+    lines: Ints
+    cells: Ints
+    values: Floats
 
-
-@dataclass(frozen=True, eq=False)
-class Settings:
-    """All combinations of the values of some variables, with the first changing slowest."""
-
-    values: dict[Hashable, pd.Index]
-    columns: Columns
-
-    def __len__(self) -> int:
-        return math.prod(map(len, self.values.values()))
-
-
-@dataclass(frozen=True, eq=False)
-class Population:
-    """Some rows, with weights that add up to 1."""
-
-    columns: Columns
-    weights: Floats
-
-
-class Averager:
-    """Averages one fit's means. Its rows are read once."""
-
-    def __init__(self, fitted: FittedCall) -> None:
-        self.fitted = fitted
-        self.design = design = fitted.design
-        self.model = MeanModel.of(fitted)
-        self.frame = fitted.frame.loc[fitted.cases.complete, list(design.predictors)]
-        groups = {name for each in design.groupings for name in each.columns}
-        self.factors = set(groups)
-        in_terms: set[Hashable] = set()
-        for variable in design.coder.variables:
-            expression = variable.expression
-            self.factors.update(expression.columns[each] for each in expression.uses.as_labels)
-            in_terms.update(() if expression.is_random_effect else variable.columns)
-        self.factors.update(name for name, each in design.inputs.items() if not each.is_numeric)
-        self.only_groups = groups - in_terms
-        self._scales: dict[Hashable, tuple[float, float]] = {}
-        self.fitted_rows = self._population_of(self.frame, fitted.cases.rows)
-
-    def _read(self, values: Any, name: Hashable) -> Any:
-        if name not in self.factors:
-            return self.design.inputs[name].read(values)
-        levels = to_levels(values, name)
-        return levels.used().categorical()
-
-    def _read_new(self, values: Any, name: Hashable) -> Any:
-        """Read values that the user gave, and refuse a level that was not fitted."""
-        column = self._read(values, name)
-        if name in self.factors:
-            try:
-                to_levels(column, name).matched(self._levels(name).tolist(), str(name))
-            except UnseenLevelError as error:
-                raise ConformalError(error.fault) from None
-        return column
-
-    def _levels(self, name: Hashable) -> pd.Index:
-        return self.fitted_rows.columns[name].categories
-
-    def _population_of(self, frame: pd.DataFrame, rows: Rows) -> Population:
-        """A row counts by its trials and its survey weight."""
-        weights = np.ones(len(frame)) * rows.roles.get("trials", 1) * rows.roles.get("sampling", 1)
-        columns = {name: self._read(column_values(frame, name), name) for name in frame}
-        return Population(columns, weights / weights.sum())
-
-    def check_variable(self, name: Any) -> None:
-        predictors = self.design.predictors
-        if isinstance(name, Hashable) and name in predictors:
-            return
-        known = [*self.fitted.frame.columns, *self.fitted.scope.lost]
-        if isinstance(name, Hashable) and name in known:
-            fault = f"The formula does not use {name!r} as a predictor."
-        else:
-            fault = f"The data has no variable {name!r}.{did_you_mean(name, predictors)}"
-        raise ConformalError(
-            f"{fault} Its predictors are {listing(predictors, most=10) or 'none'}."
-        )
-
-    def sloped(self, variables: Any) -> list[Hashable]:
-        """The variables that were named for slopes, or else all that have one."""
-        coder = self.design.coder
-        numeric = {
-            name
-            for place, variable in enumerate(coder.variables)
-            for name in variable.expression.columns.values()
-            if place not in coder.levels and name in self.design.inputs
-            if self.design.inputs[name].is_numeric
-        }
-        names = [name for name in self.design.numeric_predictors if name in numeric]
-        if isinstance(variables, Mapping):
-            raise ConformalError("slopes() takes names. To set values, give the dict as `by`.")
-        if variables is not None:
-            names = list(variables) if pd.api.types.is_list_like(variables) else [variables]
-        for name in names:
-            self.check_variable(name)
-            if name not in numeric:
-                raise ConformalError(
-                    f"{name!r} enters the formula as a factor, so it has no slope. "
-                    f"Use fit.contrasts({name!r})."
-                )
-        if not names:
-            raise ConformalError("There is no numeric predictor, and so no slope. Use contrasts().")
-        return names
-
-    def named_values(self, variables: Any) -> dict[Hashable, pd.Index]:
-        """The values of a name, of a list of names, or of a dict from names to values."""
-        if not pd.api.types.is_list_like(variables):
-            variables = [] if variables is None else [variables]
-        given = variables if isinstance(variables, Mapping) else {}
-        found = {}
-        for name in variables:
-            self.check_variable(name)
-            values = given.get(name)
-            if values is None:
-                found[name] = self._usual_values(name)
-                continue
-            values = pd.Index(list(values) if pd.api.types.is_list_like(values) else [values])
-            if values.empty or values.hasnans or not values.is_unique:
-                raise ConformalError(
-                    f"The values of {name!r} must be distinct and not missing, and are "
-                    f"{listing(values.tolist()) or 'none'}."
-                )
-            found[name] = values
-        return found
-
-    def _usual_values(self, name: Hashable) -> pd.Index:
-        if name in self.factors:
-            return pd.Index(self._levels(name).tolist(), tupleize_cols=False)
-        numbers = self.fitted_rows.columns[name]
-        distinct, firsts = np.unique(numbers, return_index=True)
-        if len(distinct) > _MOST_VALUES:
-            quartiles = np.quantile(numbers, [0.25, 0.5, 0.75], method="inverted_cdf")
-            firsts = firsts[np.unique(distinct.searchsorted(quartiles))]
-        return pd.Index(self.frame[name].iloc[firsts].tolist())
-
-    def settings(self, values: dict[Hashable, pd.Index]) -> Settings:
-        picks = _all_combinations([len(each) for each in values.values()], _MOST_LINES, values)
-        columns = {
-            name: self._read_new(bare_array(pd.Series(each)), name)[own]
-            for (name, each), own in zip(values.items(), picks, strict=True)
-        }
-        for name in self.only_groups.intersection(values):
-            columns = self._outer_groups(name, columns[name]) | columns
-            own = [each for each in self.design.groupings if name in each.columns]
-            if not any(columns.keys() >= set(each.columns) for each in own):
-                raise ConformalError(
-                    f"{name!r} has effects only within the grouping {own[0].name!r}. Name all of "
-                    f"its columns, as in {list(own[0].columns)}."
-                )
-        return Settings(values, columns)
-
-    def _outer_groups(self, name: Hashable, levels: pd.Categorical) -> Columns:
-        """A room stays in its own school."""
-        fitted = self.fitted_rows.columns
-        firsts = np.unique(fitted[name].codes, return_index=True)[1]
-        places = firsts[self._levels(name).get_indexer(levels.categories)[levels.codes]]
-        return {
-            outer: fitted[outer][places]
-            for outer in self.only_groups
-            if is_nested(fitted[name].codes.astype(np.intp), fitted[outer].codes)
-        }
-
-    def population(self, over: Any, settings: Settings) -> Population:
-        if over is None:
-            return self.fitted_rows
-        free = [name for name in self.design.predictors if name not in settings.columns]
-        free = [name for name in free if name not in self.only_groups]
-        if isinstance(over, str):
-            if over != "balanced":
-                raise ConformalError(f'over={over!r} is not known. Use "balanced", or a DataFrame.')
-            columns, weights = self._balanced(free)
-        else:
-            columns, weights = self._given(self.fitted.written_out(as_frame(over, "over")), free)
-        # Every other variable is set or averaged out, so any fitted value will do.
-        first = np.zeros(len(weights), np.intp)
-        rest = {name: column[first] for name, column in self.fitted_rows.columns.items()}
-        population = Population(rest | columns, weights)
-        usable = weights > 0
-        if not isinstance(over, str):
-            table = self._table(population.columns, len(weights))
-            with np.errstate(all="ignore"):
-                is_complete = self.design.coder.code(table, "error").complete & ~np.isnan(weights)
-            usable &= is_complete
-            if not usable.any():
-                raise ConformalError("`over` has no row with all of the predictors.")
-            if not is_complete.all():
-                warn(
-                    f"`over` has gaps in {np.sum(~is_complete):,} of its rows, which are left out."
-                )
-        kept = {name: column[usable] for name, column in population.columns.items()}
-        return Population(kept, weights[usable] / weights[usable].sum())
-
-    def _balanced(self, names: list[Hashable]) -> tuple[Columns, Floats]:
-        """All combinations of levels. A number stays at its mean, unless it has two values."""
-        axes = {}
-        for name in names:
-            column = self.fitted_rows.columns[name]
-            if name in self.factors:
-                axes[name] = column.unique()
-            else:
-                ends = np.unique([np.nanmin(column), np.nanmax(column)])
-                is_two_valued = np.isin(column, ends).all()
-                axes[name] = ends if is_two_valued else np.nanmean(column, keepdims=True)
-        picks = _all_combinations([len(each) for each in axes.values()], _MOST_GRID_ROWS, axes)
-        columns = {name: axes[name][own] for name, own in zip(axes, picks, strict=True)}
-        return columns, np.ones(picks.shape[1])
-
-    def _given(self, frame: pd.DataFrame, names: list[Hashable]) -> tuple[Columns, Floats]:
-        if absent := [name for name in names if name not in frame.columns]:
-            raise ConformalError(f"`over` lacks {listing(absent)}, which the formula uses.")
-        weights = np.ones(len(frame))
-        for name in ("trials", "sampling"):
-            role = self.fitted.reader.roles.get(name)
-            if role is not None and set(role.columns) <= set(frame.columns):
-                weights *= role.read(frame).values
-        return {name: self._read_new(column_values(frame, name), name) for name in names}, weights
-
-    def _table(self, columns: Columns, count: int) -> InputTable:
-        factors = {name: columns[name] for name in columns if name in self.factors}
-        table = InputTable(pd.DataFrame(factors, pd.RangeIndex(count)), self.design.inputs)
-        for name in columns.keys() - self.factors:
-            table.assume(name, columns[name])
-        return table
-
-    def _numbers(self, columns: Columns, name: Hashable) -> Floats:
-        column = columns[name]
-        return to_numbers(to_levels(column, name), name) if name in self.factors else column
-
-    def average(
-        self, settings: Settings, population: Population, slope_in: Any = None, step: float = _STEP
-    ) -> Averages:
-        """Average the mean over the population at each setting, or its derivative in a variable."""
+    def repeated(self, families: int, labels: int) -> Any:
+        """The sparse matrix that takes them within each family of cells, for each label."""
         from scipy import sparse
 
-        size = len(population.weights)
-        total = len(settings) * size
-        signs = np.array([1.0] if slope_in is None else [1.0, -1.0])
-        batch = max(_CELLS_AT_ONCE // self.model.cells_per_row, 5000) // len(signs)
-        averages = None
-        for start in range(0, total, batch):
-            # The two rows of a difference are neighbours, so that they cancel before any sum grows.
-            places = np.arange(start, min(start + batch, total)).repeat(len(signs))
-            lines, picks = np.divmod(places, size)
-            columns = {name: column[picks] for name, column in population.columns.items()}
-            columns |= {name: column[lines] for name, column in settings.columns.items()}
-            table = self._table(columns, len(places))
-            weights = population.weights[picks]
-            if slope_in is not None:
-                numbers = self._numbers(columns, slope_in)
-                steps = step * self._reach(slope_in, numbers) * np.tile(signs, len(places) // 2)
-                # A step that is a whole number of the value's last digits is taken exactly.
-                steps = np.copysign((np.abs(numbers) + np.abs(steps)) - np.abs(numbers), steps)
-                table.assume(slope_in, numbers + steps)
-                weights = np.nan_to_num(weights / (2 * steps))
-            starts = lines.searchsorted(np.arange(len(settings) + 1))
-            matrix = sparse.csr_array(
-                (weights, np.arange(len(places)), starts), (len(settings), len(places))
-            )
-            # A step past a spline's last knot is nothing to warn of.
-            with nullcontext() if slope_in is None else held_warnings():
-                rows = self._rows(table, settings)
-            part = self.model.average(rows, matrix)
-            averages = part if averages is None else averages + part
-        assert averages is not None
-        return averages
-
-    def _reach(self, name: Hashable, numbers: Floats) -> Floats:
-        """The scale of a step: the variable's spread, or less near 0, where log(x) is steep."""
-        if name not in self._scales:
-            fitted = self._numbers(self.fitted_rows.columns, name)
-            spread = float(np.nanstd(fitted)) or 1.0
-            least = np.min(np.abs(fitted), where=np.abs(fitted) > 0, initial=spread)
-            self._scales[name] = max(least, 1e-4 * spread), spread
-        return np.clip(np.abs(numbers), *self._scales[name])
-
-    def _rows(self, table: InputTable, settings: Settings) -> Rows:
-        """Code the rows. A random effect is unknown, unless its grouping is named."""
-        with np.errstate(all="ignore"):
-            try:
-                coded = self.design.coder.code(table, "nan")
-            except ConformalError as error:
-                raise UndefinedError(str(error).partition(" in row")[0]) from None
-        if not coded.complete.all():
-            raise UndefinedError("A term has no value")
-        rows = Rows(coded.matrix, coded.offset, roles=coded.roles)
-        if not self.design.groupings:
-            return rows
-        is_named = [settings.columns.keys() >= set(each.columns) for each in self.design.groupings]
-        return rows.with_roles(levels=np.where(is_named, rows.roles["levels"], -1))
-
-    def slope(self, name: Hashable, settings: Settings, population: Population) -> Averages:
-        """The average derivative in a variable. It is blank where the mean has none."""
-        try:
-            averages = self.average(settings, population, name)
-        except UndefinedError as error:
-            warn(f"The slope in {name!r} is NaN. {error.fault} just beside the value of some row.")
-            blank = self.average(settings, population)
-            return blank.blanked(np.ones(len(blank.values), bool))
-        variables = self.design.coder.variables
-        if all(each.expression.code is None for each in variables if name in each.columns):
-            return averages
-        # At a jump, half the step gives twice the quotient.
-        finer = self.average(settings, population, name, _STEP / 2)
-        sizes = np.abs(averages.values) + self.model.errors(averages).std_errors
-        jumps = np.abs(finer.values - averages.values) > 1e-3 * sizes
-        if jumps.any():
-            warn(
-                f"The slope in {name!r} is NaN, since the mean jumps at the value of some rows. "
-                "Compare values of it with contrasts()."
-            )
-        return averages.blanked(jumps)
+        family = np.arange(families)[:, None, None]
+        label = np.arange(labels)[:, None]
+        lines = (family * len(self.names) + self.lines) * labels + label
+        cells = (family * self.count + self.cells) * labels + label
+        values = np.tile(self.values, families * labels)
+        shape = families * len(self.names) * labels, families * self.count * labels
+        return sparse.csr_array((values, (lines.ravel(), cells.ravel())), shape)
 
 
-def _all_combinations(sizes: list[int], most: int, names: Iterable[Hashable]) -> Ints:
-    """A line of positions for each variable."""
-    count = math.prod(sizes)
-    if count > most:
+def _contrasts_of(kind: Any, compared: dict[Hashable, pd.Index], sign: str) -> Weights:
+    cells = list(product(*compared.values()))
+    if len(cells) < 2:
+        raise ConformalError('Contrasts need two or more values to compare, as in {"x": [1, 2]}.')
+    if isinstance(kind, Mapping) and kind:
+        keys = [cell if len(cell) > 1 else cell[0] for cell in cells]
+        matrix = np.array([_own_weights(name, weights, keys) for name, weights in kind.items()])
+        lines, places = matrix.nonzero()
+        return Weights(list(kind), len(cells), lines, places, matrix[lines, places])
+    if check_choice("kind", kind, ("pairwise", "reference", "consecutive")) != "pairwise":
+        later = np.arange(1, len(cells))
+        earlier = later - 1 if kind == "consecutive" else 0 * later
+    elif math.comb(len(cells), 2) <= _MOST_PAIRS:
+        earlier, later = np.triu_indices(len(cells), 1)
+    else:
         raise ConformalError(
-            f"The values of {listing(list(names))} have {count:,} combinations, and the limit is "
-            f"{most:,}. Name fewer values, or leave out `over`."
+            f"{len(cells):,} values have more pairs than the limit of {_MOST_PAIRS:,}. "
+            'Use kind="reference", or name fewer values.'
         )
-    return np.indices(sizes).reshape(len(sizes), count)
+    texts = [":".join(map(_as_text, cell)) for cell in cells]
+    names = [f"{texts[b]} {sign} {texts[a]}" for a, b in zip(earlier, later, strict=True)]
+    lines = np.tile(np.arange(len(names)), 2)
+    signs = np.repeat([1.0, -1.0], len(names))
+    return Weights(names, len(cells), lines, np.append(later, earlier), signs)
+
+
+def _as_text(value: Any) -> str:
+    return f"{value:.10g}" if isinstance(value, float) else str(value).removesuffix(" 00:00:00")
+
+
+def _own_weights(name: Hashable, weights: Any, keys: list[Any]) -> Floats:
+    """Weights in the order of the levels, from a list or from a dict by level."""
+    if isinstance(weights, pd.Series) and not isinstance(weights.index, pd.RangeIndex):
+        weights = weights.to_dict()
+    if isinstance(weights, Mapping):
+        for level in weights.keys() - set(keys):
+            raise ConformalError(
+                f"The contrast {name!r} has {level!r}, which is not among the levels "
+                f"{listing(keys, most=10)}.{did_you_mean(level, keys)}"
+            )
+        weights = [weights.get(key, 0) for key in keys]
+    weights = list(weights) if pd.api.types.is_list_like(weights) else [weights]
+    if len(weights) != len(keys):
+        raise ConformalError(
+            f"The contrast {name!r} needs {len(keys)} weights, for {listing(keys, most=10)}, and "
+            f"has {len(weights)}."
+        )
+    if not all(isinstance(each, Real) and math.isfinite(each) for each in weights):
+        raise ConformalError(f"The weights of the contrast {name!r} must be finite numbers.")
+    return np.array(weights, float)
+
+
+# --------------------------------------------------------------------------------------------------
+# The law of the largest |t| of several lines.
+#
+# References
+# ----------
+# Hothorn, Bretz and Westfall (2008), "Simultaneous inference in general parametric models",
+# Biometrical Journal 50.
+# Genz and Bretz (2009), "Computation of multivariate normal and t probabilities", Springer.
+
+_DIRECTIONS = 2**13
+_BINS = 400
+# With more lines or dimensions than these, Šidák's bound stands in.
+_MOST_JOINT_LINES = 2000
+_MOST_DIMENSIONS = 100
+
+
+class LargestT:
+    """The chance that any of some t statistics lies beyond ±t. Their covariance is root @ root.T.
+
+    In d dimensions the statistics are r · (a · u), for each line's unit vector a, a uniform
+    direction u, and a radius r whose r² / d has an F law. The radius is integrated exactly, and
+    the direction over fixed points, so that no seed is involved. Without a `root`, the chance is
+    Šidák's bound for `count` lines.
+    """
+
+    def __init__(self, count: int, root: Floats | None) -> None:
+        self.count = count
+        self._dimensions = 0
+        if root is None or count < 2:
+            return
+        lines = root / row_lengths(root)[:, None]
+        basis = find_basis(lines.T)
+        if basis.rank > _MOST_DIMENSIONS:
+            return
+        self._dimensions = basis.rank
+        # Axes that follow the lines in their order do not depend on how the design is coded.
+        loadings = lines @ basis.whiten(lines.T) / np.sqrt(lines.shape[1])
+        loadings *= _BINS * np.sign(loadings[basis.kept].diagonal())
+        directions = _directions(self._dimensions)
+        # The sizes |a · u| are tallied, for the largest line and for all.
+        self._tallies = np.zeros((_BINS + 1, 2))
+        for block in blocks(len(directions), count):
+            places = (np.abs(loadings @ directions[block].T) + 0.5).astype(np.intp)
+            self._tallies[:, 0] += np.bincount(places.max(axis=0), minlength=_BINS + 1)
+            self._tallies[:, 1] += np.bincount(places.ravel(), minlength=_BINS + 1) / count
+
+    def pvalues(self, t: Floats, df: Floats) -> Floats:
+        from scipy.special import stdtr
+
+        single = 2 * stdtr(df, -np.abs(t))
+        if self._dimensions:
+            return np.minimum(single * self._multiples(t, df), 1.0)
+        with np.errstate(divide="ignore"):
+            return -np.expm1(self.count * np.log1p(-single))
+
+    def critical_values(self, alpha: float, df: Floats) -> Floats:
+        """The t at which the chance is α."""
+        from scipy.special import stdtrit
+
+        df, places = np.unique(df, return_inverse=True)
+        values = -stdtrit(df, np.expm1(np.log1p(-alpha) / max(self.count, 1)) / -2)
+        # The multiple changes far more slowly than the chance does, so this settles quickly.
+        for _ in range(100 if self._dimensions else 0):
+            before = values
+            values = -stdtrit(df, alpha / 2 / self._multiples(values, df))
+            if not (np.abs(values - before) > 1e-5).any():
+                break
+        return values[places]
+
+    def _multiples(self, t: Floats, df: Floats) -> Floats:
+        """The chance for the largest line, over that for one.
+
+        Both are taken from the same points, so that most of their error cancels.
+        """
+        from scipy.special import chdtrc, fdtrc
+
+        used = np.flatnonzero(self._tallies[:, 1])
+        squares = (t[:, None] * _BINS / np.maximum(used, 0.25)) ** 2
+        if np.isinf(df).all():
+            tails = chdtrc(self._dimensions, squares)
+        else:
+            tails = fdtrc(
+                self._dimensions, np.minimum(df, 1e7)[:, None], squares / self._dimensions
+            )
+        largest, each = (tails @ self._tallies[used]).T
+        return np.divide(largest, each, out=np.full(len(t), float(self.count)), where=each > 0)
+
+
+@lru_cache(maxsize=8)
+def _directions(dimensions: int) -> Floats:
+    """Points that are spread evenly over the unit sphere."""
+    from scipy.special import ndtri
+    from scipy.stats import qmc
+
+    cube = qmc.Sobol(dimensions, scramble=False).random(_DIRECTIONS) + 0.5 / _DIRECTIONS
+    normals = ndtri(cube)
+    return normals / row_lengths(normals)[:, None]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -396,6 +227,55 @@ def _index(levels: list[tuple[Hashable, Any]], model: MeanModel) -> pd.Index:
     picks = np.indices([len(each) for each in values]).reshape(len(values), -1)
     # With the levels in their own order, pandas finds lines without warning of unsorted ones.
     return pd.MultiIndex(values, picks, names=names)
+
+
+def _to_compare(model: MeanModel, means: Averages, units: Units, *, ratio: bool) -> Averages:
+    """Put means on the scale on which contrasts are linear: for ratios, that of logs."""
+    if model.is_log:
+        return means
+    if isinstance(units, ColumnUnits):
+        means = model.estimable(means)
+        means = means.mapped(units.measured(means.values), model.carrying_slopes(means, units))
+    elif (
+        ratio and model.fitted.design.back_transform and not model.fitted.design.response_is_column
+    ):
+        warn(
+            f"These are ratios of means of {units.name}. For ratios in the units of its "
+            "column, add back_transform=True."
+        )
+    if not ratio:
+        return means
+    means = model.estimable(means)
+    if (means.values <= 0).any():
+        warn("Some ratios are NaN, since a mean is not positive. Leave out ratio=True.")
+    values = np.where(means.values > 0, means.values, np.nan)
+    return means.mapped(np.log(values), np.nan_to_num(1 / values))
+
+
+def _test_columns(
+    model: MeanModel, lines: Averages, alpha: float, family_size: int = 1, *, are_logs: bool = False
+) -> dict[str, Floats]:
+    """Limits, and tests of 0, that hold at once for each run of `family_size` lines."""
+    errors = model.errors(lines)
+    std_errors = np.where(np.isnan(lines.values), np.nan, errors.std_errors)
+    tested = np.flatnonzero(std_errors > 0)
+    root = model.joint_root(lines, errors) if 1 < family_size <= _MOST_JOINT_LINES else None
+    margins = 0 * std_errors
+    pvalues = np.full(len(margins), np.nan)
+    for _, inside in members(tested // (family_size if family_size > 1 else len(margins))):
+        own = tested[inside]
+        law = LargestT(min(len(own), family_size), None if root is None else root[own])
+        margins[own] = law.critical_values(alpha, errors.df[own]) * std_errors[own]
+        pvalues[own] = law.pvalues(lines.values[own] / std_errors[own], errors.df[own])
+    with np.errstate(over="ignore"):
+        shown = np.exp if are_logs else np.asarray
+        return {
+            "estimate": shown(lines.values),
+            "std_error": std_errors * shown(lines.values) if are_logs else std_errors,
+            "lower": shown(lines.values - margins),
+            "upper": shown(lines.values + margins),
+            "pvalue": pvalues,
+        }
 
 
 def _mean_limits(
@@ -542,8 +422,6 @@ class Means(CanPredict):
         1 - 0         2.35       0.13   2.10   2.60     0.0
         2 - 0         4.70       0.26   4.19   5.21     0.0
         """
-        from scipy import sparse
-
         alpha = float(miscoverage(level))
         units = Units.of(self._fitted, back_transform)
         averager = Averager(self._fitted)
@@ -554,16 +432,13 @@ class Means(CanPredict):
             raise ConformalError(f"{listing(both)} cannot be both compared and in `by`.")
         settings = averager.settings(held | compared)
         is_ratio = ratio or model.is_log
-        names, weights = contrasts_of(kind, compared, "/" if is_ratio else "-")
+        weights = _contrasts_of(kind, compared, "/" if is_ratio else "-")
         means = averager.average(settings, averager.population(over, settings))
-        families = len(settings) // weights.shape[1]
-        weights = sparse.kron(weights, sparse.eye_array(model.lines_per_row), format="csr")
-        weights = sparse.csr_array(sparse.kron(sparse.eye_array(families), weights, format="csr"))
-        weights.eliminate_zeros()
-        contrasts = model.estimable(model.to_compare(means, units, ratio=ratio).combined(weights))
-        family_size = weights.shape[0] // families if adjust else 1
-        columns = model.test_columns(contrasts, alpha, family_size, are_logs=is_ratio)
-        table = pd.DataFrame(columns, _index([*held.items(), ("contrast", names)], model))
+        matrix = weights.repeated(len(settings) // weights.count, model.lines_per_row)
+        contrasts = model.estimable(_to_compare(model, means, units, ratio=ratio).combined(matrix))
+        family_size = len(weights.names) * model.lines_per_row if adjust else 1
+        columns = _test_columns(model, contrasts, alpha, family_size, are_logs=is_ratio)
+        table = pd.DataFrame(columns, _index([*held.items(), ("contrast", weights.names)], model))
         quantity = f"{model.shown_name(units)}: {'ratio' if is_ratio else 'difference'}"
         return PlottedTable.of("ratios" if is_ratio else "contrasts", table, level, quantity)
 
@@ -609,10 +484,8 @@ class Means(CanPredict):
         names = averager.sloped(variables)
         settings = averager.settings(averager.named_values(by))
         population = averager.population(over, settings)
-        parts = [
-            model.test_columns(model.estimable(averager.slope(name, settings, population)), alpha)
-            for name in names
-        ]
+        slopes = averager.slopes(names, settings, population)
+        parts = [_test_columns(model, model.estimable(each), alpha) for each in slopes]
         columns = {
             column: np.hstack([part[column].reshape(len(settings), -1) for part in parts]).ravel()
             for column in parts[0]

@@ -15,7 +15,7 @@ from sklearn.linear_model import LinearRegression
 from statsmodels.genmod import families
 
 import conformal_stats as cs
-from conformal_stats.inference import means as means_module
+from conformal_stats.inference import populations
 
 DATA = pd.read_csv(Path(__file__).with_name("rows.csv"))
 FIT = cs.conformal("y ~ a * b + z + log(x) + a:x", DATA)
@@ -161,13 +161,25 @@ def test_tables_of_counts_answer_as_their_rows_do():
         assert_alike(table, expected)
 
 
-def test_batches_change_nothing(monkeypatch):
-    data = pd.concat([DATA] * 20)
-    fit = cs.conformal("grade ~ a * x", data, "ordinal", method="split", seed=1)
+@pytest.mark.parametrize("family", ["ordinal", "poisson"])
+def test_batches_change_nothing(monkeypatch, family):
+    fit = cs.conformal("grade ~ a * x", DATA, family, method="split", seed=1)
     whole = fit.contrasts("a"), fit.slopes(by="a")
-    monkeypatch.setattr(means_module, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(populations, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(populations, "_LEAST_BATCH", 130)
     assert_alike(fit.contrasts("a"), whole[0])
     assert_alike(fit.slopes(by="a"), whole[1])
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", families.Gamma()])
+def test_the_chain_rule_is_the_quotient_of_two_means(family):
+    """An aliased column sends slopes the general way."""
+    data = DATA.assign(copy=DATA["z"], count=DATA["count"] + 20)
+    formula = "count ~ z + a * ns(x, 2) + x:w + offset(t / 1000)"
+    fit = cs.conformal(formula, data, family)
+    aliased = fit.update(". ~ . + copy")
+    for by in (None, "a"):
+        assert_alike(fit.slopes(["x", "w", "t"], by), aliased.slopes(["x", "w", "t"], by), 1e-5)
 
 
 def test_a_sparse_design():
