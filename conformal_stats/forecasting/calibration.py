@@ -14,7 +14,7 @@ from conformal_stats.core.atoms.base import Atoms
 from conformal_stats.core.atoms.fixed import FixedAtoms, GroupedAtoms
 from conformal_stats.core.atoms.pool import Pool, first_past, mass_through, running_total
 from conformal_stats.core.families.family import Family
-from conformal_stats.core.learners.base import MAIN
+from conformal_stats.core.learners.base import MAIN, Learner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import PerRow, ScoreMap
 from conformal_stats.core.methods.base import METHODS, Calibration, Method
@@ -200,13 +200,38 @@ class Past(PerRow):
 
 @dataclass(frozen=True, eq=False)
 class FitOfEachSeries(Fit):
-    """What stands for the fit of a call with `series`, where no one fit serves all rows."""
+    """The learner's fit to each series of some sorted `rows`, made when its mean is asked for."""
 
     family: Family
+    learner: Learner
+    rows: Rows
+    y: Floats
     lack_of_coefficients = "with `series` each series has its own. To see them, fit one alone"
 
     def mean(self, rows: Rows) -> Floats:
-        raise ConformalError(f"A mean needs coefficients, and {self.lack_of_coefficients}.")
+        means = np.empty(len(rows))
+        for series, some in members(rows.roles["series"]):
+            is_own = self.rows.roles["series"] == series
+            fit = self.learner.fit(self.rows.take(is_own), self.y[is_own])
+            means[some] = fit.mean(rows.take(some))
+        return means
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ForecastRows(Rows):
+    """Future rows with their `forecasts`, which with lags rest on rows that may be gone."""
+
+    forecasts: Forecasts
+
+    @classmethod
+    def of(cls, rows: Rows, forecasts: Forecasts) -> Self:
+        return cls(rows.matrix, rows.offset, rows.weights, rows.roles, forecasts=forecasts)
+
+    def take(self, picks: Picks) -> Self:
+        return self.of(super().take(picks), self.forecasts[picks])
+
+    def with_roles(self, **changes: Floats | None) -> Self:
+        return self.of(super().with_roles(**changes), self.forecasts)
 
 
 class RollingCalibration(Calibration):
@@ -232,7 +257,9 @@ class RollingCalibration(Calibration):
 
     @property
     def fit(self) -> Fit:
-        return self.fits.get(MAIN) or FitOfEachSeries(self.family)
+        if MAIN in self.fits:
+            return self.fits[MAIN]
+        return FitOfEachSeries(self.family, self.learner, self.cells.rows, self.ordered_y)
 
     def cautions(self, response: str) -> list[str]:
         return super().cautions(response) if MAIN in self.fits else []
@@ -244,8 +271,7 @@ class RollingCalibration(Calibration):
 
     @cached_property
     def _doublings(self) -> Ints:
-        cells = self.cells
-        return far_doublings(np.arange(len(cells)) - cells.track_edges[cells.track_numbers])
+        return far_doublings(self.cells.ages)
 
     def _scored_pairs(self) -> tuple[Ints, Ints]:
         """Each origin with the rows of its following times, and with those at its far horizon."""
@@ -333,17 +359,15 @@ class RollingCalibration(Calibration):
         law = self.law(forecasts, rows)
         return Stretched(law.fit, law, factors)
 
-    def with_forecasts(self, new: Rows, lags: Lags | None = None) -> Rows:
+    def with_forecasts(self, new: Rows, lags: Lags | None = None) -> ForecastRows:
         """New rows, each with its forecast. With `lags`, that rests on the rows before it."""
         forecasts = self.forecaster.future(self.final_states, new, lags)
         if self._spreads is not None:
             forecasts = self._spreads.scaled(forecasts, new, np.full(len(new), np.inf))
-        return new.with_roles(forecast=np.column_stack(list(forecasts.arrays())))
+        return ForecastRows.of(new, forecasts)
 
     def forecasts_of(self, new: Rows) -> Forecasts:
-        if "forecast" not in new.roles:
-            new = self.with_forecasts(new)
-        return Forecasts(*new.roles["forecast"].T)
+        return (new if isinstance(new, ForecastRows) else self.with_forecasts(new)).forecasts
 
     def horizons(self, new: Rows) -> Ints:
         return new.roles["steps"] - self.cells.steps[self.cells.last_of(new.roles["tracks"])]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,10 @@ _WIDEST_FOR_ALL = 60
 _CANDIDATES_IF_WIDE = 6
 # What is left of a cycle after a step.
 _CYCLE_DAMPING = 0.88
+# A few events cannot fix a trend, or effects of any size. So the prior of a candidate that has them
+# is multiplied by the share of events, to these powers.
+_COST_OF_TREND = 4
+_COST_OF_EFFECTS = 1
 
 
 class Disturbance(NamedTuple):
@@ -137,6 +141,8 @@ class Candidates:
         self.effects = np.array([model.effects for model in candidates])
         self.has_trend: Mask = np.array([model.has_trend for model in candidates])
         self.log_prior = np.log([model.prior for model in candidates])
+        is_free = np.isinf(self.effects)
+        self.cost_of_zeros = _COST_OF_TREND * self.has_trend + _COST_OF_EFFECTS * is_free
         self.one_step = Evolution(
             transition=np.dstack([each.transition for each in disturbances])[None],
             variance=np.dstack([np.diag(each.variances) for each in disturbances])[None],
@@ -293,6 +299,14 @@ _UNRELATED = 1e-14
 _DIFFUSE_VARIANCE = 300.0
 # The steps after which the disturbance has the variance that it starts with.
 _SETTLING = 30
+# Among zeros, the variance is nearly all the luck of which times have an event. The states keep the
+# recent share of events to this power, and the rest is noise. So a level remembers many events.
+_SLOWING = 3
+# An error counts in the variance by that share to this power. Else the first events after a run of
+# zeros, each far above its mean, would set the spread for long.
+_COUNTING = 1.5
+# An error of up to this many lumps is an ordinary event, and is never wild.
+_ORDINARY_LUMPS = 10.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -306,8 +320,10 @@ class FilterState(PerRow):
     mean: Floats
     # C, with two axes for the states. The scales share it.
     covariance: Floats
-    # The discounted sum of squared errors, and its degrees of freedom n. Their ratio is S.
+    # The discounted sum of weighted squared errors, and that of their weights. Their ratio is S.
     squares: Floats
+    mass: Floats
+    # Its degrees of freedom, n.
     freedom: Floats
     # The discounted log likelihood.
     log_likelihood: Floats
@@ -315,6 +331,9 @@ class FilterState(PerRow):
     leeway: Floats
     # The recent mean of the observations' precision.
     precision: Floats
+    # As in `Sparsity`.
+    recent_share: Floats
+    overall_share: Floats
 
 
 class Step(NamedTuple):
@@ -355,10 +374,13 @@ class Filter:
             mean=mean,
             covariance=covariance,
             squares=np.zeros(shape),
+            mass=np.full((series, 1, 1), 1e-100),
             freedom=np.zeros((series, 1, 1)),
             log_likelihood=np.zeros(shape),
             leeway=np.ones(shape),
             precision=np.zeros((series, 1, 1)),
+            recent_share=np.ones((series, 1, 1)),
+            overall_share=np.ones((series, 1, 1)),
         )
 
     def update(
@@ -366,6 +388,7 @@ class Filter:
     ) -> FilterState:
         """Take in each series' observation number `count`."""
         seen = step.seen
+        pace = state.recent_share**_SLOWING
 
         # The prior at this time: a = G m, and R = G C G' + W.
         mean = state.mean.copy()
@@ -374,25 +397,27 @@ class Filter:
         covariance[:, :2] = matrix_product(evolution.transition, covariance[:, :2])
         transposed = covariance.swapaxes(1, 2)
         transposed[:, :2] = matrix_product(evolution.transition, transposed[:, :2])
-        covariance[:, :2, :2] += evolution.variance
-        _diagonal(covariance)[:, 2:] += step.drift * self.candidates.drift
+        covariance[:, :2, :2] += pace[..., None] * evolution.variance
+        _diagonal(covariance)[:, 2:] += pace * step.drift * self.candidates.drift
 
         # The forecast f = F'a, its error e, and its variance Q = F'R F + V.
         forecasts = _combined(step.regressors, mean)[:, 0]
         with_states = _combined(step.regressors, covariance)[:, 0]
         of_states = step.regressors @ with_states
         is_new = of_states[..., :1] > step.diffuse_threshold
-        innovation = self.scales.innovation(forecasts, seen, is_new)
+        innovation = self.scales.innovation(forecasts, seen, is_new, partial(self.weights, state))
         rate = max(1 / count, 1 - VARIANCE_DISCOUNT)
         precision = state.precision + rate * (innovation.precision - state.precision)
-        variance = of_states + self.candidates.noise * (precision / innovation.precision)
+        # Among zeros all times count alike, or those that follow an event would pull the mean down.
+        vagueness = (precision / innovation.precision) ** pace
+        variance = of_states + self._noise(pace) * vagueness
 
         # The squared error that S leads one to expect.
         counts = seen.is_informative & ~is_new
         is_judged = counts & (state.freedom > 0)
         freedom = np.maximum(state.freedom, 1.0)
-        unit = variance / precision
-        expected = np.maximum(state.squares * (unit / freedom), innovation.least_variance)
+        unit = variance / (vagueness * innovation.precision)
+        expected = np.maximum(state.squares * (unit / state.mass), innovation.least_variance)
         expected += seen.rounding
         errors = innovation.errors
         squared = np.square(errors)
@@ -401,7 +426,8 @@ class Filter:
         most = expected * np.square(_LARGEST_INNOVATION + _EXTRA_AT_FIRST / np.square(freedom))
         is_wild = is_judged & (squared > most)
         if is_wild.any():
-            is_wild &= expected > _UNRELATED * squared
+            most = np.maximum(most, np.square(_ORDINARY_LUMPS * seen.lump / innovation.slope))
+            is_wild &= (squared > most) & (expected > _UNRELATED * squared)
             limit = np.where(is_wild, np.sqrt(most), np.inf)
             errors = np.clip(errors, -limit * state.leeway, limit * state.leeway)
             lasting = np.maximum(state.leeway / _YIELDING**2, 1.0)
@@ -410,30 +436,40 @@ class Filter:
         # The Student likelihood of each candidate, in which a wild error counts in full.
         log_expected = np.log(expected)
         log_excess = np.log(expected + np.square(innovation.errors) / freedom) - log_expected
-        log_density = innovation.log_slope - (log_expected + (freedom + 1) * log_excess) / 2
+        log_density = seen.log_slope - (log_expected + (freedom + 1) * log_excess) / 2
         log_likelihood = LIKELIHOOD_DISCOUNT * state.log_likelihood + seen.log_possible
         log_likelihood += is_judged * log_density
 
         # The posterior of the states: m = a + A e, and C = R − A A' Q, with A = R F / Q.
-        errors = self.scales.corrected(errors, forecasts, of_states / variance, seen, is_new)
+        tamed = innovation._replace(errors=errors)
+        errors = self.scales.corrected(tamed, forecasts, of_states / variance, seen, is_new)
         root = np.sqrt(variance)
         scaled_gain = with_states * (seen.is_informative / root)
         mean += scaled_gain[:, :, None] * (errors / root)[:, None]
         covariance -= np.einsum("nik,njk->nijk", scaled_gain, scaled_gain)
         discount = np.where(counts, VARIANCE_DISCOUNT, 1.0)
+        mass = counts * state.recent_share**_COUNTING
         return FilterState(
             mean=mean,
             covariance=covariance,
-            squares=discount * state.squares + squared * (counts / unit),
+            squares=discount * state.squares + squared * (mass / unit),
+            mass=discount * state.mass + mass,
             freedom=discount * state.freedom + counts,
             log_likelihood=log_likelihood,
             leeway=np.where(is_wild, _YIELDING * state.leeway, 1.0),
             precision=precision,
+            recent_share=seen.recent_share,
+            overall_share=seen.overall_share,
         )
+
+    def _noise(self, pace: Floats) -> Floats:
+        """V, with the variance that the states lose where they move at a `pace` under 1."""
+        return pace * self.candidates.noise + (1 - pace)
 
     def weights(self, state: FilterState) -> Floats:
         """The weight of each candidate on each scale."""
         logs = TEMPERING * state.log_likelihood + self.candidates.log_prior
+        logs += self.candidates.cost_of_zeros * np.log(state.overall_share)
         weights = np.exp(logs - logs.max(axis=(1, 2), keepdims=True))
         return weights / weights.sum(axis=(1, 2), keepdims=True)
 
@@ -442,6 +478,7 @@ class Filter:
     ) -> tuple[Components, Mask]:
         """Forecast a line of rows from each state, and mark those that it knows too little of."""
         candidates = self.candidates
+        pace = state.recent_share**_SLOWING
         evolution = candidates.evolution(horizons.ravel())
         # h steps on, the disturbance is g times its states, where g is the first row of G^h.
         g = evolution.transition[:, 0].reshape(*horizons.shape, 2, -1)
@@ -452,15 +489,15 @@ class Filter:
         of_z = (z[:, :, None] @ with_z[:, :, 2:])[:, :, 0]
         with_disturbance = matrix_product(g, state.covariance[:, :2, :2]) + 2 * with_z[:, :, :2]
         of_states = of_z + np.einsum("njik,njik->njk", g, with_disturbance)
-        of_states += evolution.variance[:, 0, 0].reshape(of_states.shape)
-        of_states += horizons[..., None] * (z**2 @ drift[..., None]) * candidates.drift
+        of_states += pace * evolution.variance[:, 0, 0].reshape(of_states.shape)
+        of_states += pace * horizons[..., None] * (z**2 @ drift[..., None]) * candidates.drift
 
-        estimate = state.squares / np.maximum(state.freedom, 1.0)
+        estimate = state.squares / state.mass
         parts = Components(
             weights=self.weights(state),
             means=means,
             state_variances=(estimate / state.precision)[:, None] * of_states[:, :, None],
-            noise_variances=(estimate * candidates.noise)[:, None],
+            noise_variances=(estimate * self._noise(pace))[:, None],
         )
         # One error alone says too little of the variance.
         return parts, ((of_z[..., :1] > diffuse_threshold(z)) | (state.freedom <= 1))[..., 0]

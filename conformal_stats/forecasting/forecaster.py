@@ -10,12 +10,15 @@ import numpy as np
 
 from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import CELLS, blocks, in_parallel, members, progress
+from conformal_stats.core.families.family import Family
 from conformal_stats.core.learners.base import Learner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import PerRow
 from conformal_stats.core.rows import Rows
+from conformal_stats.errors import warn
 from conformal_stats.forecasting.filter import (
     Coordinates,
+    Evolution,
     Filter,
     FilterState,
     Step,
@@ -38,13 +41,17 @@ from conformal_stats.forecasting.stages import (
     place_of,
     ranges,
     refitted_stages,
-    resolutions,
+    sparsity_of,
     whole_tracks,
 )
 from conformal_stats.matrices import as_array, columns_at
 
 # --------------------------------------------------------------------------------------------------
 # Lags of the response, for which a forecast stands in where the response is not yet known.
+
+# A recursion explodes if a change in its first step grows to this many times the horizon.
+# Under a wandering slope, which is the most that a stable one allows, it grows as the horizon does.
+_EXPLOSIVE = 2.0
 
 
 class Lags(Protocol):
@@ -76,21 +83,26 @@ class LagStructure(NamedTuple):
 @np.errstate(over="ignore", invalid="ignore")
 def step_by_step(
     forecast: Callable[[Rows], Forecasts],
+    scales: Scales,
     targets: TimeCells,
     lags: Lags,
     slots: Ints,
     horizons: Ints,
-) -> Forecasts:
+) -> tuple[Forecasts, Mask]:
     """Forecast a line of consecutive rows from each origin, each from the forecasts before it.
 
     Errors are taken to be sums of independent shocks, with weights ψ. Those of the filter's own
     error follow from its growing variance, and each stand-in adds its own, times its coefficient.
+    The mask marks the forecasts at which the recursion has exploded.
     """
     origins = np.arange(len(slots))
     found = Forecasts.empty(slots.shape)
     own_variance = np.zeros(len(slots))
     total_variance = np.zeros(len(slots))
     psi = np.zeros(slots.shape)
+    # By how much each forecast would move with the first.
+    impulse = np.zeros(slots.shape)
+    impulse[:, 0] = 1.0
     for place in range(slots.shape[1]):
         positions = slots[:, place]
         rows = targets.rows.take(positions)
@@ -117,12 +129,25 @@ def step_by_step(
             nudged[:, lag] += nudge
             slopes = np.nan_to_num((forecast_with(nudged).centre - own.centre) / nudge)
             psi[:, place] += slopes * psi[earlier][:, lag]
+            impulse[:, place] += slopes * impulse[earlier][:, lag]
         own_variance += shock**2
         total_variance += psi[:, place] ** 2
         spread = own.spread * np.sqrt(total_variance / own_variance)
+        spread = np.minimum(spread, np.hypot(own.spread, scales.limited(spread, own.centre)))
         spread[(is_unknown & is_missing).any(axis=1)] = np.nan
         found.put((origins, place), own.with_spread(spread))
-    return found
+    return found, np.abs(impulse) > _EXPLOSIVE * horizons
+
+
+def _warn_of_explosion(horizon: int, family: Family) -> None:
+    remedy = "Drop the lag, since the model follows the level without it"
+    if family.link == "Log":
+        remedy += ", or put it on the link's scale, as in log(lag(y) + 1)"
+    warn(
+        "The recursion explodes: each forecast stands in for a lag of the next, and by horizon "
+        f"{horizon:,} a small change in the first has grown over {_EXPLOSIVE * horizon:,.0f}-fold. "
+        f"Do not rely on forecasts that far ahead. {remedy}."
+    )
 
 
 # --------------------------------------------------------------------------------------------------
@@ -186,7 +211,11 @@ class Forecaster:
 
         self._y = y
         self._is_last = np.diff(cells.tracks, append=-1) != 0
-        self._resolutions = resolutions(cells, y, family)
+        self._sparsity = sparsity_of(cells, y, family)
+        # Amounts that have all been 0 have no units in which to forecast.
+        self._has_units = np.full(len(cells), family.discrete or family.is_least_squares)
+        if not self._has_units.all():
+            self._has_units = cells.running_sums(cells.means(y) > 0) > 0
         self._x = self._own_columns(cells.rows)[cells.starts]
         is_lag = np.isin(split.own, lags.columns if lags else [])
         self.coordinates = Coordinates.learn(np.split(self._x, cells.track_edges[1:-1]), is_lag)
@@ -209,9 +238,7 @@ class Forecaster:
     def _observe(self, stage: Stage, chosen: Ints) -> tuple[Observations, Floats]:
         offsets = partial(self._offsets, stage)
         scales = self.filter.scales
-        return observe(
-            self.cells, chosen, self._y, self._resolutions, offsets, scales, stage.repairs
-        )
+        return observe(self.cells, chosen, self._y, self._sparsity, offsets, scales, stage.repairs)
 
     def _batches(self, stage: Stage) -> Iterator[Stage]:
         """Cut a stage into batches of tracks, each with its longest first."""
@@ -281,7 +308,8 @@ class Forecaster:
         # By age, so that each turn of the filter takes the next cell of every track that has one.
         order = np.argsort(ages, kind="stable")
         steps = steps.take(order)
-        gaps = gaps[order]
+        distinct_gaps, gap_numbers = np.unique(gaps[order], return_inverse=True)
+        evolutions = self.filter.candidates.evolution(distinct_gaps)
         edges = np.append(0, np.cumsum(np.bincount(ages))).tolist()
 
         state = self.filter.start(coordinates, steps.seen.values[: edges[1]])
@@ -290,7 +318,8 @@ class Forecaster:
         for age, (start, stop) in enumerate(pairwise(edges)):
             if stop - start < len(state.mean):
                 state = state[: stop - start]
-            evolution = self.filter.candidates.evolution(gaps[start:stop])
+            picked = gap_numbers[start:stop]
+            evolution = Evolution(evolutions.transition[picked], evolutions.variance[picked])
             state = self.filter.update(state, steps.take(slice(start, stop)), evolution, age + 1)
             held.append(state)
             if (stop - done) * self._numbers_per_state >= CELLS or stop == len(order):
@@ -328,7 +357,12 @@ class Forecaster:
             slots = np.minimum(start[:, None] + np.arange((last - start).max() + 1), last[:, None])
             horizons = targets.rows.roles["steps"][slots] - steps[:, None]
             lines, numbers = ranges(first, stop)
-            found = step_by_step(predict, targets, lags, slots, horizons)
+            found, explodes = step_by_step(
+                predict, self.filter.scales, targets, lags, slots, horizons
+            )
+            # Early fits to a few rows often explode, and that is no news in a backtest.
+            if targets is not self.cells and explodes.any():
+                _warn_of_explosion(int(horizons[explodes].min()), self.family)
             yield numbers, found[lines, positions[numbers] - start[lines]]
             return
         for block in blocks(int((stop - first).max()), origins.state.log_likelihood.size):
@@ -348,12 +382,13 @@ class Forecaster:
 
         weights = self.family.as_glm(rows, np.zeros(len(rows)))[0].weighted(np.ones(len(rows)))
         weights = np.where(weights > 0, weights, 1.0).reshape(shape)
-        offsets = self._offsets(stage, rows, np.repeat(self._resolutions[cells], shape[1]))
-        centre, variance, skewed = self.filter.scales.mix(parts, offsets.reshape(shape), weights)
+        resolution = self._sparsity.resolution[cells, None]
+        offsets = self._offsets(stage, rows, np.repeat(resolution, shape[1])).reshape(shape)
+        centre, variance, skewed = self.filter.scales.mix(parts, offsets, weights, resolution)
         variance += origins.within[:, None] * self.family.variance(centre) / weights
         spread = np.maximum(np.sqrt(variance), least_spread(centre))
-        spread[is_unknown] = np.nan
-        centre[np.isnan(self._resolutions[cells])] = 0.0
+        spread[is_unknown | ~self._has_units[cells, None]] = np.nan
+        centre[~self._has_units[cells]] = 0.0
         found = (centre, spread, origins.state.freedom[:, 0], skewed)
         return Forecasts(*(np.broadcast_to(each, shape).ravel() for each in found))
 

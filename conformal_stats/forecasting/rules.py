@@ -51,7 +51,7 @@ class RollingRule(FitRule):
     may_fall_back = False
     cause_of_unbounded = (
         "a series needs two more times than it has coefficients, and must have shown the effect "
-        "of every predictor"
+        "of every predictor and, if it holds amounts, one above 0"
     )
     remedy_for_unbounded = "Add earlier rows, or drop terms"
     cause_of_vast = (
@@ -103,8 +103,7 @@ class RollingRule(FitRule):
 # Adaptive conformal inference: a level that moves with the past misses.
 #
 # Each tail at each horizon leaves out a share of the scores, which its misses move by steps of γ.
-# In
-# T steps at horizon 1, its misses then exceed T × tail by at most tail / γ + 1, which is 6.
+# In T steps at horizon 1, its misses then exceed T × tail by at most tail / γ + 1, which is 6.
 #
 # References
 # ----------

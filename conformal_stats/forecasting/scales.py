@@ -1,6 +1,7 @@
 """The scales on which a response is filtered, and the working law of a forecast on each."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,8 +21,26 @@ from conformal_stats.core.rows import Rows
 DISAGREEMENT = 4.0
 # A standard deviation under this share of a response is rounding.
 ROUNDING = 1e-13
-# Zeros drive a mean no lower than this share of the least response above zero.
+# Zeros drive a mean no lower than this share of the resolution.
 _LEAST_MEAN = 0.05
+# A candidate's mean counts as at most this many times the typical one, since a link can run away.
+_MOST_TIMES_TYPICAL = 5.0
+# The most doubt about a mean, as a multiple of it, that a law of counts or amounts can show.
+# With more, such a law gathers at 0, and its intervals shrink.
+_MOST_DOUBT = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsity(PerRow):
+    """How rare a track's events had been by some times. An event is a response other than 0."""
+
+    # The share of events among the latest times, and among all. Both are 1 if there are no zeros.
+    recent_share: Floats
+    overall_share: Floats
+    # The mean size of the earlier events, times the recent share of zeros.
+    lump: Floats
+    # About the least mean that could be told from 0.
+    resolution: Floats
 
 
 class Observations(NamedTuple):
@@ -34,7 +53,10 @@ class Observations(NamedTuple):
     offset: Floats
     weight: Floats
     size: Floats
-    # About the least response above 0.
+    # As in `Sparsity`.
+    recent_share: Floats
+    overall_share: Floats
+    lump: Floats
     resolution: Floats
     # Whether the filter can learn from it, as it cannot from no trials.
     is_informative: Mask
@@ -54,7 +76,8 @@ class Innovation(NamedTuple):
     errors: Floats
     # The inverse of the variance that the family and the weight imply, but for a common factor.
     precision: Floats
-    log_slope: Floats
+    # By how much the response moves for each unit of error.
+    slope: Floats | float = 1.0
     # The least variance that an error can have, as for counts.
     least_variance: Floats | float = 0.0
 
@@ -71,12 +94,12 @@ class Components(NamedTuple):
     def average(self, values: Floats) -> Floats:
         return np.einsum("nsk,njsk->nj", self.weights, values)
 
-    def pooled(self, variances: Floats, deviations: Floats) -> Floats:
-        """The variance of the mixture, given how far each forecast lies from the centre.
+    def pooled(self, variances: Floats) -> Floats:
+        """The variance of the mixture, from that of each forecast about its centre.
 
         Standard deviations are averaged, so that a vague candidate of little weight adds little.
         """
-        return np.square(self.average(np.sqrt(variances + DISAGREEMENT * np.square(deviations))))
+        return np.square(self.average(np.sqrt(variances)))
 
 
 class Mixture(NamedTuple):
@@ -102,17 +125,25 @@ class Scales(ABC):
         """The `values`, `log_slope` and `log_possible` of some observations."""
 
     @abstractmethod
-    def innovation(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Innovation:
+    def innovation(
+        self, forecasts: Floats, seen: Observations, is_new: Mask, weights: Callable[[], Floats]
+    ) -> Innovation:
         """Compare a response with its forecasts, which mean nothing where it `is_new`."""
 
     def corrected(
-        self, errors: Floats, forecasts: Floats, gains: Floats, seen: Observations, is_new: Mask
+        self, found: Innovation, forecasts: Floats, gains: Floats, seen: Observations, is_new: Mask
     ) -> Floats:
         """The errors by which to update, where the forecast itself moves by `gains` times them."""
-        return errors
+        return found.errors
+
+    def limited(self, doubt: Floats, mean: Floats) -> Floats:
+        """The standard deviation of a forecast's mean, as far as its law can show it."""
+        if not self.family.has_working_law:
+            return doubt
+        return np.minimum(doubt, _MOST_DOUBT * np.minimum(mean, self.family.highest - mean))
 
     @abstractmethod
-    def mix(self, parts: Components, offset: Floats, weight: Floats) -> Mixture:
+    def mix(self, parts: Components, offset: Floats, weight: Floats, resolution: Floats) -> Mixture:
         """The forecast of some rows, on the response's scale."""
 
 
@@ -135,10 +166,12 @@ class PlainAndRoot(Scales):
             np.hstack([zeros, np.where(has_root, 0.0, -np.inf)]),
         )
 
-    def innovation(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Innovation:
-        return Innovation(seen.values - forecasts, seen.weight, seen.log_slope)
+    def innovation(
+        self, forecasts: Floats, seen: Observations, is_new: Mask, weights: Callable[[], Floats]
+    ) -> Innovation:
+        return Innovation(seen.values - forecasts, seen.weight)
 
-    def mix(self, parts: Components, offset: Floats, weight: Floats) -> Mixture:
+    def mix(self, parts: Components, offset: Floats, weight: Floats, resolution: Floats) -> Mixture:
         means = parts.means.copy()
         variances = parts.state_variances + parts.noise_variances / weight[..., None, None]
         squares = np.square(np.maximum(means[:, :, 1] / 2, 0.0))
@@ -146,7 +179,8 @@ class PlainAndRoot(Scales):
         # The delta method, with a second term that keeps a variance where the root is near 0.
         variances[:, :, 1] *= squares + variances[:, :, 1] / 8
         centre = parts.average(means)
-        variance = parts.pooled(variances, means - centre[..., None, None])
+        deviations = means - centre[..., None, None]
+        variance = parts.pooled(variances + DISAGREEMENT * np.square(deviations))
         return Mixture(centre + offset, variance, parts.weights[:, 1].sum(axis=1, keepdims=True))
 
 
@@ -163,36 +197,50 @@ class Linked(Scales):
         zeros = np.zeros(y.shape)
         return self.family.link_object(self._inside(y, resolution / 2)) - offset, zeros, zeros
 
-    def _tangent(self, forecasts: Floats, seen: Observations) -> tuple[Floats, Floats]:
-        """The mean at each forecast, kept off the edges, and its slope there."""
-        family = self.family
-        mean = self._inside(family.mean(forecasts + seen.offset), _LEAST_MEAN * seen.resolution)
-        return mean, family.slope(family.link_object(mean))
+    def _means(self, eta: Floats, resolution: Floats) -> Floats:
+        return self._inside(self.family.mean(eta), _LEAST_MEAN * resolution)
 
-    def innovation(self, forecasts: Floats, seen: Observations, is_new: Mask) -> Innovation:
-        mean, slope = self._tangent(np.where(is_new, seen.values, forecasts), seen)
-        errors = np.where(is_new, seen.values - forecasts, (seen.y - mean) / slope)
-        precision = seen.weight * slope**2 / self.family.variance(mean)
-        least = self.family.discrete / (precision * seen.size)
-        return Innovation(errors, precision, -np.log(np.abs(slope)), least)
+    def _average(self, means: Floats, weights: Floats) -> Floats:
+        """The weighted mean of the candidates' means. That of their links would be too low."""
+        links = (weights * self.family.link_object(means)).sum(axis=-1, keepdims=True)
+        most = _MOST_TIMES_TYPICAL * self.family.mean(links)
+        return (weights * np.minimum(means, most)).sum(axis=-1, keepdims=True)
+
+    def innovation(
+        self, forecasts: Floats, seen: Observations, is_new: Mask, weights: Callable[[], Floats]
+    ) -> Innovation:
+        family = self.family
+        means = self._means(np.where(is_new, seen.values, forecasts) + seen.offset, seen.resolution)
+        # All candidates are judged by one variance function. By its own, one that forecast next to
+        # nothing would gain without limit from each zero.
+        tangent = self._inside(self._average(means, weights()), seen.lump * seen.recent_share)
+        slope = family.slope(family.link_object(tangent))
+        errors = np.where(is_new, seen.values - forecasts, (seen.y - means) / slope)
+        precision = seen.weight * slope**2 / family.variance(tangent)
+        return Innovation(errors, precision, slope, family.discrete / (precision * seen.size))
 
     def corrected(
-        self, errors: Floats, forecasts: Floats, gains: Floats, seen: Observations, is_new: Mask
+        self, found: Innovation, forecasts: Floats, gains: Floats, seen: Observations, is_new: Mask
     ) -> Floats:
         # As in a conjugate update, the mean moves that share of the way to the response.
-        mean, slope = self._tangent(forecasts, seen)
+        eta = forecasts + seen.offset
+        mean = self._means(eta, seen.resolution)
         gains = np.maximum(gains, 1e-6)
-        moved = self.linked(mean + gains * slope * errors, seen.resolution)
-        return np.where(is_new, errors, (moved - self.family.link_object(mean)) / gains)
+        moved = self.linked(mean + gains * found.slope * found.errors, seen.resolution)
+        kept = self.family.link_object(mean)
+        # A state that has run past the least mean is drawn back to it.
+        return np.where(is_new, found.errors, (moved - kept) / gains + (kept - eta))
 
-    def mix(self, parts: Components, offset: Floats, weight: Floats) -> Mixture:
-        eta = parts.average(parts.means)
-        mean = self.family.mean(eta + offset)
-        slope = self.family.slope(eta + offset)[..., None, None]
-        noise = parts.noise_variances * (self.family.variance(mean) / weight)[..., None, None]
-        deviations = slope * (parts.means - eta[..., None, None])
-        variance = parts.pooled(slope**2 * parts.state_variances + noise, deviations)
-        return Mixture(mean, variance, np.full((len(mean), 1), float(self.family.power > 0)))
+    def mix(self, parts: Components, offset: Floats, weight: Floats, resolution: Floats) -> Mixture:
+        family = self.family
+        means = self._means(parts.means + offset[..., None, None], resolution[..., None, None])
+        mean = self._average(means, parts.weights[:, None])
+        slope = family.slope(family.link_object(mean))
+        deviations = np.minimum(means, _MOST_TIMES_TYPICAL * mean) - mean
+        doubt = np.sqrt(slope**2 * parts.state_variances + DISAGREEMENT * np.square(deviations))
+        noise = parts.noise_variances * family.variance(mean) / weight[..., None, None]
+        variance = parts.pooled(np.square(self.limited(doubt, mean)) + noise)
+        return Mixture(mean[..., 0, 0], variance, np.full((len(mean), 1), float(family.power > 0)))
 
 
 # --------------------------------------------------------------------------------------------------

@@ -1,8 +1,11 @@
 """What the filter is given: cells in order of time, their observations, and what it follows."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +18,7 @@ from conformal_stats.core.request import Smooth
 from conformal_stats.core.rows import Rows
 from conformal_stats.errors import held_warnings
 from conformal_stats.forecasting.filter import Coordinates
-from conformal_stats.forecasting.scales import ROUNDING, Observations, Scales
+from conformal_stats.forecasting.scales import ROUNDING, Observations, Scales, Sparsity
 from conformal_stats.matrices import as_array, columns_at, each_column
 
 # --------------------------------------------------------------------------------------------------
@@ -122,6 +125,15 @@ class TimeCells:
         stop[last_cells] = first[last_cells]
         return ranges(first, stop)
 
+    @cached_property
+    def ages(self) -> Ints:
+        """How many cells of its track come before each."""
+        return np.arange(len(self)) - self.track_edges[self.track_numbers]
+
+    def running_sums(self, values: Floats) -> Floats:
+        """The sum of the cells' values so far in each track."""
+        return np.concatenate([*map(np.cumsum, np.split(values, self.track_edges[1:-1]))])
+
     def means(self, values: Floats) -> Floats:
         """The mean of each cell's values."""
         return np.add.reduceat(values, self.starts) / np.diff(self.edges)
@@ -131,10 +143,8 @@ class TimeCells:
 # Which coefficients the filter follows, and the refits that supply all the others.
 #
 # A track's filter follows its `own` columns. A learner, a penalty, or coefficients that several
-# rows
-# of a time share are fitted again as the rows grow, and enter the filter as an offset. Each such
-# fit
-# is a stage, and serves the origins until the next.
+# rows of a time share are fitted again as the rows grow, and enter the filter as an offset. Each
+# such fit is a stage, and serves the origins until the next.
 
 # The filter follows no more columns than this.
 _MOST_OWN = 300
@@ -313,26 +323,62 @@ def _mean_at(fit: Fit, own: Ints, held: Floats, rows: Rows) -> Floats:
 # From the rows of each cell to the one observation that the filter takes.
 
 
-def resolutions(cells: TimeCells, y: Floats, family: Family) -> Floats:
-    """For each cell, about the least mean response above 0 that it could have.
+# The recent share of events is that among this many times.
+_RECENT = 30
+# An unbroken run of events brings that share halfway to 1 when it is this much longer than one.
+_TELLING_RUN = 3
 
-    For an amount, that is the track's latest above 0, and NaN until there has been one.
-    """
-    if family.discrete:
-        trials = cells.rows.roles.get("trials", np.ones(len(y)))
-        return 1 / np.maximum(np.add.reduceat(trials, cells.starts), 1)
+
+def sparsity_of(cells: TimeCells, y: Floats, family: Family) -> Sparsity:
+    """How rare events had been by each cell. Out of trials, the events may be the failures."""
+    means = cells.means(family.as_glm(cells.rows, y)[1])
     if family.is_least_squares:
-        return np.zeros(len(cells))
-    means = cells.means(y)
-    latest = np.maximum.accumulate(np.where(means > 0, np.arange(len(cells)), -1))
-    return np.where(latest >= cells.track_edges[cells.track_numbers], means[latest], np.nan)
+        return _sparsity(cells, np.abs(means), np.zeros(len(cells)))
+    if not family.discrete:
+        return _sparsity(cells, means, _latest_amounts(cells, means))
+    trials = cells.rows.roles.get("trials", np.ones(len(y)))
+    least = 1 / np.maximum(np.add.reduceat(trials, cells.starts), 1)
+    successes = _sparsity(cells, means, least)
+    if family.highest == np.inf:
+        return successes
+    failures = _sparsity(cells, family.highest - means, least)
+    is_rarer = failures.overall_share < successes.overall_share
+    return Sparsity.joined([failures, successes], [], lambda pair: np.where(is_rarer, *pair))
+
+
+def _latest_amounts(cells: TimeCells, means: Floats) -> Floats:
+    """Each track's latest mean above 0. The zeros before its first take their units from that."""
+    places = np.arange(len(cells))
+    latest = np.maximum.accumulate(np.where(means > 0, places, -1))
+    following = np.minimum.accumulate(np.where(means > 0, places, places[-1])[::-1])[::-1]
+    amounts = means[np.where(latest >= places - cells.ages, latest, following)]
+    return np.where(amounts > 0, amounts, 1.0)
+
+
+def _sparsity(cells: TimeCells, sizes: Floats, least: Floats) -> Sparsity:
+    """From the size of each cell's event, or 0, and about the `least` size that one can have."""
+    is_event = sizes > 0
+    if is_event.all():
+        return Sparsity(np.ones(len(sizes)), np.ones(len(sizes)), np.zeros(len(sizes)), least)
+    places = np.arange(len(cells))
+    events = cells.running_sums(is_event)
+    recent = events - np.where(cells.ages >= _RECENT, np.roll(events, _RECENT), 0)
+    # One more event is counted, so that no share is 0.
+    share = (recent + 1) / (np.minimum(cells.ages + 1, _RECENT) + 1)
+    last_zero = np.maximum.accumulate(np.where(is_event, places - cells.ages - 1, places))
+    run = np.maximum(places - last_zero - 1, 0)
+    share = np.maximum(share, run / (run + _TELLING_RUN))
+    earlier = events - is_event
+    usual = np.roll(cells.running_sums(sizes), 1) / np.maximum(earlier, 1)
+    lump = np.where(earlier > 0, usual, least) * (1 - share)
+    return Sparsity(share, (events + 1) / (cells.ages + 2), lump, least * share)
 
 
 def observe(
     cells: TimeCells,
     chosen: Ints,
     y: Floats,
-    resolutions: Floats,
+    sparsity: Sparsity,
     offsets_of: Callable[[Rows, Floats], Floats],
     scales: Scales,
     repairs: Mapping[int, float],
@@ -343,15 +389,14 @@ def observe(
     """
     family = scales.family
     cell, positions = ranges(cells.starts[chosen], cells.stops[chosen])
-    # Amounts that have all been 0 have no scale yet, and tell nothing.
-    has_scale = ~np.isnan(resolutions[chosen])
-    resolution = np.where(has_scale, resolutions[chosen], 1.0)
+    sparsity = sparsity[chosen]
+    resolution = sparsity.resolution
     rows = cells.rows.take(positions)
     offsets = offsets_of(rows, resolution[cell])
     rows, y = family.as_glm(rows, y[positions])
     weights = rows.weighted(np.ones(len(y)))
     counts = np.bincount(cell)
-    is_informative = has_scale & (np.bincount(cell, weights) > 0)
+    is_informative = np.bincount(cell, weights) > 0
     weights = np.where(is_informative[cell], weights, 1.0)
     weight = np.bincount(cell, weights) / counts
 
@@ -368,9 +413,9 @@ def observe(
         mean = mean.copy()
         mean[is_wild] = [repairs[cell] for cell in chosen[is_wild]]
         resolution = np.where(is_wild, np.minimum(resolution, mean), resolution)
-    fields = [
-        each[:, None, None] for each in (mean, offset, weight, counts, resolution, is_informative)
-    ]
+    sparsity = replace(sparsity, resolution=resolution)
+    plain = (mean, offset, weight, counts, *sparsity.arrays(), is_informative)
+    fields = [each[:, None, None] for each in plain]
     values, *logs = scales.view(*(each[:, None, None] for each in (mean, offset, resolution)))
     fields += [values, *logs, np.square(ROUNDING * values) + 1e-300]
     return Observations(*fields), within
@@ -383,10 +428,12 @@ def observe(
 # then see every later row of their season as wild. So once there are enough rows to outvote them, a
 # track that began with one starts again, with a robust fit in its place.
 
-# A track is looked at again when it has this many rows for each that it took on trust.
+# A track is last looked at when it has this many rows for each that it took on trust.
 _ROWS_TO_OUTVOTE = 3
 # Beside those that find the coefficients, this many rows come before the variance is known.
 _MORE_ON_TRUST = 2
+# A wild value lies this many times as far out as the others.
+_STANDING_OUT = 2.0
 # A wild value lies this many typical residuals out.
 _LARGEST_RESIDUAL = 10.0
 _REWEIGHTINGS = 12
@@ -396,37 +443,101 @@ def whole_tracks(
     cells: TimeCells, x: Floats, coordinates: Coordinates, seen: Observations, family: Family
 ) -> list[Stage]:
     """The stages of a model that needs no refits: each whole track, but for any new starts."""
-    first, stop = cells.track_edges[:-1], cells.track_edges[1:]
-    again = first + _ROWS_TO_OUTVOTE * (1 + x.shape[1] + _MORE_ON_TRUST)
-    repairs: dict[int, float] = {}
-    starts_again = np.zeros(len(first), dtype=bool)
-    for track in np.flatnonzero(again <= stop):
-        start = slice(first[track], again[track])
-        z = coordinates[[track]].of(x[None, start])[0]
-        wild, fitted = _wild_at_start(z, seen.values[start, 0, 0])
-        wild += first[track]
-        repairs |= zip(wild.tolist(), family.mean(fitted + seen.offset[wild, 0, 0]), strict=True)
-        starts_again[track] = len(wild) > 0
-    return [
-        Stage(first, first, np.where(starts_again, again - 1, stop)),
-        Stage(first, again - 1, stop, repairs=repairs).part(np.flatnonzero(starts_again)),
-    ]
+    trusted = 1 + x.shape[1] + _MORE_ON_TRUST
+    # For the first start of any track, the second, and so on: its cells, and their repairs.
+    spans: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    repairs: dict[int, dict[int, float]] = defaultdict(dict)
+    for track, (first, stop) in enumerate(pairwise(cells.track_edges.tolist())):
+        early = slice(first, min(first + _ROWS_TO_OUTVOTE * trusted, stop))
+        starts = _starts(Opening(coordinates, track, x[early], seen, early, family), trusted)
+        origins = [first + length - 1 for length in starts]
+        for number, (serves, end, (wild, fitted)) in enumerate(
+            zip(origins, [*origins[1:], stop], starts.values(), strict=True)
+        ):
+            spans[number].append((first, serves, end))
+            if len(wild):
+                means = family.mean(fitted + seen.offset[first + wild, 0, 0])
+                repairs[number] |= zip((first + wild).tolist(), means, strict=True)
+    return [Stage(*np.transpose(spans[number]), repairs=repairs[number]) for number in spans]
 
 
-def _wild_at_start(z: Floats, values: Floats) -> tuple[Ints, Floats]:
-    """Find the wild values that the filter took on trust, and what a robust fit gives for them."""
-    trusted = len(values) // _ROWS_TO_OUTVOTE
-    # Most series show at a glance that they have none.
-    deviations = np.abs(values - np.median(values))
-    if deviations[:trusted].max() <= 2 * deviations[trusted:].max():
-        return np.arange(0), np.zeros(0)
-    # Least squares, in which a row counts less the farther it is from the last fit.
-    weights = np.ones(len(values))
-    for _ in range(_REWEIGHTINGS):
-        fitted = z @ np.linalg.lstsq(z * weights[:, None], values * weights, rcond=None)[0]
-        sizes = np.abs(values - fitted)
-        # The fit can pass through a third of the rows, so this is the median of the others.
-        typical = np.quantile(sizes, 2 / 3) + 1e-12 * deviations.max()
-        weights = 1 / np.maximum(sizes, typical)
-    wild = np.flatnonzero(sizes[:trusted] > _LARGEST_RESIDUAL * typical)
-    return wild, fitted[wild]
+class Repair(NamedTuple):
+    """The places of some wild values in their track, and what a robust fit gives for them."""
+
+    wild: Ints = np.arange(0)
+    fitted: Floats = np.zeros(0)
+
+
+class Opening(NamedTuple):
+    """The first cells of a track: their own columns `x`, and their place among those `seen`."""
+
+    coordinates: Coordinates
+    track: int
+    x: Floats
+    seen: Observations
+    cells: slice
+    family: Family
+
+    @property
+    def values(self) -> Floats:
+        return self.seen.values[self.cells, 0, 0]
+
+    def repair(self, length: int, trusted: int) -> Repair:
+        """Find the wild values among the `trusted` first, by a robust fit to so many cells."""
+        z = self.coordinates[[self.track]].of(self.x[None, :length])[0]
+        values = self.values[:length]
+        sizes = np.abs(values - np.median(values))
+        least = 1e-12 * sizes.max() + 1e-100
+        if not self.family.is_least_squares:
+            # On a link's scale, an ordinary event among zeros lies far out.
+            least += 1 - self.seen.overall_share[self.cells][length - 1].item()
+        # The fit can pass through as many rows as are trusted, so this is the median of the others.
+        rank = min((length + trusted) // 2, length - 2)
+        # Least squares, in which a row counts less the farther it is from the last fit.
+        typical = max(np.sort(sizes)[rank], least)
+        for _ in range(_REWEIGHTINGS):
+            weights = 1 / np.maximum(sizes, typical)
+            fitted = z @ np.linalg.lstsq(z * weights[:, None], values * weights, rcond=None)[0]
+            sizes = np.abs(values - fitted)
+            typical = max(np.sort(sizes)[rank], least)
+        wild = np.flatnonzero(sizes[:trusted] > _LARGEST_RESIDUAL * typical)
+        return Repair(wild, fitted[wild])
+
+
+def _starts(opening: Opening, trusted: int) -> dict[int, Repair]:
+    """What is repaired among a track's first values, from each length at which that changes."""
+    starts = {1: Repair()}
+    values = opening.values
+    last_look = _ROWS_TO_OUTVOTE * trusted
+    if len(values) <= trusted:
+        return starts
+
+    # Two rows of a season cannot outvote each other. So until there are more, a value is repaired
+    # only for as long as it stands out from all the seasons, on the link's scale or the mean's.
+    views = [values] if opening.family.link == "Identity" else [values, opening.family.mean(values)]
+    lapses = min(max(_end_of_standing_out(view, trusted) for view in views), last_look)
+    for length in range(trusted + 1, lapses):
+        repair = opening.repair(length, trusted)
+        if len(repair.wild):
+            starts[length] = repair
+            if lapses <= len(values):
+                starts[lapses] = Repair()
+            break
+
+    if len(values) == last_look:
+        # Most series show at a glance that they have nothing to repair.
+        deviations = np.abs(np.array(views) - np.sort(views)[:, [last_look // 2]])
+        first, later = deviations[:, :trusted].max(axis=1), deviations[:, trusted:].max(axis=1)
+        if (first > _STANDING_OUT * later).any():
+            repair = opening.repair(last_look, trusted)
+            if len(repair.wild):
+                starts[last_look] = repair
+    return starts
+
+
+def _end_of_standing_out(values: Floats, trusted: int) -> int:
+    """The least length at which none of the `trusted` first values stands out from all others."""
+    deviations = np.abs(values - np.sort(values[:trusted])[trusted // 2])
+    deviations[:trusted].sort()
+    others = np.maximum.accumulate(np.delete(deviations, trusted - 1))[trusted - 2 :]
+    return trusted + np.count_nonzero(deviations[trusted - 1] > _STANDING_OUT * others)

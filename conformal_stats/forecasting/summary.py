@@ -7,16 +7,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Ints
+from conformal_stats.arrays import Ints, Mask
+from conformal_stats.blocks import members
 from conformal_stats.data.clock import read_times, show_time
 from conformal_stats.display.forecasts import MOST_PANELS, Fan, draw_fans, name_series
 from conformal_stats.display.summary import Block, Table, percent
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.source import source_of
 from conformal_stats.forecasting.forecaster import dynamics_of
+from conformal_stats.forecasting.rules import PastIntervals
 from conformal_stats.forecasting.stages import ranges
-from conformal_stats.forecasting.timeline import Timeline, past_intervals
-from conformal_stats.prediction.evaluation import exact_limits, interval_scores, plainly_short
+from conformal_stats.forecasting.timeline import Timeline, check_steps, past_intervals
+from conformal_stats.prediction.evaluation import (
+    Evaluation,
+    Outcomes,
+    Question,
+    exact_limits,
+    plainly_short,
+    scores_of_bounds,
+)
 from conformal_stats.prediction.intervals import named_levels, set_columns
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
@@ -25,6 +34,8 @@ from conformal_stats.prediction.units import Units
 # What the summary of a fit with `time` shows in place of held-out coverage.
 
 _HORIZONS = (1, 2, 3, 6, 12)
+# Intervals in a track's start-up are over this many times as wide as its median one.
+_START_UP_WIDTH = 2.0
 _LEVEL = {
     "none": "the level is steady",
     "walk": "the level wanders",
@@ -46,10 +57,11 @@ def backtest_blocks(timeline: Timeline, alpha: Fraction) -> list[Block]:
             "before its first forecast. Add rows, or drop terms.",
         ]
     times = table.pop("times")
+    start_up = table.pop("start_up").max()
     return [
         *blocks,
         Table("coverage", f"Backtest at {level}, each row from its own past", table),
-        _prior(timeline),
+        _start_up_note(start_up) + _prior(timeline),
         _advice(timeline, table, times, float(1 - alpha)),
     ]
 
@@ -115,6 +127,55 @@ def _prior(timeline: Timeline) -> str:
     )
 
 
+def _start_up_note(rows: int) -> str:
+    if rows == 0:
+        return ""
+    return (
+        f"Width and interval score leave out up to {rows:,} of the first forecasts, whose "
+        "intervals were far wider than the later ones. "
+    )
+
+
+def _past_start_up(timeline: Timeline, past: PastIntervals) -> Mask:
+    """Mark the forecasts that came after their track's start-up.
+
+    While a model is still finding its coefficients, a few vast intervals would swamp any mean.
+    Start-up is the first stretch that most exceeds a multiple of the track's median width.
+    """
+    widths = past.bounds.widths
+    is_past = np.ones(len(widths), dtype=bool)
+    for _, own in members(timeline.fitted.cases.rows.roles["tracks"][past.positions]):
+        usual = _START_UP_WIDTH * np.median(widths[own])
+        if 0 < usual < np.inf:
+            # At most half can be wider, and none may outweigh many that are not.
+            excess = np.log(np.clip(widths[own[: len(own) // 2]] / usual, 0.1, 10))
+            is_past[own[: np.argmax(np.append(0, excess.cumsum()))]] = False
+    return is_past
+
+
+def _outcomes(timeline: Timeline, past: PastIntervals, alpha: Fraction, units: Units) -> Outcomes:
+    y = timeline.fitted.y[past.positions]
+    bounds = units.bounds(past.bounds)
+    unknown = np.full(len(y), np.nan)
+    return Outcomes(
+        positions=timeline.table_rows[past.positions],
+        covered=past.bounds.covers(y),
+        width=bounds.widths,
+        interval_score=scores_of_bounds(bounds, units.measured(y), alpha),
+        crps=unknown,
+        error=units.measured(y) - units.measured(past.fit),
+        weight=unknown,
+    )
+
+
+def evaluate_backtest(timeline: Timeline, question: Question, horizon: int) -> Evaluation:
+    """How each row fared when it was forecast so many steps ahead, from the end of start-up."""
+    timeline.check_reach(check_steps(horizon, "horizon"))
+    past = past_intervals(timeline, int(horizon), question.alpha)
+    outcomes = _outcomes(timeline, past, question.alpha, question.units)
+    return Evaluation(timeline.fitted.frame, outcomes[_past_start_up(timeline, past)], None)
+
+
 def _coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
     """How the backtest fared at each horizon that has one."""
     lines = {}
@@ -125,16 +186,16 @@ def _coverage_by_horizon(timeline: Timeline, alpha: Fraction) -> pd.DataFrame:
         past = past_intervals(timeline, horizon, alpha)
         if len(past.positions) == 0:
             continue
-        bounds = past.bounds
-        y = fitted.y[past.positions]
-        scores = interval_scores(bounds.lower, bounds.upper, y, float(alpha))
+        outcomes = _outcomes(timeline, past, alpha, Units.of(fitted))
+        is_past = _past_start_up(timeline, past)
         lines[horizon] = {
-            "n": len(y),
-            "coverage": bounds.covers(y).mean(),
-            "width": bounds.widths.mean(),
-            "interval_score": scores.mean(),
-            "unbounded": bounds.unbounded.mean(),
+            "n": len(is_past),
+            "coverage": outcomes.covered.mean(),
+            "width": outcomes.width[is_past].mean(),
+            "interval_score": outcomes.interval_score[is_past].mean(),
+            "unbounded": past.bounds.unbounded.mean(),
             "times": len(np.unique(fitted.cases.rows.roles["times"][past.positions])),
+            "start_up": np.count_nonzero(~is_past),
         }
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("horizon")
     if len(table) and not table["unbounded"].any():

@@ -14,7 +14,7 @@ from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
 from conformal_stats.fitting.source import Source
 from conformal_stats.forecasting.rules import RollingRule
-from conformal_stats.forecasting.scales import ADDED_FREEDOM, Forecasts, bend_of_square
+from conformal_stats.forecasting.scales import ADDED_FREEDOM, SETTLED, Forecasts, bend_of_square
 from conformal_stats.forecasting.stages import ranges
 from conformal_stats.forecasting.timeline import Timeline
 from conformal_stats.prediction.units import Units
@@ -110,6 +110,7 @@ def _past_lines(timeline: Timeline, new: pd.DataFrame, units: Units, seed: int) 
     )
     is_origin &= (back - 1) % (stride + 1) == 0
     past = calibration.past(*ranges(cells.stops, np.where(is_origin, stop, cells.stops)))
+    past = past[past.forecasts.freedom >= SETTLED]
     rows = calibration.without_design(past.positions)
     lines = _lines(timeline, rows, past.forecasts, past.horizons, past.origins, units)
     lines["error"] = units.measured(calibration.ordered_y[past.positions]) - lines.pop("fit")
@@ -130,10 +131,14 @@ def _spreads(new: pd.DataFrame, past: pd.DataFrame) -> tuple[Floats, Floats]:
     alike = alike[alike["back"] >= farthest[alike["group"]].to_numpy()]
     totals = alike.groupby(["group", "back"])[["error", "spread"]].sum().reset_index()
     ratios = (totals["error"] / totals["spread"]).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
-    totals = totals.assign(square=ratios**2).groupby("group")
+    # A total that was forecast with under half the doubt of this one says little about it.
+    weights = np.minimum(2 * totals["spread"] / summed[totals["group"]].to_numpy(), 1.0) ** 2
+    totals = totals.assign(square=weights * ratios**2, weight=weights).groupby("group")
     span = totals["back"].max() - totals["back"].min() + 1
-    count = np.minimum(totals.size(), span / farthest).reindex(summed.index).fillna(0.0)
-    observed = totals["square"].mean().reindex(summed.index).fillna(0.0) * summed**2
+    count = np.minimum(totals.size(), span / farthest) * totals["weight"].mean()
+    count = count.reindex(summed.index).fillna(0.0)
+    mean_squares = totals["square"].sum() / totals["weight"].sum()
+    observed = mean_squares.reindex(summed.index).fillna(0.0) * summed**2
 
     modelled = _modelled_variances(new, past)
     shrunk = (count * observed + _PRIOR_TOTALS * modelled) / (count + _PRIOR_TOTALS)
