@@ -9,7 +9,7 @@ import pandas as pd
 
 from conformal_stats.arrays import Ints, Mask
 from conformal_stats.blocks import members
-from conformal_stats.data.clock import read_times, show_time
+from conformal_stats.data.times import read_times, show_time
 from conformal_stats.display.forecasts import MOST_PANELS, Fan, draw_fans, name_series
 from conformal_stats.display.summary import Block, Table, percent
 from conformal_stats.errors import ConformalError, listing
@@ -252,7 +252,7 @@ def plot_fan(
     If other predictors leave the future unknown, draw the fan of the last fitted steps.
     """
     fitted = source_of(fit).fitted
-    timeline = Timeline.of(fitted, "A fan plot")
+    timeline = Timeline.of(fitted)
     units = Units.of(fitted, back_transform)
     alphas = list(named_levels(levels).values())
     usual = _SHARE_OF_SERIES * np.median(np.diff(timeline.calibration.cells.track_edges))

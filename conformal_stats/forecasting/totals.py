@@ -41,7 +41,7 @@ def forecast_totals(
     """The total of each group of the rows that a source has read, and its two limits."""
     from scipy.special import exprel, stdtrit
 
-    timeline = Timeline.of(source.fitted, "A total of forecasts")
+    timeline = Timeline.of(source.fitted)
     calibration = timeline.calibration
     rows = cases.rows
     forecasts = calibration.forecasts_of(rows)
