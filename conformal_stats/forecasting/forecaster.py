@@ -377,15 +377,22 @@ class Forecaster:
         shape = (len(cells), len(rows) // len(cells))
         coordinates = self.coordinates[self.cells.track_numbers[cells]]
         z = coordinates.of(self._own_columns(rows).reshape(*shape, len(self.split.own)))
+        if not self.family.is_least_squares:
+            # Among zeros, a trend is mostly the luck of a few events, and a link would compound it.
+            passed = z - coordinates.of(self._x[cells, None])
+            z -= (1 - origins.state.overall_share**2) * coordinates.is_trend[:, None] * passed
         horizons = rows.roles["steps"].reshape(shape) - self.cells.steps[cells, None]
         parts, is_unknown = self.filter.forecast(origins.state, z, coordinates.drift, horizons)
 
         weights = self.family.as_glm(rows, np.zeros(len(rows)))[0].weighted(np.ones(len(rows)))
         weights = np.where(weights > 0, weights, 1.0).reshape(shape)
-        resolution = self._sparsity.resolution[cells, None]
+        sparsity = self._sparsity[cells, None]
+        resolution = sparsity.resolution
         offsets = self._offsets(stage, rows, np.repeat(resolution, shape[1])).reshape(shape)
         centre, variance, skewed = self.filter.scales.mix(parts, offsets, weights, resolution)
         variance += origins.within[:, None] * self.family.variance(centre) / weights
+        if not self.family.discrete:
+            variance = np.maximum(variance, sparsity.least_variance(centre))
         spread = np.maximum(np.sqrt(variance), least_spread(centre))
         spread[is_unknown | ~self._has_units[cells, None]] = np.nan
         centre[~self._has_units[cells]] = 0.0

@@ -42,6 +42,13 @@ class Sparsity(PerRow):
     # About the least mean that could be told from 0.
     resolution: Floats
 
+    def least_variance(self, mean: Floats) -> Floats:
+        """That of rare events of exponential size, which a few small ones would understate.
+
+        It fades fast as zeros get fewer, since those may be foreseen, as on days of closure.
+        """
+        return 2 * np.abs(mean) * self.lump * (1 - self.recent_share) ** 3
+
 
 class Observations(NamedTuple):
     """What each series showed at a time: the mean of `size` rows, with their mean `weight`.

@@ -19,7 +19,7 @@ def table(draws):
         (lambda rng: rng.normal(size=(150, 92)), {}, 12),
         (lambda rng: rng.normal(size=(150, 92)).cumsum(axis=1), {}, 84),
         (lambda rng: rng.poisson(2, (150, 92)), {"family": "poisson"}, 17),
-        (lambda rng: rng.lognormal(0, 0.7, (150, 92)), {"formula": "log(y) ~ 1"}, 12),
+        (lambda rng: rng.lognormal(0, 0.7, (400, 92)), {"formula": "log(y) ~ 1"}, 12),
     ],
 )
 def test_a_years_total_is_covered_and_not_far_too_wide(draw, call, best_width):
@@ -70,9 +70,7 @@ def total_of_six(formula, y, family="gaussian"):
 @pytest.mark.parametrize("mean", [-1000, 1000])
 def test_a_change_of_units_gives_a_total_no_skew(response, mean):
     y = np.random.default_rng(5).normal(mean, 1400, 200)
-    np.testing.assert_allclose(
-        total_of_six(f"{response} ~ 1", y), total_of_six("y ~ 1", y), atol=20
-    )
+    np.testing.assert_allclose(total_of_six(f"{response} ~ 1", y), total_of_six("y ~ 1", y), 1e-4)
 
 
 def test_a_total_leans_the_way_that_its_transform_bends():
@@ -86,6 +84,6 @@ def test_a_total_leans_the_way_that_its_transform_bends():
 
 def test_past_totals_that_were_forecast_without_doubt_do_not_set_the_spread():
     y = np.append(np.zeros(12), np.random.default_rng(7).poisson(3, 40))
-    assert total_of_six("y ~ 1", y, "poisson")["upper"] < 100
+    assert total_of_six("y ~ 1", y, "poisson")["upper"] < 60
     y = np.append([1, 2, 3, 4, 5], np.random.default_rng(7).normal(5, 1, 40))
     assert total_of_six("y ~ t", y)["upper"] < 70
