@@ -39,10 +39,10 @@ _MOST_PAIRS = 50_000
 
 
 class Weights(NamedTuple):
-    """Some named contrasts among `count` cells, as the `values` at some `lines` and `cells`."""
+    """Some named contrasts among `size` cells, as the `values` at some `lines` and `cells`."""
 
     names: list[Any]
-    count: int
+    size: int
     lines: Ints
     cells: Ints
     values: Floats
@@ -54,9 +54,9 @@ class Weights(NamedTuple):
         family = np.arange(families)[:, None, None]
         label = np.arange(labels)[:, None]
         lines = (family * len(self.names) + self.lines) * labels + label
-        cells = (family * self.count + self.cells) * labels + label
+        cells = (family * self.size + self.cells) * labels + label
         values = np.tile(self.values, families * labels)
-        shape = families * len(self.names) * labels, families * self.count * labels
+        shape = families * len(self.names) * labels, families * self.size * labels
         return sparse.csr_array((values, (lines.ravel(), cells.ravel())), shape)
 
 
@@ -434,7 +434,7 @@ class Means(CanPredict):
         is_ratio = ratio or model.is_log
         weights = _contrasts_of(kind, compared, "/" if is_ratio else "-")
         means = averager.average(settings, averager.population(over, settings))
-        matrix = weights.repeated(len(settings) // weights.count, model.lines_per_row)
+        matrix = weights.repeated(len(settings) // weights.size, model.lines_per_row)
         contrasts = model.estimable(_to_compare(model, means, units, ratio=ratio).combined(matrix))
         family_size = len(weights.names) * model.lines_per_row if adjust else 1
         columns = _test_columns(model, contrasts, alpha, family_size, are_logs=is_ratio)

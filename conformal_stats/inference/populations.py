@@ -45,6 +45,8 @@ _CELLS_AT_ONCE = 2**18
 _LEAST_BATCH = 5000
 # The step of a difference quotient, as a share of the variable's spread.
 _STEP = 1e-4
+# Near 0 that spread gives way to the value itself, down to this share of it.
+_LEAST_SCALE = 1e-5
 
 # Numbers and times as floats, and all else as codes of the fitted levels.
 Columns = dict[Hashable, Any]
@@ -102,7 +104,7 @@ class Averager:
             name for name, each in design.inputs.items() if not each.is_numeric
         )
         self.only_groups = groups - in_terms
-        self._scales: dict[Hashable, tuple[float, float]] = {}
+        self._spreads: dict[Hashable, float] = {}
         self.fitted_rows = self._fitted_rows()
 
     def _read(self, values: Any, name: Hashable) -> Any:
@@ -412,15 +414,15 @@ class Averager:
 
         That keeps log(x) defined, and its quotient near its derivative.
         """
-        if name not in self._scales:
+        if name not in self._spreads:
             fitted = to_numbers(self.fitted_rows.columns[name], name)
-            spread = float(np.nanstd(fitted)) or 1.0
-            least = np.min(np.abs(fitted), where=np.abs(fitted) > 0, initial=spread)
-            self._scales[name] = max(least, 1e-5 * spread), spread
+            self._spreads[name] = float(np.nanstd(fitted)) or 1.0
+        spread = self._spreads[name]
+        least = _LEAST_SCALE * spread if self._is_computed(name) else spread
         numbers = to_numbers(table.values(name), name)
         sizes = np.nan_to_num(np.abs(numbers))
         # A step that is a whole number of the value's last digits is taken exactly.
-        return numbers, (sizes + step * np.clip(sizes, *self._scales[name])) - sizes
+        return numbers, (sizes + step * np.clip(sizes, least, spread)) - sizes
 
 
 def _code(coder: Coder, table: InputTable) -> Coded:
