@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask, row_lengths, thinned
+from conformal_stats.arrays import Floats, Ints, Mask, quadratic_forms, row_lengths, thinned
+from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.fit import Coefficients, Fit, Information, RowInformation
 from conformal_stats.core.learners.penalised.fit import PenalisedFit
 from conformal_stats.core.linalg.basis import NEAR_ONE, Groups
@@ -36,6 +37,8 @@ from conformal_stats.prediction.predicting import residuals_of
 
 # The degrees of freedom hardly depend on how many contrasts are tested, so a few stand for many.
 _MOST_CONTRASTS = 12
+# The forms that give them for many single contrasts have the fourth power of the columns in cells.
+_WIDEST_FORM = 45
 
 
 class ClusterSandwich:
@@ -80,6 +83,39 @@ class ClusterSandwich:
             variance += np.sum(across**2) + np.sum(across * across.swapaxes(0, 1))
         expected = np.trace(np.concatenate(own).sum(axis=0) - alone.sum(axis=0)) / count
         return float(count * (count + 1) * expected**2 / variance) if variance > 0 else np.nan
+
+    def degrees_of_each(self, contrasts: Floats) -> Floats:
+        """The same for each line c alone, in a time per line that does not grow with the clusters.
+
+        The expected value is linear in the entries of c cᵀ, and the variance is quadratic in them.
+        """
+        width = contrasts.shape[1]
+        if width > _WIDEST_FORM or len(contrasts) <= width**2:
+            return np.array([self.degrees(each[:, None]) for each in contrasts])
+        linear, quadratic = self._forms
+        found = np.empty(len(contrasts))
+        for block in blocks(len(contrasts), width**2):
+            products = (contrasts[block, :, None] * contrasts[block, None, :]).reshape(-1, width**2)
+            variances = quadratic_forms(products, quadratic)
+            found[block] = (products @ linear) ** 2 / np.where(variances > 0, variances, np.nan)
+        return found
+
+    @cached_property
+    def _forms(self) -> tuple[Floats, Floats]:
+        width = len(self.root)
+        linear = np.zeros(width**2)
+        quadratic, across = np.zeros((2, width**2, width**2))
+        for leverages, vectors in self._batches:
+            inflation = _inflation(leverages)
+            values = leverages * inflation**2, leverages * inflation, (leverages * inflation) ** 2
+            own, shared, alone = (
+                _times(vectors, each, np.eye(width)).reshape(-1, width**2) for each in values
+            )
+            linear += np.sum(own - alone, axis=0)
+            quadratic += own.T @ (own - 2 * alone)
+            across += shared.T @ shared
+        across = across.reshape([width] * 4).swapaxes(1, 2).reshape(width**2, -1)
+        return linear, quadratic + across.T @ across
 
 
 def survey_root(gradients: Floats, units: Ints) -> Floats:
@@ -169,6 +205,8 @@ class Estimates:
     scale: float
     # The denominator's degrees of freedom, or their function of orthonormal contrasts.
     degrees: float | Callable[[Floats], float]
+    # The same for each of many lines alone, where that is quicker than one at a time.
+    degrees_of_each: Callable[[Floats], Floats] | None = None
     premise: str = "their tests assume the model"
     # Whether no likelihood goes with the covariance, so that only Wald tests are right.
     is_robust: bool = False
@@ -201,9 +239,15 @@ class Estimates:
     @cached_property
     def df(self) -> Floats:
         """The degrees of freedom of each coefficient's t, which are infinite for a z."""
+        return self.df_of(self.model_root)
+
+    def df_of(self, contrasts: Floats) -> Floats:
+        """Those of some lines in the coordinates of `model_root`."""
         if not callable(self.degrees):
-            return np.full(len(self.values), self.degrees)
-        contrasts = self.model_root / row_lengths(self.model_root)[:, None]
+            return np.full(len(contrasts), self.degrees)
+        contrasts = contrasts / row_lengths(contrasts)[:, None]
+        if self.degrees_of_each is not None:
+            return self.degrees_of_each(contrasts)
         return np.array([self.degrees(contrast[:, None]) for contrast in contrasts])
 
     def law(self, place: int) -> Any:
@@ -369,6 +413,7 @@ def all_estimates_of(fitted: FittedCall) -> Estimates:
         estimates,
         root=information.root @ sandwich.root,
         degrees=sandwich.degrees,
+        degrees_of_each=sandwich.degrees_of_each,
         premise="with cluster-robust standard errors",
         is_robust=True,
         is_hotelling=True,
