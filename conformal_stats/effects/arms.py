@@ -128,10 +128,10 @@ def odds_against(odds: Floats, arm: int) -> Floats:
 # --------------------------------------------------------------------------------------------------
 # The propensity: each unit's chance of treatment, held as odds.
 
-# A classifier is cross-fitted several times over, so that no one division of the rows matters.
-_FOLDS = 5
-_DIVISIONS = 4
-# Its chances are drawn this far toward the share of the treated, so that none is 0 or 1.
+# An estimator is cross-fitted several times over, so that no one division of the rows matters.
+FOLDS = 5
+DIVISIONS = 4
+# A classifier's chances are drawn this far toward the share of the treated, so that none is 0 or 1.
 _SHRINKAGE = 0.05
 # A combination of coefficients with less than this share of the most information is not estimated.
 _NO_INFORMATION = 1e-8
@@ -264,11 +264,11 @@ class ClassifiedPropensity:
 
 def _cross_fitted_chances(classifier: Any, x: Floats, treated: Ints, seed: int) -> Floats:
     rng = np.random.default_rng(seed)
-    chances = np.empty((_DIVISIONS, len(x)))
-    for line in progress(chances, _DIVISIONS, "Learning the propensity"):
+    chances = np.empty((DIVISIONS, len(x)))
+    for line in progress(chances, DIVISIONS, "Learning the propensity"):
         folds = np.empty(len(x), dtype=np.intp)
         for _, rows in members(treated):
-            folds[rows] = rng.permutation(len(rows)) % _FOLDS
+            folds[rows] = rng.permutation(len(rows)) % FOLDS
         for fold, inside in members(folds):
             others = folds != fold
             trained = train(classifier, x[others], treated[others], None, int(rng.integers(2**31)))
@@ -550,16 +550,16 @@ class Contrast:
         return under(TREATED) - under(CONTROL)
 
     def largest_radii(self, alpha: Fraction) -> Floats:
-        """The largest radius at which each unit's interval still excludes 0."""
+        """For units whose intervals exclude 0, the largest radius at which each still does."""
 
         def excludes_zero(working_alpha: Floats) -> Mask:
             return self.intervals(working_alpha, "symmetric").excludes_zero
 
         unconfounded = np.full(len(self.y), float(alpha))
-        least, _ = bisect(excludes_zero, unconfounded, np.zeros(len(self.y)), steps=30)
+        least, _ = bisect(excludes_zero, unconfounded, np.zeros(len(self.y)), steps=24)
         parts = len(self.missing)
         radii = self.ball.distance(unconfounded / parts, least / parts * (1 + 1e-9))
-        return np.where(excludes_zero(unconfounded), np.maximum(radii, 0), 0.0)
+        return np.maximum(radii, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -583,7 +583,11 @@ class Individuals:
         return found
 
     def largest_radii(self, alpha: Fraction) -> Floats:
-        radii = np.empty(len(self.y))
-        for rows, contrast in self._contrasts():
-            radii[rows] = contrast.largest_radii(alpha)
+        """0 for a unit whose interval holds 0 even without confounding."""
+        unconfounded = replace(self, ball=replace(self.ball, rho=0.0))
+        picks = np.flatnonzero(unconfounded.effects(alpha, "symmetric").excludes_zero)
+        picked = replace(self, units=self.units.take(picks), seen=self.seen[picks], y=self.y[picks])
+        radii = np.zeros(len(self.y))
+        for rows, contrast in picked._contrasts():
+            radii[picks[rows]] = contrast.largest_radii(alpha)
         return radii

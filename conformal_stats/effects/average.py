@@ -24,12 +24,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Ints
+from conformal_stats.blocks import progress
 from conformal_stats.core.learners.glm import LinearFit
 from conformal_stats.core.linalg.basis import NEAR_ONE
 from conformal_stats.effects.arms import (
     CONTROL,
+    DIVISIONS,
     EVERYONE,
+    FOLDS,
     POPULATIONS,
     TREATED,
     Arms,
@@ -45,9 +48,44 @@ from conformal_stats.shift.odds import truncated
 
 # With fewer effective events than this, or non-events, the residuals understate the variance.
 _FEW_EVENTS = 10
+# Cross-fitting is repeated until its own noise is under this share of a standard error.
+_STEADY = 0.15
+_MOST_DIVISIONS = 40
 
 # --------------------------------------------------------------------------------------------------
 # The mean of each potential outcome.
+
+
+def _steady_means(arms: Arms, arm: int) -> Floats:
+    """A flexible fit's means, cross-fitted again and again until the folds hardly matter."""
+    rng = np.random.default_rng([arms.method.request.seed, arm])
+    inside = arms.rows_of[arm]
+    # The mean outcome in the other arm's population is the least steady.
+    weights = arms.weights(arm, POPULATIONS[1 - arm]).values
+    weights = weights / weights.sum()
+    total = np.zeros(len(arms.y))
+    estimates = []
+    for count in progress(range(1, _MOST_DIVISIONS + 1), _MOST_DIVISIONS, "Cross-fitting"):
+        means = _cross_fitted_means(arms, arm, rng.permutation(len(inside)) % FOLDS)
+        total += means
+        estimates.append(means[arms.rows_of[1 - arm]].mean() - weights @ means[inside])
+        std_error = np.linalg.norm(weights * (arms.y - total / count)[inside])
+        if count >= DIVISIONS and np.std(estimates, ddof=1) / count**0.5 <= _STEADY * std_error:
+            break
+    return total / count
+
+
+def _cross_fitted_means(arms: Arms, arm: int, folds: Ints) -> Floats:
+    """For each unit, the average over the fits that did not see it."""
+    calibration = arms.calibrations[arm]
+    rows = arms.units.cases.rows
+    fits = calibration.learner.afresh().leave_out(
+        calibration.fit, calibration.rows, calibration.y, folds
+    )
+    by_fold = np.array([fit.mean(rows) for fit in fits])
+    means = by_fold.mean(axis=0)
+    means[arms.rows_of[arm]] = by_fold[folds, arms.rows_of[arm]]
+    return arms.family.expected(means, rows)
 
 
 class Mean(NamedTuple):
@@ -84,12 +122,11 @@ class PotentialOutcome:
         self.inside = inside = arms.rows_of[arm]
         rows = arms.units.cases.rows
         family = arms.family
-        calibration = arms.calibrations[arm]
-        fit = calibration.fit
-        self.means = arms.means(rows, arm)
+        fit = arms.calibrations[arm].fit
         self.outcome: Linearised | None = None
         leverages = np.zeros(len(inside))
         if isinstance(fit, LinearFit):
+            self.means = arms.means(rows, arm)
             eta = fit.eta(rows)
             self.slopes = family.expected(family.slope(eta), rows)
             # A row's score is its residual times its gain.
@@ -98,8 +135,10 @@ class PotentialOutcome:
             self.outcome = Linearised(fit.basis.whiten(rows.matrix), information)
             leverages = self.outcome.leverages[inside]
         else:
-            # A flexible fit is too near its own rows.
-            self.means[inside] = calibration.held.fit
+            stored = arms.drawn.setdefault("means", {})
+            if arm not in stored:
+                stored[arm] = _steady_means(arms, arm)
+            self.means = stored[arm]
         self.residuals = arms.y[inside] - self.means[inside]
         # A row that is fitted exactly, as alone in its level, shows nothing of its noise.
         self.is_exact = leverages > 1 - NEAR_ONE

@@ -283,9 +283,13 @@ def _remaining_gaps(
     design = reweighting.fitted.design
     used = [*design.predictors, *reweighting.ratio_features.columns]
     obstacles = {name: _obstacle(reweighting, name) for name in dict.fromkeys([*used, *moved])}
-    sentences += [obstacles[name] for name in moved if obstacles[name]][:1]
-    if all(obstacles[name] for name in moved):
-        return " ".join([*sentences, "Allow for it with a radius, such as rho=0.01."])
+    blocked = [obstacle for name in moved if (obstacle := obstacles[name])]
+    if blocked:
+        sentences.append(max(blocked).sentence)
+    if len(blocked) == len(moved):
+        if reweighting.ball.rho == 0:
+            sentences.append("Allow for it with a radius, such as rho=0.01.")
+        return " ".join(sentences)
     terms = [quote(name) for name, obstacle in obstacles.items() if not obstacle]
     for place in np.flatnonzero((mean_gaps | sd_gaps) & variables.numeric):
         name = variables.names[variables.owners[place]]
@@ -295,10 +299,19 @@ def _remaining_gaps(
             terms.append(f"I({quote(name)}^2)")
         elif name in design.numeric_predictors:
             terms.append(f"ns({quote(name)}, df=4)")
-    return " ".join([*sentences, f"Try ratio={'~ ' + ' + '.join(terms)!r}."])
+    formula = "~ " + " + ".join(terms)
+    if formula != reweighting.shift.ratio:
+        sentences.append(f"Try ratio={formula!r}.")
+    return " ".join(sentences)
 
 
-def _obstacle(reweighting: Reweighting, name: Any) -> str:
+class _Obstacle(NamedTuple):
+    # The share of the target that is at a level which no fitted row has.
+    share: float
+    sentence: str
+
+
+def _obstacle(reweighting: Reweighting, name: Any) -> _Obstacle | None:
     """Why a formula for the ratio cannot hold a variable, if it cannot."""
     frame = reweighting.fitted.frame
     complete = reweighting.fitted.cases.complete
@@ -306,12 +319,13 @@ def _obstacle(reweighting: Reweighting, name: Any) -> str:
     values = read_column(frame, name)[complete]
     is_number = isinstance(values, np.ndarray)
     if not np.all(np.isfinite(values) if is_number else pd.notna(values)):
-        return f"No ratio can use {name!r}, which some fitted rows lack."
+        return _Obstacle(0.0, f"No ratio can use {name!r}, which some fitted rows lack.")
     levels = [] if is_number else unfitted_levels(frame, complete, target, name)
     if not levels:
-        return ""
-    share = percent(read_labels(target, name).isin(levels).mean(), 2)
-    return (
-        f"In {share} of the target, {name!r} is {listing(levels, 'or', most=3)}. No fitted row has "
-        "that, so no weights can mend it."
+        return None
+    share = read_labels(target, name).isin(levels).mean()
+    return _Obstacle(
+        share,
+        f"In {percent(share, 2)} of the target, {name!r} is {listing(levels, 'or', most=3)}. "
+        "No fitted row has that, so no weights can mend it.",
     )

@@ -109,7 +109,7 @@ def test_no_answer_of_a_glm_depends_on_a_seed(family):
     "choice",
     [
         {"propensity": RandomForestClassifier(8)},
-        {"learner": DecisionTreeRegressor(min_samples_leaf=20)},
+        {"learner": DecisionTreeRegressor()},
     ],
 )
 def test_with_an_estimator_the_seed_matters_little(choice):

@@ -334,8 +334,9 @@ def test_the_advised_call_runs_where_a_ratio_cannot_hold_a_variable(fault, centr
     assert ("'town' is 'c'" if fault == "new level" else "fitted rows lack") in caution
     advice = re.search(r"(ratio='.*'|rho=[\d.]+)\.$", caution)[1]
     assert ("z" in advice) == (centre > 0)
-    with pytest.warns(cs.ConformalWarning, match="from the target in 'town', so"):
+    with pytest.warns(cs.ConformalWarning, match="from the target in 'town', so") as caught:
         eval(f"fit.under_shift(target, {advice}, seed=1)")
+    assert advice not in str(caught[0].message)
 
 
 @pytest.mark.parametrize(("formula", "ratio"), [("y ~ town", None), ("y ~ x", "~ town")])

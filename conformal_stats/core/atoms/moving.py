@@ -26,6 +26,9 @@ from conformal_stats.core.ranks import Side, Sign
 CROWDED = 128
 # Rows share a window if the masses that they seek are within this many atoms of each other.
 _ATOMS_PER_WINDOW = 16
+# They also share one that has no more atoms than this, over all of them.
+_FEW_CELLS = 15_000
+_PARTS_PER_STAGE = 8
 _FEW_ROWS = 5000
 # A class that spans this many powers of 2 holds every reach.
 _ALL_POWERS = 2000
@@ -76,13 +79,25 @@ class MovingAtoms(PooledAtoms):
                 yield rows, pool.window(int(mass), sign, reach)
             return
         masses = np.broadcast_to(mass, len(self.centre))
-        batches = (masses / (_ATOMS_PER_WINDOW * pool.total / len(pool))).astype(np.intp)
         shared = pool.whole_window()
         for reach, rows in self._by_reach:
             shared = pool.narrowed(shared, np.min(mass), np.max(mass), sign, reach)
-            for _, batch in members(batches[rows]):
-                sought = masses[rows[batch]]
-                yield rows[batch], pool.narrowed(shared, sought.min(), sought.max(), sign, reach)
+            yield from self._by_mass(rows, shared, masses, sign, reach)
+
+    def _by_mass(
+        self, rows: Ints, window: Window, masses: Floats, sign: Sign, reach: float
+    ) -> Iterator[tuple[Ints, Window]]:
+        """Divide rows by the mass that they seek, in stages, so that few sorts are long."""
+        pool = self.pool
+        least_width = _ATOMS_PER_WINDOW * pool.total / len(pool)
+        width = max(least_width, np.ptp(masses[rows]) / _PARTS_PER_STAGE)
+        for _, batch in members((masses[rows] / width).astype(np.intp)):
+            part = rows[batch]
+            narrow = pool.narrowed(window, masses[part].min(), masses[part].max(), sign, reach)
+            if width == least_width or len(part) * len(narrow.picks) <= _FEW_CELLS:
+                yield part, narrow
+            else:
+                yield from self._by_mass(part, narrow, masses, sign, reach)
 
     def select(self, rows: Ints, window: Window, masses: Floats, side: Side, sign: Sign) -> Floats:
         """Compute a window's atoms, and find each row's first past its mass."""
