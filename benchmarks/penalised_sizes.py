@@ -1,6 +1,8 @@
 """How often each 5% test of a penalised or mixed fit rejects a hypothesis that is true."""
 
 import numpy as np
+import pandas as pd
+from scipy.special import expit
 
 import conformal_stats as cs
 from benchmarks.measure import header, row
@@ -23,6 +25,12 @@ CASES = [
     ("gaussian", "z + (1 | crossed)", {"cluster": "c"}),
     ("gaussian", "z", {"penalty": "ridge", "cluster": "c"}),
 ]
+SMALL_RUNS = 400
+# Binary rows in small levels: each level's rows, the intercept, the slope and the effects' sd.
+SMALL_LEVELS = {
+    "500 levels of 4 rows": (np.full(500, 4), -3.0, 1.0, 2.2),
+    "2,000 levels, of 2 rows at x = 0 and 10 at x = 1": (np.tile([2, 10], 1000), -2.5, 0.0, 2.0),
+}
 
 
 def draw(rng, name, terms, is_clustered):
@@ -55,6 +63,19 @@ def rejections(name, terms, arguments, seed):
     return fit.anova()["pvalue"][["x", "whole", factor]] < 0.05
 
 
+def misses(sizes, intercept, slope, sd, seed):
+    """Whether the 95% limits miss the intercept, and the slope."""
+    rng = np.random.default_rng(seed)
+    g = np.repeat(np.arange(len(sizes)), sizes)
+    x = rng.normal(size=len(g)) if np.ptp(sizes) == 0 else g % 2
+    eta = intercept + slope * x + rng.normal(0, sd, len(sizes))[g]
+    data = pd.DataFrame({"g": g, "x": x, "y": rng.binomial(1, expit(eta))})
+    others = data[:100].assign(y=np.arange(100) % 2)
+    fit = cs.conformal("y ~ x + (1 | g)", data, "binomial", method="split", calibration=others)
+    limits = fit.conf_int()
+    return (limits["lower"] > [intercept, slope]) | (limits["upper"] < [intercept, slope])
+
+
 def report(only=""):
     tests = "A slope within groups", "A slope between groups", "A factor of 5 levels"
     yield header(f"Rejected of {RUNS:,} true nulls", *tests)
@@ -63,4 +84,11 @@ def report(only=""):
         label = ", ".join([name, *(f"`{part}`" for part in parts)]).replace("|", "\\|")
         if only in label:
             found = [rejections(name, terms, arguments, seed) for seed in range(RUNS)]
+            yield row(label, *(f"{share:.1%}" for share in np.mean(found, axis=0)))
+    yield ""
+    yield header(f"Binary `x + (1 \\| g)`, rejected of {SMALL_RUNS}", "The intercept", "The slope")
+    for name, design in SMALL_LEVELS.items():
+        label = f"{name}; intercept {design[1]:g}, slope {design[2]:g}, sd {design[3]:g}"
+        if only in label:
+            found = [misses(*design, seed) for seed in range(SMALL_RUNS)]
             yield row(label, *(f"{share:.1%}" for share in np.mean(found, axis=0)))

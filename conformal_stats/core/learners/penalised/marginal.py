@@ -505,7 +505,8 @@ class Quadrature(Laplace):
     def _etas(self) -> Iterator[tuple[slice, Floats]]:
         """Some nodes at a time, with the rows' linear predictors there."""
         (effects,) = self.random.effects
-        most = max(CELLS // len(self.near), 1)
+        # Several arrays of this size must share the cache.
+        most = max(CELLS // 8 // len(self.near), 1)
         for start in range(0, self.nodes, most):
             some = slice(start, start + most)
             eta = self._offsets[some].take(effects.codes, axis=1)
