@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from functools import reduce
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.request import Smooth
 from conformal_stats.data.frames import as_frame, positions_in
@@ -41,6 +42,13 @@ from conformal_stats.prediction.units import LabelUnits, Units
 _LONGEST_FORMULA = 30
 
 
+@runtime_checkable
+class HasBacktest(Protocol):
+    """A fit that is judged by its forecasts of its own rows, where others hold rows out."""
+
+    def _evaluate_backtest(self, question: Question, horizon: int) -> Evaluation: ...
+
+
 @public
 def compare(
     fits: Mapping[Any, Any] | Sequence[Any],
@@ -50,6 +58,7 @@ def compare(
     back_transform: bool = False,
     unseen: str = "error",
     missing: str = "nan",
+    horizon: int | None = None,
 ) -> PlottedTable:
     """Compare fits of one response. All should cover; the least interval score is best.
 
@@ -66,7 +75,8 @@ def compare(
         with a dot for the terms that long ones share, and by the arguments in which they differ.
     newdata : DataFrame, optional
         Rows with responses. Without them, each fit is judged on its held-out calibration rows,
-        where coverage is near the level by construction and the other columns tell more.
+        where coverage is near the level by construction and the other columns tell more. Fits with
+        `time` are judged on the rows that all their backtests have, after start-up.
     level : float, default 0.95
     back_transform : bool, default False
         Use the column's units even if all fits share a scale.
@@ -74,6 +84,8 @@ def compare(
         As in `ConformalFit.evaluate`.
     missing : {"nan", "refit"}, default "nan"
         As in `ConformalFit.predict`.
+    horizon : int, optional
+        How many steps ahead those backtests forecast. By default, 1.
 
     Returns
     -------
@@ -94,13 +106,24 @@ def compare(
     """
     alpha = miscoverage(level)
     check_unseen(unseen)
-    sources = _named_sources(fits, has_rows=newdata is not None)
+    listed = list(fits.values()) if isinstance(fits, Mapping) else fits
+    by_backtest = (
+        newdata is None
+        and isinstance(listed, Sequence)
+        and all(isinstance(fit, HasBacktest) for fit in listed)
+    )
+    sources = _named_sources(fits, listed, has_rows=by_backtest or newdata is not None)
+    if horizon is not None and not by_backtest:
+        raise ConformalError("`horizon` is for fits with `time`, without `newdata`. Leave it out.")
     everyone = [source.fitted for source in sources.values()]
     _check_same_footing(everyone, newdata)
     all_units = _common_units(everyone, back_transform)
     questions = [Question(alpha, units, unseen=unseen) for units in all_units]
     judged = [with_gaps(source, missing, alpha) for source in sources.values()]
-    evaluations = _evaluations(judged, newdata, questions)
+    if by_backtest:
+        evaluations = _on_common_rows(listed, questions, 1 if horizon is None else horizon)
+    else:
+        evaluations = _evaluations(judged, newdata, questions)
     lines = [_line(evaluation) for evaluation in evaluations]
     score = _ranking_score(everyone)
     means = np.array([_mean_score(evaluation, score) for evaluation in evaluations])
@@ -117,7 +140,7 @@ def compare(
             f"The fits measure a miss in different ways: {' and '.join(sorted(measures))}. So "
             "their `interval_score` and `crps` cannot be compared. Read `coverage` and `width`."
         )
-    if newdata is None and not _share_rows(list(sources.values()), all_units):
+    if newdata is None and not by_backtest and not _share_rows(list(sources.values()), all_units):
         warn(
             "The fits were made on different rows, so their held-out figures differ for that "
             "reason too. Fit them on the same complete rows, or give `newdata`."
@@ -176,6 +199,34 @@ def _evaluations(
     return _with_shared_weights(evaluations, fits) if censored else evaluations
 
 
+def _on_common_rows(
+    fits: Sequence[HasBacktest], questions: list[Question], horizon: int
+) -> list[Evaluation]:
+    """Judge each fit's backtest, on the rows that all of them have."""
+    evaluations = [
+        fit._evaluate_backtest(question, horizon)
+        for fit, question in zip(fits, questions, strict=True)
+    ]
+    rows = [_positions_in(evaluations[0], each) for each in evaluations]
+    common = reduce(np.intersect1d, rows)
+    if len(common) == 0:
+        raise ConformalError(
+            "The backtests have no row in common. Fit them to one table, or shorten `horizon`."
+        )
+    return [
+        replace(each, outcomes=each.outcomes[np.isin(own, common)])
+        for each, own in zip(evaluations, rows, strict=True)
+    ]
+
+
+def _positions_in(other: Evaluation, evaluation: Evaluation) -> Ints:
+    """Where the judged rows are in the `other` one's table, or −1."""
+    positions = evaluation.outcomes.positions
+    if evaluation.frame.index.equals(other.frame.index):
+        return positions
+    return positions_in(other.frame.index, evaluation.frame.index[positions])
+
+
 def _with_shared_weights(evaluations: list[Evaluation], fits: list[FittedCall]) -> list[Evaluation]:
     """Those of the widest design, which tells most of the censoring, where the rows are its own."""
     widest = evaluations[int(np.argmax([len(each.design.names) for each in fits]))].outcomes
@@ -187,8 +238,7 @@ def _with_shared_weights(evaluations: list[Evaluation], fits: list[FittedCall]) 
     ]
 
 
-def _named_sources(fits: Any, has_rows: bool) -> dict[Any, Source]:
-    listed = list(fits.values()) if isinstance(fits, Mapping) else fits
+def _named_sources(fits: Any, listed: Any, has_rows: bool) -> dict[Any, Source]:
     is_usable = (
         isinstance(listed, Sequence)
         and len(listed) > 0
@@ -198,7 +248,7 @@ def _named_sources(fits: Any, has_rows: bool) -> dict[Any, Source]:
     if not is_usable:
         raise ConformalError(
             '`fits` must be a list of fits, or map names to fits, as in {"linear": fit}. '
-            "Shifted fits need `newdata`."
+            "Shifted fits need `newdata`, and so do fits with `time` beside others."
         )
     sources = [source_of(fit) for fit in listed]
     names = list(fits) if isinstance(fits, Mapping) else _names([each.fitted for each in sources])
@@ -265,9 +315,7 @@ def _difference(evaluation: Evaluation, best: Evaluation, score: str) -> tuple[f
     """The mean difference in a score over the rows that both have, and its error."""
     if evaluation is best:
         return 0.0, 0.0
-    positions = evaluation.outcomes.positions
-    if not evaluation.frame.index.equals(best.frame.index):
-        positions = positions_in(best.frame.index, evaluation.frame.index[positions])
+    positions = _positions_in(best, evaluation)
     # The last place serves position −1, which stands for a row that the other table lacks.
     places = np.full(len(best.frame) + 1, -1)
     places[best.outcomes.positions] = np.arange(len(best.outcomes.positions))
