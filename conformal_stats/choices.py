@@ -93,6 +93,7 @@ class Choice(Enum):
 
     # What turns out in the fit.
     NO_COEFFICIENTS = "a fit without coefficients"
+    SERIES_OF_THEIR_OWN = "several series"
     CENSORED_ROWS = "censored times"
     PENALISED_FIT = "penalties but one Gaussian grouping"
 
@@ -249,6 +250,11 @@ REFUSALS = [
         ["variance_components", "random_effects"],
         [C.NO_RANDOM_TERM, C.LEARNER],
         "{subject} needs a random term such as (1 | g) in the formula, and no `learner`.",
+    ),
+    Refusal(
+        ["variance_components", "random_effects", "model"],
+        [C.SERIES_OF_THEIR_OWN],
+        "{subject} needs coefficients, and {obstacle}.",
     ),
     Refusal(
         ["model"],

@@ -328,6 +328,8 @@ class FittedCall:
         choices = dict(request.choices)
         if self.fit.coefficients is None:
             choices[Choice.NO_COEFFICIENTS] = self.fit.lack_of_coefficients
+            if Choice.SERIES in choices:
+                choices[Choice.SERIES_OF_THEIR_OWN] = self.fit.lack_of_coefficients
         if self.family.is_censored and not self.cases.rows.roles["events"].all():
             choices[Choice.CENSORED_ROWS] = Choice.CENSORED_ROWS.value
         is_plainly_mixed = (
