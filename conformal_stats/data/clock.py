@@ -11,16 +11,14 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats, Ints, Mask
-from conformal_stats.data.times import (  # noqa: F401
+from conformal_stats.data.times import (
     DAY,
     HOUR,
     WEEK,
     Dial,
     Wall,
-    as_dates,
     kind_of,
     local_dial,
-    read_times,
     seconds_since,
     show_time,
     steady_dial,

@@ -15,7 +15,7 @@ from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import describe_call, describe_guarantee
-from conformal_stats.forecasting.summary import backtest_blocks, plot_fan
+from conformal_stats.forecasting.summary import backtest_blocks, evaluate_backtest, plot_fan
 from conformal_stats.forecasting.timeline import (
     ForecastSource,
     Timeline,
@@ -25,6 +25,7 @@ from conformal_stats.forecasting.timeline import (
 )
 from conformal_stats.forecasting.totals import WHY_FORECASTS_ARE_UNBOUNDED, forecast_totals
 from conformal_stats.inference.figures import model_blocks
+from conformal_stats.prediction.evaluation import Evaluation, Question
 from conformal_stats.prediction.units import Units
 from conformal_stats.reading.reader import Cases
 from conformal_stats.regression.fit import BaseFit
@@ -237,6 +238,9 @@ class ForecastFit(BaseFit):
         'day'
         """
         return plot_fan(self, as_frame(newdata, "newdata"), levels, back_transform, ax)
+
+    def _evaluate_backtest(self, question: Question, horizon: int) -> Evaluation:
+        return evaluate_backtest(Timeline.of(self._fitted), question, horizon)
 
     def _total_lines(
         self,

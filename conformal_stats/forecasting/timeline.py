@@ -51,7 +51,7 @@ class Timeline:
     rule: RollingRule
 
     @classmethod
-    def of(cls, fitted: FittedCall, asked: str = "") -> "Timeline":
+    def of(cls, fitted: FittedCall) -> "Timeline":
         role = fitted.reader.roles[Time.name]
         assert isinstance(role, Time)
         assert isinstance(fitted.rule, RollingRule)
