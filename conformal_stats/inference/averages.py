@@ -33,6 +33,8 @@ from conformal_stats.prediction.units import ColumnUnits, Units
 
 # A sum that is less than this share of its terms is their rounding.
 _CANCELLED = 1e-10
+# One standard error on the link's scale spans this many on the mean's only at the edge.
+_LOPSIDED = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +175,23 @@ class MeanModel(ABC):
             )
         return replace(averages.blanked(is_blank), doubts=None)
 
+    def without_edges(self, means: Averages) -> Averages:
+        """Take the error from a mean that has run to the edge of its range.
+
+        The delta method would treat a group without events as known to have none.
+        """
+        if self.is_linear:
+            return means
+        errors = row_lengths(means.gradients[:, self.places] @ self.estimates.root)
+        lower, upper = self.limits(means.values, errors)
+        at_edge = np.abs(upper - lower) > _LOPSIDED * errors + _CANCELLED * np.abs(means.values)
+        if at_edge.any():
+            warn(
+                "Some contrasts have no limits, since a mean is at the edge of its range, as in a "
+                "group without events. Merge that group with another."
+            )
+        return replace(means, gradients=np.where(at_edge[:, None], np.nan, means.gradients))
+
     def errors(self, averages: Averages) -> Errors:
         return self._errors_of(averages.gradients[:, self.places])
 
@@ -180,8 +199,10 @@ class MeanModel(ABC):
         """A root of the covariance of all lines."""
         return errors.root
 
-    def shown_name(self, units: Units) -> str:
-        return f"{units.name}, carried back" if isinstance(units, ColumnUnits) else self.name
+    def shown_name(self, units: Units, *, is_rate: bool = True) -> str:
+        name = f"{units.name}, carried back" if isinstance(units, ColumnUnits) else self.name
+        exposure = self.fitted.call.exposure
+        return f"{name} per unit of {exposure}" if is_rate and exposure is not None else name
 
     def mean_columns(
         self, means: Averages, levels: dict[str, Fraction], units: Units
@@ -237,12 +258,9 @@ class MeanModel(ABC):
         if not callable(estimates.degrees):
             return Errors(row_lengths(root), np.full(len(root), estimates.degrees, float), root)
         contrasts = gradients @ estimates.model_root
-        sizes = row_lengths(contrasts)
-        varies = sizes > 0
+        varies = row_lengths(contrasts) > 0
         df = np.full(len(root), np.inf)
-        df[varies] = [
-            estimates.degrees(each[:, None]) for each in contrasts[varies] / sizes[varies, None]
-        ]
+        df[varies] = estimates.df_of(contrasts[varies])
         return Errors(row_lengths(root), df, root)
 
 

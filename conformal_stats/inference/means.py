@@ -233,6 +233,7 @@ def _to_compare(model: MeanModel, means: Averages, units: Units, *, ratio: bool)
     """Put means on the scale on which contrasts are linear: for ratios, that of logs."""
     if model.is_log:
         return means
+    means = model.without_edges(means)
     if isinstance(units, ColumnUnits):
         means = model.estimable(means)
         means = means.mapped(units.measured(means.values), model.carrying_slopes(means, units))
@@ -310,7 +311,8 @@ def _mean_limits(
     table = pd.DataFrame({"fit": columns["estimate"]} | columns, index)
     if len(levels) > 1:
         return table
-    return PlottedTable.of("means", table, 1 - float(*levels.values()), model.shown_name(units))
+    quantity = model.shown_name(units, is_rate=False)
+    return PlottedTable.of("means", table, 1 - float(*levels.values()), quantity)
 
 
 class Means(CanPredict):
@@ -493,7 +495,9 @@ class Means(CanPredict):
         table = pd.DataFrame(
             columns, _index([*settings.values.items(), ("variable", names)], model)
         )
-        quantity = f"{'log ' if model.is_log else ''}{model.name}: slope"
+        quantity = (
+            f"{'log ' if model.is_log else ''}{model.shown_name(Units.of(self._fitted))}: slope"
+        )
         return PlottedTable.of("contrasts", table, level, quantity)
 
     def _predict_means(

@@ -14,7 +14,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints, Picks
 from conformal_stats.core.request import is_nested
 from conformal_stats.core.rows import Rows
-from conformal_stats.data.columns import to_levels, to_numbers
+from conformal_stats.data.columns import missing_in, to_levels, to_numbers
 from conformal_stats.data.frames import as_frame, column_values
 from conformal_stats.data.levels import Levels, UnseenLevelError, bare_array
 from conformal_stats.errors import (
@@ -158,6 +158,9 @@ class Averager:
             if place not in coder.levels and name in self.design.inputs
             if self.design.inputs[name].is_numeric
         }
+        for variable in coder.variables:
+            expression = variable.expression
+            numeric -= {expression.columns[each] for each in expression.uses.as_labels}
         names = [name for name in self.design.numeric_predictors if name in numeric]
         if isinstance(variables, Mapping):
             raise ConformalError("slopes() takes names. To set values, give the dict as `by`.")
@@ -197,13 +200,28 @@ class Averager:
 
     def _usual_values(self, name: Hashable) -> pd.Index:
         if name in self.factors:
-            return pd.Index(self.fitted_rows.columns[name].labels, tupleize_cols=False)
+            return pd.Index(self._in_order(name), tupleize_cols=False)
         numbers = self.fitted_rows.columns[name]
         distinct, firsts = np.unique(numbers, return_index=True)
-        if len(distinct) > _MOST_VALUES:
+        # A formula can fill gaps itself.
+        firsts = firsts[~np.isnan(distinct)]
+        numbers = numbers[~np.isnan(numbers)]
+        if len(firsts) > _MOST_VALUES:
             quartiles = np.quantile(numbers, [0.25, 0.5, 0.75], method="inverted_cdf")
             firsts = firsts[np.unique(distinct.searchsorted(quartiles))]
         return pd.Index(pd.Series(self._column(name)[firsts]).tolist())
+
+    def _in_order(self, name: Hashable) -> list[Any]:
+        """A factor's levels, in any order that the formula gives them, as by relevel()."""
+        labels = self.fitted_rows.columns[name].labels
+        coder = self.design.coder
+        for place, coded in coder.levels.items():
+            variable = coder.variables[place]
+            if variable.columns == (name,) and set(coded) == set(labels):
+                return sorted(
+                    labels, key={each: rank for rank, each in enumerate(coded)}.__getitem__
+                )
+        return labels
 
     def settings(self, values: dict[Hashable, pd.Index]) -> Settings:
         picks = _all_combinations([len(each) for each in values.values()], _MOST_LINES, values)
@@ -433,7 +451,10 @@ def _code(coder: Coder, table: InputTable) -> Coded:
             # The rows are made up, so their labels would only mislead.
             raise UndefinedError(str(error).partition(" in row")[0]) from None
     if not coded.complete.all():
-        raise UndefinedError("A term has no value")
+        gaps = [
+            each.label for each in coder.variables if missing_in(each.evaluate(table).values).any()
+        ]
+        raise UndefinedError(f"There is no value of {listing(gaps)}")
     return coded
 
 

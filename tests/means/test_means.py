@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 from scipy import integrate, special, stats
@@ -182,6 +183,30 @@ def test_the_chain_rule_is_the_quotient_of_two_means(family):
         assert_alike(fit.slopes(["x", "w", "t"], by), aliased.slopes(["x", "w", "t"], by), 1e-5)
 
 
+def test_many_rows_get_the_degrees_of_freedom_of_each_alone():
+    fit = cs.conformal("event ~ a + x", DATA, "binomial", cluster="block")
+    rows = fit.predict(DATA, interval="confidence")
+    assert_alike(rows[:5], fit.predict(DATA[:5], interval="confidence"), rtol=1e-9)
+
+
+def test_the_reference_is_the_formulas():
+    table = FIT.update("y ~ relevel(a, 'r')").contrasts("a", kind="reference")
+    assert list(table.index) == ["p - r", "q - r"]
+
+
+def test_a_converted_result_keeps_its_covariance():
+    result = smf.ols("y ~ a + x", DATA).fit(cov_type="HC1")
+    assert_allclose(cs.conformal(result).slopes()["std_error"], result.bse["x"])
+
+
+def test_a_gap_that_the_formula_fills_is_no_value():
+    data = DATA.assign(x=DATA["x"].where(DATA.index > 9))
+    table = cs.conformal("y ~ ifelse(is.na(x), 0, x)", data).means("x")
+    assert table.index.tolist() == pytest.approx(
+        list(data["x"].quantile([0.25, 0.5, 0.75])), abs=0.03
+    )
+
+
 def test_a_sparse_design():
     rng = np.random.default_rng(1)
     data = pd.DataFrame({"g": np.arange(10_000) % 110, "x": rng.normal(size=10_000)})
@@ -292,6 +317,19 @@ def test_ratios_that_mislead():
         cs.conformal("log(amount + 2) ~ a", DATA).contrasts("a", ratio=True)
 
 
+@pytest.mark.parametrize("family", ["binomial", "poisson", "multinomial"])
+@pytest.mark.parametrize("ratio", [False, True])
+def test_a_group_without_events_is_not_taken_as_known(family, ratio):
+    data = DATA.assign(event=DATA["event"] * (DATA["a"] != "r"))
+    with pytest.warns(cs.ConformalWarning, match="infinite in theory"):
+        fit = cs.conformal("event ~ a", data, family, seed=1)
+    with pytest.warns(cs.ConformalWarning, match="group without events"):
+        table = fit.contrasts("a", ratio=ratio)
+    assert table["estimate"].notna().all()
+    assert table.loc[["q / p" if ratio else "q - p"]].notna().all(axis=None)
+    assert table["upper"].isna().mean() == pytest.approx(2 / 3)
+
+
 def test_a_mean_past_the_pole():
     fit = cs.conformal("amount ~ x", DATA, families.Gamma())
     beyond = -2 * fit.params["Intercept"] / fit.params["x"]
@@ -329,6 +367,8 @@ MISTAKES = {
     "'a' cannot be both compared and in `by`": lambda: FIT.contrasts("a", by="a"),
     "more pairs than the limit": lambda: FIT.contrasts({"x": range(1, 400)}),
     "combinations, and the limit": lambda: FIT.means({"x": range(1, 400), "z": range(400)}),
+    "no value of 'cut(x, 3)'": lambda: FIT.update("y ~ cut(x, 3)").means({"x": 100}),
+    "'t' enters the formula as a factor": lambda: FIT.update("y ~ factor(t) + t:x").slopes("t"),
     "no numeric predictor": lambda: FIT.update("y ~ cut(x, 3)").slopes(),
     "give the dict as `by`": lambda: FIT.slopes({"x": [1, 2]}),
     "level=95 is not valid": lambda: FIT.means("a", level=95),
