@@ -110,6 +110,7 @@ def draw_audit(table: pd.DataFrame, level: float, ax: Any) -> Any:
             left.errorbar(coverage[chosen], places[chosen], xerr=reach[:, chosen], **style)
             right.plot(pvalues[chosen], places[chosen], label=name, **style)
     canvas.mark_level(left.axvline, level)
+    left.locator_params(axis="x", nbins=5)
     canvas.label(left, "coverage, with 95% limits", title="The least covered part")
     right.axvline(0.05, color=GREY, linestyle=":", linewidth=1, label="5%")
     right.set(xscale="log", xlim=(4e-5, 2))

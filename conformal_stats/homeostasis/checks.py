@@ -1,23 +1,30 @@
-"""The checks of what homeostasis rests on: covariates, errors, model and response."""
+"""The checks of what homeostasis rests on, and the verdict that follows from them."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask, thinned
+from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import blocks, members
 from conformal_stats.core.learners.glm import LinearFit, fit_linear
 from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.rows import Rows
-from conformal_stats.core.scores.residual import fit_spread
-from conformal_stats.data.columns import read_column
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.homeostasis.reference import Reference
+from conformal_stats.prediction.audit import (
+    ChiSquared,
+    Factor,
+    Number,
+    ScoreTest,
+    TableRows,
+    Variable,
+    read_variable,
+)
 from conformal_stats.shift.balance import SIZE, Variables, winsorised
 
 # --------------------------------------------------------------------------------------------------
@@ -46,20 +53,6 @@ class Check(NamedTuple):
         return bool(self.pvalue <= SIZE)
 
 
-def chi_squared(vector: Floats, covariance: Floats, scale: Floats | None = None) -> Check:
-    """Test that a vector's mean is 0, ignoring directions that are tiny beside `scale`."""
-    from scipy.special import chdtrc
-
-    if scale is None:
-        scale = np.sqrt(covariance.diagonal()) + 1e-300
-    variances, directions = np.linalg.eigh(covariance / scale / scale[:, None])
-    kept = variances > 1e-9
-    components = (vector / scale) @ directions[:, kept]
-    statistic = float(np.sum(components**2 / variances[kept]))
-    pvalue = float(chdtrc(kept.sum(), statistic)) if kept.any() else 1.0
-    return Check(statistic, pvalue)
-
-
 def independent_terms(terms: Floats, clusters: Ints | None) -> Floats:
     """The terms of a sum, added up within each cluster if there are clusters."""
     if clusters is None:
@@ -69,19 +62,16 @@ def independent_terms(terms: Floats, clusters: Ints | None) -> Floats:
     return np.transpose(totals)
 
 
-def effective_rows(count: int, clusters: Ints | None) -> float:
+def effective_rows(count: int, clusters: Ints | None, weights: Floats | None = None) -> float:
     """How many independent rows these are worth, at the least: a cluster's may all be alike."""
-    if clusters is None or count == 0:
+    totals = weights if clusters is None else np.bincount(clusters, weights)
+    if totals is None or not totals.any():
         return float(count)
-    sizes = np.bincount(clusters)
-    return float(count**2 / (sizes @ sizes))
+    return float(totals.sum() ** 2 / (totals @ totals))
 
 
 # --------------------------------------------------------------------------------------------------
 # The `covariates` check: whether the new rows look like the fitted ones, and what moved.
-
-# Most columns show within this many rows that they vary.
-_GLANCE_ROWS = 200
 
 
 class Comparison(NamedTuple):
@@ -98,12 +88,16 @@ class ProductMoments(NamedTuple):
     second: Floats
 
     @classmethod
-    def of(cls, columns: Floats) -> "ProductMoments":
-        second = np.zeros((columns.shape[1], columns.shape[1]))
+    def of(cls, columns: Floats, weights: Floats | None) -> "ProductMoments":
+        first = np.zeros((columns.shape[1], columns.shape[1]))
+        second = np.zeros_like(first)
         for block in blocks(*columns.shape):
-            squares = columns[block] ** 2
-            second += squares.T @ squares
-        return cls(columns.T @ columns / len(columns), second / len(columns))
+            part = columns[block]
+            weighted = part if weights is None else part * weights[block, None]
+            first += weighted.T @ part
+            second += (weighted * part).T @ part**2
+        total = len(columns) if weights is None else weights.sum()
+        return cls(first / total, second / total)
 
     @property
     def variance(self) -> Floats:
@@ -117,36 +111,46 @@ class Products(NamedTuple):
     right: Ints
 
 
-def compare_covariates(
-    variables: Variables, old_rows: int, clusters: Ints | None, new_effective: float
-) -> Comparison:
-    """Compare the first `old_rows` with the rest, in means, squares and products.
+class Drawn(NamedTuple):
+    """Some `rows` with any survey `weights`, and the `effective_rows` that they are worth."""
 
-    `clusters` are those of the old rows, and `new_effective` is the `effective_rows` of the others.
-    The statistic is the largest |z|.
+    rows: int
+    weights: Floats | None
+    effective: float
+
+    def size(self, correlations: Floats) -> Floats:
+        """The independent rows that would measure a mean as well, at these correlations."""
+        unclustered = effective_rows(self.rows, None, self.weights)
+        return unclustered / (1 + correlations * (unclustered / self.effective - 1))
+
+
+def compare_covariates(
+    variables: Variables, old_rows: Drawn, new_rows: Drawn, clusters: Ints | None
+) -> Comparison:
+    """Compare the old rows with the new, in means, squares and products.
+
+    `clusters` are those of the old rows. The statistic is the largest |z|.
     """
     from scipy.special import stdtr
 
     rows, width = variables.values.shape
-    new_rows = rows - old_rows
-    old_effective = effective_rows(old_rows, clusters)
-    fewest = min(old_effective, new_effective)
+    fewest = min(old_rows.effective, new_rows.effective)
     if fewest < FEWEST_ROWS or width == 0:
         return Comparison(Check(), [])
     # A leading 1 makes the means the first row of the products.
     columns = np.empty((rows, width + 1), order="F")
     columns[:, 0] = 1.0
     winsorised(variables.values, variables.numeric, out=columns[:, 1:])
-    old = ProductMoments.of(columns[:old_rows])
-    new = ProductMoments.of(columns[old_rows:])
+    old_columns, new_columns = np.split(columns, [old_rows.rows])
+    old = ProductMoments.of(old_columns, old_rows.weights)
+    new = ProductMoments.of(new_columns, new_rows.weights)
     pooled = ProductMoments(
-        first=(old_rows * old.first + new_rows * new.first) / rows,
-        second=(old_rows * old.second + new_rows * new.second) / rows,
+        first=(old_rows.rows * old.first + new_rows.rows * new.first) / rows,
+        second=(old_rows.rows * old.second + new_rows.rows * new.second) / rows,
     )
-    # For each product, the number of independent rows that would measure it as well.
-    correlations = _intraclass_correlations(columns[:old_rows], old, clusters)
-    old_size = old_rows / (1 + correlations * (old_rows / old_effective - 1))
-    new_size = new_rows / (1 + correlations * (new_rows / new_effective - 1))
+    correlations = _intraclass_correlations(old_columns, old, clusters)
+    old_size = old_rows.size(correlations)
+    new_size = new_rows.size(correlations)
     inverse_size = 1 / old_size + 1 / new_size
     # Each variance errs on one side for skewed features, so the larger is safe on both.
     variance = np.maximum(
@@ -159,7 +163,7 @@ def compare_covariates(
     # Many small shifts in the means add up, which only a joint test sees.
     numbers = 1 + np.flatnonzero(variables.numeric)
     covariance = pooled.first[np.ix_(numbers, numbers)] * inverse_size[0, numbers].max(initial=0)
-    joint = chi_squared(gaps[0, numbers], covariance)
+    joint = ChiSquared.of(gaps[0, numbers], covariance, np.sqrt(covariance.diagonal()) + 1e-150)
     families = _families(variables)
     bonferroni = len(families) + 1
     least = bonferroni * joint.pvalue
@@ -211,108 +215,100 @@ def _named(variables: Variables, products: Iterable[tuple[int, int]]) -> list[li
     return [[str(variables.names[owner]) for owner in owners] for owners in moved]
 
 
-def constant_until_now(
-    names: Iterable[Any], old: pd.DataFrame, old_rows: Ints, new: pd.DataFrame, new_rows: Ints
-) -> list[str]:
-    """The columns that have one value in the fitted rows, and some other in the new ones."""
-    glance = old.take(old_rows[thinned(len(old_rows), _GLANCE_ROWS)])
-    found = []
-    for name in names:
+# --------------------------------------------------------------------------------------------------
+# The variables that the two tables share, and the new rows that lie beyond the fitted ones.
+
+# A factor is a name of rows, and no variable, if this share of the rows have a label of their own.
+_NAMING_SHARE = 0.5
+# Rows outside the fitted range count if chance gives as many less often than this, or if one of
+# them lies this share of the range beyond it.
+_CHANCE = 0.01
+_FAR = 0.5
+
+
+def shared_variables(fitted: FittedCall, new: TableRows, named: list[Any]) -> list[Variable]:
+    """The `named` columns and all other shared ones, over the fitted rows and then the new."""
+    unused = {*named, *fitted.design.response_columns, fitted.call.cluster, fitted.call.frequency}
+    others = [name for name in fitted.frame.columns if name in new[0] and name not in unused]
+    samples = (fitted.frame, np.flatnonzero(fitted.cases.complete)), new
+    variables = [read_variable(fitted.reader, name, *samples) for name in named]
+    for name in others:
         try:
-            if len(_distinct(read_column(glance, name))) > 1:
-                continue
-            before = _distinct(read_column(old, name)[old_rows])
-            after = _distinct(read_column(new, name)[new_rows])
+            variable = read_variable(fitted.reader, name, *samples)
         except ConformalError:
             # Notes, lists and the like are no variables.
             continue
-        if len(before) == 1 and after - before:
-            found.append(str(name))
-    return found
+        if not _names_rows(variable, len(fitted.y)):
+            variables.append(variable)
+    return variables
 
 
-def _distinct(values: Floats | pd.Categorical) -> set[Any]:
-    return set(pd.unique(values[pd.notna(values)]).tolist())
+def _names_rows(variable: Variable, old_rows: int) -> bool:
+    """Whether it is an id or a running number, whose new values say nothing of a shift."""
+    if isinstance(variable, Factor):
+        counts = np.bincount(variable.codes[:old_rows])
+        return bool(np.count_nonzero(counts == 1) > _NAMING_SHARE * old_rows)
+    values = variable.values[:old_rows]
+    return bool((values == np.rint(values)).all()) and pd.Index(values).is_unique
+
+
+class Unfitted(NamedTuple):
+    """How many new `rows` have a new level in some of `levels`, or lie outside some `ranges`."""
+
+    rows: int | None = 0
+    levels: tuple[str, ...] = ()
+    ranges: tuple[str, ...] = ()
+
+    @classmethod
+    def among(cls, variables: list[Variable], old_rows: int) -> "Unfitted":
+        levels = {}
+        ranges = {}
+        for variable in variables:
+            if isinstance(variable, Factor):
+                levels[str(variable.name)] = _has_new_level(variable, old_rows)
+            else:
+                ranges[str(variable.name)] = _is_outside(variable, old_rows, len(variables))
+        return cls(
+            rows=int(np.count_nonzero(np.any([*levels.values(), *ranges.values()], axis=0))),
+            levels=_commonest_first(levels),
+            ranges=_commonest_first(ranges),
+        )
+
+
+def _has_new_level(factor: Factor, old_rows: int) -> Mask:
+    is_fitted = np.bincount(factor.codes[:old_rows], minlength=len(factor.labels)) > 0
+    return (~is_fitted[factor.codes] & ~factor.is_missing)[old_rows:]
+
+
+def _is_outside(number: Number, old_rows: int, variables: int) -> Mask:
+    """Mark the new rows outside the fitted range, unless rows drawn alike would stray as much."""
+    old, new = np.split(number.values, [old_rows])
+    least = np.fmin.reduce(old)
+    most = np.fmax.reduce(old)
+    with np.errstate(invalid="ignore"):
+        reach = _FAR * (most - least)
+        is_far = ((new < least - reach) | (new > most + reach)).any()
+    is_outside = (new < least) | (new > most)
+    count = np.count_nonzero(is_outside)
+    # The chance that so many of the most extreme rows, however shared between the ends, are new.
+    chance = (count + 1) * (len(new) / len(number.values)) ** count
+    return is_outside & (is_far or chance * variables < _CHANCE or count > len(new) / 2)
+
+
+def _commonest_first(marks: dict[str, Mask]) -> tuple[str, ...]:
+    counts = {name: np.count_nonzero(marked) for name, marked in marks.items()}
+    return tuple(sorted(filter(counts.get, counts), key=lambda name: -counts[name]))
 
 
 # --------------------------------------------------------------------------------------------------
-# The spread of errors: the `errors` check of whether it depends on x, and a model if it does.
-
-# Enough rows to tell the shapes of a spread apart.
-_SHAPE_ROWS = 20_000
-# The power of the spread that is linear in the terms.
-_LOG = 0
-_SPREAD = 1
-_VARIANCE = 2
+# The `errors` check: whether the spread of the errors is free of x.
 
 
-class Regressors(NamedTuple):
-    """What the spread may depend on: the `variables`, of which some are `numeric`, and the mean."""
-
-    variables: Floats
-    numeric: Mask
-    mean: Floats
-
-    def take(self, picks: slice) -> "Regressors":
-        return Regressors(self.variables[picks], self.numeric, self.mean[picks])
-
-
-def check_spread(errors: Floats, regressors: Regressors, clusters: Ints | None = None) -> Check:
-    """Koenker's studentised Breusch–Pagan test, on the regressors and their squares."""
-    numeric = np.append(regressors.numeric, True)
-    features = np.empty((len(errors), len(numeric) + numeric.sum()), order="F")
-    plain, squares = np.hsplit(features, [len(numeric)])
-    winsorised(regressors.variables, regressors.numeric, out=plain[:, :-1])
-    winsorised(regressors.mean[:, None], out=plain[:, -1:])
-    np.square(plain[:, numeric], out=squares)
-    squares -= squares.mean(axis=0)
-    sizes = errors**2 - np.mean(errors**2)
-    if clusters is None:
-        return chi_squared(sizes @ features, features.T @ features * sizes.var())
-    terms = independent_terms(features * sizes[:, None], clusters)
-    return chi_squared(terms.sum(axis=0), terms.T @ terms)
-
-
-def model_spread(errors: Floats, old: Regressors, size: float) -> Callable[[Regressors], Floats]:
-    """The spread at any rows, which is 1 unless a test of this `size` says otherwise.
-
-    Its shape decides how it extrapolates, so BIC picks among several.
-    """
-    sample = thinned(len(errors), _SHAPE_ROWS)
-    errors = errors[sample]
-    known = old.take(sample)
-    if check_spread(errors, known).pvalue > size:
-        return lambda rows: np.ones(len(rows.mean))
-    mean_centre = old.mean.mean()
-    centre = old.variables.mean(axis=0)
-
-    def in_mean(rows: Regressors) -> Rows:
-        return _with_intercept(rows.mean - mean_centre)
-
-    def linear(rows: Regressors) -> Rows:
-        return _with_intercept(rows.variables - centre)
-
-    def quadratic(rows: Regressors) -> Rows:
-        centred = rows.variables - centre
-        return _with_intercept(centred, centred[:, rows.numeric] ** 2)
-
-    shapes = [
-        (in_mean, _LOG),
-        (in_mean, _SPREAD),
-        (linear, _LOG),
-        (linear, _SPREAD),
-        (linear, _VARIANCE),
-        (quadratic, _VARIANCE),
-    ]
-    fits = [fit_spread(design(known), errors, power) for design, power in shapes]
-    bic = [fit.loss + np.log(len(errors)) * fit.model.basis.rank for fit in fits]
-    best = int(np.argmin(bic))
-    design, _ = shapes[best]
-    return lambda rows: fits[best].at(design(rows))
-
-
-def _with_intercept(*columns: Floats) -> Rows:
-    return Rows(np.column_stack([np.ones(len(columns[0])), *columns]))
+def check_errors(test: ScoreTest, variables: Iterable[Variable]) -> Check:
+    """The audit's test, of the spread alone. The statistic is that of the clearest variable."""
+    spreads = [test.along(variable).spread for variable in variables]
+    clearest = min(spreads, key=lambda spread: (spread.pvalue, -spread.statistic))
+    return Check(clearest.statistic, min(clearest.pvalue * len(spreads), 1.0))
 
 
 # --------------------------------------------------------------------------------------------------
@@ -353,8 +349,9 @@ def _score_test(
         terms = independent_terms(terms, clusters)
         covariance += terms.T @ terms
     # What is left of a column that the fit already spans is rounding error.
-    scale = np.sqrt(np.mean(gradient**2) * np.einsum("ij,ij->j", added, added)) + 1e-300
-    return chi_squared(gradient @ added - gradient @ z @ overlap, covariance, scale)
+    scale = np.sqrt(np.mean(gradient**2) * np.einsum("ij,ij->j", added, added)) + 1e-150
+    test = ChiSquared.of(gradient @ added - gradient @ z @ overlap, covariance, scale)
+    return Check(test.statistic, test.pvalue)
 
 
 def _compare_losses(ours: Calibration, reference: Reference) -> Check:
@@ -418,3 +415,115 @@ def check_response(
     covered = observed * rows
     pvalue = betainc(rows - covered, covered + 1, 1 - least) if observed < 1 else 1.0
     return Check(float((owed - observed) / std_error), float(pvalue))
+
+
+# --------------------------------------------------------------------------------------------------
+# What the diagnostic found, as plain values, and the verdict that follows from its checks.
+
+RESPONSE_SHIFTED = "response shifted"
+UNDETERMINED = "undetermined"
+NO_SHIFT = "no shift detected"
+UNPROTECTED = "unprotected"
+RIGHT_MODEL = "right model"
+
+
+class ObservedCoverage(NamedTuple):
+    """How many new rows are `covered`, by any survey weights, of those with a `known` response."""
+
+    covered: float
+    known: int
+
+    @property
+    def coverage(self) -> float:
+        return self.covered / self.known
+
+
+class LeftOut(NamedTuple):
+    """How many rows lack a value that the fit or the reference needs."""
+
+    fitted: int
+    new: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Findings:
+    """All that the summary and the plot show, beside the table."""
+
+    level: float
+    has_new: bool
+    reference: str
+    reference_given: bool
+    verdict: str
+    # By name. A check that has no meaning for the fit or the rows is absent.
+    checks: dict[str, Check]
+    # The variables that were compared, and those of them that neither formula has.
+    variables: list[str]
+    unnamed: list[str]
+    # Each entry is a variable, or a pair whose link moved.
+    moved: list[list[str]]
+    unfitted: Unfitted
+    # The columns that the default reference has and the formula lacks.
+    omitted: list[str] = field(default_factory=list)
+    # How many held-out rows were missed, unless their record was not asked.
+    misses: int | None = None
+    # Those of the expected coverage, which has none if it comes from the reference.
+    limits: tuple[float, float] = (np.nan, np.nan)
+    width: float
+    reference_width: float
+    observed: ObservedCoverage
+    left_out: LeftOut
+    # The standard deviation of the responses about the reference.
+    noise: float
+
+    @property
+    def widening(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.divide(self.width, self.reference_width))
+
+    @property
+    def is_from_record(self) -> bool:
+        return not np.isnan(self.limits[0])
+
+    def failed(self, check: str) -> bool:
+        return check in self.checks and self.checks[check].failed
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {
+            "checks": {name: tuple(check) for name, check in self.checks.items()},
+            "observed": tuple(self.observed),
+            "left_out": tuple(self.left_out),
+            "unfitted": tuple(self.unfitted),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Findings":
+        """Rebuild stored findings."""
+        # Earlier formats lack some entries, and hold others that are worked out again.
+        values = {each.name: state[each.name] for each in fields(cls) if each.name in state}
+        values["checks"] = {name: Check(*check[:2]) for name, check in state["checks"].items()}
+        values["observed"] = ObservedCoverage(*state["observed"])
+        values["left_out"] = LeftOut(*state["left_out"])
+        values["unfitted"] = Unfitted(*state.get("unfitted", ()))
+        if state.get("constant"):
+            # Formats 2 and 3 named the columns that were constant until now, and counted no rows.
+            values["unfitted"] = Unfitted(rows=None, ranges=tuple(state["constant"]))
+        return cls(**values)
+
+
+def verdict(checks: dict[str, Check], *, is_even: bool, reference_given: bool) -> str:
+    """What protects coverage, by the first rule that applies.
+
+    `is_even` says whether, under the fit's score, a right model's errors can be free of x.
+    """
+    if "response" in checks and checks["response"].failed:
+        return RESPONSE_SHIFTED
+    if not checks["covariates"].was_run:
+        return UNDETERMINED
+    if checks["covariates"].passed:
+        return NO_SHIFT
+    of_the_model = [checks[name] for name in ("model", "errors") if name in checks]
+    if not is_even or any(check.failed for check in of_the_model):
+        return UNPROTECTED
+    if reference_given and all(check.passed for check in of_the_model):
+        return RIGHT_MODEL
+    return UNDETERMINED

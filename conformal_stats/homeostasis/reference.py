@@ -1,48 +1,93 @@
-"""What stands for the true mean in the homeostasis diagnostic."""
+"""The reference μ₀, which stands for the true mean, and the coverage if it is right."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, thinned
+from conformal_stats.arrays import Floats, Mask, row_products, thinned
+from conformal_stats.core.atoms.pool import rank_among
+from conformal_stats.core.distribution import Bounds
+from conformal_stats.core.families.family import Support
 from conformal_stats.core.learners.base import learner_for
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.linalg.basis import find_basis
-from conformal_stats.core.maps import LocationScale
+from conformal_stats.core.maps import LocationScale, ScoreMap
 from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.methods.cv import CrossValidation
 from conformal_stats.core.request import Penalty, with_dummies
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model
+from conformal_stats.core.scores.residual import fit_spread
 from conformal_stats.data.columns import read_column
 from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.formula import is_update, quote, update_formula
+from conformal_stats.prediction.audit import ChiSquared, Number, Variable, read_variable
+from conformal_stats.prediction.intervals import label_members
 from conformal_stats.reading.reader import Cases, learn_reader
+from conformal_stats.shift.balance import SIZE, winsorised
 
 # --------------------------------------------------------------------------------------------------
-# The reference that is used where none is given: the fit's formula, allowed to bend.
+# The reference that is used where none is given: the fit's formula, allowed to bend, with the
+# columns that it omits and its scores clearly depend on.
 
 # Each degree of freedom takes power from the model check, so all splines share a budget.
 _ROWS_PER_DEGREE = 10
 _MOST_DEGREES = 30
 _KNOT_ROWS = 5000
+# An omitted column enters under this p-value. A factor must have some rows at each level.
+_CLEAR = 0.001
+_FEWEST_IN_LEVEL = 3
+_MOST_ADDED_DEGREES = 30
 
 
-def with_splines(fitted: FittedCall) -> str:
-    """An update that lets each numeric predictor bend, as far as the rows can pay for it."""
+def omitted_columns(
+    fitted: FittedCall, new: pd.DataFrame, related: dict[Any, float]
+) -> list[Variable]:
+    """The most clearly `related` columns that cost no row, as far as the rows can pay for them."""
+    old = (fitted.frame, np.flatnonzero(fitted.cases.complete))
+    budget = min(len(fitted.y) // _ROWS_PER_DEGREE, _MOST_ADDED_DEGREES)
+    columns = []
+    for name in sorted(related, key=related.__getitem__):
+        if related[name] > _CLEAR or budget == 0:
+            break
+        variable = read_variable(fitted.reader, name, old, (new, np.arange(len(new))))
+        if isinstance(variable, Number):
+            degrees = 1
+            is_usable = variable.time_kind is None and np.isfinite(variable.values).all()
+        else:
+            fitted_counts = np.bincount(
+                variable.codes[: len(fitted.y)], minlength=len(variable.labels)
+            )
+            degrees = int(np.count_nonzero(variable.counts)) - 1
+            has_gaps = variable.is_missing.any()
+            is_usable = (
+                not has_gaps and fitted_counts[variable.counts > 0].min() >= _FEWEST_IN_LEVEL
+            )
+        if is_usable and degrees <= budget:
+            budget -= degrees
+            columns.append(variable)
+    return columns
+
+
+def default_update(fitted: FittedCall, omitted: list[Variable]) -> str:
+    """An update that adds the `omitted` columns, and lets each number bend."""
     design = fitted.design
     smoothed = {name for term in design.terms if term.penalties for name in term.predictors}
     names = [name for name in design.numeric_predictors if name not in smoothed]
+    names += [each.name for each in omitted if isinstance(each, Number)]
     budget = min(len(fitted.y) // _ROWS_PER_DEGREE, _MOST_DEGREES)
     degrees = int(np.clip(budget // max(len(names), 1), 2, 4))
     update = ". ~ ."
+    for each in omitted:
+        term = quote(each.name)
+        update += f" + {term}" if isinstance(each, Number) else f" + factor({term})"
     for name in names:
         values = np.asarray(read_column(fitted.frame, name))[fitted.cases.complete]
         curve = _curve(quote(name), values[np.isfinite(values)], degrees)
@@ -75,7 +120,6 @@ class Reference(ABC):
     """
 
     name: str
-    is_given = True
     # The columns that it reads, or None if that is not known.
     variables: list[Any] | None = None
     # The fit's arguments that its learner is not to have.
@@ -133,7 +177,7 @@ class Reference(ABC):
         """The expected response of some rows, and the unit of their Pearson residuals."""
         family = self.fit.family
         mean = self.fit.mean(rows)
-        glm_rows, _ = family.as_glm(rows, mean)
+        glm_rows, _ = family.as_glm(rows.with_roles(sampling=None), mean)
         precision = np.maximum(glm_rows.weighted(np.ones(len(rows))), 1e-300)
         unit = np.sqrt(family.variance(mean) / precision)
         return LocationScale(family.expected(mean, rows), family.expected(unit, rows) + 1e-300)
@@ -149,12 +193,11 @@ class Reference(ABC):
 
 
 class FormulaReference(Reference):
-    """A formula, an update of the fit's, or else the default."""
+    """A formula, or an update of the fit's."""
 
-    def __init__(self, fitted: FittedCall, given: str | None) -> None:
-        self.is_given = given is not None
-        if given is None or is_update(given):
-            formula = update_formula(fitted.design.expanded, given or with_splines(fitted))
+    def __init__(self, fitted: FittedCall, given: str) -> None:
+        if is_update(given):
+            formula = update_formula(fitted.design.expanded, given)
             scope = fitted.scope.for_formulas(update=given)
         else:
             formula = given
@@ -208,9 +251,127 @@ class FunctionReference(Reference):
 
 
 def learn_reference(fitted: FittedCall, given: Any) -> Reference:
-    """Fit the reference that the user gave, or else the default one."""
+    """Fit a reference that is a formula or a function."""
     if callable(given):
         return FunctionReference(fitted, given)
-    if given is None or isinstance(given, str):
+    if isinstance(given, str):
         return FormulaReference(fitted, given)
     raise ConformalError("`reference` must be a formula, or a function from a DataFrame to means.")
+
+
+# --------------------------------------------------------------------------------------------------
+# The chance that a response falls in its interval, if the reference is right.
+
+# A working law has a spread of its own. Plain residuals get one on weaker evidence.
+_SIZE_FOR_RESIDUALS = 0.05
+# Enough rows to tell the shapes of a spread apart.
+_SHAPE_ROWS = 20_000
+# The power of the spread that is linear in the terms.
+_LOG = 0
+_SPREAD = 1
+_VARIANCE = 2
+
+
+class Regressors(NamedTuple):
+    """What the spread may depend on: the `variables`, of which some are `numeric`, and the mean."""
+
+    variables: Floats
+    numeric: Mask
+    mean: Floats
+
+    def take(self, picks: slice) -> "Regressors":
+        return Regressors(self.variables[picks], self.numeric, self.mean[picks])
+
+
+def _is_spread_even(errors: Floats, regressors: Regressors, size: float) -> bool:
+    """Koenker's test of the squared errors, which are what the spread would be fitted to."""
+    numeric = np.append(regressors.numeric, True)
+    plain = winsorised(np.column_stack([regressors.variables, regressors.mean]), numeric)
+    squares = plain[:, numeric] ** 2
+    features = np.hstack([plain, squares - squares.mean(axis=0)])
+    sizes = errors**2 - np.mean(errors**2)
+    covariance = features.T @ features * sizes.var()
+    scale = np.sqrt(covariance.diagonal()) + 1e-150
+    return ChiSquared.of(sizes @ features, covariance, scale).pvalue > size
+
+
+def model_spread(errors: Floats, old: Regressors, size: float) -> Callable[[Regressors], Floats]:
+    """The spread at any rows, which is 1 unless a test of this `size` says otherwise.
+
+    Its shape decides how it extrapolates, so BIC picks among several.
+    """
+    sample = thinned(len(errors), _SHAPE_ROWS)
+    errors = errors[sample]
+    known = old.take(sample)
+    if _is_spread_even(errors, known, size):
+        return lambda rows: np.ones(len(rows.mean))
+    mean_centre = old.mean.mean()
+    centre = old.variables.mean(axis=0)
+
+    def in_mean(rows: Regressors) -> Rows:
+        return _with_intercept(rows.mean - mean_centre)
+
+    def linear(rows: Regressors) -> Rows:
+        return _with_intercept(rows.variables - centre)
+
+    def quadratic(rows: Regressors) -> Rows:
+        centred = rows.variables - centre
+        return _with_intercept(centred, centred[:, rows.numeric] ** 2)
+
+    shapes = [
+        (in_mean, _LOG),
+        (in_mean, _SPREAD),
+        (linear, _LOG),
+        (linear, _SPREAD),
+        (linear, _VARIANCE),
+        (quadratic, _VARIANCE),
+    ]
+    fits = [fit_spread(design(known), errors, power) for design, power in shapes]
+    bic = [fit.loss + np.log(len(errors)) * fit.model.basis.rank for fit in fits]
+    best = int(np.argmin(bic))
+    design, _ = shapes[best]
+    return lambda rows: fits[best].at(design(rows))
+
+
+def _with_intercept(*columns: Floats) -> Rows:
+    return Rows(np.column_stack([np.ones(len(columns[0])), *columns]))
+
+
+def chances_of_intervals(
+    errors: Floats,
+    *,
+    old: Regressors,
+    new: Regressors,
+    score_map: ScoreMap,
+    bounds: Bounds,
+    support: Support,
+) -> Floats:
+    """The share of the `errors`, rescaled for each new row, that would land in its interval."""
+    size = _SIZE_FOR_RESIDUALS if isinstance(score_map, LocationScale) else SIZE
+    spread_at = model_spread(errors, old, size)
+    noise = np.sort(errors / spread_at(old))
+    lowest, highest = score_limits(score_map, bounds, support) / spread_at(new)
+    return (rank_among(noise, highest, inclusive=True) - rank_among(noise, lowest)) / len(noise)
+
+
+def score_limits(score_map: ScoreMap, bounds: Bounds, support: Support) -> Floats:
+    """A line each for the lowest and the highest score that the rows' intervals cover."""
+    # Noise that would leave the support lands on its edge, and a count owns half a unit each way.
+    has_floor = bounds.lower > support.lowest
+    has_ceiling = bounds.upper < support.highest
+    lower = np.where(has_floor, bounds.lower, score_map.fit)
+    upper = np.where(has_ceiling, bounds.upper, score_map.fit)
+    if support.discrete:
+        lower = lower - 0.5
+        upper = upper + 0.5
+    else:
+        upper = np.nextafter(upper, np.inf)
+    lowest = np.where(has_floor, score_map.threshold(lower), -np.inf)
+    highest = np.where(has_ceiling, score_map.threshold(upper), np.inf)
+    return np.array([lowest, highest])
+
+
+def chances_of_sets(probabilities: Floats, bounds: Bounds) -> Floats:
+    """The total probability of the labels in each row's set."""
+    members = label_members(bounds, probabilities.shape[1])
+    return row_products(probabilities, members)

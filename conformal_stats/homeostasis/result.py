@@ -8,12 +8,41 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import EVERY_ROW, Floats, Mask, Picks, thinned
+from conformal_stats.core.maps import ScoreMap
+from conformal_stats.core.rows import Rows
+from conformal_stats.core.scores.labels import Complement, chances_of
+from conformal_stats.core.scores.residual import ResidualModel
 from conformal_stats.display.checks import draw_cancellation, draw_chances
 from conformal_stats.display.summary import Summary, percent
-from conformal_stats.errors import ConformalError
+from conformal_stats.errors import ConformalError, held_warnings, listing, warn
 from conformal_stats.fitting.fitted import FittedCall, restore_fitted
 from conformal_stats.homeostasis.bias_and_shift import Noiseless
-from conformal_stats.homeostasis.diagnosis import Diagnosis, Findings
+from conformal_stats.homeostasis.checks import (
+    FEWEST_ROWS,
+    Check,
+    Comparison,
+    Drawn,
+    Findings,
+    LeftOut,
+    ObservedCoverage,
+    Unfitted,
+    check_errors,
+    check_model,
+    check_response,
+    compare_covariates,
+    effective_rows,
+    shared_variables,
+    verdict,
+)
+from conformal_stats.homeostasis.misses import FEWEST_MISSES, Foreseen, foresee
+from conformal_stats.homeostasis.reference import (
+    Regressors,
+    chances_of_intervals,
+    chances_of_sets,
+    default_update,
+    learn_reference,
+    omitted_columns,
+)
 from conformal_stats.homeostasis.summary import (
     Remedy,
     checks_table,
@@ -21,8 +50,332 @@ from conformal_stats.homeostasis.summary import (
     try_reweighting,
     wants_reweighting,
 )
+from conformal_stats.prediction.audit import (
+    Audit,
+    Judged,
+    Number,
+    ScoreTest,
+    fitted_variable,
+    related_columns,
+    survey_weights,
+)
+from conformal_stats.prediction.evaluation import clusters_in
+from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.reading.reader import Cases
+from conformal_stats.shift.balance import SIZE, Variables, encode
 from conformal_stats.storage import Stored
+
+# --------------------------------------------------------------------------------------------------
+# The diagnostic, worked out for one fit, one reference and some new rows.
+
+# Enough new rows to compare two mean widths.
+_WIDTH_ROWS = 20_000
+# Enough fitted rows to show any change of spread that matters.
+_ERROR_ROWS = 50_000
+# The checks of the model need this many rows beyond the reference's degrees of freedom.
+_SPARE_ROWS = 5
+
+
+class Diagnosis:
+    """The work behind a `Homeostasis`. Without `frame`, the new rows are the fitted ones.
+
+    `old` and `new` are the fitted and the new rows that the reference can read too, as the fit
+    reads them, and `cases` labels the new ones. `new_for_reference` is the reference's reading.
+    """
+
+    def __init__(
+        self, fitted: FittedCall, frame: pd.DataFrame | None, reference: Any, alpha: Fraction
+    ) -> None:
+        self.fitted = fitted
+        self.family = fitted.family
+        self.alpha = alpha
+        self.has_new = frame is not None
+        self.frame = fitted.frame if frame is None else frame
+        cases = fitted.cases if frame is None else fitted.reader.read(frame)
+        _refuse_new_levels(cases.rows)
+        if self.has_new:
+            _warn_if_inestimable(fitted, cases)
+        self.related = related_columns(fitted, self.frame, SIZE)
+        self.is_given = reference is not None
+        self.omitted = [] if self.is_given else omitted_columns(fitted, self.frame, self.related)
+        if not self.is_given:
+            reference = default_update(fitted, self.omitted)
+        with held_warnings() as messages:
+            self.reference = learn_reference(fitted, reference)
+            its_cases = self.reference.cases if frame is None else self.reference.read(frame, cases)
+        # The default reference is ours, so its troubles are not the user's.
+        if self.is_given:
+            for message in messages:
+                warn(message)
+        _refuse_new_levels(its_cases.rows)
+        self.new_for_reference = its_cases.rows
+        self.cases = cases.narrowed(its_cases.complete)
+        self.new = self.cases.rows
+        self.old = fitted.cases.narrowed(self.reference.cases.complete).rows
+        self.old_positions = np.flatnonzero(self.reference.cases.complete)
+        self.new_positions = np.flatnonzero(self.cases.complete)
+        self.variables = self._encode_variables()
+        new_rows = (self.frame, self.new_positions)
+        self.shared = shared_variables(fitted, new_rows, self.variables.names)
+        distribution = fitted.distribution(self.new)
+        self.support = distribution.support
+        self.bounds = warned_bounds(fitted, distribution, self.cases, alpha)
+        # For several labels, these are the probabilities of each.
+        self.old_means = self._means(self.reference.rows)
+        self.new_means = self._means(self.new_for_reference)
+        self.draws = fitted.score.draws(self.old, self.reference.y)
+
+    def _encode_variables(self) -> Variables:
+        fitted = self.fitted
+        unseen = [name for name in fitted.scope.lost if name in self.frame.columns]
+        if unseen:
+            warn(
+                f"This fit was loaded from a pickle, which lacks {listing(unseen)}, so a shift "
+                "there goes unseen. Give it the whole data again, with fit.update(data=...)."
+            )
+        named = [*fitted.reader.predictors, *(self.reference.variables or [])]
+        names = list(dict.fromkeys([*named, *self.related]))
+        old = (fitted.frame, self.old_positions)
+        new = (self.frame, self.new_positions)
+        return encode(fitted.reader, names, old, new)
+
+    def _means(self, rows: Rows) -> Floats:
+        return self.family.expected(self.reference.fit.mean(rows), rows)
+
+    @property
+    def _old_regressors(self) -> Regressors:
+        values = self.variables.values[: len(self.old)]
+        return Regressors(values, self.variables.numeric, self.old_means)
+
+    @property
+    def _new_regressors(self) -> Regressors:
+        values = self.variables.values[len(self.old) :]
+        return Regressors(values, self.variables.numeric, self.new_means)
+
+    @cached_property
+    def _errors(self) -> Floats:
+        """The reference's errors at the fitted rows, under the fit's score."""
+        reference = self.reference
+        if self.draws is not None:
+            return reference.model.locate(reference.rows).score(reference.y, self.draws)
+        model = self.fitted.calibration.model
+        residuals = reference.y - self.old_means
+        if isinstance(model, ResidualModel):
+            return residuals / model.unit(self.old, self.old_means)
+        located = model.locate(self.old)
+        return located.score(located.fit + residuals)
+
+    @cached_property
+    def _audit(self) -> Audit:
+        bounds = self.fitted.distribution(None).interval(self.alpha, None)
+        return Audit(Judged.held_out(self.fitted), bounds, self.alpha)
+
+    @cached_property
+    def _misses(self) -> int | None:
+        return None if self.is_given else int(np.count_nonzero(~self._audit.covered))
+
+    @cached_property
+    def foreseen(self) -> Foreseen:
+        """The record of misses speaks, unless a reference is given or the record is too thin."""
+        if self._misses is None or self._misses < FEWEST_MISSES or len(self.new) == 0:
+            return Foreseen(self._chances_by_reference())
+        return foresee(self._audit, self.shared, self.new, self.bounds)
+
+    def _chances_by_reference(self) -> Floats:
+        reference = self.reference
+        if self.family.has_labels:
+            return chances_of_sets(chances_of(reference.fit, self.new_for_reference), self.bounds)
+        if self.draws is None:
+            errors = reference.pearson(reference.rows).score(reference.y)
+            score_map: ScoreMap = reference.pearson(self.new_for_reference)
+        else:
+            errors = self._errors
+            score_map = reference.model.locate(self.new_for_reference)
+        # Residuals are smaller than errors, by the degrees of freedom spent.
+        growth = np.sqrt(len(errors) / max(len(errors) - reference.freedom, 1))
+        return chances_of_intervals(
+            growth * errors,
+            old=self._old_regressors,
+            new=self._new_regressors,
+            score_map=score_map,
+            bounds=self.bounds,
+            support=self.support,
+        )
+
+    @cached_property
+    def _old_drawn(self) -> Drawn:
+        weights = survey_weights(self.old)
+        effective = effective_rows(len(self.old), self.old.clusters, weights)
+        return Drawn(len(self.old), weights, effective)
+
+    def _new_drawn(self, chosen: Mask) -> Drawn:
+        """Some of the new rows, with the independent rows that they are worth."""
+        count = int(chosen.sum())
+        weights = survey_weights(self.new)
+        if weights is not None:
+            weights = weights[chosen] + 1e-100
+        column = self.fitted.call.cluster
+        if column is None or count == 0:
+            return Drawn(count, weights, effective_rows(count, None, weights))
+        if column not in self.frame.columns:
+            # Take them to be clustered as the fitted rows were.
+            share = self._old_drawn.effective / len(self.old)
+            return Drawn(count, weights, max(count * share, 1.0))
+        clusters = clusters_in(self.frame, column, self.new_positions[chosen])
+        return Drawn(count, weights, effective_rows(count, clusters, weights))
+
+    def _compare_covariates(self) -> Comparison:
+        if not self.has_new:
+            return Comparison(Check(), [])
+        new = self._new_drawn(np.ones(len(self.new), dtype=bool))
+        return compare_covariates(self.variables, self._old_drawn, new, self.old.clusters)
+
+    def _check_model(self) -> dict[str, Check]:
+        """The checks `model` and `errors`, which stay unrun where the rows are too few."""
+        # A label's law follows from its probabilities, so its place in that law needs no check.
+        has_errors = not self.family.has_labels or self.draws is None
+        checks = {"model": Check()}
+        if has_errors:
+            checks["errors"] = Check()
+        rows_needed = self.reference.freedom + _SPARE_ROWS
+        if self._old_drawn.effective < FEWEST_ROWS or len(self.old) < rows_needed:
+            return checks
+        checks["model"] = check_model(self.fitted, self.reference, self.old)
+        if has_errors:
+            checks["errors"] = self._check_errors()
+        return checks
+
+    def _check_errors(self) -> Check:
+        named = self.shared[: len(self.variables.names)]
+        if not self.fitted.rule.has_distribution:
+            # Such a rule learns each row's width, so what counts is y's place in its interval.
+            rows = self.fitted.calibration.scored
+            variables = [each.take(rows) for each in named]
+            variables.append(fitted_variable(self.fitted, self._audit.judged.rows))
+            return check_errors(self._audit.judged.test, variables)
+        picks = thinned(len(self.old), _ERROR_ROWS)
+        old = self.old.take(picks)
+        rows = np.flatnonzero(self.reference.kept)[picks]
+        variables = [each.take(rows) for each in named]
+        variables.append(Number.rounded("mean", self.old_means[picks]))
+        test = ScoreTest(
+            self._errors[picks],
+            clusters=old.clusters,
+            weights=survey_weights(old),
+            groups=old.groups,
+        )
+        return check_errors(test, variables)
+
+    @cached_property
+    def _new_responses(self) -> Floats:
+        """The responses of the new rows, which need have none. NaN where one is unknown."""
+        design = self.fitted.design
+        if self.has_new and set(design.response_columns) <= set(self.frame.columns):
+            try:
+                return design.response(self.frame)[self.cases.complete]
+            except ConformalError as error:
+                warn(f"The new responses are not checked, since they cannot be read. {error}")
+        return np.full(len(self.new), np.nan)
+
+    def _observe(self) -> ObservedCoverage:
+        known = ~np.isnan(self._new_responses)
+        if not known.any():
+            return ObservedCoverage(0, 0)
+        covered = self.bounds.covers(np.where(known, self._new_responses, 0.0))[known]
+        new = self._new_drawn(known)
+        return ObservedCoverage(
+            float(np.average(covered, weights=new.weights)) * new.rows, new.rows
+        )
+
+    def _check_response(self, observed: ObservedCoverage) -> Check:
+        known = ~np.isnan(self._new_responses)
+        new = self._new_drawn(known)
+        expected = float(np.average(self.foreseen.chances[known], weights=new.weights))
+        owed = min(float(1 - self.alpha), expected)
+        scored_share = len(self.fitted.calibration.scored) / len(self.fitted.y)
+        old_effective = self._old_drawn.effective * scored_share
+        return check_response(observed.coverage, owed, new.effective, old_effective)
+
+    def _unnamed_variables(self) -> list[str]:
+        if self.reference.variables is None:
+            return []
+        named = {*self.fitted.reader.predictors, *self.reference.variables}
+        return [str(name) for name in self.variables.names if name not in named]
+
+    def _mean_widths(self) -> tuple[float, float]:
+        """The mean width of the fit's intervals and of the reference's, on the same new rows."""
+        if len(self.new) == 0:
+            return np.nan, np.nan
+        sample = thinned(len(self.new), _WIDTH_ROWS)
+        calibration = self.reference.calibration
+        rule = self.fitted.procedure.rule(calibration)
+        distribution = calibration.distribution(self.new_for_reference.take(sample), rule)
+        of_reference = distribution.interval(self.alpha, None)
+        return float(self.bounds.widths[sample].mean()), float(of_reference.widths.mean())
+
+    @property
+    def _is_even(self) -> bool:
+        """Whether a right model's errors can be free of x.
+
+        A discrete response's cannot, unless each is given a place in its law.
+        """
+        if not self.family.discrete:
+            return True
+        ranks_by_chance = isinstance(self.fitted.calibration.held, Complement)
+        return self.draws is not None and not ranks_by_chance and not self.fitted.reader.is_by_class
+
+    def findings(self) -> Findings:
+        """Run the checks, and reach the verdict."""
+        reference = self.reference
+        comparison = self._compare_covariates()
+        checks = {"covariates": comparison.check} | self._check_model()
+        observed = self._observe()
+        if observed.known:
+            checks["response"] = self._check_response(observed)
+        width, reference_width = self._mean_widths()
+        noise = np.nan if self.family.fit_is_label else np.std(reference.y - self.old_means)
+        return Findings(
+            level=float(1 - self.alpha),
+            has_new=self.has_new,
+            reference=reference.name,
+            reference_given=self.is_given,
+            verdict=verdict(checks, is_even=self._is_even, reference_given=self.is_given),
+            checks=checks,
+            variables=[str(name) for name in self.variables.names],
+            unnamed=self._unnamed_variables(),
+            moved=comparison.moved,
+            unfitted=Unfitted.among(self.shared, len(self.fitted.y)),
+            omitted=[str(each.name) for each in self.omitted],
+            misses=self._misses,
+            limits=self.foreseen.limits,
+            width=width,
+            reference_width=reference_width,
+            observed=observed,
+            left_out=LeftOut(int((~reference.kept).sum()), int((~self.cases.complete).sum())),
+            noise=float(noise),
+        )
+
+
+def _refuse_new_levels(rows: Rows) -> None:
+    if "levels" in rows.roles and (rows.roles["levels"] < 0).any():
+        raise ConformalError(
+            "`homeostasis` cannot judge rows at new levels of a random term, whose effects no "
+            "reference knows. Leave those rows out, or fit with `cluster` in place of that term."
+        )
+
+
+def _warn_if_inestimable(fitted: FittedCall, cases: Cases) -> None:
+    """Warn of rows that `predict` would refuse. They stay, since they are the ones that moved."""
+    count = len(cases.rows) - len(fitted.estimability.checked(cases, unseen="nan").rows)
+    if count:
+        warn(
+            f"The fit cannot estimate the mean of {count:,} of the new rows, so their figures are "
+            "arbitrary. fit.predict(new) names the cause."
+        )
+
+
+# --------------------------------------------------------------------------------------------------
+# The result that users hold.
 
 # Enough rows for the three digits of a summary, and for a plot.
 _SAMPLE_ROWS = 20_000
@@ -63,7 +416,7 @@ def diagnose(
         fitted,
         work.cases,
         findings,
-        chances=work.chances,
+        chances=work.foreseen.chances,
         truth=Truth(work.reference.kept, work.old_means),
         rest=Pending(work.new_means, target),
     )
@@ -143,14 +496,27 @@ class Homeostasis(Stored, kind="homeostasis"):
         """For each new row: `bias`, the mean `shift`, their sum `net`, and two more.
 
         `percentile` is the mid-rank of −bias among the shifts, and `coverage` the chance that
-        the row's interval covers if the reference is right. Several labels have only `coverage`.
+        the row's interval covers. Several labels have only `coverage`.
         """
         return self._cases.table(self._columns)
 
     @property
     def expected_coverage(self) -> float:
-        """The mean of the rows' chances of coverage. It needs no new responses."""
-        return float(self._chances.mean()) if len(self._chances) else np.nan
+        """The mean of the rows' chances of coverage. It needs no new responses.
+
+        It comes from the record of held-out misses, or from a `reference` if one is given.
+        """
+        if len(self._chances) == 0:
+            return np.nan
+        return float(np.average(self._chances, weights=survey_weights(self._cases.rows)))
+
+    @property
+    def expected_limits(self) -> tuple[float, float]:
+        """95% limits for the share of the new rows that will be covered.
+
+        They are NaN if a `reference` is given, or if under 10 held-out rows were missed.
+        """
+        return self._findings.limits
 
     @property
     def widening(self) -> float:
@@ -225,7 +591,8 @@ class Homeostasis(Stored, kind="homeostasis"):
         return summarise(
             self._fitted,
             self._findings,
-            chances=self._chances,
+            expected=self.expected_coverage,
+            rows=len(self._chances),
             sample=self._sample,
             misses=self._noiseless.own_misses() if self._has_mean else None,
             remedy=self._remedy,

@@ -1,5 +1,6 @@
 """The homeostasis diagnostic in words that a client could read, with what to do next."""
 
+import textwrap
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
+from conformal_stats.choices import why_refused
 from conformal_stats.core.distribution import Bounds
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.display.summary import Block, Summary, Table, number, percent
@@ -14,14 +16,16 @@ from conformal_stats.errors import ConformalError, held_warnings, listing
 from conformal_stats.fitting.fitted import FittedCall, update
 from conformal_stats.fitting.source import source_of
 from conformal_stats.formula import quote
-from conformal_stats.homeostasis.checks import FEWEST_ROWS
-from conformal_stats.homeostasis.diagnosis import (
+from conformal_stats.homeostasis.checks import (
+    FEWEST_ROWS,
     NO_SHIFT,
     RESPONSE_SHIFTED,
     RIGHT_MODEL,
     UNPROTECTED,
     Findings,
+    Unfitted,
 )
+from conformal_stats.prediction.audit import describe_pvalue
 from conformal_stats.shift.result import under_shift
 
 # --------------------------------------------------------------------------------------------------
@@ -30,44 +34,91 @@ from conformal_stats.shift.result import under_shift
 # A loss is slight, and then grave, once the odds of a miss are this many times the level's.
 _SLIGHT = 1.2
 _GRAVE = 2.0
+_NO_LOSS = "no loss to speak of"
 _FEW_ROWS = 100
+# The limits are not printed if more than this share of the rows lie beyond the fitted ones.
+_MOST_UNFITTED = 0.1
+_FAULTS = {
+    "covariates": "the new rows have shifted",
+    "model": "the model is wrong",
+    "errors": "the errors depend on the predictors",
+}
 
 
-def headline(findings: Findings, expected: float) -> str:
-    """The coverage to expect, and how bad that is."""
+def headline(findings: Findings, expected: float, rows: int) -> str:
+    """The coverage to expect, and how bad that is. It reassures only where nothing is in doubt."""
     level = findings.level
     if np.isnan(expected):
         return "The expected coverage is unknown, since no new row is complete."
-    text = (
-        f"If the reference is right, the {percent(level)} intervals will cover "
-        f"{percent(expected, 3)} of these rows: {_loss(expected, level)}."
-    )
-    if findings.verdict != RESPONSE_SHIFTED:
-        return text + _blind_spot(findings)
-    observed = findings.observed.coverage
-    return (
-        f"The {percent(level)} intervals cover {percent(observed, 3)} of the new responses: "
-        f"{_loss(observed, level)}. From the predictors alone, {percent(expected, 3)} was expected."
-    )
+    intervals = f"{percent(level)} intervals"
+    if findings.verdict == RESPONSE_SHIFTED:
+        observed = findings.observed.coverage
+        return (
+            f"The {intervals} cover {percent(observed, 3)} of the new responses: "
+            f"{_loss(observed, level)}. From the predictors alone, {percent(expected, 3)} was "
+            f"expected. {_unforeseen(findings.unfitted, rows)}"
+        ).strip()
+    unforeseen = _unforeseen(findings.unfitted, rows)
+    verb = "would" if unforeseen else "will"
+    text = f"the {intervals} {verb} cover {percent(expected, 3)} of these rows"
+    if not findings.is_from_record:
+        text = f"If the reference is right, {text}"
+    else:
+        text = f"Going by the held-out misses, {text}"
+        if (findings.unfitted.rows or 0) <= _MOST_UNFITTED * rows:
+            lower, upper = findings.limits
+            text += f" ({percent(lower, 3)} to {percent(upper, 3)})"
+    failed = [name for name, check in findings.checks.items() if check.failed]
+    loss = _loss(expected, level)
+    if loss != _NO_LOSS or not (failed or unforeseen):
+        text += f": {loss}."
+    elif failed:
+        text += f", but {' and '.join(_FAULTS[name] for name in failed)}."
+    else:
+        text += ", but that is a guess."
+    sentences = [unforeseen, text, _blind_spot(findings), _thin_record(findings)]
+    return " ".join(filter(None, sentences))
+
+
+def _unforeseen(unfitted: Unfitted, rows: int) -> str:
+    causes = []
+    if unfitted.levels:
+        causes.append(f"a new level of {listing(unfitted.levels, 'or', most=3)}")
+    if unfitted.ranges:
+        causes.append(
+            f"a value outside the fitted range of {listing(unfitted.ranges, 'or', most=3)}"
+        )
+    if not causes:
+        return ""
+    which = f"the {rows:,} new rows"
+    if unfitted.rows != rows:
+        which = f"{'some' if unfitted.rows is None else number(unfitted.rows)} of {which}"
+    return f"Coverage cannot be foreseen for {which}, given {' or '.join(causes)}."
 
 
 def _blind_spot(findings: Findings) -> str:
     """Name what moved without the reference's knowing, unless responses have settled the matter."""
     moved = {name for names in findings.moved for name in names}
-    unseen = findings.constant + [name for name in findings.unnamed if name in moved]
-    if not unseen or findings.observed.known >= _FEW_ROWS:
+    unseen = [name for name in findings.unnamed if name in moved]
+    if not unseen or findings.is_from_record or findings.observed.known >= _FEW_ROWS:
         return ""
     return (
-        f" But it knows nothing of the change in {listing(unseen, most=3)}, so the real coverage "
-        "may be far lower."
+        f"The reference knows nothing of the change in {listing(unseen, most=3)}, so the real "
+        "coverage may be far lower."
     )
+
+
+def _thin_record(findings: Findings) -> str:
+    if findings.misses is None or findings.is_from_record:
+        return ""
+    return f"The record of misses is too thin to go by, with {findings.misses} of them."
 
 
 def _loss(coverage: float, level: float) -> str:
     odds_ratio = (1 - coverage) / max(coverage, 1e-300) * level / (1 - level)
     if odds_ratio > _GRAVE:
         return "a grave loss"
-    return "a slight loss" if odds_ratio > _SLIGHT else "no loss to speak of"
+    return "a slight loss" if odds_ratio > _SLIGHT else _NO_LOSS
 
 
 def explain_verdict(findings: Findings, rows: int) -> str:
@@ -81,7 +132,7 @@ def explain_verdict(findings: Findings, rows: int) -> str:
     if findings.verdict == NO_SHIFT:
         return _no_shift(findings, rows)
     if findings.verdict == UNPROTECTED:
-        return f"The new rows have shifted. Since {_causes(findings)}, nothing guarantees coverage."
+        return f"Since {_causes(findings)}, nothing guarantees coverage under this shift."
     if findings.verdict == RIGHT_MODEL:
         return (
             "The new rows have shifted, but the formula does as well as the reference, and no "
@@ -112,13 +163,9 @@ def _no_shift(findings: Findings, rows: int) -> str:
 
 
 def _causes(findings: Findings) -> str:
-    causes = []
-    if findings.failed("model"):
-        causes.append("the model is wrong")
     # With no failed check, the cause is a discrete response under a score that ignores its law.
-    if findings.failed("errors") or not causes:
-        causes.append("the errors depend on the predictors")
-    return " and ".join(causes)
+    failed = [name for name in ("model", "errors") if findings.failed(name)] or ["errors"]
+    return " and ".join(_FAULTS[name] for name in failed)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -165,6 +212,8 @@ def wants_reweighting(findings: Findings) -> bool:
 
 def try_reweighting(fitted: FittedCall, findings: Findings, new: pd.DataFrame) -> Remedy | None:
     """Reweight for all that moved, or failing that for the fit's own terms."""
+    if why_refused("under_shift", fitted.choices):
+        return None
     predictors = [str(name) for name in fitted.design.predictors]
     moved = [name for names in findings.moved for name in names]
     ratios: list[str | None] = [None]
@@ -227,23 +276,33 @@ def _rescale(
 def next_steps(fitted: FittedCall, findings: Findings, remedy: Remedy | None) -> str:
     """The summary's last paragraph, which is empty if nothing needs doing."""
     if findings.verdict == RESPONSE_SHIFTED:
-        return (
+        text = (
             'Next: Calibrate on rows like these, as with fit.update(method="split", '
-            "calibration=new), or fit to them. If they are too few, "
-            "fit.under_shift().required_rho(new) finds the radius that would have covered them."
+            "calibration=new), or fit to them."
+        )
+        if why_refused("under_shift", fitted.choices):
+            return text
+        return (
+            f"{text} If they are too few, fit.under_shift().required_rho(new) finds the radius "
+            "that would have covered them."
         )
     steps = []
     if not findings.has_new:
         steps.append("Pass the new rows, as fit.homeostasis(new), to test them for a shift.")
     if findings.unnamed:
         steps.append(
-            f"The scores are related to {listing(findings.unnamed)}, which neither formula has: "
-            "consider a `reference` that does."
+            f"The scores are related to {listing(findings.unnamed, most=3)}, which neither formula "
+            "has: consider a `reference` that does."
         )
     if findings.failed("model"):
         has_shifted = findings.failed("covariates")
         gain = "may restore coverage" if has_shifted else "would narrow the intervals"
-        steps.append(f"A formula nearer the reference {gain}.")
+        nearer = (
+            f"with {listing(findings.omitted, most=3)}"
+            if findings.omitted
+            else "nearer the reference"
+        )
+        steps.append(f"A formula {nearer} {gain}.")
     if wants_reweighting(findings):
         steps += _better_fits(fitted, findings)
         steps.append(_reweighting(remedy))
@@ -260,8 +319,6 @@ def _better_fits(fitted: FittedCall, findings: Findings) -> list[str]:
         steps.append(f'score="{family.default_score}" lets each interval follow its own mean.')
     elif findings.failed("errors") and not findings.unnamed and not family.has_labels:
         steps.append("`scale` lets the width follow the spread.")
-    if not findings.reference_given and not findings.unnamed:
-        steps.append("Name a `reference` with every variable that may matter.")
     return steps
 
 
@@ -303,7 +360,9 @@ _QUESTIONS = {
     "errors": "spread of errors free of x",
     "response": "new responses covered as expected",
 }
-_MOST_MOVED = 10
+_MOST_MOVED = 4
+# A formula is cut to fit on its line.
+_LONGEST_FORMULA = 76
 
 
 def checks_table(findings: Findings) -> pd.DataFrame:
@@ -318,68 +377,79 @@ def summarise(
     fitted: FittedCall,
     findings: Findings,
     *,
-    chances: Floats,
+    expected: float,
+    rows: int,
     sample: pd.DataFrame,
     misses: Floats | None,
     remedy: Remedy | None,
 ) -> Summary:
-    """Report the coverage to expect, the checks, the breakdown and the next steps.
+    """Report on one screen, with the worst first: the coverage to expect, why, and what to do.
 
-    `sample` holds some or all lines of the table. Without a mean, there are no `misses`.
+    `sample` holds some or all of the table's complete `rows`. Without a mean there are no `misses`.
     """
-    expected = float(chances.mean()) if len(chances) else np.nan
     checks = checks_table(findings).assign(asks=pd.Series(_QUESTIONS))
     blocks: list[Block] = [
-        headline(findings, expected),
-        _facts(fitted, findings, expected, len(chances)),
-        explain_verdict(findings, min(len(chances), len(fitted.y))),
-        _moved(findings.moved),
-        _constant(findings.constant),
-        Table("checks", "Checks, at the 1% level", checks),
-        _untested(findings),
-        _breakdown(findings, sample, len(chances)),
+        headline(findings, expected, rows),
+        _findings(findings, min(rows, len(fitted.y))),
+        next_steps(fitted, findings, remedy),
+        _account(fitted, findings, sample.dropna(), misses, rows),
+        Table("checks", "Checks, at the 1% level", checks, most_rows=0),
+        _breakdown(findings, sample, rows),
     ]
-    if misses is None:
-        blocks.append("Labels have no mean, so there is no bias or shift to show.")
-    elif len(sample.dropna()):
-        blocks.append(_cancellation(findings, sample.dropna(), misses))
-    if len(chances):
-        blocks.append(_cost(findings, "size" if fitted.family.discrete else "width"))
-    if not findings.reference_given:
-        blocks.append(
-            "The default reference only lets the formula's own predictors bend. An omitted "
-            "variable is seen only if a reference names it."
-        )
-    blocks.append(next_steps(fitted, findings, remedy))
     return Summary("Homeostasis", blocks)
 
 
-def _facts(fitted: FittedCall, findings: Findings, expected: float, rows: int) -> dict[str, str]:
-    coverage = f"{percent(expected, 3)} expected" if rows else "unknown"
-    observed = findings.observed
-    if observed.known:
-        coverage += f", {percent(observed.coverage, 3)} observed in {observed.known:,} rows"
+def _findings(findings: Findings, rows: int) -> dict[str, str]:
+    checks = sorted(findings.checks.items(), key=lambda each: np.nan_to_num(each[1].pvalue))
+    failed = [f"{name} ({describe_pvalue(check.pvalue)})" for name, check in checks if check.failed]
+    untested = [name for name, check in checks if not check.was_run]
+    passed = [name for name, check in checks if check.passed]
+    outcomes = {"Failed": failed, "Not tested, and so not passed": untested, "Passed": passed}
+    lines = {
+        "Verdict": f"{findings.verdict}. {explain_verdict(findings, rows)}",
+        "What moved": _moved(findings.moved),
+        "Checks": " ".join(
+            f"{word}: {', '.join(names)}." for word, names in outcomes.items() if names
+        ),
+    }
+    return {label: text for label, text in lines.items() if text}
+
+
+def _account(
+    fitted: FittedCall, findings: Findings, sample: pd.DataFrame, misses: Floats | None, rows: int
+) -> dict[str, str]:
+    """The bias and its price, and what they were measured against."""
+    lines = {}
+    if misses is None:
+        lines["Bias"] = "Labels have no mean, so there is no bias or shift to show."
+    elif len(sample):
+        lines["Bias"] = _cancellation(findings, sample, misses)
+    if rows:
+        lines["Mean size" if fitted.family.discrete else "Mean width"] = _cost(findings)
     reference = findings.reference
     if not findings.reference_given:
-        reference += " (the default)"
-    return {
-        "Formula": fitted.formula,
-        "Reference": reference,
+        reference = "the default, which adds curves"
+        if findings.omitted:
+            reference += f" and {listing(findings.omitted, most=1)}"
+    return lines | {
+        "Formula": textwrap.shorten(fitted.formula, _LONGEST_FORMULA, placeholder=" ..."),
+        "Reference": textwrap.shorten(reference, _LONGEST_FORMULA, placeholder=" ..."),
         "Rows": _rows(findings, rows),
-        "Coverage": f"{coverage}, at level {percent(findings.level)}",
-        "Verdict": findings.verdict,
     }
 
 
 def _rows(findings: Findings, rows: int) -> str:
     left_out = findings.left_out
     text = f"{rows:,} new" if findings.has_new else f"{rows:,} fitted"
-    if not any(left_out):
-        return text
-    counts = f"{left_out.fitted:,} fitted"
-    if findings.has_new:
-        counts += f", {left_out.new:,} new"
-    return f"{text} (left out for missing values: {counts})"
+    if any(left_out):
+        counts = f"{left_out.fitted:,} fitted"
+        if findings.has_new:
+            counts += f", {left_out.new:,} new"
+        text += f" (left out for missing values: {counts})"
+    observed = findings.observed
+    if observed.known:
+        text += f"; coverage {percent(observed.coverage, 3)} observed in {observed.known:,} rows"
+    return text
 
 
 def _moved(moved: list[list[str]]) -> str:
@@ -389,27 +459,7 @@ def _moved(moved: list[list[str]]) -> str:
     text = ", ".join(names[:_MOST_MOVED])
     if len(names) > _MOST_MOVED:
         text += f", and {len(names) - _MOST_MOVED} more"
-    return f"What moved: {text}."
-
-
-def _constant(names: list[str]) -> str:
-    if not names:
-        return ""
-    return (
-        f"Constant in the fitted rows, and different in the new ones: {listing(names, most=10)}. "
-        "Nothing can be learned of such a column's effect, so the expected coverage and the "
-        "verdict take it to have none. Only new responses can show otherwise."
-    )
-
-
-def _untested(findings: Findings) -> str:
-    sentences = []
-    untested = [name for name, check in findings.checks.items() if not check.was_run]
-    if untested:
-        sentences.append(f"Not tested, and so not passed: {', '.join(untested)}.")
-    if "errors" not in findings.checks:
-        sentences.append("Labels have no spread apart from their chances, so none is checked.")
-    return " ".join(sentences)
+    return text
 
 
 def _breakdown(findings: Findings, sample: pd.DataFrame, rows: int) -> Table:
@@ -418,7 +468,7 @@ def _breakdown(findings: Findings, sample: pd.DataFrame, rows: int) -> Table:
     # Rounding error is no bias.
     table = table.mask(table.abs() < 1e-7 * np.fmin(findings.noise, 1), 0.0)
     which = "these rows" if len(sample) == rows else f"{len(sample):,} evenly spaced rows"
-    return Table("breakdown", f"Over {which}", table)
+    return Table("breakdown", f"Over {which}", table, most_rows=0)
 
 
 def _root_mean_square(values: Floats) -> float:
@@ -434,20 +484,15 @@ def _cancellation(findings: Findings, sample: pd.DataFrame, misses: Floats) -> s
     by_chance = max(0.02, 2 * np.sqrt(alpha / len(sample)))
     outcome = "offset" if 1 - inside <= 2 * alpha + by_chance else "do not offset"
     return (
-        f"The model misses the reference's mean by {number(bias, 3)} in a typical row (the bias), "
-        f"beside noise of {number(findings.noise, 3)}. The calibration rows were missed too, and "
-        "their scores hand those misses back as shifts, of typical size "
-        f"{number(_root_mean_square(misses), 3)}. For {percent(inside, 3)} of these rows, −bias "
-        f"lies within the central {percent(findings.level)} of the shifts, so the shifts "
-        f"{outcome} the bias."
+        f"{number(bias, 3)} in a typical row, beside shifts of "
+        f"{number(_root_mean_square(misses), 3)} and noise of {number(findings.noise, 3)}. The "
+        f"shifts {outcome} it: −bias lies within their central {percent(findings.level)} for "
+        f"{percent(inside, 3)} of these rows."
     )
 
 
-def _cost(findings: Findings, measure: str) -> str:
-    text = (
-        f"The intervals' mean {measure} is {number(findings.width)}, against "
-        f"{number(findings.reference_width)} for the reference"
-    )
+def _cost(findings: Findings) -> str:
+    text = f"{number(findings.width)}, against the reference's {number(findings.reference_width)}"
     if not np.isfinite(findings.widening):
         return f"{text}."
     return f"{text}: {findings.widening:.2f} times as wide."

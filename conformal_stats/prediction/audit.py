@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, Ints, Mask, thinned
+from conformal_stats.arrays import Floats, Ints, Mask, Picks, thinned
 from conformal_stats.core.distribution import Bounds
 from conformal_stats.core.rows import Rows
 from conformal_stats.data.columns import TimeKind, read_array, to_levels
@@ -79,10 +79,17 @@ class Number:
         step = 2.0 ** (np.frexp(np.median(bulk) if len(bulk) else 0.0)[1] - 33)
         return cls(name, np.round(values / step) * step)
 
+    def take(self, picks: Ints) -> "Number":
+        return replace(self, values=self.values[picks])
+
+    @cached_property
+    def is_missing(self) -> Mask:
+        return np.isnan(self.values)
+
     @cached_property
     def features(self) -> Floats:
         """A line each for u and u², and one that marks any missing values."""
-        is_missing = np.isnan(self.values)
+        is_missing = self.is_missing
         if not is_missing.any():
             u = 2 * rank_shares(self.values) - 1
             return np.array([u, u * u])
@@ -106,7 +113,7 @@ class Number:
         """Number each row's fifth, or its part of fewer if rows are few. Missing ones come last."""
         count = min(max(len(self.values) // _FEWEST_IN_PART, 1), most)
         parts = ((self.features[0] + 1) * (count / 2)).astype(np.intp)
-        parts[np.isnan(self.values)] = count
+        parts[self.is_missing] = count
         return parts
 
     def describe(self, is_in_part: Mask) -> str:
@@ -121,11 +128,18 @@ class Number:
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """A variable of `labels`, with a code for each row. Its features mark the levels."""
+    """A variable of `labels`, the last of which is for missing values. Features mark the levels."""
 
     name: Any
     codes: Ints
     labels: Sequence[Any]
+
+    def take(self, picks: Ints) -> "Factor":
+        return replace(self, codes=self.codes[picks])
+
+    @property
+    def is_missing(self) -> Mask:
+        return self.codes == len(self.labels) - 1
 
     @cached_property
     def counts(self) -> Ints:
@@ -186,13 +200,16 @@ def read_variable(reader: Reader, name: Any, *samples: TableRows) -> Variable:
     return Factor(name, np.where(codes < 0, len(labels), codes), [*labels, MISSING])
 
 
-def fitted_variable(fitted: FittedCall, rows: Rows) -> Variable:
+def fitted_variable(fitted: FittedCall, *samples: Rows) -> Variable:
     """The full fit's value at some rows, without random effects, which hold a row's own error."""
-    if "levels" in rows.roles:
-        rows = rows.with_roles(levels=np.full_like(rows.roles["levels"], -1))
-    values = fitted.calibration.model.locate(rows).fit
+    fits = []
+    for rows in samples:
+        if "levels" in rows.roles:
+            rows = rows.with_roles(levels=np.full_like(rows.roles["levels"], -1))
+        fits.append(fitted.calibration.model.locate(rows).fit)
+    values = np.concatenate(fits)
     if fitted.family.fit_is_label:
-        return Factor("fitted label", values.astype(np.intp), fitted.design.labels)
+        return Factor("fitted label", values.astype(np.intp), [*fitted.design.labels, MISSING])
     return Number.rounded("fitted value", values)
 
 
@@ -339,7 +356,7 @@ class Judged:
             weights=rows.roles.get("sampling"),
         )
 
-    def take(self, picks: slice) -> "Judged":
+    def take(self, picks: Picks) -> "Judged":
         return replace(
             self,
             positions=self.positions[picks],
@@ -397,23 +414,23 @@ def survey_weights(rows: Rows) -> Floats | None:
 _SCREENING_ROWS = 20_000
 
 
-def related_columns(fitted: FittedCall, new: pd.DataFrame, size: float) -> list[Any]:
-    """The columns that the fit does not read and its scores depend on, the clearest first."""
+def related_columns(fitted: FittedCall, new: pd.DataFrame, size: float) -> dict[Any, float]:
+    """The shared columns that the fit omits and its scores depend on, with their p-values."""
     taken = set(fitted.reader.columns)
     names = [name for name in fitted.frame.columns if name not in taken and name in new]
     if not names:
-        return []
+        return {}
     judged = Judged.held_out(fitted).take(thinned(len(fitted.scored_y), _SCREENING_ROWS))
-    tests = {}
+    glance = (new, np.arange(min(len(new), 200)))
+    pvalues = {}
     for name in names:
         try:
-            read_variable(fitted.reader, name, (new, np.arange(len(new))[thinned(len(new), 200)]))
-            tests[name] = judged.test.along(judged.variable(name)).both
+            read_variable(fitted.reader, name, glance)
+            pvalues[name] = judged.test.along(judged.variable(name)).both.pvalue
         except ConformalError:
             # Notes, lists and the like are no predictors, and the user did not name them.
             continue
-    related = [name for name, test in tests.items() if test.pvalue <= size]
-    return sorted(related, key=lambda name: (tests[name].pvalue, -tests[name].statistic))
+    return {name: pvalue for name, pvalue in pvalues.items() if pvalue <= size}
 
 
 # --------------------------------------------------------------------------------------------------
@@ -426,6 +443,10 @@ _EXCESS = 1.5
 # A summary picks its line from this many rows, or from one row in this many if that is more.
 _PICKING_ROWS = 4000
 _PICKING_STEP = 20
+
+
+def describe_pvalue(pvalue: float) -> str:
+    return "p < 0.0001" if pvalue < 1e-4 else f"p = {pvalue:.2g}"
 
 
 class Line(NamedTuple):
@@ -444,7 +465,7 @@ class Line(NamedTuple):
 
     def describe(self) -> str:
         """The line as a summary says it."""
-        pvalue = "p < 0.0001" if self.pvalue < 1e-4 else f"p = {self.pvalue:.2g}"
+        pvalue = describe_pvalue(self.pvalue)
         part = f"{percent(self.coverage, 3)} in the {self.n:,} rows where it is {self.where}"
         if self.uneven:
             return (
@@ -474,6 +495,7 @@ class Audit:
     def __init__(self, judged: Judged, bounds: Bounds, alpha: Fraction) -> None:
         self.fitted = judged.fitted
         self.alpha = float(alpha)
+        self.bounds = bounds
         self.covered = bounds.covers(judged.y)
         if not self.fitted.rule.has_distribution:
             # The cutoffs differ from row to row, so the score is y's place in its interval.

@@ -79,7 +79,7 @@ class Checks(HasSource):
     def homeostasis(
         self, newdata: Any = None, reference: Any = None, level: float = 0.95
     ) -> Homeostasis:
-        """Explain, through bias and shift, why the intervals will or will not cover new rows.
+        """Foresee how the intervals will cover new rows, and explain that by bias and shift.
 
         Parameters
         ----------
@@ -88,8 +88,9 @@ class Checks(HasSource):
         reference : str or callable, optional
             What stands for the true mean: a formula, fitted on all rows with the fit's family,
             or a function from a DataFrame to means. ``"y ~ ."`` takes all columns, and
-            ``". ~ . + x"`` adds to the fit's terms. By default, the fit's formula with natural
-            splines of its numeric predictors, which cannot reveal an omitted variable.
+            ``". ~ . + x"`` adds to the fit's terms. If it is given, the expected coverage
+            rests on it, and not on the record of the held-out rows' misses. By default it is the
+            fit's formula, with curves and with any shared column that the scores depend on.
         level : float, default 0.95
 
         Returns
@@ -107,6 +108,8 @@ class Checks(HasSource):
         >>> new = cs.designs.linear.draw(300, seed=2, shifted=True)
         >>> fit.homeostasis(new, reference="y ~ z + w").verdict
         'unprotected'
+        >>> fit.homeostasis(new).expected_coverage < 0.9
+        True
         """
         frame = None if newdata is None else self._fitted.written_out(as_frame(newdata, "newdata"))
         return diagnose(self._fitted, frame, reference, miscoverage(level))

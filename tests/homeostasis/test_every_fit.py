@@ -112,7 +112,6 @@ def test_labels_get_the_checks_that_have_a_meaning():
     assert list(result.checks.index) == ["covariates", "model", "response"]
     assert list(result.table) == ["coverage"]
     assert "Labels have no mean" in text(result)
-    assert "Labels have no spread" in text(result)
     assert result.plot()[0].get_xlabel() == "chance of coverage"
     with pytest.raises(cs.ConformalError, match="no shifts"):
         result.shifts(0)

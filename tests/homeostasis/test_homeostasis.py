@@ -139,7 +139,6 @@ def test_undetermined():
     assert fit.homeostasis().verdict == "undetermined"
     assert fit.homeostasis(NEW.head(5), "y ~ z + w").verdict == "undetermined"
     assert fit.homeostasis(NEW).verdict == "undetermined"
-    assert "omitted variable" in text(fit.homeostasis(NEW))
     assert fit.homeostasis(NEW, "y ~ z + w").verdict == "right model"
     assert fit.update("y ~ 1").homeostasis(DATA[["y"]]).verdict == "undetermined"
     assert fit.homeostasis(NEW.head(0)).table.empty
