@@ -9,9 +9,8 @@
 # %% [markdown]
 # # Homeostasis
 #
-# Why does a wrong model still cover, and when does it stop? This page follows Xie and Zheng (2022),
-# "Homeostasis phenomenon in conformal prediction and predictive distribution functions",
-# *International Journal of Approximate Reasoning* 141. It redraws their figures and tables.
+# Why does a wrong model still cover, and when does it stop? This page redraws the figures and
+# tables of Xie and Zheng (2022), *International Journal of Approximate Reasoning* 141.
 #
 # ## Example 1 and Figure 1: two kinds of curve
 #
@@ -45,20 +44,26 @@ data = linear.draw(500, seed=1)
 wrong = cs.conformal("y ~ z", data)
 alike = wrong.homeostasis(linear.draw(500, seed=2), reference="y ~ z + w")
 print(alike)
-print(f"price: intervals {alike.widening:.2f} times as wide as the reference's")
 axes = alike.plot()
 
 # %% [markdown]
-# The two histograms agree, so the bias is absorbed, and the price is width. Now move the new rows.
+# The histograms agree, so the bias is absorbed. But that holds only on average, as the audit shows.
 
 # %%
-moved = wrong.homeostasis(linear.draw(500, seed=3, shifted=True), reference="y ~ z + w")
+audit = wrong.audit(along="w")
+print(audit[["pvalue", "where", "coverage", "uneven"]].round(3))
+axes = audit.plot()
+
+# %% [markdown]
+# Now move the new rows toward large $w$. With no reference, the diagnostic finds $w$ by itself.
+
+# %%
+moved = wrong.homeostasis(linear.draw(500, seed=3, shifted=True))
 print(moved.summary())
 axes = moved.plot()
 
 # %% [markdown]
-# The bias has left the range of the shifts. The expected coverage saw this from the predictors
-# alone, and the observed coverage is far below the level too.
+# The bias has left the range of the shifts, and the predictors alone gave warning of it.
 #
 # ## Figure 2: three new rows, four models
 
@@ -81,12 +86,10 @@ legend = grid[0, 0].figure.legend(
 )
 
 # %% [markdown]
-# The true model follows the oracle everywhere. At the average row the wrong models are centred
-# too, only wider. At the far row the two worst miss the oracle almost entirely.
+# The true model follows the oracle everywhere. The wrong ones are only wider at the average row,
+# and off target at the far one.
 #
-# ## Table 2: coverage over many data sets
-#
-# The paper uses the plain residual as its score. We draw 100 data sets with 100 new rows each.
+# ## Table 2: coverage over 100 data sets
 
 
 # %%
@@ -127,10 +130,9 @@ for column, beside, (name, row) in zip(grid.T, pair, rows.items(), strict=True):
 print(study(poisson, **paper).summary().coverage)
 
 # %% [markdown]
-# Now even the true model fails under the shift. Its scores come from rows with small means, and are
-# too small for rows with large ones. The Pearson score divides by $\sqrt{\hat\mu}$. Our default,
-# the quantile score, records where each count lies in the fitted distribution. Here are all three,
-# with our default method, jackknife+.
+# Now even the true model fails: scores from rows with small means are too small for large ones.
+# Pearson's score divides by $\sqrt{\hat\mu}$. Our default, the quantile score, records where each
+# count lies in the fitted law.
 
 # %%
 true_model = {"formula": FORMULAS[0], "family": "poisson"}
@@ -138,30 +140,12 @@ scores = {score: true_model | {"score": score} for score in ("residual", "pearso
 print(cs.coverage_study(poisson, scores, reps=60, seed=1).summary().coverage)
 
 # %% [markdown]
-# Pearson's score wins back most of the loss, and the quantile score the rest. To see why, draw the
-# scores of rows with small and with large means, under the true model.
-
-# %%
-many = pd.concat([poisson.draw(3000, seed=5), poisson.draw(3000, seed=6, shifted=True)])
-means = poisson.mean(many)
-_, grid = plt.subplots(1, 3, figsize=(10.5, 3.2), layout="constrained")
-for ax, score in zip(grid, scores, strict=True):
-    values = cs.conformal(FORMULAS[0], many, "poisson", score=score).scores
-    bins = np.linspace(*values.quantile([0.002, 0.998]), 30)
-    ax.hist(values[means < 2], bins, density=True, alpha=0.5, label="mean under 2")
-    ax.hist(values[means > 20], bins, density=True, histtype="step", lw=2, label="mean over 20")
-    ax.set(xlabel=f"{score} score", yticks=[])
-legend = grid[0].legend(fontsize="small")
-
-# %% [markdown]
-# Residuals grow with the mean. Pearson's scores have one spread, but not one shape: a small count
-# cannot fall far below its mean, so the lower tail is too short for large ones. Quantile scores
-# have the same law at every mean. The errors are free of $x$ again, and a right model is protected.
+# Pearson's scores have one spread, but a shape that changes with the mean. Quantile scores have one
+# law, so a right model is protected again.
 #
 # ## Table 1: the verdict
 #
-# The paper sums up in a table of when coverage holds. The diagnostic's checks find the cell
-# from the data.
+# The checks find the paper's cell from the data.
 
 
 # %%
@@ -186,26 +170,23 @@ print(pd.DataFrame(table).T)
 # %% [markdown]
 # ## Real data
 #
-# Fit Engel's line on the poorer 70% of households, and use it on the rest. The diagnostic gets only
-# their incomes.
+# Fit Engel's line on the poorer 70% of households. Its spread grows with income.
 
 # %%
 households = engel.load_pandas().data
 poorer = households["income"] <= households["income"].quantile(0.7)
 line = cs.conformal("foodexp ~ income", households[poorer])
-warning = line.homeostasis(households.loc[~poorer, ["income"]])
-print(warning)
-print(warning.checks.round(4))
-print(f"observed coverage: {line.evaluate(households[~poorer])['coverage'].item():.1%}")
+print(line.audit(level=0.9)[["pvalue", "where", "coverage", "moves"]].round(3))
 
 # %% [markdown]
-# The incomes have moved and the spread grows with income, so the verdict is "unprotected". Both
-# the expected and the observed coverage are far below 95%.
-#
-# ## When the response itself moves
-#
-# Let food prices rise by 40%, with incomes as they were. No look at the predictors can see that,
-# but a few new responses can.
+# So richer households will be missed more often, as their incomes alone foretell.
+
+# %%
+print(line.homeostasis(households.loc[~poorer, ["income"]], level=0.9))
+print(f"observed coverage: {line.evaluate(households[~poorer], 0.9)['coverage'].item():.1%}")
+
+# %% [markdown]
+# Now let food prices rise by 40%. No look at the predictors can see that, but a few responses can.
 
 # %%
 dearer = households[poorer].sample(60, random_state=1).eval("foodexp = 1.4 * foodexp")
@@ -215,9 +196,8 @@ print(line.homeostasis(dearer))
 # %% [markdown]
 # ## Exercises
 #
-# 1. Fit `log(foodexp) ~ log(income)` on the poorer households. What do the checks say now, and why
-#    is the verdict still not "right model"?
-# 2. Run `wrong.homeostasis` on shifted rows without a reference. What can it see, and what not?
+# 1. Audit `log(foodexp) ~ log(income)` on the poorer households. What has changed?
+# 2. Why does `wrong.audit()` find nothing without `along`?
 # 3. For a split fit, show that `net` is 0 at the mean of the calibration rows.
 # 4. How few of the `dearer` households still give the verdict "response shifted"?
 
