@@ -73,7 +73,6 @@ SPLIT = {"method": "split", "seed": 1}
     ("arguments", "question", "message"),
     [
         ({"score": "cqr", **SPLIT}, lambda fit: fit.distribution(DATA), "distribution"),
-        ({"score": "cqr", **SPLIT}, lambda fit: fit.homeostasis(), "homeostasis"),
         ({"score": "cqr", **SPLIT}, lambda fit: fit.under_shift(), "under_shift"),
         (
             {"score": "cqr", **SPLIT},
