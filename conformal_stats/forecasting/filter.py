@@ -10,7 +10,7 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask, Picks
 from conformal_stats.core.linalg.basis import ALIAS_TOLERANCE
 from conformal_stats.core.maps import PerRow
-from conformal_stats.forecasting.scales import Components, Observations, Scales
+from conformal_stats.forecasting.scales import Components, Innovation, Observations, Scales
 
 # --------------------------------------------------------------------------------------------------
 # The candidate models that the filter tries side by side.
@@ -395,9 +395,9 @@ class Filter:
         mean[:, :2] = matrix_product(evolution.transition, mean[:, :2])
         covariance = state.covariance.copy()
         covariance[:, :2] = matrix_product(evolution.transition, covariance[:, :2])
-        transposed = covariance.swapaxes(1, 2)
-        transposed[:, :2] = matrix_product(evolution.transition, transposed[:, :2])
-        covariance[:, :2, :2] += pace[..., None] * evolution.variance
+        covariance[:, 2:, :2] = covariance[:, :2, 2:].swapaxes(1, 2)
+        carried = matrix_product(evolution.transition, covariance[:, :2, :2].swapaxes(1, 2))
+        covariance[:, :2, :2] = carried + pace[..., None] * evolution.variance
         _diagonal(covariance)[:, 2:] += pace * step.drift * self.candidates.drift
 
         # The forecast f = F'a, its error e, and its variance Q = F'R F + V.
@@ -441,7 +441,7 @@ class Filter:
         log_likelihood += is_judged * log_density
 
         # The posterior of the states: m = a + A e, and C = R − A A' Q, with A = R F / Q.
-        tamed = innovation._replace(errors=errors)
+        tamed = Innovation(errors, innovation.precision, innovation.slope)
         errors = self.scales.corrected(tamed, forecasts, of_states / variance, seen, is_new)
         root = np.sqrt(variance)
         scaled_gain = with_states * (seen.is_informative / root)

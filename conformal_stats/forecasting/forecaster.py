@@ -18,7 +18,6 @@ from conformal_stats.core.rows import Rows
 from conformal_stats.errors import warn
 from conformal_stats.forecasting.filter import (
     Coordinates,
-    Evolution,
     Filter,
     FilterState,
     Step,
@@ -308,18 +307,20 @@ class Forecaster:
         # By age, so that each turn of the filter takes the next cell of every track that has one.
         order = np.argsort(ages, kind="stable")
         steps = steps.take(order)
-        distinct_gaps, gap_numbers = np.unique(gaps[order], return_inverse=True)
-        evolutions = self.filter.candidates.evolution(distinct_gaps)
+        gaps = gaps[order]
         edges = np.append(0, np.cumsum(np.bincount(ages))).tolist()
+        is_regular = np.logical_and.reduceat(gaps == 1, edges[:-1]).tolist()
 
+        candidates = self.filter.candidates
         state = self.filter.start(coordinates, steps.seen.values[: edges[1]])
         held: list[FilterState] = []
         done = 0
         for age, (start, stop) in enumerate(pairwise(edges)):
             if stop - start < len(state.mean):
                 state = state[: stop - start]
-            picked = gap_numbers[start:stop]
-            evolution = Evolution(evolutions.transition[picked], evolutions.variance[picked])
+            evolution = candidates.one_step
+            if not is_regular[age]:
+                evolution = candidates.evolution(gaps[start:stop])
             state = self.filter.update(state, steps.take(slice(start, stop)), evolution, age + 1)
             held.append(state)
             if (stop - done) * self._numbers_per_state >= CELLS or stop == len(order):
@@ -396,8 +397,8 @@ class Forecaster:
         spread = np.maximum(np.sqrt(variance), least_spread(centre))
         spread[is_unknown | ~self._has_units[cells, None]] = np.nan
         centre[~self._has_units[cells]] = 0.0
-        found = (centre, spread, origins.state.freedom[:, 0], skewed)
-        return Forecasts(*(np.broadcast_to(each, shape).ravel() for each in found))
+        freedom = origins.state.freedom.repeat(shape[1])
+        return Forecasts(centre.ravel(), spread.ravel(), freedom, skewed.repeat(shape[1]))
 
 
 # --------------------------------------------------------------------------------------------------

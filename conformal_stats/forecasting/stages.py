@@ -458,7 +458,8 @@ def whole_tracks(
             if len(wild):
                 means = family.mean(fitted + seen.offset[first + wild, 0, 0])
                 repairs[number] |= zip((first + wild).tolist(), means, strict=True)
-    return [Stage(*np.transpose(spans[number]), repairs=repairs[number]) for number in spans]
+    stages = [Stage(*np.transpose(spans[number])) for number in spans]
+    return [replace(stage, repairs=repairs[number]) for number, stage in enumerate(stages)]
 
 
 class Repair(NamedTuple):
@@ -500,6 +501,9 @@ class Opening(NamedTuple):
             fitted = z @ np.linalg.lstsq(z * weights[:, None], values * weights, rcond=None)[0]
             sizes = np.abs(values - fitted)
             typical = max(np.sort(sizes)[rank], least)
+            # Mostly the first fit shows that nothing is near to being wild.
+            if sizes[:trusted].max() < _LARGEST_RESIDUAL / 2 * typical:
+                break
         wild = np.flatnonzero(sizes[:trusted] > _LARGEST_RESIDUAL * typical)
         return Repair(wild, fitted[wild])
 
@@ -540,4 +544,4 @@ def _end_of_standing_out(values: Floats, trusted: int) -> int:
     deviations = np.abs(values - np.sort(values[:trusted])[trusted // 2])
     deviations[:trusted].sort()
     others = np.maximum.accumulate(np.delete(deviations, trusted - 1))[trusted - 2 :]
-    return trusted + np.count_nonzero(deviations[trusted - 1] > _STANDING_OUT * others)
+    return trusted + int(np.count_nonzero(deviations[trusted - 1] > _STANDING_OUT * others))
