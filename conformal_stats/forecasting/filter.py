@@ -28,8 +28,8 @@ _CANDIDATES_IF_WIDE = 6
 _CYCLE_DAMPING = 0.88
 # A few events cannot fix a trend, or effects of any size. So the prior of a candidate that has them
 # is multiplied by the share of events, to these powers.
-_COST_OF_TREND = 4
-_COST_OF_EFFECTS = 1
+_COST_OF_TREND = 3.5
+_COST_OF_EFFECTS = 1.5
 
 
 class Disturbance(NamedTuple):
@@ -306,7 +306,7 @@ _SLOWING = 3
 # zeros, each far above its mean, would set the spread for long.
 _COUNTING = 1.5
 # An error of up to this many lumps is an ordinary event, and is never wild.
-_ORDINARY_LUMPS = 10.0
+_ORDINARY_LUMPS = 25.0
 
 
 @dataclass(frozen=True, eq=False)

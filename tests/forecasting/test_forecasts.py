@@ -406,3 +406,34 @@ def test_with_series_the_mean_of_the_fit_is_each_ones_regression():
     fitted = source_of(cs.conformal("y ~ x", data, time="t", series="g")).fitted
     lines = [np.polyval(np.polyfit(own.x, own.y, 1), own.x) for _, own in data.groupby("g")]
     np.testing.assert_allclose(fitted.fit.mean(fitted.cases.rows), np.concatenate(lines))
+
+
+def test_fits_are_compared_on_the_backtest_rows_that_they_share(births):
+    weekly = births.update("births ~ season(date)")
+    table = cs.compare({"yearly": births, "weekly": weekly}, horizon=12)
+    (shared,) = set(table["n"])
+    assert 700 < shared < 1000
+    for name, fit in {"yearly": births, "weekly": weekly}.items():
+        past = fit.backtest(12)[-shared:]
+        assert table.loc[name, "coverage"] == pytest.approx(past["covered"].mean())
+        assert table.loc[name, "width"] == pytest.approx((past["upper"] - past["lower"]).mean())
+    assert table["width"].idxmin() == "yearly"
+    assert table.plot() is not None
+
+
+def test_backtests_are_compared_across_scales_and_tables(monthly):
+    fits = [
+        cs.conformal("log(y) ~ x", monthly, time="date"),
+        cs.conformal("y ~ 1", monthly[30:], time="date"),
+    ]
+    table = cs.compare(fits)
+    past = fits[0].backtest(back_transform=True)[-table["n"].iloc[1] :]
+    rmse = np.sqrt(np.mean((past["observed"] - past["fit"]) ** 2))
+    assert table["rmse"].iloc[0] == pytest.approx(rmse)
+    assert table["difference"].iloc[1] > 2 * table["difference_se"].iloc[1]
+    with pytest.raises(cs.ConformalError, match="no row in common"):
+        cs.compare(fits, horizon=500)
+    with pytest.raises(cs.ConformalError, match="fits with `time` beside others"):
+        cs.compare([fits[1], fits[1].update(time=None)])
+    with pytest.raises(cs.ConformalError, match="`horizon` is for fits with `time`"):
+        cs.compare([fits[1].update(time=None)], horizon=2)
