@@ -36,6 +36,8 @@ PARTS = (
     "effects",
     "series",
     "competitions",
+    "sparse",
+    "untuned",
 )
 PACKAGES = (
     "numpy scipy pandas statsmodels patsy scikit-learn mapie crepes crepes-weighted online-cp"

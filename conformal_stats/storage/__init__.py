@@ -36,8 +36,8 @@ def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
     # Its own warnings were given when it was first made.
     with held_warnings():
         result = KINDS[kind](state)
-        if "answers" in state and not changes:
-            changes = _differences(state["answers"], result._answers())
+        if "answers" in state:
+            changes += _differences(state["answers"], result._answers())
     if changes:
         warn(
             f"The {kind}, saved in format {version}, will not answer quite as before. "

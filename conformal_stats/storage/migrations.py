@@ -248,6 +248,8 @@ def changes_since_format_3(call: State | None) -> list[str]:
         ),
         "Its `fit` is now the median of its distribution, and its curves and bounds step at tied "
         "times.": family in _CENSORED,
+        "Totals of forecasts now set aside past totals from start-up, and those that were "
+        "forecast with next to no doubt.": call["arguments"].get("time") is not None,
         "Steps, seasons and the times of forecasts now follow the calendar that the times keep "
         "to. Ask the fit again for any distribution that was saved with it.": (
             _clock_has_changed(call)

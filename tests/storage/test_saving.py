@@ -92,7 +92,7 @@ _SHIFTED = {"distribution", "shifted", "debiased", "effects"}
 CHANGED = {
     1: {"fit", "cv+", *_SHIFTED},
     2: {*_SHIFTED, "weighted jackknife+", "rolling", "aci", "clusters", "auto", "ridge", "random"},
-    3: {"effects", "cox", "weibull"},
+    3: {"panel", "rolling", "aci", "effects", "cox", "weibull"},
 }
 
 
@@ -211,7 +211,7 @@ def test_a_newer_format_is_refused():
         ("y ~ I((x0 > 0) | (x1 > 0))", {"family": "poisson"}, None),
         ("Surv(t, y > 0) ~ x0", {"family": "cox"}, "median"),
         ("y ~ 1", {"time": "working_day"}, "calendar"),
-        ("y ~ 1", {"time": "month"}, None),
+        ("y ~ 1", {"time": "month"}, "no doubt. All rows"),
     ],
 )
 def test_a_fit_in_format_3_warns_only_of_what_touches_it(formula, arguments, words):
