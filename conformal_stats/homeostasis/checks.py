@@ -13,7 +13,7 @@ from conformal_stats.core.learners.glm import LinearFit, fit_linear
 from conformal_stats.core.learners.likelihood import Likelihood
 from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import ConformalError
+from conformal_stats.errors import ConformalError, warn
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.homeostasis.reference import Reference
 from conformal_stats.prediction.audit import (
@@ -25,6 +25,7 @@ from conformal_stats.prediction.audit import (
     Variable,
     read_variable,
 )
+from conformal_stats.reading.reader import Cases
 from conformal_stats.shift.balance import SIZE, Variables, winsorised
 
 # --------------------------------------------------------------------------------------------------
@@ -224,6 +225,24 @@ _NAMING_SHARE = 0.5
 # them lies this share of the range beyond it.
 _CHANCE = 0.01
 _FAR = 0.5
+
+
+def refuse_new_levels(rows: Rows) -> None:
+    if "levels" in rows.roles and (rows.roles["levels"] < 0).any():
+        raise ConformalError(
+            "`homeostasis` cannot judge rows at new levels of a random term, whose effects no "
+            "reference knows. Leave those rows out, or fit with `cluster` in place of that term."
+        )
+
+
+def warn_if_inestimable(fitted: FittedCall, cases: Cases) -> None:
+    """Warn of rows that `predict` would refuse. They stay, since they are the ones that moved."""
+    count = len(cases.rows) - len(fitted.estimability.checked(cases, unseen="nan").rows)
+    if count:
+        warn(
+            f"The fit cannot estimate the mean of {count:,} of the new rows, so their figures are "
+            "arbitrary. fit.predict(new) names the cause."
+        )
 
 
 def shared_variables(fitted: FittedCall, new: TableRows, named: list[Any]) -> list[Variable]:

@@ -45,6 +45,8 @@ _KNOT_ROWS = 5000
 _CLEAR = 0.001
 _FEWEST_IN_LEVEL = 3
 _MOST_ADDED_DEGREES = 30
+# Row numbers are still known as such where only one in this many was kept.
+_SPARSEST_NUMBERING = 5
 
 
 def omitted_columns(
@@ -60,7 +62,8 @@ def omitted_columns(
         variable = read_variable(fitted.reader, name, old, (new, np.arange(len(new))))
         if isinstance(variable, Number):
             degrees = 1
-            is_usable = variable.time_kind is None and np.isfinite(variable.values).all()
+            is_plain = variable.time_kind is None and np.isfinite(variable.values).all()
+            is_usable = is_plain and not _counts_rows(variable.values[: len(fitted.y)])
         else:
             fitted_counts = np.bincount(
                 variable.codes[: len(fitted.y)], minlength=len(variable.labels)
@@ -76,7 +79,13 @@ def omitted_columns(
     return columns
 
 
-def default_update(fitted: FittedCall, omitted: list[Variable]) -> str:
+def _counts_rows(values: Floats) -> bool:
+    """Whether it is a row number, which follows the scores of a sorted table but is no cause."""
+    is_dense = np.ptp(values) < _SPARSEST_NUMBERING * len(values)
+    return bool(is_dense and (values == np.rint(values)).all() and pd.Index(values).is_unique)
+
+
+def _default_update(fitted: FittedCall, omitted: list[Variable]) -> str:
     """An update that adds the `omitted` columns, and lets each number bend."""
     design = fitted.design
     smoothed = {name for term in design.terms if term.penalties for name in term.predictors}
@@ -124,6 +133,8 @@ class Reference(ABC):
     variables: list[Any] | None = None
     # The fit's arguments that its learner is not to have.
     unused: tuple[str, ...] = ("learner",)
+    # Whether it takes folds, where the fit leaves out single rows.
+    needs_folds = False
 
     def __init__(
         self, fitted: FittedCall, cases: Cases, penalties: tuple[Penalty, ...] = ()
@@ -155,7 +166,7 @@ class Reference(ABC):
             partition = partition[self.kept]
         if len(self.y) < 2 or (partition is not None and np.ptp(partition) == 0):
             raise ConformalError("`reference` is missing for too many rows. Use fuller variables.")
-        if partition is None and not self.learner.has_moves:
+        if partition is None and (self.needs_folds or not self.learner.has_moves):
             # Leaving out single rows would take a refit for each.
             method = CrossValidation(method.request, self.learner, method.score)
             partition = method.partition(self.rows)
@@ -195,7 +206,8 @@ class Reference(ABC):
 class FormulaReference(Reference):
     """A formula, or an update of the fit's."""
 
-    def __init__(self, fitted: FittedCall, given: str) -> None:
+    def __init__(self, fitted: FittedCall, given: str, *, needs_folds: bool = False) -> None:
+        self.needs_folds = needs_folds
         if is_update(given):
             formula = update_formula(fitted.design.expanded, given)
             scope = fitted.scope.for_formulas(update=given)
@@ -250,8 +262,12 @@ class FunctionReference(Reference):
         return replace(cases, rows=rows)
 
 
-def learn_reference(fitted: FittedCall, given: Any) -> Reference:
-    """Fit a reference that is a formula or a function."""
+def learn_reference(fitted: FittedCall, given: Any, omitted: list[Variable]) -> Reference:
+    """Fit the reference that the user gave, or else the default one with the `omitted` columns."""
+    if given is None:
+        # A column that gives the response away separates a GLM, whose rows then each need a refit.
+        may_separate = bool(omitted) and not fitted.family.is_least_squares
+        return FormulaReference(fitted, _default_update(fitted, omitted), needs_folds=may_separate)
     if callable(given):
         return FunctionReference(fitted, given)
     if isinstance(given, str):

@@ -31,15 +31,16 @@ from conformal_stats.homeostasis.checks import (
     check_response,
     compare_covariates,
     effective_rows,
+    refuse_new_levels,
     shared_variables,
     verdict,
+    warn_if_inestimable,
 )
 from conformal_stats.homeostasis.misses import FEWEST_MISSES, Foreseen, foresee
 from conformal_stats.homeostasis.reference import (
     Regressors,
     chances_of_intervals,
     chances_of_sets,
-    default_update,
     learn_reference,
     omitted_columns,
 )
@@ -92,22 +93,20 @@ class Diagnosis:
         self.has_new = frame is not None
         self.frame = fitted.frame if frame is None else frame
         cases = fitted.cases if frame is None else fitted.reader.read(frame)
-        _refuse_new_levels(cases.rows)
+        refuse_new_levels(cases.rows)
         if self.has_new:
-            _warn_if_inestimable(fitted, cases)
+            warn_if_inestimable(fitted, cases)
         self.related = related_columns(fitted, self.frame, SIZE)
         self.is_given = reference is not None
         self.omitted = [] if self.is_given else omitted_columns(fitted, self.frame, self.related)
-        if not self.is_given:
-            reference = default_update(fitted, self.omitted)
         with held_warnings() as messages:
-            self.reference = learn_reference(fitted, reference)
+            self.reference = learn_reference(fitted, reference, self.omitted)
             its_cases = self.reference.cases if frame is None else self.reference.read(frame, cases)
         # The default reference is ours, so its troubles are not the user's.
         if self.is_given:
             for message in messages:
                 warn(message)
-        _refuse_new_levels(its_cases.rows)
+        refuse_new_levels(its_cases.rows)
         self.new_for_reference = its_cases.rows
         self.cases = cases.narrowed(its_cases.complete)
         self.new = self.cases.rows
@@ -353,24 +352,6 @@ class Diagnosis:
             observed=observed,
             left_out=LeftOut(int((~reference.kept).sum()), int((~self.cases.complete).sum())),
             noise=float(noise),
-        )
-
-
-def _refuse_new_levels(rows: Rows) -> None:
-    if "levels" in rows.roles and (rows.roles["levels"] < 0).any():
-        raise ConformalError(
-            "`homeostasis` cannot judge rows at new levels of a random term, whose effects no "
-            "reference knows. Leave those rows out, or fit with `cluster` in place of that term."
-        )
-
-
-def _warn_if_inestimable(fitted: FittedCall, cases: Cases) -> None:
-    """Warn of rows that `predict` would refuse. They stay, since they are the ones that moved."""
-    count = len(cases.rows) - len(fitted.estimability.checked(cases, unseen="nan").rows)
-    if count:
-        warn(
-            f"The fit cannot estimate the mean of {count:,} of the new rows, so their figures are "
-            "arbitrary. fit.predict(new) names the cause."
         )
 
 

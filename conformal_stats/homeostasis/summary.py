@@ -73,7 +73,7 @@ def headline(findings: Findings, expected: float, rows: int) -> str:
     if loss != _NO_LOSS or not (failed or unforeseen):
         text += f": {loss}."
     elif failed:
-        text += f", but {' and '.join(_FAULTS[name] for name in failed)}."
+        text += f", but {_faults(failed)}."
     else:
         text += ", but that is a guess."
     sentences = [unforeseen, text, _blind_spot(findings), _thin_record(findings)]
@@ -165,7 +165,12 @@ def _no_shift(findings: Findings, rows: int) -> str:
 def _causes(findings: Findings) -> str:
     # With no failed check, the cause is a discrete response under a score that ignores its law.
     failed = [name for name in ("model", "errors") if findings.failed(name)] or ["errors"]
-    return " and ".join(_FAULTS[name] for name in failed)
+    return _faults(failed)
+
+
+def _faults(failed: list[str]) -> str:
+    *others, last = (_FAULTS[name] for name in failed)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 # --------------------------------------------------------------------------------------------------

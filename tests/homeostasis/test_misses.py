@@ -122,3 +122,13 @@ def test_the_units_of_a_column_change_nothing():
         return result.expected_coverage, *result.expected_limits
 
     assert_allclose(foreseen(1), foreseen(1e-9), 1e-6)
+
+
+def test_the_default_reference_takes_only_columns_that_cost_no_row():
+    data = linear.draw(400, 11).sort_values("y").assign(row=np.arange(400))
+    data["side"] = np.where(data["w"] > 0, "high", "low")
+    data["code"] = data["side"].mask(data["row"] == 0, "rare")
+    data["gappy"] = data["w"].mask(data["row"] % 50 == 0)
+    result = cs.conformal("y ~ z", data).homeostasis()
+    assert "A formula with 'w' and 'side' would" in text(result)
+    assert result.table.notna().all(axis=None)
