@@ -42,7 +42,8 @@ def diagnostic():
     for _ in range(50):
         fit = cs.conformal("y ~ x", draw(500, 0, 2))
         new = draw(5000, 1.5, 3)
-        gaps.append(fit.homeostasis(new).expected_coverage - fit.evaluate(new)["coverage"].item())
+        expected = fit.homeostasis(new, "y ~ x").expected_coverage
+        gaps.append(expected - fit.evaluate(new)["coverage"].item())
     gap = np.abs(gaps).mean()
     yield f"\nWith a spread of 0.3 + x, fitted on (0, 2) and used on (1.5, 3): {gap:.3f}.\n"
 

@@ -72,31 +72,36 @@ print(judge({"plain": fit, "weighted": weighted}, target))
 #
 # ## A shift in the response
 #
-# Now let the target's families be larger as well, whatever the predictors: we give one woman in
-# three another child. Weights cannot see that. `sensitivity` shows what each radius would cost, and
-# some labelled rows can say which is needed.
+# The target may also differ in something that was not recorded. Weights cannot see that, so we need
+# a radius. How large? `benchmarks` hides each measured variable in turn, and finds the radius that
+# would have made up for it, with no new responses.
 
 # %%
-has_another = rng.random(len(target)) < 1 / 3
-larger = target.assign(children=target["children"] + has_another).sample(frac=1, random_state=1)
-rho = weighted.required_rho(larger[:500], level=0.9)
-robust = fit.under_shift(unlabelled, rho=rho, seed=1)
-print(f"rho = {rho:.4f} raises the level to {robust.inflated_level(0.9):.3f}")
-print(judge({"weighted": weighted, "robust": robust}, larger[500:]))
-axes = weighted.sensitivity(level=0.9).plot()
+benchmarks = weighted.benchmarks(level=0.9)
+print(benchmarks.round(4))
+rho = benchmarks["rho"].max()
 
 # %% [markdown]
-# The radius that 500 labelled rows call for brings the others back to about the level.
+# To try it, we really hide the length of the marriage. The response now follows the other
+# predictors differently in the target.
+
+# %%
+blind = fit.update(". ~ . - yrs_married")
+seen = unlabelled[["religious", "educ"]]
+robust = blind.under_shift(seen, rho=rho, seed=1)
+print(f"rho = {rho:.3f} raises the level to {robust.inflated_level(0.9):.3f}")
+print(judge({"weighted": blind.under_shift(seen, seed=1), "robust": robust}, target))
+axes = robust.sensitivity(level=0.9).plot()
+
+# %% [markdown]
+# The benchmark brings the coverage back to about the level, and `sensitivity` shows what each
+# radius costs. A benchmark is no bound: a hidden variable may be stronger than any that was
+# measured. With some labelled rows of the target, `required_rho` finds the radius from those.
 #
 # ## The five methods
 #
-# | | weights | radius |
-# |---|---|---|
-# | CP | no | none |
-# | WCP | yes | none |
-# | RCP | no | for both shifts at once |
-# | WRCP | yes | for the response alone |
-# | D-WRCP | yes, and a model of the scores corrects their error | for the response alone |
+# CP is the plain fit. W adds weights, R a radius, and D a model of the scores that corrects the
+# weights' error.
 #
 # In the authors' simulation, two of 50 predictors move by $\eta$, and the noise moves by a KL
 # divergence of 0.01. The predictors' own divergence is $\eta^2$, which RCP must add to its radius.
@@ -131,7 +136,7 @@ results = pd.DataFrame(lines, columns=["eta", "rho", "method", "coverage", "widt
 results = results.groupby(["eta", "method", "rho"], sort=False).agg(
     {"coverage": "mean", "width": "median"}
 )
-print(results.xs(0.01, level="rho").unstack("eta", sort=False).round(3))
+print(results.xs(0.01, level="rho").unstack("eta").loc[list(methods)].round(3))
 
 # %%
 figure, grid = plt.subplots(
@@ -155,7 +160,7 @@ legend = figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside low
 # The grey lines mark the level and the true radius. CP and WCP ignore the shift in the noise, and
 # fall short. RCP covers, but pays for the predictors' shift with ever wider sets, and at
 # $\eta = 0.8$ they are unbounded and off the plot. At the true radius, WRCP and D-WRCP cover
-# 90% to 92%, at nearly the same width for every $\eta$.
+# 89% to 91%, at nearly the same width for every $\eta$.
 #
 # ## Exercises
 #
