@@ -10,9 +10,9 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints, Mask, thinned
 from conformal_stats.data.columns import read_column, read_labels
 from conformal_stats.display.summary import percent
-from conformal_stats.errors import ConformalError, listing
-from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.errors import listing
 from conformal_stats.formula import quote
+from conformal_stats.prediction.audit import TableRows, related_columns
 from conformal_stats.reading.reader import Reader
 from conformal_stats.shift.odds import unfitted_levels
 from conformal_stats.shift.reweighting import Reweighting
@@ -41,21 +41,6 @@ def winsorised(values: Floats, numeric: Mask | None = None, out: Floats | None =
     return result
 
 
-def related_to_scores(values: Floats, numeric: Mask, scores: Floats) -> bool:
-    """Whether a variable's columns, or their squares, go with the scores or their size."""
-    from scipy.special import ndtr
-
-    features = _with_squares(winsorised(values, numeric))
-    targets = _with_squares(winsorised(scores[:, None]))
-    z = features.T @ targets / np.sqrt((features**2).T @ targets**2 + 1e-300)
-    return z.size > 0 and bool(2 * ndtr(-np.abs(z).max()) * z.size <= SIZE)
-
-
-def _with_squares(columns: Floats) -> Floats:
-    both = np.hstack([columns, columns**2])
-    return both - both.mean(axis=0)
-
-
 # --------------------------------------------------------------------------------------------------
 # The variables of fitted and new rows, side by side, for comparing the two.
 
@@ -63,10 +48,6 @@ def _with_squares(columns: Floats) -> Floats:
 _MOST_LEVELS = 20
 # Numbers that the fit reads as labels count as labels here too, up to this many.
 _MOST_CODES = 100
-_SCREENING_ROWS = 20_000
-
-# A table, and the positions of the rows that count.
-TableRows = tuple[pd.DataFrame, Ints]
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,27 +112,6 @@ def _level_columns(name: Any, samples: Iterable[TableRows]) -> Iterator[_Column]
         yield _Column(f"{name} = {levels[code]}", codes == code, is_numeric=False)
     if len(levels) > _MOST_LEVELS:
         yield _Column(f"{name} = (other)", ~np.isin(codes, common), is_numeric=False)
-
-
-def telling_columns(fitted: FittedCall, new: pd.DataFrame, named: Iterable[Any]) -> list[Any]:
-    """The fit's and the `named` variables, and any other shared one related to the scores."""
-    names = list(dict.fromkeys([*fitted.reader.predictors, *named]))
-    scores = fitted.calibration.scores
-    sample = thinned(len(scores), _SCREENING_ROWS)
-    rows = fitted.scored_positions[sample]
-    taken = {*names, *fitted.reader.columns}
-    for name in fitted.frame.columns:
-        if name not in new or name in taken:
-            continue
-        try:
-            column = encode(fitted.reader, [name], (fitted.frame, rows))
-            read_column(new, name)
-        except ConformalError:
-            # Notes, lists and the like are no predictors, and the user did not name them.
-            continue
-        if related_to_scores(column.values, column.numeric, scores[sample]):
-            names.append(name)
-    return names
 
 
 # --------------------------------------------------------------------------------------------------
@@ -235,7 +195,8 @@ def check_balance(reweighting: Reweighting) -> Balance:
     old = fitted.scored_positions
     new = np.flatnonzero(cases.complete)
     kept_old = thinned(len(old), _ROWS)
-    names = telling_columns(fitted, target, reweighting.ratio_features.columns)
+    named = [*fitted.reader.predictors, *reweighting.ratio_features.columns]
+    names = list(dict.fromkeys([*named, *related_columns(fitted, target, SIZE)]))
     samples = (fitted.frame, old[kept_old]), (target, new[thinned(len(new), _ROWS)])
     variables = encode(fitted.reader, names, *samples)
     ratios = reweighting.relative_ratios()[kept_old] + 1e-300
