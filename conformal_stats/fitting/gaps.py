@@ -148,8 +148,10 @@ class GapSource(Source):
         fitted = self.fitted
         lacking = {name for name, is_gap in zip(self._columns, pattern, strict=True) if is_gap}
         sides = fitted.reader.sides
-        formulas: dict[str, Any] = {name: _without(side, lacking) for name, side in sides.items()}
-        formula = _without(fitted.design, lacking)
+        formulas: dict[str, Any] = {
+            name: formula_without(side, lacking) for name, side in sides.items()
+        }
+        formula = formula_without(fitted.design, lacking)
         call = replace(fitted.call, formula=formula, method=fitted.method.name, **formulas)
 
         needed = rows_needed(self.alpha / 2)
@@ -205,7 +207,7 @@ class GapSource(Source):
         )
 
 
-def _without(design: FormulaDesign, lacking: set[Hashable]) -> str:
+def formula_without(design: FormulaDesign, lacking: set[Hashable]) -> str:
     """A design's formula, less the terms that read any of some columns."""
     dropped = [f" - {term.text}" for term in design.terms if lacking & set(term.predictors)]
     return update_formula(design.expanded, "~ ." + "".join(dropped))
