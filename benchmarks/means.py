@@ -60,6 +60,16 @@ def blocks(rng):
     return cs.conformal("y ~ g + (1 | block)", data, folds=2, seed=1), np.arange(4.0)
 
 
+def random_risks(rng):
+    data, g = layout([150, 150, 150, 150], rng)
+    unit = np.arange(600) // 5
+    y = rng.binomial(1, expit(g / 2 - 1.5 + rng.normal(0, 1.5, 120)[unit]))
+    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
+    truth = expit(np.arange(4)[:, None] / 2 - 1.5 + 1.5 * nodes) @ weights / weights.sum()
+    data = data.assign(y=y, unit=unit)
+    return cs.conformal("y ~ g + (1 | unit)", data, "binomial", folds=2, seed=1), truth
+
+
 DESIGNS = {
     "Unbalanced, 30 rows, a slope for each group": (unbalanced, False),
     "Uneven variance, HC3": (uneven_variance, False),
@@ -67,6 +77,7 @@ DESIGNS = {
     "Rate ratios, 100 rows": (rates, True),
     "20 clusters": (clusters, False),
     "12 random blocks, with lost plots": (blocks, False),
+    "The population's risks, 120 random levels": (random_risks, False),
 }
 
 

@@ -122,7 +122,7 @@ def _own_weights(name: Hashable, weights: Any, keys: list[Any]) -> Floats:
 # Genz and Bretz (2009), "Computation of multivariate normal and t probabilities", Springer.
 
 _DIRECTIONS = 2**13
-_BINS = 400
+_BINS = 250
 # With more lines or dimensions than these, Šidák's bound stands in.
 _MOST_JOINT_LINES = 2000
 _MOST_DIMENSIONS = 100
@@ -135,10 +135,14 @@ class LargestT:
     direction u, and a radius r whose r² / d has an F law. The radius is integrated exactly, and
     the direction over fixed points, so that no seed is involved. Without a `root`, the chance is
     Šidák's bound for `count` lines.
+
+    That law gives all lines one estimated scale. Where `scales_differ`, as with clusters, it would
+    be too narrow, so the lines keep their own t laws and are joined as normal ones are.
     """
 
-    def __init__(self, count: int, root: Floats | None) -> None:
+    def __init__(self, count: int, root: Floats | None, *, scales_differ: bool) -> None:
         self.count = count
+        self._scales_differ = scales_differ
         self._dimensions = 0
         if root is None or count < 2:
             return
@@ -173,11 +177,19 @@ class LargestT:
 
         df, places = np.unique(df, return_inverse=True)
         values = -stdtrit(df, np.expm1(np.log1p(-alpha) / max(self.count, 1)) / -2)
-        # The multiple changes far more slowly than the chance does, so this settles quickly.
-        for _ in range(100 if self._dimensions else 0):
-            before = values
-            values = -stdtrit(df, alpha / 2 / self._multiples(values, df))
-            if not (np.abs(values - before) > 1e-5).any():
+        # The multiple changes far more slowly than the chance does, so the secant rule is quick.
+        before = gaps_before = None
+        for _ in range(50 if self._dimensions else 0):
+            gaps = -stdtrit(df, alpha / 2 / self._multiples(values, df)) - values
+            steps = gaps
+            if before is not None:
+                changes = gaps_before - gaps
+                steps = gaps * np.divide(
+                    values - before, changes, np.ones(len(df)), where=changes != 0
+                )
+            before, gaps_before = values, gaps
+            values = values + steps
+            if not (np.abs(steps) > 1e-4).any():
                 break
         return values[places]
 
@@ -186,11 +198,13 @@ class LargestT:
 
         Both are taken from the same points, so that most of their error cancels.
         """
-        from scipy.special import chdtrc, fdtrc
+        from scipy.special import chdtrc, fdtrc, ndtri, stdtr
 
+        if self._scales_differ:
+            t = ndtri(stdtr(df, -np.abs(t)))
         used = np.flatnonzero(self._tallies[:, 1])
         squares = (t[:, None] * _BINS / np.maximum(used, 0.25)) ** 2
-        if np.isinf(df).all():
+        if self._scales_differ or np.isinf(df).all():
             tails = chdtrc(self._dimensions, squares)
         else:
             tails = fdtrc(
@@ -265,7 +279,9 @@ def _test_columns(
     pvalues = np.full(len(margins), np.nan)
     for _, inside in members(tested // (family_size if family_size > 1 else len(margins))):
         own = tested[inside]
-        law = LargestT(min(len(own), family_size), None if root is None else root[own])
+        own_root = None if root is None else root[own]
+        count = min(len(own), family_size)
+        law = LargestT(count, own_root, scales_differ=model.estimates.is_hotelling)
         margins[own] = law.critical_values(alpha, errors.df[own]) * std_errors[own]
         pvalues[own] = law.pvalues(lines.values[own] / std_errors[own], errors.df[own])
     with np.errstate(over="ignore"):

@@ -87,6 +87,17 @@ def test_limits_reach_zero_where_the_pvalue_says():
     assert again[["lower", "upper"]].iloc[1].abs().min() < 1e-5
 
 
+def test_with_clusters_each_line_has_a_scale_of_its_own():
+    """In four like groups, each pair is tested at the level that Tukey's gives to normal means."""
+    g = np.arange(60) // 15
+    y = g + np.tile(np.random.default_rng(1).normal(size=15), 4)
+    fit = cs.conformal("y ~ factor(g)", {"y": y, "g": g, "u": np.arange(60) // 3}, cluster="u")
+    table = fit.contrasts("g")
+    tail = stats.norm.sf(stats.studentized_range.ppf(0.95, 4, np.inf) / np.sqrt(2))
+    critical = (table["upper"] - table["estimate"]) / table["std_error"]
+    assert_allclose(critical, stats.t.isf(tail, 8), rtol=1e-3)
+
+
 def test_very_many_lines_get_sidaks_bound():
     g = np.arange(400) % 70
     fit = cs.conformal("y ~ factor(g)", {"y": np.random.default_rng(1).normal(g / 9), "g": g})
