@@ -136,7 +136,8 @@ class Candidates:
     def __init__(self, candidates: list[CandidateModel]) -> None:
         disturbances = [model.disturbance for model in candidates]
         self.names = np.array([each.name for each in disturbances])
-        self.noise = np.array([each.noise for each in disturbances])
+        # 1 − V. What the states lose at a pace under 1 becomes noise, so V is 1 − pace × this.
+        self.signal = np.array([1 - each.noise for each in disturbances])
         self.drift = np.array([model.drift for model in candidates])
         self.effects = np.array([model.effects for model in candidates])
         self.has_trend: Mask = np.array([model.has_trend for model in candidates])
@@ -305,7 +306,7 @@ _SLOWING = 3
 # An error counts in the variance by that share to this power. Else the first events after a run of
 # zeros, each far above its mean, would set the spread for long.
 _COUNTING = 1.5
-# An error of up to this many lumps is an ordinary event, and is never wild.
+# Where nearly all are zeros, an error of up to this many lumps is an ordinary event, and not wild.
 _ORDINARY_LUMPS = 25.0
 
 
@@ -410,7 +411,7 @@ class Filter:
         precision = state.precision + rate * (innovation.precision - state.precision)
         # Among zeros all times count alike, or those that follow an event would pull the mean down.
         vagueness = (precision / innovation.precision) ** pace
-        variance = of_states + self._noise(pace) * vagueness
+        variance = of_states + (1 - pace * self.candidates.signal) * vagueness
 
         # The squared error that S leads one to expect.
         counts = seen.is_informative & ~is_new
@@ -420,22 +421,25 @@ class Filter:
         expected = np.maximum(state.squares * (unit / state.mass), innovation.least_variance)
         expected += seen.rounding
         errors = innovation.errors
-        squared = np.square(errors)
+        squared = squared_in_full = np.square(errors)
 
         # The one departure from the textbook: a wild error counts as a moderate one.
         most = expected * np.square(_LARGEST_INNOVATION + _EXTRA_AT_FIRST / np.square(freedom))
         is_wild = is_judged & (squared > most)
-        if is_wild.any():
-            most = np.maximum(most, np.square(_ORDINARY_LUMPS * seen.lump / innovation.slope))
+        leeway = np.ones(is_wild.shape)
+        if np.count_nonzero(is_wild):
+            ordinary = _ORDINARY_LUMPS * seen.lump * (1 - seen.recent_share)
+            most = np.maximum(most, np.square(ordinary / innovation.slope))
             is_wild &= (squared > most) & (expected > _UNRELATED * squared)
             limit = np.where(is_wild, np.sqrt(most), np.inf)
             errors = np.clip(errors, -limit * state.leeway, limit * state.leeway)
             lasting = np.maximum(state.leeway / _YIELDING**2, 1.0)
             squared = np.minimum(squared, np.square(limit * lasting))
+            leeway[is_wild] = _YIELDING * state.leeway[is_wild]
 
         # The Student likelihood of each candidate, in which a wild error counts in full.
         log_expected = np.log(expected)
-        log_excess = np.log(expected + np.square(innovation.errors) / freedom) - log_expected
+        log_excess = np.log(expected + squared_in_full / freedom) - log_expected
         log_density = seen.log_slope - (log_expected + (freedom + 1) * log_excess) / 2
         log_likelihood = LIKELIHOOD_DISCOUNT * state.log_likelihood + seen.log_possible
         log_likelihood += is_judged * log_density
@@ -456,15 +460,11 @@ class Filter:
             mass=discount * state.mass + mass,
             freedom=discount * state.freedom + counts,
             log_likelihood=log_likelihood,
-            leeway=np.where(is_wild, _YIELDING * state.leeway, 1.0),
+            leeway=leeway,
             precision=precision,
             recent_share=seen.recent_share,
             overall_share=seen.overall_share,
         )
-
-    def _noise(self, pace: Floats) -> Floats:
-        """V, with the variance that the states lose where they move at a `pace` under 1."""
-        return pace * self.candidates.noise + (1 - pace)
 
     def weights(self, state: FilterState) -> Floats:
         """The weight of each candidate on each scale."""
@@ -497,7 +497,7 @@ class Filter:
             weights=self.weights(state),
             means=means,
             state_variances=(estimate / state.precision)[:, None] * of_states[:, :, None],
-            noise_variances=(estimate * self._noise(pace))[:, None],
+            noise_variances=(estimate * (1 - pace * candidates.signal))[:, None],
         )
         # One error alone says too little of the variance.
         return parts, ((of_z[..., :1] > diffuse_threshold(z)) | (state.freedom <= 1))[..., 0]

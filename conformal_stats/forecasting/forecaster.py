@@ -392,7 +392,7 @@ class Forecaster:
         offsets = self._offsets(stage, rows, np.repeat(resolution, shape[1])).reshape(shape)
         centre, variance, skewed = self.filter.scales.mix(parts, offsets, weights, resolution)
         variance += origins.within[:, None] * self.family.variance(centre) / weights
-        if not self.family.discrete:
+        if not self.family.discrete and sparsity.lump.any():
             variance = np.maximum(variance, sparsity.least_variance(centre))
         spread = np.maximum(np.sqrt(variance), least_spread(centre))
         spread[is_unknown | ~self._has_units[cells, None]] = np.nan
