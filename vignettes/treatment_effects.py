@@ -39,8 +39,9 @@ print(effects.summary(level=0.8))
 
 # %% [markdown]
 # Read the opening first. Many of the survey's men are like no trainee, so only the effect on the
-# treated can be answered. The weights also leave age unbalanced, and a curve mends that. This study
-# has an answer to check against, since the training was also tried in a randomised experiment.
+# treated can be answered. The weights also leave age unbalanced, and a curve mends that, though
+# some trainees then have few counterparts too. This study has an answer to check against, since
+# the training was also tried in a randomised experiment.
 
 # %%
 curved = f"~ {covariates} + I(age^2)"

@@ -21,8 +21,8 @@ from conformal_stats.core.rules.robust import Ball, bisect
 from conformal_stats.display.summary import percent
 from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, held_warnings, warn
+from conformal_stats.fitting.gaps import formula_without
 from conformal_stats.fitting.procedure import settle
-from conformal_stats.formula import FormulaDesign, update_formula
 from conformal_stats.formula.scope import ACCEPTED_KEY
 from conformal_stats.prediction.intervals import check_interval
 from conformal_stats.reading.reader import Reader, learn_reader
@@ -119,10 +119,10 @@ class Hiding(NamedTuple):
     def without(self, name: Hashable) -> tuple[Method, Rows]:
         """The same method on the same rows, without the terms that read a variable."""
         reader = self.reader
-        sides = {argument: _without(side, name) for argument, side in reader.sides.items()}
+        sides = {argument: formula_without(side, {name}) for argument, side in reader.sides.items()}
         call = replace(
             reader.call,
-            formula=_without(reader.design, name),
+            formula=formula_without(reader.design, {name}),
             method=self.method.name,
             seed=self.method.request.seed,
             **sides,  # type: ignore[arg-type]
@@ -131,11 +131,6 @@ class Hiding(NamedTuple):
         learned = learn_reader(call, self.frame, scope, self.complete)
         _, procedure = settle(learned.reader, self.complete, optional=call.given)
         return procedure.method, learned.cases.rows
-
-
-def _without(design: FormulaDesign, name: Hashable) -> str:
-    dropped = [term.text for term in design.terms if name in term.predictors]
-    return update_formula(design.expanded, " - ".join(["~ .", *dropped]))
 
 
 class _Benchmark(NamedTuple):
