@@ -156,6 +156,9 @@ def test_huge_counts_are_tested_as_the_logs_of_their_levels_means_would_be():
     mixed = conformal("y ~ z + (1 | g)", data, "poisson")
     assert_allclose(mixed.conf_int(), cs.conformal("eta ~ z", levels).conf_int(), atol=2e-3)
 
+    robust = cs.conformal("eta ~ z", levels.reset_index(), cluster="index")
+    assert_allclose(mixed.update(cluster="g").conf_int(), robust.conf_int(), atol=2e-3)
+
     fitted = source_of(mixed).fitted
     (root,) = fitted.fit.information(fitted.fitting.rows, fitted.fitting.y).variance_roots
     variance = cs.conformal("eta ~ z", levels).model.scale

@@ -125,7 +125,9 @@ class JointInformation:
         dense, across, variances = point.observed_information(self.working_root)
         values, vectors = np.linalg.eigh(dense)
         # Under separation, rounding can leave a direction with less than no information.
-        self.dense = vectors / np.sqrt(np.maximum(values, _LEAST_INFORMATION))
+        values = np.maximum(values, _LEAST_INFORMATION)
+        # A symmetric root keeps the working model's axes, in which its rows' parts are given.
+        self.dense = vectors / np.sqrt(values) @ vectors.T
         self.across = self.dense.T @ across
         values, vectors = np.linalg.eigh(variances - self.across.T @ self.across)
         is_known = values > _LEAST_INFORMATION * point.scale

@@ -135,7 +135,7 @@ _TINY = 1e-300
 # The rules, by their number of nodes. One serves if the next changes −2 log L by under this much.
 _NODES = (9, 25, 61, 151, 301)
 _QUADRATURE_ERROR = 0.01
-# That of a row's effects, on a scale such as that of log odds.
+# The largest credible standard deviation of a row's effects, in logs or log odds.
 _LARGEST_DEVIATION = 15.0
 
 
@@ -187,6 +187,7 @@ class Laplace(Variances):
         return cls(problem, design, reml.layout, parameters, near, scale)
 
     def but(self, **changes: Any) -> Self:
+        """Another point, which seeks its mode from this one's."""
         return replace(self, near=self.mode.eta, **changes)
 
     def moved(self, step: Floats) -> Self:
@@ -294,7 +295,10 @@ class Laplace(Variances):
         scale = self.held_scale or self.squares / self.count
         return float(given_effects - (u @ u / scale + self.log_volume) / 2)
 
-    # The volume changes with the weights, and so with the mode. The gradient allows for both.
+    # The gradient. The volume depends on the weights, and so on η, with the derivative t. The mode
+    # solves ΛᵀZᵀg = u, where g holds the rows' gradients, so it moves with c and Λ. With
+    # s = A⁻¹ΛᵀZᵀt, the derivative of log L in the offsets is g/φ − (t − WZΛs)/2. That of the loss
+    # in the variance of a level's u is I − A⁻¹ − u(u/φ − s)ᵀ, made symmetric.
 
     def expected(self, of: Callable[[Floats], Floats]) -> Floats:
         """Each row's value of a function of η, averaged as the integral averages it."""
@@ -315,8 +319,8 @@ class Laplace(Variances):
         return 0.0
 
     @cached_property
-    def _response(self) -> tuple[Floats, Floats]:
-        """s = A⁻¹ · (the loss's derivative in the mode), and each row's part in that derivative."""
+    def _through_mode(self) -> tuple[Floats, Floats]:
+        """s, and t − WZΛs. Here A and W are the observed ones, by which the mode moves."""
         problem, random, eta = self.problem, self.random, self.mode.eta
         weights, factor = self.weights, self.factor
         if not (problem.family.is_canonical or problem.family.is_least_squares):
@@ -328,12 +332,12 @@ class Laplace(Variances):
     @cached_property
     def row_gradients(self) -> Floats:
         """The derivative of log L in each row's offset."""
-        return self._mean_gradients / self.scale - self._response[1] / 2
+        return self._mean_gradients / self.scale - self._through_mode[1] / 2
 
     def _effect_products(self) -> list[Floats]:
         """For each level, what stands for E u uᵀ/φ beside its block of A⁻¹: q by q by m."""
         u = self.mode.effects
-        pulled = by_grouping(u / self.scale - self._response[0], self.random.shapes)
+        pulled = by_grouping(u / self.scale - self._through_mode[0], self.random.shapes)
         products = [
             a[:, None] * b for a, b in zip(by_grouping(u, self.random.shapes), pulled, strict=True)
         ]
@@ -363,9 +367,8 @@ class Laplace(Variances):
         first, second = self.changes
         identity = sparse.csr_array(sparse.identity(random.size))
         positions = by_grouping(np.arange(random.size), random.shapes)
-        for place, own, products in zip(
-            random.places, positions, self._level_products, strict=True
-        ):
+        parts = zip(random.places, positions, self._level_products, strict=True)
+        for place, own, products in parts:
             moments = self.factor.forms([identity[each] for each in own]) + products
             moments -= np.eye(len(own))[..., None]
             yield np.einsum("ak,abm,bk->mk", first[place], moments, second[place])
@@ -379,6 +382,7 @@ class Laplace(Variances):
         problem, random, eta = self.problem, self.random, self.mode.eta
         weights, factor = _observed(problem, random, eta)
         variances = random.row_variances(factor)
+        # The skew of the other rows' likelihoods moves the centre of that normal law.
         skews = variances * problem.slopes_of(problem.curvature, eta)
         shift = skews * variances - random.matrix @ _solve(factor, random.transposed @ skews)
         moves = self.scale * shift / 2 + nodes * np.sqrt(self.scale * variances)
@@ -399,7 +403,7 @@ class Laplace(Variances):
         mean = family.mean(self.mode.eta)
         # Each row's weight and gradient fall with α at the rate μ/(1 + αμ).
         effects = self.volume_by_weight * self.weights
-        effects += self.mode_gradients * (self.random.matrix @ self._response[0])
+        effects += self.mode_gradients * (self.random.matrix @ self._through_mode[0])
         return float(score + effects @ (mean / (1 + alpha * mean)) / 2)
 
     @cached_property
@@ -487,7 +491,7 @@ def has_one_effect(groupings: Sequence[Grouping]) -> bool:
 class Quadrature(Laplace):
     """Each level has one effect. Its `nodes` lie about its mode, at multiples of √(φ/A).
 
-    Arrays have a line for each node.
+    The gradient is that of the rule itself, whose nodes move. Arrays have a line for each node.
     """
 
     nodes: int = _NODES[0]
@@ -578,7 +582,7 @@ class Quadrature(Laplace):
     def _effect_products(self) -> list[Floats]:
         u = self.mode.effects
         squares = np.sum(self._posterior[0] * (u + self._offsets) ** 2, axis=0) / self.scale
-        products = squares - self._response[0] * u + (self._dependence - 1) * self._inverses
+        products = squares - self._through_mode[0] * u + (self._dependence - 1) * self._inverses
         return [products[None, None]]
 
     def refined(self) -> Self:
