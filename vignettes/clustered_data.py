@@ -178,7 +178,7 @@ print(pd.DataFrame(tests).T.round(3))
 #    support? What does `interval="symmetric"` change?
 # 2. Use every year in place of every fifth. What happens to the plain forest's coverage of new
 #    countries, and to the clustered line's width? Are more rows worth as much as more countries?
-# 3. In the summary, coverage is lowest at middling fitted values. Add `scale="auto"` to the
+# 3. `clustered.audit(level=0.9)` shows where coverage is lowest. Add `scale="auto"` to the
 #    clustered line. Does it even out? Compare the interval scores.
 # 4. Fit both growth models to 50 pigs, and evaluate the others with `by="Time"`. In which weeks do
 #    parallel curves cover too little, and in which too much?
