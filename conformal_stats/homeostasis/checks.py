@@ -325,7 +325,7 @@ def _commonest_first(marks: dict[str, Mask]) -> tuple[str, ...]:
 
 def check_errors(test: ScoreTest, variables: Iterable[Variable]) -> Check:
     """The audit's test, of the spread alone. The statistic is that of the clearest variable."""
-    spreads = [test.along(variable).spread for variable in variables]
+    spreads = [test.size_along(variable) for variable in variables]
     clearest = min(spreads, key=lambda spread: (spread.pvalue, -spread.statistic))
     return Check(clearest.statistic, min(clearest.pvalue * len(spreads), 1.0))
 

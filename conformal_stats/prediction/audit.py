@@ -8,6 +8,8 @@ Misses are too rare to test: 200 rows have 10 at 95%. So the test is of the scor
 
 References
 ----------
+Brown and Forsythe (1974), "Robust tests for the equality of variances", Journal of the American
+Statistical Association 69.
 Holm (1979), "A simple sequentially rejective multiple test procedure", Scandinavian Journal of
 Statistics 6.
 """
@@ -28,11 +30,10 @@ from conformal_stats.data.columns import TimeKind, read_array, to_levels
 from conformal_stats.data.frames import column_values
 from conformal_stats.data.levels import Levels
 from conformal_stats.display.summary import number, percent
-from conformal_stats.errors import ConformalError, warn
+from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import FittedCall
-from conformal_stats.prediction.evaluation import Averages, GroupCodes, clusters_in
-from conformal_stats.prediction.intervals import warned_bounds
-from conformal_stats.reading.reader import Reader, repeats
+from conformal_stats.prediction.evaluation import Averages, GroupCodes
+from conformal_stats.reading.reader import Reader
 
 # --------------------------------------------------------------------------------------------------
 # Variables as the test sees them: numbers by their ranks, and factors by their levels.
@@ -264,57 +265,93 @@ def holm(tests: list[Dependence]) -> Floats:
     return np.minimum(adjusted, 1.0)
 
 
+@dataclass(frozen=True, eq=False)
 class ScoreTest:
-    """Tests some rows' scores along any variable. Scores are ranked within any `groups`."""
+    """Tests some rows' `scores` along any variable. They are compared within any `groups`.
 
-    def __init__(
-        self,
-        scores: Floats,
-        *,
-        clusters: Ints | None = None,
-        weights: Floats | None = None,
-        groups: Ints | None = None,
-    ) -> None:
+    `inflation` multiplies the variance of every trend.
+    """
+
+    scores: Floats
+    clusters: Ints | None = None
+    weights: Floats | None = None
+    groups: Ints | None = None
+    inflation: float = 1.0
+
+    def along(self, variable: Variable, of_centre: Floats | float = 1.0) -> Dependence:
+        """`of_centre` is a further inflation, for the centre's trend in each feature."""
+        return Dependence(*self._tests(variable, self._normal_terms, [of_centre, 1.0]))
+
+    def size_along(self, variable: Variable) -> ChiSquared:
+        """Test the spread alone, by the distances from the median, as Brown and Forsythe do.
+
+        Where errors are skewed, z² answers to a small change of centre too, and these do not.
+        """
+        return self._tests(variable, self._size_terms, [1.0])[0]
+
+    @cached_property
+    def _weights(self) -> Floats:
+        return (
+            np.ones(len(self.scores))
+            if self.weights is None
+            else self.weights / self.weights.mean()
+        )
+
+    @cached_property
+    def _normal_terms(self) -> Floats:
         from scipy.special import ndtri
 
-        shares = rank_shares(scores)
-        if groups is not None:
-            # With each group's shares in a range of its own, one sort ranks them all.
-            groups = pd.factorize(groups)[0]
-            sizes = np.bincount(groups)
-            rows_before = np.cumsum(sizes) - sizes
-            ranks = rank_shares(groups + shares) * len(scores)
-            shares = (ranks - rows_before[groups]) / sizes[groups]
-        z = ndtri(shares)
-        weights = np.ones(len(z)) if weights is None else weights / weights.mean()
+        if self.groups is None:
+            z = ndtri(rank_shares(self.scores))
+        else:
+            by_group = pd.Series(self.scores).groupby(self.groups)
+            z = ndtri(((by_group.rank() - 0.5) / by_group.transform("size")).to_numpy())
+        weights = self._weights
         centre = _standardised(z, weights)
         # Ties and weights can correlate z² with z.
         spread = _standardised(z * z - centre * np.mean(weights * centre * z * z), weights)
-        self._squared_weights = weights * weights
-        self._terms = np.array([weights * centre, weights * spread, weights, self._squared_weights])
-        self._clusters = None if clusters is None else pd.factorize(clusters)[0]
+        return np.array([centre, spread, np.ones(len(z)), weights]) * weights
 
-    def along(self, variable: Variable, inflation: Floats | float = 1.0) -> Dependence:
-        """`inflation` multiplies the variance of the centre's trend in each feature."""
-        count = len(self._squared_weights)
-        of_centre, of_spread, totals, of_squared_weights = variable.sums(self._terms)
-        means = totals / count
-        if self._clusters is None:
-            cross = np.outer(of_squared_weights - means * self._squared_weights.sum() / 2, means)
-            covariances = [variable.products(self._squared_weights) - cross - cross.T] * 2
+    @cached_property
+    def _size_terms(self) -> Floats:
+        if self.groups is None:
+            sizes = np.abs(self.scores - np.median(self.scores))
         else:
-            covariances = [self._sandwich(variable, terms, means) for terms in self._terms[:2]]
-        scale = np.sqrt(count)
-        return Dependence(
-            centre=ChiSquared.of(of_centre / np.sqrt(inflation), covariances[0], scale),
-            spread=ChiSquared.of(of_spread, covariances[1], scale),
-        )
+            scores = pd.Series(self.scores)
+            distances = (scores - scores.groupby(self.groups).transform("median")).abs()
+            sizes = (
+                (distances / distances.groupby(self.groups).transform("mean")).fillna(1).to_numpy()
+            )
+        # No outlier should decide.
+        sizes = np.minimum(sizes, np.quantile(sizes, 0.99, method="lower"))
+        weights = self._weights
+        return np.array([_standardised(sizes, weights), np.ones(len(sizes)), weights]) * weights
+
+    def _tests(
+        self, variable: Variable, terms: Floats, inflations: list[Floats | float]
+    ) -> list[ChiSquared]:
+        """`terms` has a line for each weighted target, then the weights, and then their squares."""
+        *trends, totals, of_squares = variable.sums(terms)
+        means = totals / len(self.scores)
+        if self.clusters is None:
+            cross = np.outer(of_squares - means * terms[-1].sum() / 2, means)
+            covariances = [variable.products(terms[-1]) - cross - cross.T] * len(trends)
+        else:
+            covariances = [self._sandwich(variable, line, means) for line in terms[:-2]]
+        scale = np.sqrt(len(self.scores))
+        return [
+            ChiSquared.of(trend / np.sqrt(self.inflation * inflation), covariance, scale)
+            for trend, covariance, inflation in zip(trends, covariances, inflations, strict=True)
+        ]
+
+    @cached_property
+    def _cluster_codes(self) -> Ints:
+        return pd.factorize(self.clusters)[0]
 
     def _sandwich(self, variable: Variable, terms: Floats, means: Floats) -> Floats:
         """The covariance of Σ term · (feature − mean), from its part in each cluster."""
-        assert self._clusters is not None
-        parts = variable.sums_by(self._clusters, terms)
-        parts -= np.outer(np.bincount(self._clusters, terms), means)
+        parts = variable.sums_by(self._cluster_codes, terms)
+        parts -= np.outer(np.bincount(self._cluster_codes, terms), means)
         return parts.T @ parts
 
 
@@ -341,6 +378,7 @@ class Judged:
     clusters: Ints | None
     weights: Floats | None
     is_new: bool = False
+    inflation: float = 1.0
 
     @classmethod
     def held_out(cls, fitted: FittedCall) -> "Judged":
@@ -374,34 +412,7 @@ class Judged:
     def test(self) -> ScoreTest:
         # Each group has cutoffs of its own, so only a score's place within its group matters.
         groups = self.y if self.fitted.reader.is_by_class else self.rows.groups
-        return ScoreTest(self.scores, clusters=self.clusters, weights=self.weights, groups=groups)
-
-
-def judge_new_rows(
-    fitted: FittedCall, frame: pd.DataFrame, alpha: Fraction
-) -> tuple[Judged, Bounds]:
-    """The labelled rows of a table, and their intervals."""
-    frame = fitted.written_out(frame)
-    cases, y = fitted.reader.read_labelled(frame, fitted.read(frame))
-    if repeats(cases, y, fitted.cases, fitted.y):
-        warn(
-            "These are rows that the fit has seen, so the figures flatter it. Give new rows, or "
-            "none: audit() then judges each fitted row by a model that did not see it."
-        )
-    rows = cases.rows
-    positions = np.flatnonzero(cases.complete)
-    judged = Judged(
-        fitted=fitted,
-        frame=frame,
-        positions=positions,
-        rows=rows,
-        y=y,
-        scores=fitted.calibration.model.locate(rows).score(y, fitted.score.draws(rows, y)),
-        clusters=clusters_in(frame, fitted.call.cluster, positions),
-        weights=survey_weights(rows),
-        is_new=True,
-    )
-    return judged, warned_bounds(fitted, fitted.distribution(rows), cases, alpha)
+        return ScoreTest(self.scores, self.clusters, self.weights, groups, self.inflation)
 
 
 def survey_weights(rows: Rows) -> Floats | None:
@@ -437,6 +448,7 @@ def related_columns(fitted: FittedCall, new: pd.DataFrame, size: float) -> dict[
 # The audit's lines, and their verdict.
 
 _SIZE = 0.05
+_CAUSE_SIZE = 0.02
 # A large sample finds everything. So coverage is uneven only if some part is also missed this many
 # times as often as the level allows, and more often than chance explains.
 _EXCESS = 1.5
@@ -499,19 +511,18 @@ class Audit:
         self.covered = bounds.covers(judged.y)
         if not self.fitted.rule.has_distribution:
             # The cutoffs differ from row to row, so the score is y's place in its interval.
-            judged = replace(judged, scores=_places(bounds, judged.y))
+            # That shows the sampling error of the fitted quantiles too, which is no fault.
+            share = len(judged.y) / len(self.fitted.calibration.fitting)
+            inflation = 1 + share * _quantile_variance(self.alpha / 2)
+            judged = replace(judged, scores=_places(bounds, judged.y), inflation=inflation)
         self.judged = judged
 
     def lines(self, along: Iterable[Any] = ()) -> list[Line]:
         """A line for each predictor, the fitted value and each of `along`, the worst first."""
-        tests = []
-        lines = []
-        for name in dict.fromkeys([*self._names, *along]):
-            variable = self._variable(self.judged, name)
-            tests.append(self._test(self.judged, name, variable))
-            lines.append(self._least_covered(variable))
-        pvalues = holm(tests)
-        return [_with_test(lines[k], tests[k], pvalues[k]) for k in _worst_first(tests)]
+        variables = {name: self._variable(self.judged, name) for name in [*self._names, *along]}
+        tests = [self._test(self.judged, *each) for each in variables.items()]
+        lines = list(map(self._line, variables.values(), tests, holm(tests)))
+        return [lines[k] for k in _worst_first(tests)]
 
     def worst_line(self) -> Line | None:
         """The first uneven one of the `lines`, or else the first. Of many rows, some pick it."""
@@ -532,7 +543,7 @@ class Audit:
         if len(sample.y) < rows:
             variable = self._variable(self.judged, names[worst])
             tests[worst] = self._test(self.judged, names[worst], variable)
-        return _with_test(self._least_covered(variable), tests[worst], holm(tests)[worst])
+        return self._line(variable, tests[worst], holm(tests)[worst])
 
     @property
     def _names(self) -> list[Any]:
@@ -547,7 +558,7 @@ class Audit:
         """Test along a variable, allowing for what the fit has learned of it."""
         fitted = self.fitted
         terms = [term for term in fitted.design.terms if name in term.predictors]
-        if name is not None and not terms:
+        if (name is not None and not terms) or not fitted.rule.has_distribution:
             return judged.test.along(variable)
         if not (judged.is_new or fitted.method.has_one_model):
             test = judged.test.along(variable)
@@ -579,22 +590,34 @@ class Audit:
         is_short = (averages.rows >= _FEWEST_IN_PART) & is_excessive & (chance < _SIZE)
         return Parts(codes, averages, coverage, is_short)
 
-    def _least_covered(self, variable: Variable) -> Line:
-        """The line of a variable before its test, which is `uneven` if some part is short."""
+    def _line(self, variable: Variable, test: Dependence, pvalue: float) -> Line:
         codes, averages, coverage, is_short = self._parts(self.judged, self.covered, variable)
         least = np.lexsort((coverage, averages.rows < _FEWEST_IN_LEVEL, ~is_short))[0]
         columns = averages.columns(self.covered)
         return Line(
             variable=str(variable.name),
-            pvalue=np.nan,
+            pvalue=float(pvalue),
             where=variable.describe(codes == averages.names[least]),
             n=int(averages.rows[least]),
             coverage=float(coverage[least]),
             coverage_lower=float(columns["coverage_lower"][least]),
             coverage_upper=float(columns["coverage_upper"][least]),
-            uneven=bool(is_short[least]),
-            moves="",
+            uneven=bool(pvalue <= _SIZE and is_short[least]),
+            moves=self._moves(variable, test) if pvalue <= _SIZE else "",
         )
+
+    def _moves(self, variable: Variable, test: Dependence) -> str:
+        """What made a test reject."""
+        if self.judged.test.size_along(variable).pvalue > _CAUSE_SIZE:
+            return "centre"
+        return "centre and spread" if test.centre.pvalue <= _CAUSE_SIZE else "spread"
+
+
+def _quantile_variance(tail: float) -> float:
+    """How many times a normal quantile's sampling variance is that of the mean."""
+    from scipy.special import ndtri
+
+    return float(2 * np.pi * np.exp(ndtri(tail) ** 2) * tail * (1 - tail))
 
 
 def _places(bounds: Bounds, y: Floats) -> Floats:
@@ -607,12 +630,3 @@ def _worst_first(tests: list[Dependence]) -> list[int]:
     # The statistic decides among p-values that have underflowed.
     keys = [(test.both.pvalue, -test.both.statistic) for test in tests]
     return sorted(range(len(tests)), key=keys.__getitem__)
-
-
-def _with_test(line: Line, test: Dependence, pvalue: float) -> Line:
-    if pvalue > _SIZE:
-        return line._replace(pvalue=float(pvalue), uneven=False)
-    pvalues = {"centre": test.centre.pvalue, "spread": test.spread.pvalue}
-    clear = max(min(pvalues.values()), _SIZE / 5)
-    moves = " and ".join(name for name, each in pvalues.items() if each <= clear)
-    return line._replace(pvalue=float(pvalue), moves=moves)

@@ -12,13 +12,14 @@ from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.scores.labels import held_out_chances
 from conformal_stats.data.frames import as_frame
 from conformal_stats.display.tables import PlottedTable
-from conformal_stats.errors import ConformalError, public
+from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.fitting.source import HasSource
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
-from conformal_stats.prediction.audit import Audit, Judged, Line, Number, judge_new_rows
-from conformal_stats.prediction.evaluation import Averages, GroupCodes
+from conformal_stats.prediction.audit import Audit, Judged, Line, Number, survey_weights
+from conformal_stats.prediction.evaluation import Averages, GroupCodes, clusters_in
 from conformal_stats.prediction.intervals import warned_bounds
+from conformal_stats.reading.reader import repeats
 
 
 class Checks(HasSource):
@@ -71,7 +72,7 @@ class Checks(HasSource):
             judged = Judged.held_out(fitted)
             bounds = warned_bounds(fitted, fitted.distribution(None), fitted.scored, alpha)
         else:
-            judged, bounds = judge_new_rows(fitted, as_frame(newdata, "newdata"), alpha)
+            judged, bounds = _judge_new_rows(fitted, as_frame(newdata, "newdata"), alpha)
         table = pd.DataFrame(Audit(judged, bounds, alpha).lines(names), columns=Line._fields)
         return PlottedTable.of("audit", table.set_index("variable"), level)
 
@@ -113,6 +114,33 @@ class Checks(HasSource):
         """
         frame = None if newdata is None else self._fitted.written_out(as_frame(newdata, "newdata"))
         return diagnose(self._fitted, frame, reference, miscoverage(level))
+
+
+def _judge_new_rows(
+    fitted: FittedCall, frame: pd.DataFrame, alpha: Fraction
+) -> tuple[Judged, Bounds]:
+    """The labelled rows of a table, and their intervals."""
+    frame = fitted.written_out(frame)
+    cases, y = fitted.reader.read_labelled(frame, fitted.read(frame))
+    if repeats(cases, y, fitted.cases, fitted.y):
+        warn(
+            "These are rows that the fit has seen, so the figures flatter it. Give new rows, or "
+            "none: audit() then judges each fitted row by a model that did not see it."
+        )
+    rows = cases.rows
+    positions = np.flatnonzero(cases.complete)
+    judged = Judged(
+        fitted=fitted,
+        frame=frame,
+        positions=positions,
+        rows=rows,
+        y=y,
+        scores=fitted.calibration.model.locate(rows).score(y, fitted.score.draws(rows, y)),
+        clusters=clusters_in(frame, fitted.call.cluster, positions),
+        weights=survey_weights(rows),
+        is_new=True,
+    )
+    return judged, warned_bounds(fitted, fitted.distribution(rows), cases, alpha)
 
 
 def worst_line(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Line | None:

@@ -187,3 +187,17 @@ def test_bad_input():
         fit.audit(newdata=data.drop(columns="y"))
     with pytest.warns(cs.ConformalWarning, match="has seen"):
         fit.audit(newdata=data)
+
+
+def test_skewed_errors_of_even_spread_are_not_blamed_on_the_spread():
+    rng = np.random.default_rng(14)
+    causes = []
+    failures = 0
+    for _ in range(30):
+        data = draw(rng)
+        fit = cs.conformal("y ~ .", data.assign(y=data["a"] + rng.exponential(size=200)))
+        causes.append(fit.audit()["moves"].iloc[0])
+        failures += not fit.homeostasis(reference=". ~ .").checks.loc["errors", "passed"]
+    assert causes.count("centre") >= 8
+    assert sum("spread" in cause for cause in causes) <= 3
+    assert failures <= 1
