@@ -269,7 +269,7 @@ def holm(tests: list[Dependence]) -> Floats:
 class ScoreTest:
     """Tests some rows' `scores` along any variable. They are compared within any `groups`.
 
-    `inflation` multiplies the variance of every trend.
+    `inflation` multiplies the variance of a trend in a number's u, or in a factor's levels.
     """
 
     scores: Floats
@@ -339,8 +339,10 @@ class ScoreTest:
         else:
             covariances = [self._sandwich(variable, line, means) for line in terms[:-2]]
         scale = np.sqrt(len(self.scores))
+        is_straight = (np.arange(len(means)) == 0) | isinstance(variable, Factor)
+        shared = np.where(is_straight, self.inflation, 1.0)
         return [
-            ChiSquared.of(trend / np.sqrt(self.inflation * inflation), covariance, scale)
+            ChiSquared.of(trend / np.sqrt(shared * inflation), covariance, scale)
             for trend, covariance, inflation in zip(trends, covariances, inflations, strict=True)
         ]
 
@@ -454,7 +456,7 @@ _CAUSE_SIZE = 0.02
 _EXCESS = 1.5
 # A summary picks its line from this many rows, or from one row in this many if that is more.
 _PICKING_ROWS = 4000
-_PICKING_STEP = 20
+_PICKING_STEP = 50
 
 
 def describe_pvalue(pvalue: float) -> str:

@@ -148,6 +148,20 @@ def test_intervals_that_follow_the_spread_are_even(arguments):
     assert not plain.update(**arguments).audit(0.9)["uneven"].any()
 
 
+def test_cqr_is_blamed_for_a_bend_and_not_for_its_sampling_error():
+    rng = np.random.default_rng(15)
+
+    def rejections(bend):
+        tables = (draw(rng, 600, bend=bend) for _ in range(12))
+        fits = (
+            cs.conformal("y ~ a + c", each, score="cqr", method="split", seed=1) for each in tables
+        )
+        return sum(fit.audit(0.9)["pvalue"].iloc[0] <= 0.05 for fit in fits)
+
+    assert rejections(0.0) <= 2
+    assert rejections(0.4) >= 9
+
+
 def test_columns_as_users_save_them():
     data = draw(11, 500, "1 + 2 * (b > 1)")
     data["gaps"] = data["b"].mask(data["b"] > 1)
