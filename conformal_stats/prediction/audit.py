@@ -477,6 +477,10 @@ class Line(NamedTuple):
     # What moves along the variable: "centre", "spread", "centre and spread", or nothing.
     moves: str
 
+    def adjusted(self, pvalue: float) -> "Line":
+        line = self._replace(pvalue=float(pvalue))
+        return line if pvalue <= _SIZE else line._replace(uneven=False, moves="")
+
     def describe(self) -> str:
         """The line as a summary says it."""
         pvalue = describe_pvalue(self.pvalue)
@@ -521,10 +525,15 @@ class Audit:
 
     def lines(self, along: Iterable[Any] = ()) -> list[Line]:
         """A line for each predictor, the fitted value and each of `along`, the worst first."""
-        variables = {name: self._variable(self.judged, name) for name in [*self._names, *along]}
-        tests = [self._test(self.judged, *each) for each in variables.items()]
-        lines = list(map(self._line, variables.values(), tests, holm(tests)))
-        return [lines[k] for k in _worst_first(tests)]
+        tests = []
+        lines = []
+        # One variable at a time, since the features of many rows take much memory.
+        for name in dict.fromkeys([*self._names, *along]):
+            variable = self._variable(self.judged, name)
+            tests.append(self._test(self.judged, name, variable))
+            lines.append(self._line(variable, tests[-1]))
+        pvalues = holm(tests)
+        return [lines[k].adjusted(pvalues[k]) for k in _worst_first(tests)]
 
     def worst_line(self) -> Line | None:
         """The first uneven one of the `lines`, or else the first. Of many rows, some pick it."""
@@ -545,7 +554,7 @@ class Audit:
         if len(sample.y) < rows:
             variable = self._variable(self.judged, names[worst])
             tests[worst] = self._test(self.judged, names[worst], variable)
-        return self._line(variable, tests[worst], holm(tests)[worst])
+        return self._line(variable, tests[worst]).adjusted(holm(tests)[worst])
 
     @property
     def _names(self) -> list[Any]:
@@ -592,20 +601,21 @@ class Audit:
         is_short = (averages.rows >= _FEWEST_IN_PART) & is_excessive & (chance < _SIZE)
         return Parts(codes, averages, coverage, is_short)
 
-    def _line(self, variable: Variable, test: Dependence, pvalue: float) -> Line:
+    def _line(self, variable: Variable, test: Dependence) -> Line:
+        """The line of a variable, before its p-value is adjusted."""
         codes, averages, coverage, is_short = self._parts(self.judged, self.covered, variable)
         least = np.lexsort((coverage, averages.rows < _FEWEST_IN_LEVEL, ~is_short))[0]
         columns = averages.columns(self.covered)
         return Line(
             variable=str(variable.name),
-            pvalue=float(pvalue),
+            pvalue=test.both.pvalue,
             where=variable.describe(codes == averages.names[least]),
             n=int(averages.rows[least]),
             coverage=float(coverage[least]),
             coverage_lower=float(columns["coverage_lower"][least]),
             coverage_upper=float(columns["coverage_upper"][least]),
-            uneven=bool(pvalue <= _SIZE and is_short[least]),
-            moves=self._moves(variable, test) if pvalue <= _SIZE else "",
+            uneven=bool(is_short[least]),
+            moves=self._moves(variable, test) if test.both.pvalue <= _SIZE else "",
         )
 
     def _moves(self, variable: Variable, test: Dependence) -> str:
