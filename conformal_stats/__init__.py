@@ -5,8 +5,8 @@ and pandas as ``pd``.
 """
 
 from conformal_stats import designs
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.display.summary import Summary
-from conformal_stats.display.tables import PlottedTable
 from conformal_stats.effects.result import TreatmentEffects, treatment_effects
 from conformal_stats.entry import conformal
 from conformal_stats.errors import ConformalError, ConformalWarning

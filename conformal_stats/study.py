@@ -207,7 +207,7 @@ class Replicate:
 # A simulation study of coverage: the call that runs it, and its result.
 
 
-class Settings(NamedTuple):
+class StudySettings(NamedTuple):
     reps: int
     level: float
     seed: int
@@ -267,7 +267,7 @@ def coverage_study(
         raise ConformalError(
             '`sampler` must be a function, and `models` a dict such as {"a": "y ~ x"}.'
         )
-    settings = Settings(reps=int(reps), level=float(level), seed=resolve_seed(seed))
+    settings = StudySettings(reps=int(reps), level=float(level), seed=resolve_seed(seed))
     replicate = Replicate(sampler, Models(models, response), level, interval)
     # Seeds of 63 bits fit in a table's integer column.
     seeds = np.random.SeedSequence(settings.seed).generate_state(reps, np.uint64) >> np.uint64(1)
@@ -305,7 +305,9 @@ class CoverageStudy(Stored, kind="study"):
     <CoverageStudy: 5 replicates at level 95%, seed 1>
     """
 
-    def __init__(self, results: pd.DataFrame, failures: pd.DataFrame, settings: Settings) -> None:
+    def __init__(
+        self, results: pd.DataFrame, failures: pd.DataFrame, settings: StudySettings
+    ) -> None:
         self._results = results
         self._failures = failures
         self._settings = settings
@@ -402,4 +404,4 @@ class CoverageStudy(Stored, kind="study"):
     def _from_state(cls, state: dict[str, Any]) -> "CoverageStudy":
         results = unpack_frame(state["results"])
         failures = unpack_frame(state["failures"])
-        return cls(results, failures, Settings(**state["facts"]))
+        return cls(results, failures, StudySettings(**state["facts"]))

@@ -141,7 +141,9 @@ class Months(Calendar):
     keeps_days: bool
 
     @classmethod
-    def candidates(cls, wall: Wall, cells: "Cells", *, is_centred: bool) -> Iterator["Months"]:
+    def candidates(
+        cls, wall: Wall, cells: "CalendarCells", *, is_centred: bool
+    ) -> Iterator["Months"]:
         """If `is_centred`, a date belongs to the nearest usual day, in whichever month that is."""
         dates = wall.astype("M8[D]")
         usual = int(_commonest(_days_of_month(dates)))
@@ -298,7 +300,7 @@ _RECENT = 25
 _EPOCHS = (("1899-12-30", DAY, 10_000, 1e5), ("1970", DAY, -1e5, 1e5), ("1970", 1, 1e8, 1e10))
 
 
-class Cells(NamedTuple):
+class CalendarCells(NamedTuple):
     """Each track's times in order, as codes of the distinct ones."""
 
     tracks: Ints
@@ -337,7 +339,7 @@ class Clock:
         codes, distinct = pd.factorize(times, sort=True)
         tracks = np.zeros(len(codes), dtype=np.intp) if tracks is None else tracks
         places = np.unique(tracks[codes >= 0] * len(distinct) + codes[codes >= 0])
-        cells = Cells(*np.divmod(places, max(len(distinct), 1)))
+        cells = CalendarCells(*np.divmod(places, max(len(distinct), 1)))
         if not cells.follows.any():
             raise ConformalError(
                 f"time={name!r} needs at least two distinct times in a series, among the complete "
@@ -396,7 +398,7 @@ class Clock:
         return self.calendar.show(self.step) + zone
 
 
-def _calendars(times: pd.Index, cells: Cells) -> Iterator[tuple[Dial, Calendar]]:
+def _calendars(times: pd.Index, cells: CalendarCells) -> Iterator[tuple[Dial, Calendar]]:
     """The calendars that sorted times may keep to, with those first that win a tie."""
     if not isinstance(times, pd.DatetimeIndex):
         wall = times.to_numpy()
@@ -427,7 +429,7 @@ def _calendars(times: pd.Index, cells: Cells) -> Iterator[tuple[Dial, Calendar]]
         yield local, Even(wall[0])
 
 
-def _uneven_calendars(wall: Wall, cells: Cells) -> Iterator[Calendar]:
+def _uneven_calendars(wall: Wall, cells: CalendarCells) -> Iterator[Calendar]:
     gap = np.median(cells.gaps(seconds_since(wall[0], wall)))
     if gap > 4 * WEEK - DAY:
         yield from Months.candidates(wall, cells, is_centred=False)
@@ -446,7 +448,7 @@ class Merit(NamedTuple):
 
 
 def _clocks(
-    name: Hashable, times: pd.Index, dial: Dial, calendar: Calendar, cells: Cells
+    name: Hashable, times: pd.Index, dial: Dial, calendar: Calendar, cells: CalendarCells
 ) -> Iterator[tuple[Clock, Merit]]:
     """A calendar's clock with the times as they are, and then with each at its nearest step."""
     wall = dial.read(times)
@@ -496,7 +498,7 @@ def _clocks(
 
 
 def _one_time_a_step(
-    due: Floats, counted: Floats, wall: Wall, calendar: Calendar, step: float, cells: Cells
+    due: Floats, counted: Floats, wall: Wall, calendar: Calendar, step: float, cells: CalendarCells
 ) -> tuple[Floats, Floats]:
     """Where a track has several times at one step, leave it to the nearest.
 

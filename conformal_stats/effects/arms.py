@@ -147,15 +147,17 @@ def formula_of(choice: Any) -> str | None:
     return choice if isinstance(choice, str) and "~" in choice else None
 
 
-class Units(NamedTuple):
+class StudyUnits(NamedTuple):
     """Some rows, and the odds of treatment of those that are complete."""
 
     cases: Cases
     odds: Floats
 
-    def take(self, picks: Ints) -> "Units":
+    def take(self, picks: Ints) -> "StudyUnits":
         """Pick among the complete rows."""
-        return Units(self.cases.take(np.flatnonzero(self.cases.complete)[picks]), self.odds[picks])
+        return StudyUnits(
+            self.cases.take(np.flatnonzero(self.cases.complete)[picks]), self.odds[picks]
+        )
 
 
 class Linearised:
@@ -328,7 +330,7 @@ class Arms:
             self.propensity = KnownPropensity(propensity, data, cases, drawn)
         else:
             self.propensity = self._learn_propensity(self.features.values, drawn)
-        self.units = Units(cases, self.propensity.held_out_odds)
+        self.units = StudyUnits(cases, self.propensity.held_out_odds)
 
         # Only a learner follows the seed. A count's draws, and any folds, are always the same.
         steady = call if call.learner is not None else replace(call, seed=0)
@@ -398,7 +400,7 @@ class Arms:
     def _own_rows(self) -> KnownRows:
         return KnownRows(self.units.cases.labels, self.features.values)
 
-    def read(self, frame: pd.DataFrame) -> Units:
+    def read(self, frame: pd.DataFrame) -> StudyUnits:
         """Read new rows. The study's own are known again, so that a slice agrees with the whole."""
         cases = self.reader.read(frame)
         if isinstance(self.propensity, KnownPropensity):
@@ -412,7 +414,7 @@ class Arms:
             codes = self._own_rows.find(cases.labels, x)
             odds = np.where(codes >= 0, odds_by_code[codes], self.propensity.odds_at(x))
         self._warn_if_unmatched(cases)
-        return Units(cases, odds)
+        return StudyUnits(cases, odds)
 
     def read_outcomes(self, frame: pd.DataFrame, cases: Cases) -> tuple[Ints, Floats]:
         """The arm under which each new unit's outcome was seen, or NEITHER, and that outcome."""
@@ -446,7 +448,9 @@ class Arms:
         odds = self._learn_propensity(x[:, is_kept], drawn={}).held_out_odds
         return [truncated(odds_against(odds[rows], arm)) for arm, rows in enumerate(self.rows_of)]
 
-    def distribution(self, units: Units, arm: int, population: str, ball: Ball) -> Distribution:
+    def distribution(
+        self, units: StudyUnits, arm: int, population: str, ball: Ball
+    ) -> Distribution:
         """That of the outcome under `arm`, for units that were drawn from `population`."""
         rows = units.cases.rows
         if population == POPULATIONS[arm]:
@@ -514,7 +518,9 @@ class Intervals:
 class Outcome:
     """One potential outcome of some units, who were drawn from `population`."""
 
-    def __init__(self, arms: Arms, units: Units, arm: int, population: str, ball: Ball) -> None:
+    def __init__(
+        self, arms: Arms, units: StudyUnits, arm: int, population: str, ball: Ball
+    ) -> None:
         self.means = arms.means(units.cases.rows, arm)
         self.distribution = arms.distribution(units, arm, population, ball)
 
@@ -530,7 +536,7 @@ class Outcome:
 class Contrast:
     """The effects Y(1) − Y(0) of units whose outcome `y` was seen under one arm, or NEITHER."""
 
-    def __init__(self, arms: Arms, units: Units, seen: int, y: Floats, ball: Ball) -> None:
+    def __init__(self, arms: Arms, units: StudyUnits, seen: int, y: Floats, ball: Ball) -> None:
         self.y = y
         self.ball = ball
         population = EVERYONE if seen == NEITHER else POPULATIONS[seen]
@@ -567,7 +573,7 @@ class Individuals:
     """Some units, each with the arm under which its outcome `y` was `seen`, if any."""
 
     arms: Arms
-    units: Units
+    units: StudyUnits
     seen: Ints
     y: Floats
     ball: Ball

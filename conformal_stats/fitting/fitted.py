@@ -403,10 +403,12 @@ def fit_call(
         calibration=own_calibration(call.calibration, data.index),
         folds=own_folds(call.folds, data.index),
     )
-    check_copies(data, call.frequency, data.shape[1])
+    if call.frequency is not None:
+        check_copies(data, call.frequency, data.shape[1])
     table = FittedTable.of(call, data)
     learned = learn_reader(call, table.frame, scope)
-    check_copies(data, call.frequency, learned.cases.rows.width)
+    if call.frequency is not None:
+        check_copies(data, call.frequency, learned.cases.rows.width)
     settled, procedure = settle(learned.reader, learned.cases.complete, table, optional)
     if isinstance(call.calibration, pd.DataFrame):
         if settled.calibration is None:

@@ -10,8 +10,8 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.display.summary import Summary
-from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, public
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import describe_call, describe_guarantee

@@ -13,7 +13,7 @@ import pandas as pd
 from conformal_stats.arrays import Ints, thinned
 from conformal_stats.data.frames import name_rows, stack_frames
 from conformal_stats.data.times import read_times
-from conformal_stats.display.tables import PlottedTable
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source

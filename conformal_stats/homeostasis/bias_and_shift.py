@@ -22,7 +22,8 @@ it on z over the fitting rows, and g the hat values of z. The paper's closed for
     split:       shift(i) = w⊥ᵢ' β₂
     jackknife+:  shift(i) = w⊥ᵢ' β₂ (1 − g_{i,new}) / (1 − g_{ii})
 
-and `test_closed_forms` holds this module to them. In practice μ₀ is the `reference`. The atoms come
+and `test_closed_forms`, in tests/homeostasis/test_homeostasis.py, holds this module to them.
+In practice μ₀ is the `reference`. The atoms come
 from `atoms_among`, in `core.methods.split` and `core.methods.jackknife`.
 
 References

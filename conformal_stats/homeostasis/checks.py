@@ -16,7 +16,7 @@ from conformal_stats.core.rows import Rows
 from conformal_stats.errors import ConformalError, warn
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.homeostasis.reference import Reference
-from conformal_stats.prediction.audit import (
+from conformal_stats.prediction.dependence import (
     ChiSquared,
     Factor,
     Number,

@@ -22,14 +22,13 @@ from conformal_stats.core.linalg.newton import PenalisedPoint, Slope, newton
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.scores.labels import chances_of, held_out_chances
 from conformal_stats.homeostasis.reference import chances_of_sets, score_limits
-from conformal_stats.prediction.audit import (
-    Audit,
+from conformal_stats.prediction.audit import Audit, survey_weights
+from conformal_stats.prediction.dependence import (
     Factor,
     Number,
     Variable,
     fit_shows_errors,
     fitted_variable,
-    survey_weights,
 )
 from conformal_stats.prediction.evaluation import mean_with_error
 
@@ -43,7 +42,7 @@ _DEGREE_SCALES = np.sqrt(2 * _DEGREES + 1) / _DEGREES
 _REACH = 4.0
 
 
-class Features:
+class MissFeatures:
     """Some variables and the fitted value as columns, centred on their first `old_rows`.
 
     A number enters as it is, and through polynomials in its rank among all rows. A factor enters by
@@ -126,7 +125,7 @@ class RidgeFit(NamedTuple):
         return self.intercept + x @ self.slopes
 
 
-class Ridge:
+class BayesianRidge:
     """Least squares on centred columns, averaged over the penalty by its marginal likelihood.
 
     `scales` widen the prior of some columns.
@@ -155,17 +154,17 @@ class Ridge:
         return RidgeFit(y.mean(), self._directions @ coordinates, held_out, log_evidence.max())
 
 
-class ScoreModel:
+class ScoreTrend:
     """score = centre(x) + spread(x) · noise, where the noise has the law of the held-out rows'."""
 
-    def __init__(self, features: Features, scores: Floats, clusters: Ints | None) -> None:
+    def __init__(self, features: MissFeatures, scores: Floats, clusters: Ints | None) -> None:
         x = features.old
         tamed = scores.clip(*np.quantile(scores, [_EXTREME, 1 - _EXTREME], method="nearest"))
         rows = len(scores) / _design_effect(tamed, clusters)
-        ridge = Ridge(x, rows, np.ones(x.shape[1]))
+        ridge = BayesianRidge(x, rows, np.ones(x.shape[1]))
         # An omitted variable often acts in a straight line, which can be followed far beyond the
         # fitted rows. So a second prior favours that shape, and the evidence chooses.
-        straight = Ridge(x, rows, np.where(features.is_straight, _STRAIGHT_SCALE, 1.0))
+        straight = BayesianRidge(x, rows, np.where(features.is_straight, _STRAIGHT_SCALE, 1.0))
         self._centre = max(ridge.fit(tamed), straight.fit(tamed), key=lambda fit: fit.log_evidence)
         sizes = np.abs(tamed - self._centre.held_out)
         self._unit = sizes.mean() + 1e-300
@@ -222,7 +221,7 @@ class Misses:
         return expit(coefficients @ self.x.T + self.offset)
 
 
-class Record(NamedTuple):
+class RecordOfMisses(NamedTuple):
     """The likelihood of which `rows` were `missed`."""
 
     rows: Misses
@@ -247,7 +246,7 @@ class Record(NamedTuple):
 class Posterior:
     """Laplace's approximation of the coefficients, under each penalty."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RecordOfMisses) -> None:
         mode = np.zeros(record.rows.x.shape[1])
         points = []
         log_evidence = []
@@ -306,7 +305,7 @@ def foresee(audit: Audit, variables: list[Variable], new: Rows, bounds: Bounds) 
     variables = [variable.take(picks) for variable in variables[:_MOST_VARIABLES]]
     variables = [variable for variable in variables if not _has_new_gaps(variable, len(old))]
     fit = None if fit_shows_errors(fitted) else fitted_variable(fitted, judged.rows, new)
-    features = Features(variables, fit, len(old))
+    features = MissFeatures(variables, fit, len(old))
     guess = LabelGuess if fitted.family.has_labels else ScoreGuess
     guesses = guess(audit, old, features, new, bounds)
     tail = audit.alpha / len(guesses.missed)
@@ -318,7 +317,7 @@ def foresee(audit: Audit, variables: list[Variable], new: Rows, bounds: Bounds) 
     design_effect = _design_effect(audit.covered[old], judged.clusters)
     weights = _as_counts(judged.weights, len(old)) / design_effect
     posteriors = [
-        Posterior(Record(Misses(features.old, chances, tail), missed, weights))
+        Posterior(RecordOfMisses(Misses(features.old, chances, tail), missed, weights))
         for chances, missed in zip(guesses.held_out, guesses.missed, strict=True)
     ]
 
@@ -342,7 +341,7 @@ class ScoreGuess:
     """Which `old` rows were `missed`, below and above, and the score model's chances of that."""
 
     def __init__(
-        self, audit: Audit, old: Ints, features: Features, new: Rows, bounds: Bounds
+        self, audit: Audit, old: Ints, features: MissFeatures, new: Rows, bounds: Bounds
     ) -> None:
         calibration = audit.fitted.calibration
         judged = audit.judged
@@ -350,7 +349,7 @@ class ScoreGuess:
             :, old
         ]
         clusters = None if judged.clusters is None else judged.clusters[old]
-        self._model = ScoreModel(features, calibration.scores[old], clusters)
+        self._model = ScoreTrend(features, calibration.scores[old], clusters)
         limits = score_limits(calibration.held, audit.bounds, calibration.support(None))
         self.held_out = self._model.chances(limits[:, old])
         located = calibration.model.locate(new)
@@ -364,7 +363,7 @@ class LabelGuess:
     """The same for sets of labels, which have one side. The guess is the fit's own probability."""
 
     def __init__(
-        self, audit: Audit, old: Ints, features: Features, new: Rows, bounds: Bounds
+        self, audit: Audit, old: Ints, features: MissFeatures, new: Rows, bounds: Bounds
     ) -> None:
         fitted = audit.fitted
         self.missed = ~audit.covered[None, old]

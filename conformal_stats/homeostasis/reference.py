@@ -28,7 +28,7 @@ from conformal_stats.data.frames import name_rows
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.formula import is_update, quote, update_formula
-from conformal_stats.prediction.audit import ChiSquared, Number, Variable, read_variable
+from conformal_stats.prediction.dependence import ChiSquared, Number, Variable, read_variable
 from conformal_stats.prediction.intervals import label_members
 from conformal_stats.reading.reader import Cases, learn_reader
 from conformal_stats.shift.balance import SIZE, winsorised

@@ -51,15 +51,8 @@ from conformal_stats.homeostasis.summary import (
     try_reweighting,
     wants_reweighting,
 )
-from conformal_stats.prediction.audit import (
-    Audit,
-    Judged,
-    Number,
-    ScoreTest,
-    fitted_variable,
-    related_columns,
-    survey_weights,
-)
+from conformal_stats.prediction.audit import Audit, Judged, related_columns, survey_weights
+from conformal_stats.prediction.dependence import Number, ScoreTest, fitted_variable
 from conformal_stats.prediction.evaluation import clusters_in
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.reading.reader import Cases

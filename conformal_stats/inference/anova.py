@@ -17,7 +17,7 @@ from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.request import Grouping, Smooth
 from conformal_stats.core.rows import Rows
 from conformal_stats.data.frames import name_rows
-from conformal_stats.display.tables import PlottedTable
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import ConformalError, held_warnings, listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.procedure import settle

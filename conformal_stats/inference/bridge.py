@@ -21,7 +21,7 @@ from statsmodels.regression import linear_model as lm
 from statsmodels.regression.linear_model import OLS, WLS
 from statsmodels.regression.mixed_linear_model import MixedLM, MixedLMParams
 
-from conformal_stats.arrays import Floats
+from conformal_stats.arrays import EVERY_ROW, Floats, Picks
 from conformal_stats.core.learners.base import MAIN
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.learners.glm import LinearFit, quietly
@@ -31,14 +31,10 @@ from conformal_stats.core.learners.survival import SurvivalFit
 from conformal_stats.core.linalg.basis import Basis, find_basis
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import FittedCall
+from conformal_stats.formula.other_codings import PatsyFormula
 from conformal_stats.inference.estimates import coefficients_of, estimates_of
-from conformal_stats.inference.model_formula import (
-    formula_of,
-    frame_of,
-    informative,
-    is_least_squares,
-)
 from conformal_stats.prediction.predicting import residuals_of
+from conformal_stats.storage import FORMAT, restore
 
 # --------------------------------------------------------------------------------------------------
 # statsmodels' models for columns that are too badly scaled for its own linear algebra.
@@ -466,3 +462,47 @@ statsmodels_result.register(MultinomialFit, multinomial_result)
 statsmodels_result.register(OrdinalFit, ordinal_result)
 statsmodels_result.register(PenalisedFit, mixed_result)
 statsmodels_result.register(SurvivalFit, cox_result)
+
+
+# --------------------------------------------------------------------------------------------------
+# A fit's formula and fitting rows, as statsmodels' `from_formula` takes them.
+
+
+def informative(fitted: FittedCall) -> Picks:
+    """Which fitting rows count as observations. One without trials does not."""
+    trials = fitted.fitting.rows.roles.get("trials")
+    return EVERY_ROW if trials is None else np.flatnonzero(trials)
+
+
+def is_least_squares(fitted: FittedCall) -> bool:
+    """Whether statsmodels fits it so. A converted Gaussian GLM stays a GLM."""
+    return fitted.family.is_least_squares and not (fitted.call.inference or {}).get("is_glm")
+
+
+def frame_of(fitted: FittedCall) -> pd.DataFrame:
+    return fitted.frame[fitted.reader.columns].iloc[fitted.fitting_positions[informative(fitted)]]
+
+
+def formula_of(fitted: FittedCall) -> PatsyFormula:
+    """The fit's design, without its aliased columns."""
+    assert fitted.fit.coefficients is not None
+    columns = fitted.fit.coefficients.columns
+
+    def recipe() -> tuple[Any, ...]:
+        return restore, (FORMAT, "statsmodels formula", {"fit": fitted.state()})
+
+    response = _response(fitted).iloc[informative(fitted)]
+    return PatsyFormula(fitted.design, np.unique(columns[columns >= 0]), response, recipe)
+
+
+def _response(fitted: FittedCall) -> pd.DataFrame:
+    rows = fitted.fitting.rows
+    y = fitted.fitting.y
+    name = fitted.response
+    if fitted.family.fit_is_label:
+        return pd.DataFrame({name: np.unique(y, return_inverse=True)[1]})
+    if "trials" in rows.roles:
+        return pd.DataFrame({"successes": y, "failures": rows.roles["trials"] - y})
+    if is_least_squares(fitted) and rows.offset is not None:
+        return pd.DataFrame({f"{name} - offset": y - rows.offset})
+    return pd.DataFrame({name: y})

@@ -13,7 +13,7 @@ from conformal_stats.core.learners.survival import RiskSets, SurvivalFit
 from conformal_stats.core.linalg.basis import NEAR_ONE, find_basis
 from conformal_stats.core.methods.jackknife import MovedCalibration
 from conformal_stats.core.rows import Rows
-from conformal_stats.display.tables import PlottedTable
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import ConformalError
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.inference.estimates import Test, estimates_of, scale_of

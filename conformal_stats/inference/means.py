@@ -16,7 +16,7 @@ from conformal_stats.blocks import blocks, members
 from conformal_stats.core.linalg.basis import find_basis
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.data.frames import as_frame
-from conformal_stats.display.tables import PlottedTable
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import (
     ConformalError,
     check_choice,
@@ -38,7 +38,7 @@ from conformal_stats.reading.reader import assemble
 _MOST_PAIRS = 50_000
 
 
-class Weights(NamedTuple):
+class ContrastWeights(NamedTuple):
     """Some named contrasts among `size` cells, as the `values` at some `lines` and `cells`."""
 
     names: list[Any]
@@ -60,7 +60,7 @@ class Weights(NamedTuple):
         return sparse.csr_array((values, (lines.ravel(), cells.ravel())), shape)
 
 
-def _contrasts_of(kind: Any, compared: dict[Hashable, pd.Index], sign: str) -> Weights:
+def _contrasts_of(kind: Any, compared: dict[Hashable, pd.Index], sign: str) -> ContrastWeights:
     cells = list(product(*compared.values()))
     if len(cells) < 2:
         raise ConformalError('Contrasts need two or more values to compare, as in {"x": [1, 2]}.')
@@ -68,7 +68,7 @@ def _contrasts_of(kind: Any, compared: dict[Hashable, pd.Index], sign: str) -> W
         keys = [cell if len(cell) > 1 else cell[0] for cell in cells]
         matrix = np.array([_own_weights(name, weights, keys) for name, weights in kind.items()])
         lines, places = matrix.nonzero()
-        return Weights(list(kind), len(cells), lines, places, matrix[lines, places])
+        return ContrastWeights(list(kind), len(cells), lines, places, matrix[lines, places])
     if check_choice("kind", kind, ("pairwise", "reference", "consecutive")) != "pairwise":
         later = np.arange(1, len(cells))
         earlier = later - 1 if kind == "consecutive" else 0 * later
@@ -83,7 +83,7 @@ def _contrasts_of(kind: Any, compared: dict[Hashable, pd.Index], sign: str) -> W
     names = [f"{texts[b]} {sign} {texts[a]}" for a, b in zip(earlier, later, strict=True)]
     lines = np.tile(np.arange(len(names)), 2)
     signs = np.repeat([1.0, -1.0], len(names))
-    return Weights(names, len(cells), lines, np.append(later, earlier), signs)
+    return ContrastWeights(names, len(cells), lines, np.append(later, earlier), signs)
 
 
 def _as_text(value: Any) -> str:

@@ -79,7 +79,7 @@ class Population:
     weights: Floats
 
 
-class Batch(NamedTuple):
+class PopulationBatch(NamedTuple):
     """Some rows, and their sparse weights, which have a line for each setting."""
 
     table: InputTable
@@ -315,7 +315,7 @@ class Averager:
                 table.assume(name, to_numbers(values, name) if fitted.is_numeric else values)
         return table
 
-    def _batches(self, settings: Settings, population: Population) -> Iterator[Batch]:
+    def _batches(self, settings: Settings, population: Population) -> Iterator[PopulationBatch]:
         """Go through all rows at the first setting, then all at the second, and so on."""
         from scipy import sparse
 
@@ -332,7 +332,7 @@ class Averager:
             columns = {name: column[picks] for name, column in population.columns.items()}
             columns |= {name: column[lines] for name, column in settings.columns.items()}
             entries = population.weights[picks], np.arange(count), starts
-            yield Batch(
+            yield PopulationBatch(
                 self._table(columns, count), sparse.csr_array(entries, (len(settings), count))
             )
 
@@ -392,7 +392,7 @@ class Averager:
             for name in dict.fromkeys(names):
                 try:
                     if chain is None:
-                        part = self._quotient(Batch(table, weights), settings, name, step)
+                        part = self._quotient(PopulationBatch(table, weights), settings, name, step)
                     else:
                         part = chain.along(self._tangent(table, name, step))
                 except UndefinedError as error:
@@ -403,7 +403,9 @@ class Averager:
                 found[name] = found[name] + part if name in found else part
         return found
 
-    def _quotient(self, batch: Batch, settings: Settings, name: Hashable, step: float) -> Averages:
+    def _quotient(
+        self, batch: PopulationBatch, settings: Settings, name: Hashable, step: float
+    ) -> Averages:
         """The central difference quotient of the average mean."""
         numbers, steps = self._steps(batch.table, name, step)
         parts = []

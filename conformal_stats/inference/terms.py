@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-import conformal_stats.inference.model_formula  # noqa: F401
 from conformal_stats.core.ranks import miscoverage
-from conformal_stats.display.tables import PlottedTable
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import ConformalError, did_you_mean, listing, public
+from conformal_stats.fitting.fitted import restore_fitted
 from conformal_stats.fitting.source import HasSource, source_of
 from conformal_stats.inference.anova import anova, importance, nested_anova
 from conformal_stats.inference.converted import all_reported_estimates, reported_estimates
 from conformal_stats.inference.diagnostics import diagnostics, variance_inflation
 from conformal_stats.inference.estimates import params_of
-from conformal_stats.inference.variances import random_effects, variance_components
+from conformal_stats.inference.figures import random_effects, variance_components
 from conformal_stats.prediction.units import Units
+from conformal_stats.storage import KINDS
 
 
 class Terms(HasSource):
@@ -328,3 +329,13 @@ class Terms(HasSource):
         """
         units = Units.of(self._fitted, back_transform)
         return importance(self._fitted, miscoverage(level), units)
+
+
+def _stored_formula(state: dict[str, Any]) -> Any:
+    """What a pickle of `fit.model` holds in place of its formula."""
+    from conformal_stats.inference.bridge import formula_of
+
+    return formula_of(restore_fitted(state["fit"]))
+
+
+KINDS["statsmodels formula"] = _stored_formula

@@ -62,7 +62,7 @@ class GroupCodes(NamedTuple):
     names: pd.Index
 
 
-class Averages:
+class GroupMeans:
     """Means within groups of rows. Without `weights`, each cluster or else row counts once."""
 
     def __init__(
@@ -135,7 +135,7 @@ class Averages:
 def mean_with_error(
     values: Floats, clusters: Ints | None, weights: Floats | None = None
 ) -> tuple[float, float]:
-    """The mean as `Averages` takes it, and its standard error."""
+    """The mean as `GroupMeans` takes it, and its standard error."""
     units = np.arange(len(values)) if clusters is None else pd.factorize(clusters)[0]
     sizes = np.bincount(units)
     if len(sizes) == 0:
@@ -321,7 +321,7 @@ def scores_of_bounds(bounds: Bounds, y: Floats, alpha: Fraction) -> Floats:
     return interval_scores(bounds.lower, bounds.upper, y, float(alpha))
 
 
-def averaged(outcomes: Outcomes, averages: Averages) -> dict[str, Floats]:
+def averaged(outcomes: Outcomes, averages: GroupMeans) -> dict[str, Floats]:
     """The columns of `evaluate`."""
     return averages.columns(
         outcomes.covered,
@@ -335,5 +335,5 @@ def tabulate(
     outcomes: Outcomes, clusters: Ints | None, groups: GroupCodes | None = None
 ) -> pd.DataFrame:
     """The table of `evaluate`."""
-    averages = Averages(len(outcomes.covered), clusters, groups, outcomes.weights)
+    averages = GroupMeans(len(outcomes.covered), clusters, groups, outcomes.weights)
     return averages.table(averaged(outcomes, averages))

@@ -275,10 +275,8 @@ class Frequencies(Role):
         return rows
 
 
-def check_copies(data: pd.DataFrame, frequency: Hashable | None, columns: int) -> None:
+def check_copies(data: pd.DataFrame, frequency: Hashable, columns: int) -> None:
     """Refuse a table of counts that would fill the memory, written out with so many `columns`."""
-    if frequency is None:
-        return
     rows = np.nansum(read_counts(data, frequency, "frequency"))
     if rows <= MOST_COPIES and rows * columns > MOST_COPIED_CELLS:
         raise ConformalError(

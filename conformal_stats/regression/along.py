@@ -218,7 +218,7 @@ _MOST_PANELS = 24
 _MOST_VALUES = 6
 
 
-class Panel(NamedTuple):
+class PlotPanel(NamedTuple):
     """The value at which `by` is held, and the rows that belong there."""
 
     title: str | None
@@ -226,7 +226,7 @@ class Panel(NamedTuple):
     has_row: Mask
 
 
-def panels_of(fitted: FittedCall, by: Hashable, x: Hashable | None, at: Any) -> list[Panel]:
+def panels_of(fitted: FittedCall, by: Hashable, x: Hashable | None, at: Any) -> list[PlotPanel]:
     """One for each level of `by`. A row belongs to the nearest quartile of a number."""
     _check_predictor(fitted, by, f"by={by!r}")
     if by == x or (isinstance(at, Mapping) and by in at):
@@ -247,7 +247,7 @@ def panels_of(fitted: FittedCall, by: Hashable, x: Hashable | None, at: Any) -> 
             "Choose one of them with `at`."
         )
     return [
-        Panel(describe_values({by: value}), {by: value}, codes == code)
+        PlotPanel(describe_values({by: value}), {by: value}, codes == code)
         for code, value in enumerate(values)
     ]
 
@@ -264,7 +264,7 @@ class Along:
     units: Units
     confidence: bool
 
-    def within(self, panel: Panel) -> "Along":
+    def within(self, panel: PlotPanel) -> "Along":
         """The same over the range of a number that the panel's own rows have."""
         if panel.title is None or self.axis.levels is not None or self.axis.values.shape[1] != 1:
             return self
@@ -276,7 +276,7 @@ class Along:
             return self
         return replace(self, axis=own._replace(places=self.axis.places))
 
-    def with_sets(self, panel: Panel) -> Scene:
+    def with_sets(self, panel: PlotPanel) -> Scene:
         """The panel with the fit's own intervals or sets."""
         fitted, units = self.fitted, self.units
         grid = read_with(fitted, self.held | panel.at, self.axis.values)
@@ -297,7 +297,7 @@ class Along:
         band = self._means(grid)[1] if self.confidence else None
         return replace(scene, sets=sets, mean_band=band)
 
-    def with_levels(self, panel: Panel, place: int) -> Scene:
+    def with_levels(self, panel: PlotPanel, place: int) -> Scene:
         """The panel with the population's curve, and those of the levels of one grouping."""
         fitted = self.fitted
         grid = read_with(fitted, self.held | panel.at, self.axis.values)
@@ -333,7 +333,7 @@ class Along:
             lower, upper = lower.ravel(), upper.ravel()
         return means, MeanBand(float(1 - min(self.alphas)), lower, upper)
 
-    def _points(self, panel: Panel, moving: list[Hashable], fit: Floats) -> tuple[Scene, Ints]:
+    def _points(self, panel: PlotPanel, moving: list[Hashable], fit: Floats) -> tuple[Scene, Ints]:
         """A scene with the panel's points, and their rows. Only the `moving` columns vary."""
         held = {name: value for name, value in self.held.items() if name not in moving}
         shown = np.flatnonzero(panel.has_row)
@@ -376,7 +376,7 @@ def plot_along(
     frame = fitted.frame.loc[fitted.cases.complete, fitted.reader.predictors]
     x = chosen_predictor(fitted, x, by)
     axis, held = _axis(fitted, frame, x, at)
-    panels = [Panel(None, {}, np.ones(len(frame), bool))]
+    panels = [PlotPanel(None, {}, np.ones(len(frame), bool))]
     is_mixed = fitted.design.groupings and fitted.fit.coefficients is not None
     shows_levels = by is not None and is_mixed and not _is_group(fitted, x)
     grouping = _grouping_named(fitted, by) if shows_levels and _is_group(fitted, by) else None

@@ -15,19 +15,18 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.request import Smooth
 from conformal_stats.data.frames import as_frame, positions_in
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.display.summary import Summary, Table, column, number, percent, row_name
-from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, held_warnings, listing, public, warn
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.gaps import with_gaps
 from conformal_stats.fitting.source import Source, check_unseen, source_of
 from conformal_stats.inference.converted import reported_estimates
-from conformal_stats.inference.figures import textbook_figures
+from conformal_stats.inference.figures import is_mixed, textbook_figures, variance_components
 from conformal_stats.inference.terms import Terms
-from conformal_stats.inference.variances import is_mixed, variance_components
 from conformal_stats.prediction.evaluation import (
-    Averages,
     Evaluation,
+    GroupMeans,
     Question,
     averaged,
     evaluate,
@@ -163,7 +162,7 @@ def _row_scores(evaluation: Evaluation, score: str) -> Floats:
 
 def _mean_score(evaluation: Evaluation, score: str) -> float:
     scores = _row_scores(evaluation, score)
-    averages = Averages(len(scores), evaluation.clusters, weights=evaluation.outcomes.weights)
+    averages = GroupMeans(len(scores), evaluation.clusters, weights=evaluation.outcomes.weights)
     return averages.of(scores).item()
 
 
@@ -306,7 +305,7 @@ def _common_units(fits: list[FittedCall], back_transform: bool) -> list[Units]:
 
 def _line(evaluation: Evaluation) -> dict[str, float]:
     outcomes = evaluation.outcomes
-    averages = Averages(len(outcomes.error), evaluation.clusters, weights=outcomes.weights)
+    averages = GroupMeans(len(outcomes.error), evaluation.clusters, weights=outcomes.weights)
     columns = averaged(outcomes, averages) | {"rmse": np.sqrt(averages.of(outcomes.error**2))}
     return {name: values.item() for name, values in columns.items()}
 

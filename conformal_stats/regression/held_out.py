@@ -11,13 +11,14 @@ from conformal_stats.core.distribution import Bounds, Observed
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.scores.labels import held_out_chances
 from conformal_stats.data.frames import as_frame
-from conformal_stats.display.tables import PlottedTable
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.fitting.source import HasSource
 from conformal_stats.homeostasis.result import Homeostasis, diagnose
-from conformal_stats.prediction.audit import Audit, Judged, Line, Number, survey_weights
-from conformal_stats.prediction.evaluation import Averages, GroupCodes, clusters_in
+from conformal_stats.prediction.audit import Audit, Judged, Line, survey_weights
+from conformal_stats.prediction.dependence import Number
+from conformal_stats.prediction.evaluation import GroupCodes, GroupMeans, clusters_in
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.reading.reader import repeats
 
@@ -192,7 +193,7 @@ def coverage_table(
     observed = _observed(fitted)
     y = observed.y
     bounds = observed.judged(bounds)
-    averages = Averages(len(y), fitted.scored.rows.clusters, groups, observed.weights)
+    averages = GroupMeans(len(y), fitted.scored.rows.clusters, groups, observed.weights)
     return averages.table(averages.columns(bounds.covers(y), width=bounds.widths, **others))
 
 
@@ -207,6 +208,6 @@ def calibration_of_labels(fitted: FittedCall, most_bins: int) -> dict[Any, pd.Da
     tables = {}
     for code in [1] if len(labels) == 2 else np.sort(commonest):
         bins = by_size(chances[:, code], "probability", most_bins)
-        averages = Averages(len(y), fitted.scored.rows.clusters, bins, _observed(fitted).weights)
+        averages = GroupMeans(len(y), fitted.scored.rows.clusters, bins, _observed(fitted).weights)
         tables[labels[code]] = averages.table(averages.columns(y == code, chance=chances[:, code]))
     return tables

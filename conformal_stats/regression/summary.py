@@ -22,17 +22,22 @@ from conformal_stats.inference.diagnostics import (
     has_test_of_hazards,
     proportional_hazards,
 )
-from conformal_stats.inference.figures import Chances, chances_of, dominant_error, model_blocks
-from conformal_stats.inference.variances import is_mixed
+from conformal_stats.inference.figures import (
+    Chances,
+    chances_of,
+    dominant_error,
+    is_mixed,
+    model_blocks,
+)
 from conformal_stats.prediction.audit import Line
-from conformal_stats.prediction.evaluation import Averages, interval_widths, plainly_short
+from conformal_stats.prediction.evaluation import GroupMeans, interval_widths, plainly_short
 from conformal_stats.prediction.intervals import warned_bounds
 from conformal_stats.prediction.predicting import classical_ends, residuals_of
 from conformal_stats.regression import held_out
 from conformal_stats.regression.survival import censoring_lines, survival_blocks
 
 
-class Check(NamedTuple):
+class SummaryCheck(NamedTuple):
     """Labelled `lines`, and the `details` behind them, which are printed if it has failed."""
 
     lines: dict[str, str]
@@ -61,7 +66,7 @@ def summarise(fitted: FittedCall, alpha: Fraction, detail: bool = False) -> Summ
     return Summary("Conformal fit", [opening, *model, findings, *details, *notices])
 
 
-def _checks(fitted: FittedCall, alpha: Fraction) -> list[Check]:
+def _checks(fitted: FittedCall, alpha: Fraction) -> list[SummaryCheck]:
     if fitted.family.is_censored:
         hazards = [_hazards(fitted)] if has_test_of_hazards(fitted) else []
         return [_lower_bounds(fitted, alpha), *hazards]
@@ -84,7 +89,7 @@ _WIDTH_ROWS = 5000
 _REMEDY_OF_CENTRE = "Try a curve, such as ns(x, df=4), or an interaction."
 
 
-def _intervals(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Check:
+def _intervals(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> SummaryCheck:
     widths = {"conformal": held_out.coverage_table(fitted, bounds, None)["width"].item()}
     heading = f"Mean {'size' if bounds.discrete else 'width'} at {percent(float(1 - alpha))}"
     text = f"{heading} is {number(widths['conformal'])}"
@@ -97,7 +102,7 @@ def _intervals(fitted: FittedCall, bounds: Bounds, alpha: Fraction) -> Check:
             text += f", against the textbook's {number(widths['classical'])}"
     lines = {"Sets" if bounds.discrete else "Intervals": f"{text}.{_both_labels(fitted, bounds)}"}
     table = Table("widths", heading, pd.DataFrame(widths, [""]))
-    return Check(lines, [_scores(fitted, alpha), table])
+    return SummaryCheck(lines, [_scores(fitted, alpha), table])
 
 
 def _scores(fitted: FittedCall, alpha: Fraction) -> Table:
@@ -120,7 +125,7 @@ def _both_labels(fitted: FittedCall, bounds: Bounds) -> str:
     return text
 
 
-def _coverage(fitted: FittedCall, bounds: Bounds, level: float, line: Line | None) -> Check:
+def _coverage(fitted: FittedCall, bounds: Bounds, level: float, line: Line | None) -> SummaryCheck:
     """The worst `line` of the audit, and the coverage along the fit."""
     groups = held_out.along_the_fit(fitted, held_out.fitted_values(fitted))
     parts = held_out.coverage_table(fitted, bounds, groups)
@@ -137,15 +142,15 @@ def _coverage(fitted: FittedCall, bounds: Bounds, level: float, line: Line | Non
     heading = f"Held-out coverage at {percent(level)}"
     details: list[Block] = [Table("coverage", heading, table.rename_axis(groups.names.name)), text]
     if line is None:
-        return Check({}, details)
+        return SummaryCheck({}, details)
     finding = line.describe()
     if line.uneven:
         remedy = _remedy(fitted) if "spread" in line.moves else _REMEDY_OF_CENTRE
         finding += f" {remedy} See audit()."
-    return Check({"Audit": finding}, details)
+    return SummaryCheck({"Audit": finding}, details)
 
 
-def _lower_bounds(fitted: FittedCall, alpha: Fraction) -> Check:
+def _lower_bounds(fitted: FittedCall, alpha: Fraction) -> SummaryCheck:
     """Censored times have no audit, so their coverage is judged along the fit alone."""
     details = survival_blocks(fitted, alpha)
     table = next(each.frame for each in details if isinstance(each, Table))
@@ -153,18 +158,20 @@ def _lower_bounds(fitted: FittedCall, alpha: Fraction) -> Check:
     text = f"Mean lower bound at {percent(level)} is {number(table['lower'].iloc[-1])}."
     parts = table.iloc[:-1]
     if parts.empty:
-        return Check({"Bounds": text}, details)
+        return SummaryCheck({"Bounds": text}, details)
     counts = parts.get("clusters", parts["n"])
     is_short = plainly_short((parts["coverage"] * counts).round(), counts, level)
     # Unequal weights make the limits wider than the counts suggest.
     short = parts["coverage"][is_short & (parts["coverage_upper"] < level)]
     if short.empty:
-        return Check({"Bounds": f"{text} Coverage is nowhere plainly short."}, details)
+        return SummaryCheck({"Bounds": f"{text} Coverage is nowhere plainly short."}, details)
     text += f" Coverage falls to {percent(short.min(), 3)} for medians of {short.idxmin()}."
-    return Check({"Bounds": text}, details, has_failed=True)
+    return SummaryCheck({"Bounds": text}, details, has_failed=True)
 
 
-def _along_weights(fitted: FittedCall, bounds: Bounds, level: float, line: Line | None) -> Check:
+def _along_weights(
+    fitted: FittedCall, bounds: Bounds, level: float, line: Line | None
+) -> SummaryCheck:
     """Weights that are no precisions leave the heaviest rows short."""
     weights = fitted.reader.roles["weights"].read(fitted.frame).values[fitted.scored_positions]
     parts = held_out.coverage_table(fitted, bounds, held_out.by_size(weights, "weight"))
@@ -175,7 +182,7 @@ def _along_weights(fitted: FittedCall, bounds: Bounds, level: float, line: Line 
     heading = f"Held-out coverage at {percent(level)}, along the weights"
     lines = {"Weights": f"{fitted.call.weights}, taken as precisions"}
     has_failed = line is not None and line.uneven and line.variable == str(fitted.call.weights)
-    return Check(lines, [Table("weights", heading, parts), text], has_failed)
+    return SummaryCheck(lines, [Table("weights", heading, parts), text], has_failed)
 
 
 def _remedy(fitted: FittedCall) -> str:
@@ -206,9 +213,9 @@ def _remedy(fitted: FittedCall) -> str:
 _HIGH_COOK = 0.5
 
 
-def _dominant_rows(fitted: FittedCall) -> Check:
+def _dominant_rows(fitted: FittedCall) -> SummaryCheck:
     findings = [each for each in (_of_the_fit(fitted), _of_the_error(fitted)) if each]
-    return Check({"Influence": " ".join(findings)} if findings else {}, [])
+    return SummaryCheck({"Influence": " ".join(findings)} if findings else {}, [])
 
 
 def _of_the_fit(fitted: FittedCall) -> str:
@@ -257,7 +264,7 @@ _AT_PREDICTED_EFFECTS = (
 )
 
 
-def _calibration(fitted: FittedCall) -> Check:
+def _calibration(fitted: FittedCall) -> SummaryCheck:
     """Compare each label's share with its mean probability, in bins of that probability."""
     from scipy.special import chdtrc
 
@@ -267,7 +274,7 @@ def _calibration(fitted: FittedCall) -> Check:
     for code in judged.codes:
         chances = judged.chances[:, code]
         bins = held_out.by_size(chances, "probability", _CALIBRATION_BINS)
-        averages = Averages(len(chances), None, bins, judged.weights)
+        averages = GroupMeans(len(chances), None, bins, judged.weights)
         predicted = averages.of(chances)
         observed = averages.of(judged.y == code)
         columns = {"n": averages.rows, "predicted": predicted, "observed": observed}
@@ -290,7 +297,7 @@ def _calibration(fitted: FittedCall) -> Check:
     else:
         text = f"Probabilities agree with the observed shares ({_p(pvalue)})."
     heading = f"{'Held-out' if judged.is_held_out else 'Fitted'} probabilities, and observed shares"
-    return Check({"Calibration": text}, [Table("calibration", heading, table)], has_failed)
+    return SummaryCheck({"Calibration": text}, [Table("calibration", heading, table)], has_failed)
 
 
 def _variances_of_gaps(judged: Chances, chances: Floats, has_label: Mask, bins: Ints) -> Floats:
@@ -311,7 +318,7 @@ def _variances_of_gaps(judged: Chances, chances: Floats, has_label: Mask, bins: 
 _HAZARDS_SIZE = 0.05
 
 
-def _hazards(fitted: FittedCall) -> Check:
+def _hazards(fitted: FittedCall) -> SummaryCheck:
     table = proportional_hazards(fitted)
     pvalue = table["pvalue"].iloc[-1]
     has_failed = pvalue < _HAZARDS_SIZE
@@ -323,7 +330,9 @@ def _hazards(fitted: FittedCall) -> Check:
             'average over time. family="lognormal" lets ratios change.'
         )
     heading = "Tests of proportional hazards"
-    return Check({"Hazards": text}, [Table("proportional_hazards", heading, table)], has_failed)
+    return SummaryCheck(
+        {"Hazards": text}, [Table("proportional_hazards", heading, table)], has_failed
+    )
 
 
 def _p(pvalue: float) -> str:

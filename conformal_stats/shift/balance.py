@@ -12,7 +12,8 @@ from conformal_stats.data.columns import read_column, read_labels
 from conformal_stats.display.summary import percent
 from conformal_stats.errors import listing
 from conformal_stats.formula import quote
-from conformal_stats.prediction.audit import TableRows, related_columns
+from conformal_stats.prediction.audit import related_columns
+from conformal_stats.prediction.dependence import TableRows
 from conformal_stats.reading.reader import Reader
 from conformal_stats.shift.odds import unfitted_levels
 from conformal_stats.shift.reweighting import Reweighting

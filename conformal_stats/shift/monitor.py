@@ -11,7 +11,7 @@ from conformal_stats.core.atoms.pool import count_below
 from conformal_stats.core.maps import ScoreMap
 from conformal_stats.core.methods.base import Calibration
 from conformal_stats.core.methods.split import Split
-from conformal_stats.display.tables import PlottedTable
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import ConformalError, held_warnings, warn
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.reading.reader import repeats

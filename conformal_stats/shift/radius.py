@@ -18,8 +18,8 @@ from conformal_stats.core.methods.base import Calibration, Method
 from conformal_stats.core.ranks import rows_needed
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.robust import Ball, bisect
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.display.summary import percent
-from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, held_warnings, warn
 from conformal_stats.fitting.gaps import formula_without
 from conformal_stats.fitting.procedure import settle

@@ -12,9 +12,9 @@ from conformal_stats.core.methods.base import Guarantee
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.core.rules.robust import Ball
 from conformal_stats.data.frames import as_frame
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.display.shifts import draw_weights
 from conformal_stats.display.summary import Block, Summary, Table, number, percent
-from conformal_stats.display.tables import PlottedTable
 from conformal_stats.errors import ConformalError, public, warn
 from conformal_stats.fitting.fitted import FittedCall, restore_fitted
 from conformal_stats.fitting.source import describe_call, frame_of

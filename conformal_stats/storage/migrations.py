@@ -312,7 +312,7 @@ def _holds_zoned_objects(column: tuple[Any, ...]) -> bool:
 
 
 # --------------------------------------------------------------------------------------------------
-# Steps that bring a stored state from each earlier format to the next.
+# From each format to the next.
 #
 # A step names the defaults of its day, and rewrites formulas so that they mean what they meant.
 

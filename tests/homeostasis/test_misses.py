@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import conformal_stats as cs
 from conformal_stats.designs import linear
-from conformal_stats.homeostasis.misses import Ridge
+from conformal_stats.homeostasis.misses import BayesianRidge
 
 
 def text(result):
@@ -30,7 +30,7 @@ def test_the_ridge_holds_out_each_row_exactly():
     x = rng.normal(size=(40, 1))
     x -= x.mean()
     y = 0.5 * x[:, 0] + rng.normal(size=40)
-    fit = Ridge(x, 40, np.array([3.0])).fit(y)
+    fit = BayesianRidge(x, 40, np.array([3.0])).fit(y)
     penalty = (y @ x / fit.slopes - x.T @ x).item()
     design = np.column_stack([np.ones(40), x])
     for row in range(40):

@@ -14,12 +14,14 @@ So their (3) and (4) count atoms:
     Q⁺(y*) = #{aᵢ < y*}/(m + 1)
     PV(y*) = 2 min(Q⁻(y*), 1 − Q⁺(y*))
 
-`core.distribution.Ranks` has these as `q_minus`, `q_plus` and `pv`. The atoms are computed in
+`core.distribution.Ranks` has these as `q_minus`, `q_plus` and `pv`. It caps PV at 1, and gives it
+that value at a discrete median, so that no set is empty. The atoms are computed in
 `core.scores.residual.ResidualAtoms.values`. Another score puts its own inverse in place of the sum.
 
 A GLM needs no refits, since μ̂₋ᵢ is a small move from the full fit. For least squares, their
-section 3.2 gives Rᵢ = eᵢ/(1 − hᵢ) and aᵢ = μ̂(x) + (1 − hᵢₓ) Rᵢ. Any other learner is refitted, as
-cv+ with one row in each fold.
+section 3.2 gives Rᵢ = eᵢ/(1 − hᵢ) and aᵢ = μ̂(x) + (1 − hᵢₓ) Rᵢ. Its display for the wrong model
+has the inequalities of (3) reversed; we follow (3). Any other learner is refitted, as cv+ with one
+row in each fold.
 
 References
 ----------

@@ -119,7 +119,7 @@ def test_a_missing_cluster_drops_its_row_and_a_dot_leaves_the_column_out():
         ({"method": "split", "calibration": np.arange(100) < 50}, "parts the rows of a cluster"),
         ({"method": "cv+", "folds": np.arange(100) % 3}, "parts the rows of a cluster"),
         ({"method": "cv+", "folds": 30}, "more than the 25 clusters"),
-        ({"method": "full"}, "cannot use `cluster`"),
+        ({"method": "full"}, "does not combine with `cluster`"),
         ({"cluster": "one"}, "single cluster"),
         ({"by": "c"}, "as an ordinary factor or as `by`"),
         ({"formula": "y ~ x0 + c"}, r"write \(1 \| c\)"),

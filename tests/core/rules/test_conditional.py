@@ -80,7 +80,7 @@ def test_a_row_unlike_the_calibration_rows_is_unbounded():
 
 @pytest.mark.parametrize("arguments", [{"method": "cv+"}, {"score": "cqr"}, {"cluster": "g"}])
 def test_what_does_not_combine_is_refused(arguments):
-    with pytest.raises(cs.ConformalError, match="A formula as `by` does not combine"):
+    with pytest.raises(cs.ConformalError, match="`by` as a formula does not combine"):
         cs.conformal("y ~ x", draw(100, seed=5), by="~ x", **arguments)
 
 

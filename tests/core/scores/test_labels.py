@@ -169,11 +169,11 @@ def test_unordered_labels_have_no_quantiles_and_no_sides():
 @pytest.mark.parametrize(
     ("formula", "arguments", "message"),
     [
-        ("y ~ x", {"score": "pearson"}, "does not suit"),
+        ("y ~ x", {"score": "pearson"}, 'score="pearson" does not combine'),
         ("y ~ x", {"weights": "w"}, "one label per row"),
         ("y ~ x", {"bounds": (0, 2)}, "continuous response"),
         ("y ~ x", {"scale": "~ x"}, "`scale` does not combine"),
-        ("y ~ s(x)", {}, "no penalised terms"),
+        ("y ~ s(x)", {}, "smooth such as s.x. does not combine"),
         ("y ~ offset(x)", {}, "offset"),
     ],
 )

@@ -30,7 +30,7 @@ class EffectsShape(NamedTuple):
         return self.columns * self.levels
 
 
-class Factor(ABC):
+class CholeskyFactor(ABC):
     """The factor of a positive definite matrix A = L Lᵀ, which has `size` rows."""
 
     size: int
@@ -53,7 +53,7 @@ class Factor(ABC):
         """For each grouping, the sum of its levels' q by q blocks of A⁻¹."""
 
 
-class ByLevel(Factor):
+class ByLevel(CholeskyFactor):
     """One grouping, whose `matrices` of q by q by m have a block for each level."""
 
     def __init__(self, matrices: Floats) -> None:
@@ -98,7 +98,7 @@ class ByLevel(Factor):
         return [np.einsum("kam,kbm->ab", self.roots, self.roots)]
 
 
-class Dense(Factor):
+class Dense(CholeskyFactor):
     """A matrix that has no pattern. It is overwritten."""
 
     def __init__(self, matrix: Floats) -> None:
@@ -141,13 +141,13 @@ class Dense(Factor):
         return gram_by_column(self.root.T, self.root.T, shapes)
 
 
-class Partitioned(Factor):
+class Partitioned(CholeskyFactor):
     """L = [[first, 0], [couplingᵀ, rest]], where `rest` factors the Schur complement.
 
     `forms` and `inverse_sums` need a first part that is `ByLevel`, and a sparse coupling.
     """
 
-    def __init__(self, first: Any, coupling: Any, rest: Factor) -> None:
+    def __init__(self, first: Any, coupling: Any, rest: CholeskyFactor) -> None:
         self.first = first
         self.coupling = coupling
         self.rest = rest
@@ -180,7 +180,7 @@ class Partitioned(Factor):
         return [own.sum(axis=2), *self.rest.inverse_sums(shapes[1:])]
 
 
-def factorise(matrix: Any, shapes: Sequence[EffectsShape]) -> Factor:
+def factorise(matrix: Any, shapes: Sequence[EffectsShape]) -> CholeskyFactor:
     """Eliminate the groupings of these `shapes` level by level, and treat any others as dense.
 
     Each of those groupings must be nested in the next, so that its levels stay apart.

@@ -12,8 +12,8 @@ from conformal_stats.arrays import Floats, Ints, Mask
 from conformal_stats.blocks import blocks
 from conformal_stats.core.learners.penalised.cholesky import (
     ByLevel,
+    CholeskyFactor,
     EffectsShape,
-    Factor,
     by_grouping,
 )
 from conformal_stats.core.linalg.basis import ALIAS_TOLERANCE, CONSTANT_WITHIN, find_basis
@@ -122,7 +122,7 @@ class RandomDesign:
         effects = [replace(each, slopes=each.slopes @ root) for each, root in pairs]
         return RandomDesign(effects, self.nested)
 
-    def row_variances(self, factor: Factor) -> Floats:
+    def row_variances(self, factor: CholeskyFactor) -> Floats:
         """The diagonal of Z A⁻¹ Zᵀ, where A has this factor."""
         if isinstance(factor, ByLevel):
             (effects,) = self.effects

@@ -29,7 +29,7 @@ from conformal_stats.blocks import CELLS
 from conformal_stats.core.learners.likelihood import Likelihood, mean_term
 from conformal_stats.core.learners.penalised.cholesky import (
     ByLevel,
-    Factor,
+    CholeskyFactor,
     by_grouping,
     factorise,
 )
@@ -67,7 +67,7 @@ class Mode(NamedTuple):
     eta: Floats
 
 
-def _factor(random: RandomDesign, weights: Floats) -> Factor:
+def _factor(random: RandomDesign, weights: Floats) -> CholeskyFactor:
     """That of A = ΛᵀZᵀWZΛ + I, for a design that is scaled by Λ."""
     if len(random.effects) == 1:
         (grams,) = random.level_grams(weights)
@@ -79,7 +79,9 @@ def _factor(random: RandomDesign, weights: Floats) -> Factor:
     return factorise(matrix, random.shapes[: random.nested])
 
 
-def _observed(problem: Likelihood, random: RandomDesign, eta: Floats) -> tuple[Floats, Factor]:
+def _observed(
+    problem: Likelihood, random: RandomDesign, eta: Floats
+) -> tuple[Floats, CholeskyFactor]:
     """The observed weights and their factor, or Fisher's where that is not positive definite."""
     weights = problem.curvature(eta)
     try:
@@ -89,7 +91,7 @@ def _observed(problem: Likelihood, random: RandomDesign, eta: Floats) -> tuple[F
         return weights, _factor(random, weights)
 
 
-def _solve(factor: Factor, values: Floats) -> Floats:
+def _solve(factor: CholeskyFactor, values: Floats) -> Floats:
     return factor.backward(factor.forward(values[:, None]))[:, 0]
 
 
@@ -239,7 +241,7 @@ class Laplace(Variances):
         return self._weights_at(self.mode.eta)
 
     @cached_property
-    def factor(self) -> Factor:
+    def factor(self) -> CholeskyFactor:
         return _factor(self.random, self.weights)
 
     @cached_property

@@ -10,8 +10,8 @@ import numpy as np
 from conformal_stats.arrays import Floats, Ints, Mask, quadratic_forms, row_products
 from conformal_stats.core.learners.penalised.cholesky import (
     ByLevel,
+    CholeskyFactor,
     Dense,
-    Factor,
     Partitioned,
     by_grouping,
     factorise,
@@ -212,7 +212,7 @@ class NormalEquations:
         half = (block.T @ grams.reshape(len(block), -1)).reshape(grams.shape)
         return ByLevel(block.T @ half + np.eye(len(block))[..., None])
 
-    def random_factor(self, prior: Prior) -> Factor:
+    def random_factor(self, prior: Prior) -> CholeskyFactor:
         random = self.design.random
         if len(random.effects) == 1:
             return self.by_level(prior, 0)
