@@ -15,6 +15,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,7 @@ class Refit(NamedTuple):
 
     fitted: FittedCall
     cases: Cases
+    pattern: Mask
 
 
 class GapSource(Source):
@@ -93,7 +95,7 @@ class GapSource(Source):
             predicted = positions[rows][cases.complete]
             places[predicted, 0] = number
             places[predicted, 1] = np.arange(len(predicted))
-            self.refits.append(Refit(fitted, cases))
+            self.refits.append(Refit(fitted, cases, patterns[number]))
         self._warn_of_rare_patterns()
 
         cases = stood_in.narrowed(~has_gaps | (places[:, 0] != _NO_GAPS))
@@ -109,7 +111,7 @@ class GapSource(Source):
             if number == _NO_GAPS:
                 parts[number] = self.fitted.distribution(cases.rows.take(rows))
             else:
-                fitted, read = self.refits[number]
+                fitted, read, _ = self.refits[number]
                 parts[number] = fitted.distribution(read.rows.take(places[rows]))
         return whole.in_parts(numbers, parts)
 
@@ -146,7 +148,7 @@ class GapSource(Source):
     def _fit_without(self, pattern: Mask) -> FittedCall:
         """Fit without the terms that need the pattern's columns, on all rows that have the rest."""
         fitted = self.fitted
-        lacking = {name for name, is_gap in zip(self._columns, pattern, strict=True) if is_gap}
+        lacking = set(compress(self._columns, pattern))
         sides = fitted.reader.sides
         formulas: dict[str, Any] = {
             name: formula_without(side, lacking) for name, side in sides.items()
@@ -195,8 +197,8 @@ class GapSource(Source):
         rare = [each for each in self.refits if each.fitted.call.by != _MARK]
         if not (count := sum(len(each.cases.rows) for each in rare)):
             return
-        kept = set.intersection(*(set(each.fitted.reader.predictors) for each in rare))
-        lacking = listing([name for name in self._columns if name not in kept])
+        is_lacking = np.any([each.pattern for each in rare], axis=0)
+        lacking = listing(list(compress(self._columns, is_lacking)), "or")
         cause = f"fewer than {rows_needed(self.alpha / 2):,} calibration rows have the same gaps"
         if self.fitted.call.by is not None:
             cause = "the fit has `by`"
@@ -208,9 +210,21 @@ class GapSource(Source):
 
 
 def formula_without(design: FormulaDesign, lacking: set[Hashable]) -> str:
-    """A design's formula, less the terms that read any of some columns."""
-    dropped = [f" - {term.text}" for term in design.terms if lacking & set(term.predictors)]
-    return update_formula(design.expanded, "~ ." + "".join(dropped))
+    """A design's formula, less the terms that read any of some columns.
+
+    Intercepts take up the mean of what is lost: one for all rows, and one for each level of a
+    random term that had one and still has its groups.
+    """
+    dropped = [term for term in design.terms if lacking & set(term.predictors)]
+    layouts = {name: each for coder in design.groupings for name, each in coder.layouts.items()}
+    changes = [f" - {term.text}" for term in dropped]
+    if dropped and not design.has_intercept:
+        changes.append(" + 1")
+    for term in dropped:
+        has_groups = term.is_random_effect and lacking.isdisjoint(term.groups)
+        if has_groups and "Intercept" in layouts[term.name].names:
+            changes.append(f" + (1 | {':'.join(map(quote, term.groups))})")
+    return update_formula(design.expanded, "~ ." + "".join(changes))
 
 
 class WithGaps(HasSource, kind="fit with gaps"):

@@ -13,7 +13,7 @@ from conformal_stats.core.distribution import Distribution, ToleranceRule
 from conformal_stats.core.learners.glm import Residuals
 from conformal_stats.core.ranks import INTERVALS, Side, miscoverage
 from conformal_stats.core.rows import Rows
-from conformal_stats.errors import ConformalError, check_probability, public
+from conformal_stats.errors import ConformalError, check_choice, check_probability, public
 from conformal_stats.fitting.fitted import FittedCall, once_per_fit
 from conformal_stats.fitting.gaps import GapSource, WithGaps, with_gaps
 from conformal_stats.fitting.source import (
@@ -161,7 +161,9 @@ class CanPredict(HasSource):
         fitted = self._fitted
         levels = named_levels(level)
         units = Units.of(fitted, back_transform)
-        if isinstance(interval, str) and interval == "confidence":
+        if interval is not None:
+            check_choice("interval", interval, [*INTERVALS, "confidence"])
+        if interval == "confidence":
             if classical or confidence is not None or missing != "nan":
                 raise ConformalError(
                     'interval="confidence" does not combine with `classical`, `confidence` or '

@@ -241,6 +241,12 @@ def changes_since_format_3(call: State | None) -> list[str]:
         return []
     family = call["family"]["name"]
     is_least_squares = family == "gaussian" and call["family"]["link"][0] == "Identity"
+    words = [token.text for token in tokenize(call["formula"])]
+    is_penalised = (
+        _has_random_term(call["formula"])
+        or not {("s", "("), ("te", "(")}.isdisjoint(pairwise(words))
+        or call["arguments"].get("penalty") == "ridge"
+    )
     applies = {
         "Mixed models outside the Gaussian family now maximise the marginal likelihood, so their "
         "coefficients lie further from 0.": (
@@ -248,6 +254,9 @@ def changes_since_format_3(call: State | None) -> list[str]:
         ),
         "Its `fit` is now the median of its distribution, and its curves and bounds step at tied "
         "times.": family in _CENSORED,
+        "Its totals now allow for the error of its smooths, ridge or random effects.": (
+            is_penalised and call["learner"] is None and call["arguments"].get("time") is None
+        ),
         "Totals of forecasts now set aside past totals from start-up, and those that were "
         "forecast with next to no doubt.": call["arguments"].get("time") is not None,
         "Steps, seasons and the times of forecasts now follow the calendar that the times keep "

@@ -59,15 +59,15 @@ def test_a_common_pattern_has_a_term_and_a_calibration_of_its_own(name):
 def test_a_rare_pattern_is_calibrated_on_all_rows_with_a_warning():
     fit = cs.conformal("y ~ ns(a, 3) + b + g", DATA)
     new = NEW[~LACKS].assign(a=np.nan, g=None)
-    with pytest.warns(cs.ConformalWarning, match="42 of the rows that lack 'a' and 'g'.*than 39"):
+    with pytest.warns(cs.ConformalWarning, match="42 of the rows that lack 'a' or 'g'.*than 39"):
         found = fit.predict(new, missing="refit")
     assert_frame_equal(found, cs.conformal("y ~ b", DATA).predict(new))
 
 
-def test_random_terms_and_the_spread_lose_their_terms_too():
+def test_a_random_term_keeps_its_intercepts_and_the_spread_its_other_terms():
     data = DATA.dropna()
     fit = cs.conformal("y ~ a + b + (b | h)", data, scale="~ b + t", seed=1)
-    plain = cs.conformal("y ~ a", data, scale="~ t", seed=1)
+    plain = cs.conformal("y ~ a + (1 | h)", data, scale="~ t", seed=1)
     assert_frame_equal(fit.predict(NEW[LACKS], missing="refit"), plain.predict(NEW[LACKS]))
 
 
@@ -127,3 +127,12 @@ def test_what_cannot_be_refitted_is_refused():
     for words, call in refusals.items():
         with pytest.raises(cs.ConformalError, match=words):
             call()
+
+
+def test_the_intercept_that_a_factor_carried_stays():
+    new = NEW.assign(g=None)
+    with pytest.warns(cs.ConformalWarning, match="rows that lack 'g' are"):
+        found = cs.conformal("count ~ 0 + g + a + g:t", DATA, "poisson").predict(
+            new, missing="refit"
+        )
+    assert_frame_equal(found, cs.conformal("count ~ a", DATA, "poisson").predict(new))
