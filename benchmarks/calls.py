@@ -1,4 +1,7 @@
-"""Every public call at three sizes, with as many new rows as rows."""
+"""The public calls at three sizes, with as many new rows as rows.
+
+Means are timed in `means`, and diagnostics and tables in `reporting`.
+"""
 
 import io
 import pickle
@@ -42,6 +45,7 @@ class Case:
     cv = cached_property(lambda self: self.conformal(method="cv+"))
     counts = cached_property(lambda self: self.conformal(family="poisson"))
     target = cached_property(lambda self: self.new.assign(x0=self.new["x0"] + 0.3))
+    gapped = cached_property(lambda self: self.new.assign(x0=self.new["x0"][::2]))
     shifted = cached_property(lambda self: self.split.under_shift(ratio=tilt, rho=0.01))
     diagnosis = cached_property(lambda self: self.fit.homeostasis(self.target, level=LEVEL))
     study = cached_property(lambda self: self.data.assign(t=np.arange(len(self.data)) % 2))
@@ -103,6 +107,8 @@ CALLS = [
     Timed(
         "`predict`, `confidence`", lambda c: c.split.predict(c.new, 0.8, confidence=0.9), "split"
     ),
+    Timed("`predict`, gaps", lambda c: c.fit.predict(c.gapped, missing="refit"), "fit gapped"),
+    Timed("`audit`", lambda c: c.fit.audit(), "fit"),
     Timed("`total`", lambda c: c.fit.total(c.new), "fit"),
     Timed("`model`", lambda c: c.fit.model, "fit"),
     Timed("`summary`", lambda c: repr(c.fit.summary()), "fit"),
@@ -135,6 +141,12 @@ CALLS = [
         "`required_rho`",
         lambda c: c.shifted.required_rho(c.new.eval("y = y + 0.5"), LEVEL),
         "shifted",
+    ),
+    Timed(
+        "`benchmarks`",
+        lambda c: c.fit.under_shift(c.target).benchmarks(LEVEL),
+        "fit target",
+        most_rows=10_000,
     ),
     Timed("`treatment_effects`", lambda c: c.effects.predict(level=LEVEL), "study"),
     Timed("its `average`", lambda c: c.effects.average(), "effects"),

@@ -130,6 +130,15 @@ class ConformalFit(BaseFit, Means, Plots, Checks):
     def _serves(cls, fitted: FittedCall) -> bool:
         return fitted.method.scores_held_out_rows
 
+    def _changes_since(self, version: int) -> list[str]:
+        fitted = self._fitted
+        if version >= 4 or fitted.family.has_labels or not hasattr(self, "total"):
+            return []
+        held = fitted.calibration.held.fit
+        if fitted.scored_y.min() <= held.min() and held.max() <= fitted.scored_y.max():
+            return []
+        return ["Its totals may move, as held-out predictions beyond all responses are cut back."]
+
     @public
     def summary(self, level: float = 0.95, *, detail: bool = False) -> Summary:
         """Report the call, the guarantee, the coefficients, and a line for each check.

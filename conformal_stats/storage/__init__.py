@@ -36,6 +36,7 @@ def restore(version: int, kind: str, state: dict[str, Any]) -> Any:
     # Its own warnings were given when it was first made.
     with held_warnings():
         result = KINDS[kind](state)
+        changes += result._changes_since(version) if isinstance(result, Stored) else []
         if "answers" in state:
             changes += _differences(state["answers"], result._answers())
     if changes:
@@ -76,6 +77,10 @@ class Stored:
     def _answers(self) -> Answers:
         """Some of what loading computes again, so that it can tell if that has changed."""
         return {}
+
+    def _changes_since(self, version: int) -> list[str]:
+        """Changes since a format that only the loaded result, and not its call, can tell of."""
+        return []
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:

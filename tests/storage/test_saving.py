@@ -209,6 +209,7 @@ def test_a_newer_format_is_refused():
         ("y ~ x0 + (x0 | c)", {"family": "poisson"}, "marginal likelihood"),
         ("y ~ x0 + (1 | c)", {}, "before. Its totals"),
         ("y ~ s(x0)", {}, "Its totals"),
+        ("y ~ poly(x0, 12)", {}, "cut back"),
         ("y ~ I((x0 > 0) | (x1 > 0))", {"family": "poisson"}, None),
         ("Surv(t, y > 0) ~ x0", {"family": "cox"}, "median"),
         ("y ~ 1", {"time": "working_day"}, "calendar"),
