@@ -303,7 +303,13 @@ REFUSALS = [
 ]
 
 _CLASHES = [(line, each) for line in REFUSALS for each in line.subjects if isinstance(each, Choice)]
-QUESTIONS = {each for line in REFUSALS for each in line.subjects if isinstance(each, str)}
+# For each question, the lines that can refuse it.
+QUESTIONS = {
+    each: [other for other in REFUSALS if each in other.subjects]
+    for line in REFUSALS
+    for each in line.subjects
+    if isinstance(each, str)
+}
 
 
 class NotOffered(ConformalError, AttributeError):
@@ -320,8 +326,8 @@ def check_choices(choices: Choices) -> None:
 def why_refused(question: str, choices: Choices) -> str | None:
     """The reason that a fit with these choices cannot answer a question, if it cannot."""
     words = f"`{question.rstrip('=')}`"
-    for line in REFUSALS:
-        if question in line.subjects and (message := _message(line, words, choices)):
+    for line in QUESTIONS.get(question, ()):
+        if message := _message(line, words, choices):
             return message
     return None
 

@@ -326,7 +326,7 @@ class FittedCall:
         """Those of the call, and what has turned out in the fit."""
         request = self.method.request
         choices = dict(request.choices)
-        if self.fit.coefficients is None:
+        if not self.is_linear and self.fit.coefficients is None:
             choices[Choice.NO_COEFFICIENTS] = self.fit.lack_of_coefficients
             if Choice.SERIES in choices:
                 choices[Choice.SERIES_OF_THEIR_OWN] = self.fit.lack_of_coefficients
