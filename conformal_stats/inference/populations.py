@@ -47,6 +47,8 @@ _LEAST_BATCH = 5000
 _STEP = 1e-4
 # Near 0 that spread gives way to the value itself, down to this share of it.
 _LEAST_SCALE = 1e-5
+# In an average, a row counts by the product of these.
+_SIZES = ("trials", "exposure", "sampling")
 
 # Numbers and times as floats, and all else as codes of the fitted levels.
 Columns = dict[Hashable, Any]
@@ -123,9 +125,8 @@ class Averager:
         return column
 
     def _fitted_rows(self) -> Population:
-        """A row counts by its trials and its survey weight."""
         rows = self.fitted.cases.rows
-        weights = np.ones(len(rows)) * rows.roles.get("trials", 1) * rows.roles.get("sampling", 1)
+        weights = np.ones(len(rows)) * math.prod(rows.roles.get(name, 1) for name in _SIZES)
         columns = {name: self._read(self._column(name), name) for name in self.design.predictors}
         return Population(columns, weights / weights.sum())
 
@@ -299,7 +300,7 @@ class Averager:
         if absent := [name for name in names if name not in frame.columns]:
             raise ConformalError(f"`over` lacks {listing(absent)}, which the formula uses.")
         weights = np.ones(len(frame))
-        for name in ("trials", "sampling"):
+        for name in _SIZES:
             role = self.fitted.reader.roles.get(name)
             if role is not None and set(role.columns) <= set(frame.columns):
                 weights *= role.read(frame).values

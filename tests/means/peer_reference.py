@@ -17,15 +17,20 @@ if __name__ == "__main__":
         "gaussian": smf.ols(f"y ~ {terms}", data).fit(),
         "poisson": smf.glm(f"count ~ {terms}", data, family=sm.families.Poisson()).fit(tol=1e-13),
         "binomial": smf.glm(f"event ~ {terms}", data, family=sm.families.Binomial()).fit(tol=1e-13),
+        # The peer predicts without the exposure, and so gives rates for one unit.
+        "exposure": smf.glm(
+            f"count ~ {terms}", data, family=sm.families.Poisson(), exposure=data["t"]
+        ).fit(tol=1e-13),
     }
     lines = []
     for case, fit in fits.items():
+        weights = {"wts": "t"} if case == "exposure" else {}
         tables = {
-            "row means": me.avg_predictions(fit, variables={"a": ["p", "q", "r"]}, by="a").sort(
-                "a"
-            ),
-            "row reference": me.avg_comparisons(fit, variables="b").sort("contrast"),
-            "row slope": me.avg_slopes(fit, variables="x", eps=1e-3),
+            "row means": me.avg_predictions(
+                fit, variables={"a": ["p", "q", "r"]}, by="a", **weights
+            ).sort("a"),
+            "row reference": me.avg_comparisons(fit, variables="b", **weights).sort("contrast"),
+            "row slope": me.avg_slopes(fit, variables="x", eps=1e-3, **weights),
         }
         for question, table in tables.items():
             for column in ("estimate", "std_error"):
