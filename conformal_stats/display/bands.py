@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ _BAR_WIDTH = 0.7
 # Outlying points may stretch the axis to this many times the range of the rest.
 _MOST_STRETCH = 3
 _MOST_NAMED_LEVELS = 6
+# With more lanes, the 1 of each would run into the 0 of the next.
+_MOST_ROOMY_LANES = 3
 
 
 class MeanBand(NamedTuple):
@@ -101,6 +103,8 @@ def draw_label_sets(scenes: Sequence[Scene], labels: tuple[Any, ...], ax: Any) -
     axes = canvas.panels(ax, len(scenes), height=height, sharex=True, sharey=True)
     for scene, panel in zip(scenes, axes, strict=True):
         _draw_lanes(panel, scene, labels)
+    if len(labels) > 2:
+        scenes = [replace(each, y_name=f"probability of each {each.y_name}") for each in scenes]
     return _finish(axes, scenes)
 
 
@@ -127,10 +131,22 @@ def _draw_lanes(ax: Any, scene: Scene, labels: tuple[Any, ...]) -> None:
         ticks = [plain(labels[0]), "0.25", "0.5", "0.75", plain(labels[1])]
         ax.set_yticks(np.linspace(0, 1, len(ticks)), ticks)
     else:
-        ax.set_yticks(range(len(labels)), [plain(label) for label in labels])
+        _scale_lanes(ax, labels, lane)
     ax.set_ylim(-0.6 * lane, len(labels) - 1 + 0.6 * lane)
     # Along a factor, points are spread sideways too, and the two must not form a line.
     _draw_points(ax, scene, scene.y + canvas.jitter(len(scene.y), 0.8 * lane, step=np.sqrt(2)))
+
+
+def _scale_lanes(ax: Any, labels: tuple[Any, ...], lane: float) -> None:
+    """Give each lane its own scale of probabilities, with its label beside that."""
+    codes = np.arange(len(labels))
+    ax.set_yticks(codes, [plain(label) for label in labels])
+    marks = ["0", "0.5", "1" if len(labels) <= _MOST_ROOMY_LANES else ""]
+    heights = codes[:, None] + lane * np.array([-0.5, 0, 0.5])
+    ax.yaxis.remove_overlapping_locs = False
+    ax.set_yticks(heights.ravel(), marks * len(labels), minor=True)
+    ax.tick_params(axis="y", which="major", length=0, pad=24)
+    ax.tick_params(axis="y", which="minor", length=3, labelsize="x-small")
 
 
 def _shades(ax: Any, levels: list[float]) -> dict[float, Floats]:
@@ -161,9 +177,11 @@ def _draw_line(ax: Any, scene: Scene, values: Floats, name: str | None) -> None:
     from matplotlib.patheffects import withStroke
 
     # In grey, a line without an edge would be as dark as the inner band.
-    edge = withStroke(linewidth=3.6, foreground=canvas.paper(ax))
+    # A thick one would hide a narrow band for the mean.
+    width = 2 if scene.mean_band is None else 1
+    edge = withStroke(linewidth=1.8 * width, foreground=canvas.paper(ax))
     colour = ORANGE if scene.curves is None else canvas.ink(ax)
-    look = {"color": colour, "linewidth": 2, "label": name, "zorder": 4, "path_effects": [edge]}
+    look = {"color": colour, "linewidth": width, "label": name, "zorder": 4, "path_effects": [edge]}
     if scene.levels is None:
         ax.plot(scene.grid, values, **look)
     else:

@@ -417,13 +417,11 @@ def _axis(
     """The axis, and the values at which all predictors that do not move along it are held."""
     place = _grouping_named(fitted, x)
     if place is None:
+        held = held_values(fitted, frame, [] if x is None else [x], at)
         if x is None:
-            axis = row_axis(len(frame))
-        else:
-            axis = (numeric_axis if x in fitted.reader.numeric_predictors else factor_axis)(
-                frame, x
-            )
-        return axis, held_values(fitted, frame, list(axis.values), at)
+            return row_axis(len(frame)), held
+        is_number = x in fitted.reader.numeric_predictors and not _has_only_levels(fitted, frame, x)
+        return (numeric_axis if is_number else factor_axis)(frame, x), held
     groupings = fitted.design.groupings
     levels = fitted.cases.rows.roles["levels"].T
     # A room stays in its own school.
@@ -440,6 +438,18 @@ def _axis(
     fit = cases.expand(fitted.calibration.model.locate(cases.rows).fit)
     grouping = groupings[place]
     return sorted_axis(grouping.name, codes, grouping.index[present], values, fit), held
+
+
+def _has_only_levels(fitted: FittedCall, frame: pd.DataFrame, x: Hashable) -> bool:
+    """Whether a number also makes a factor that has no level between the number's own values."""
+    coders = [design.coder for design in fitted.reader.designs]
+    if not any(x in coder.variables[place].columns for coder in coders for place in coder.levels):
+        return False
+    grid = numeric_axis(frame, x).values[x]
+    rows = frame.iloc[np.zeros(len(grid), np.intp)].reset_index(drop=True)
+    rows[x] = grid.array
+    with held_warnings():
+        return not fitted.reader.read(rows, unseen="nan").complete.all()
 
 
 def _grouping_named(fitted: FittedCall, x: Hashable | None) -> int | None:

@@ -183,3 +183,32 @@ def test_survival_curves_by_group():
 def test_mistakes_in_by(options, message):
     with pytest.raises(cs.ConformalError, match=message):
         cs.conformal("y ~ x0 + g", simulate("gaussian", 60, 1)).plot("x0", **options)
+
+
+@pytest.mark.parametrize("terms", ["factor(k) + x1:k", "factor(2 * k) + x1"])
+def test_a_number_that_is_also_a_factor_is_drawn_at_its_levels(terms):
+    data = simulate("gaussian", 200, 1).assign(k=np.tile([1, 2, 4, 8], 50))
+    fit = cs.conformal(f"y ~ {terms}", data)
+    ax = fit.plot("k", levels=[0.8], at={"x1": 0.5})
+    expected = fit.predict({"k": [1, 2, 4, 8], "x1": 0.5}, level=0.8)
+    assert [each.get_text() for each in ax.get_xticklabels()] == ["1", "2", "4", "8"]
+    assert_allclose([bar.get_y() for bar in ax.patches], expected["lower"])
+    (line,) = (each for each in ax.collections if each.get_label() == "fit")
+    assert_allclose([each[0, 1] for each in line.get_segments()], expected["fit"])
+
+
+def test_a_number_that_makes_a_factor_everywhere_keeps_its_line():
+    fit = cs.conformal("y ~ x0 + I(x0 > 0)", simulate("gaussian", 200, 1))
+    assert np.isfinite(fit.plot("x0").lines[0].get_ydata()).sum() == 200
+
+
+def test_each_labels_probability_can_be_read_from_its_scale():
+    data = simulate("gaussian", 200, 1)
+    data["k"] = np.digitize(data["y"], data["y"].quantile([0.3, 0.7]))
+    fit = cs.conformal("k ~ x0", data, "ordinal", seed=1)
+    ax = fit.plot("x0", confidence=True)
+    marks = np.reshape([float(each.get_text()) for each in ax.get_yticklabels(minor=True)], (3, 3))
+    heights = ax.get_yticks(minor=True).reshape(3, 3)
+    lanes = zip(ax.lines, heights, marks, strict=True)
+    read = [np.interp(line.get_ydata()[0], *scale) for line, *scale in lanes]
+    assert_allclose(read, fit.means({"x0": data["x0"].min()})["estimate"])
