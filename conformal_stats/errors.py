@@ -11,6 +11,8 @@ from numbers import Integral, Real
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -93,6 +95,13 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 def check_count(argument: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise ConformalError(f"{argument}={value!r} is not valid. Give a whole number from 1 up.")
+
+
+def check_flags(**flags: Any) -> None:
+    """Python would take any text for True, even "no"."""
+    for argument, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise ConformalError(f"{argument}={value!r} is not valid. Give True or False.")
 
 
 def check_probability(argument: str, value: Any) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from conformal_stats.arrays import Floats
-from conformal_stats.display.summary import percent
+from conformal_stats.display.summary import latex_table, markdown_table, percent, row_name
 from conformal_stats.errors import ConformalError
 from conformal_stats.storage import FORMAT, KINDS, restore
 from conformal_stats.storage.packing import pack_frame, unpack_frame
@@ -271,6 +271,46 @@ class PlottedTable(pd.DataFrame):
             raise ConformalError(
                 f"The table has lost a column that its plot needs, {error}. Make it again."
             ) from error
+
+    def to_latex(self, *args: Any, **options: Any) -> Any:
+        r"""Write a ``tabular``, as a summary does. With any argument, this is pandas' method.
+
+        Returns
+        -------
+        str
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z", cs.designs.linear.draw(200, seed=1))
+        >>> r"std\_error" in fit.slopes().to_latex()
+        True
+        """
+        if args or options:
+            return super().to_latex(*args, **options)
+        return latex_table(self._with_flat_index())
+
+    def to_markdown(self, *args: Any, **options: Any) -> Any:
+        """Write Markdown, as a summary does. With any argument, this is pandas' method.
+
+        Returns
+        -------
+        str
+
+        Examples
+        --------
+        >>> fit = cs.conformal("y ~ z", cs.designs.linear.draw(200, seed=1))
+        >>> print(fit.slopes().to_markdown())
+        | variable   |   estimate |   std_error |   lower |   upper |   pvalue |
+        |:-----------|-----------:|------------:|--------:|--------:|---------:|
+        | z          |      3.221 |      0.1451 |   2.935 |   3.507 |  <0.0001 |
+        """
+        if args or options:
+            return super().to_markdown(*args, **options)
+        return markdown_table(self._with_flat_index())
+
+    def _with_flat_index(self) -> pd.DataFrame:
+        heading = row_name(tuple(name for name in self.index.names if name is not None))
+        return self.set_axis(self.index.to_flat_index().rename(heading))
 
     @classmethod
     def of(cls, kind: str, frame: pd.DataFrame, level: float, quantity: str = "") -> "PlottedTable":

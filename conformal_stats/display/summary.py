@@ -224,13 +224,21 @@ def _tabulated(frame: pd.DataFrame, escape: Callable[[str], str], style: str) ->
     return tabulate(body, header, style, colalign=alignment, disable_numparse=True)
 
 
+def latex_table(frame: pd.DataFrame) -> str:
+    return _tabulated(frame, _for_latex, "latex_raw")
+
+
+def markdown_table(frame: pd.DataFrame) -> str:
+    return _tabulated(frame, _for_markdown, "pipe")
+
+
 def _latex(block: Block) -> str:
     if isinstance(block, str):
         return rf"\noindent {_for_latex(block)}"
     if isinstance(block, dict):
         lines = [rf"\textbf{{{_for_latex(k)}:}} {_for_latex(v)}" for k, v in block.items()]
         return "\\noindent " + " \\\\\n".join(lines)
-    table = _tabulated(block.frame, _for_latex, "latex_raw")
+    table = latex_table(block.frame)
     return f"\\noindent \\textbf{{{_for_latex(block.heading)}}} \\\\[0.5ex]\n{table}"
 
 
@@ -239,7 +247,7 @@ def _markdown(block: Block) -> str:
         return _for_markdown(block)
     if isinstance(block, dict):
         return "\n".join(f"- **{_for_markdown(k)}:** {_for_markdown(v)}" for k, v in block.items())
-    return f"**{_for_markdown(block.heading)}**\n\n{_tabulated(block.frame, _for_markdown, 'pipe')}"
+    return f"**{_for_markdown(block.heading)}**\n\n{markdown_table(block.frame)}"
 
 
 # --------------------------------------------------------------------------------------------------
@@ -319,7 +327,7 @@ class Summary(Stored, kind="summary"):
         """
         if table is None:
             return "\n\n\\medskip\n".join(map(_latex, self._shown))
-        return _tabulated(self._named(table), _for_latex, "latex_raw")
+        return latex_table(self._named(table))
 
     def to_markdown(self, table: str | None = None) -> str:
         r"""Write the summary as Markdown.
@@ -344,7 +352,7 @@ class Summary(Stored, kind="summary"):
         """
         if table is None:
             return "\n\n".join(map(_markdown, self._shown))
-        return _tabulated(self._named(table), _for_markdown, "pipe")
+        return markdown_table(self._named(table))
 
     def _named(self, table: str) -> pd.DataFrame:
         return self.tables[check_choice("table", table, self.tables)]

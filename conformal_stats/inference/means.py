@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from itertools import product
@@ -20,6 +21,7 @@ from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import (
     ConformalError,
     check_choice,
+    check_flags,
     did_you_mean,
     listing,
     public,
@@ -243,6 +245,24 @@ def _index(levels: list[tuple[Hashable, Any]], model: MeanModel) -> pd.Index:
     return pd.MultiIndex(values, picks, names=names)
 
 
+def _named_and_held(averager: Averager, variables: Any, by: Any) -> list[dict[Hashable, pd.Index]]:
+    named, held = averager.named_values(variables), averager.named_values(by)
+    if both := [name for name in named if name in held]:
+        raise ConformalError(f"{listing(both)} cannot be both compared and in `by`.")
+    return [named, held]
+
+
+def _carried_slopes(model: MeanModel, means: Averages, slopes: Averages, units: Units) -> Averages:
+    """A mean m is carried back to g(m), whose slope is g′(m) ṁ. Both m and ṁ are estimated."""
+    step = 1e-4 * np.std(model.fitted.y)
+    below, at, above = (
+        model.carrying_slopes(replace(means, values=means.values + shift), units)
+        for shift in (-step, 0, step)
+    )
+    through_mean = means.mapped(0 * at, slopes.values * (above - below) / (2 * step))
+    return slopes.mapped(at * slopes.values, at) + through_mean
+
+
 def _to_compare(model: MeanModel, means: Averages, units: Units, *, ratio: bool) -> Averages:
     """Put means on the scale on which contrasts are linear: for ratios, that of logs."""
     if model.is_log:
@@ -338,6 +358,7 @@ class Means(CanPredict):
     def means(
         self,
         variables: Any = None,
+        by: Any = None,
         *,
         over: Any = None,
         level: float = 0.95,
@@ -345,7 +366,8 @@ class Means(CanPredict):
     ) -> PlottedTable:
         """Set some variables in every fitted row, and average the predicted means.
 
-        Random effects are averaged out, unless their grouping is named. An exposure is set to 1.
+        Random effects are averaged out, unless their grouping is named. An exposure is set to 1,
+        and weights its row.
         A survival fit averages the logs of its median times or, for Cox, of its hazard ratios.
 
         Parameters
@@ -353,6 +375,8 @@ class Means(CanPredict):
         variables : str, list or dict, optional
             As in ``"g"``, ``["a", "b"]`` or ``{"dose": [1, 2]}``. A number without values takes
             each of its own, or its quartiles if it has more than twelve.
+        by : str, list or dict, optional
+            Further variables.
         over : "balanced" or DataFrame, optional
             Average over other rows. "balanced" is emmeans' grid: levels count alike, and numbers
             are at their means, unless they are two-valued or in ``factor()``.
@@ -381,10 +405,12 @@ class Means(CanPredict):
         1      1.24       0.15   0.94   1.54
         """
         alpha = miscoverage(level)
+        check_flags(back_transform=back_transform)
         units = Units.of(self._fitted, back_transform)
         averager = Averager(self._fitted)
         model = averager.model
-        settings = averager.settings(averager.named_values(variables))
+        named, held = _named_and_held(averager, variables, by)
+        settings = averager.settings(named | held)
         averages = model.estimable(averager.average(settings, averager.population(over, settings)))
         columns = model.mean_columns(averages, {"": alpha}, units)
         table = pd.DataFrame(columns, _index(list(settings.values.items()), model))
@@ -441,13 +467,11 @@ class Means(CanPredict):
         2 - 0         4.70       0.26   4.19   5.21     0.0
         """
         alpha = float(miscoverage(level))
+        check_flags(ratio=ratio, adjust=adjust, back_transform=back_transform)
         units = Units.of(self._fitted, back_transform)
         averager = Averager(self._fitted)
         model = averager.model
-        compared = averager.named_values(variables)
-        held = averager.named_values(by)
-        if both := [name for name in compared if name in held]:
-            raise ConformalError(f"{listing(both)} cannot be both compared and in `by`.")
+        compared, held = _named_and_held(averager, variables, by)
         settings = averager.settings(held | compared)
         is_ratio = ratio or model.is_log
         weights = _contrasts_of(kind, compared, "/" if is_ratio else "-")
@@ -462,7 +486,13 @@ class Means(CanPredict):
 
     @public
     def slopes(
-        self, variables: Any = None, by: Any = None, *, over: Any = None, level: float = 0.95
+        self,
+        variables: Any = None,
+        by: Any = None,
+        *,
+        over: Any = None,
+        level: float = 0.95,
+        back_transform: bool = False,
     ) -> PlottedTable:
         """Average the derivative of the mean in a predictor, through every term that holds it.
 
@@ -476,6 +506,8 @@ class Means(CanPredict):
             Average again with these variables set to each of their values.
         over, level
             As in `means`.
+        back_transform : bool, default False
+            Give the slope of the mean that `means` carries back.
 
         Returns
         -------
@@ -497,13 +529,18 @@ class Means(CanPredict):
         w             1.63       0.13   1.37   1.88     0.0
         """
         alpha = float(miscoverage(level))
+        check_flags(back_transform=back_transform)
+        units = Units.of(self._fitted, back_transform)
         averager = Averager(self._fitted)
         model = averager.model
         names = averager.sloped(variables)
         settings = averager.settings(averager.named_values(by))
         population = averager.population(over, settings)
-        slopes = averager.slopes(names, settings, population)
-        parts = [_test_columns(model, model.estimable(each), alpha) for each in slopes]
+        slopes = [model.estimable(each) for each in averager.slopes(names, settings, population)]
+        if isinstance(units, ColumnUnits):
+            means = model.estimable(averager.average(settings, population))
+            slopes = [_carried_slopes(model, means, each, units) for each in slopes]
+        parts = [_test_columns(model, each, alpha) for each in slopes]
         columns = {
             column: np.hstack([part[column].reshape(len(settings), -1) for part in parts]).ravel()
             for column in parts[0]
@@ -511,9 +548,7 @@ class Means(CanPredict):
         table = pd.DataFrame(
             columns, _index([*settings.values.items(), ("variable", names)], model)
         )
-        quantity = (
-            f"{'log ' if model.is_log else ''}{model.shown_name(Units.of(self._fitted))}: slope"
-        )
+        quantity = f"{'log ' if model.is_log else ''}{model.shown_name(units)}: slope"
         return PlottedTable.of("contrasts", table, level, quantity)
 
     def _predict_means(

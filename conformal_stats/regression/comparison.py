@@ -17,7 +17,7 @@ from conformal_stats.core.request import Smooth
 from conformal_stats.data.frames import as_frame, positions_in
 from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.display.summary import Summary, Table, column, number, percent, row_name
-from conformal_stats.errors import ConformalError, held_warnings, listing, public, warn
+from conformal_stats.errors import ConformalError, check_flags, held_warnings, listing, public, warn
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.gaps import with_gaps
 from conformal_stats.fitting.source import Source, check_unseen, source_of
@@ -105,6 +105,7 @@ def compare(
     """
     alpha = miscoverage(level)
     check_unseen(unseen)
+    check_flags(back_transform=back_transform)
     listed = list(fits.values()) if isinstance(fits, Mapping) else fits
     by_backtest = (
         newdata is None
@@ -363,6 +364,7 @@ _FIGURES = {
     "aic": ("AIC", "z,.1f"),
     "held_out_crps": ("Held-out CRPS", ""),
 }
+_NO_RATIO = "none"
 
 
 @public
@@ -406,6 +408,7 @@ def table(
       Held-out CRPS    0.7713    0.5766
     """
     miscoverage(level)
+    check_flags(exp=exp)
     named = _named_fits(fits)
     everyone = [source_of(fit).fitted for fit in named.values()]
     coefficients = {
@@ -433,6 +436,9 @@ def table(
         lines.append(["Response", *(fitted.response for fitted in everyone)])
     if len({fitted.family.name for fitted in everyone}) > 1:
         lines.append(["Family", *(fitted.family.name for fitted in everyone)])
+    ratios = [_ratio_of(fitted) for fitted in everyone]
+    if exp and len(set(ratios) - {""}) > 1:
+        lines.append(["Ratio of", *ratios])
     for term in terms:
         pairs = [_estimate_and_error(coefficients.get(name), term, exp) for name in named]
         lines += [[term, *(pair[0] for pair in pairs)], ["", *(pair[1] for pair in pairs)]]
@@ -451,7 +457,7 @@ def table(
             Table("estimates", "Estimates", numbers("estimate"), most_rows=0),
             Table("std_errors", "Standard errors", numbers("std_error"), most_rows=0),
             Table("figures", "Figures", figures, most_rows=0),
-            _table_notes(dict(zip(named, everyone, strict=True))),
+            _table_notes(dict(zip(named, everyone, strict=True)), figures, exp),
         ],
     )
 
@@ -473,7 +479,33 @@ def _named_fits(fits: Any) -> dict[str, Terms]:
 def _flat_coefficients(fit: Terms, level: float, exp: bool) -> pd.DataFrame:
     """With one name for each, so that those of several labels line up with any others."""
     coefficients = fit.coefficients(level, exp=exp)
+    if exp and source_of(fit).fitted.family.is_censored:
+        coefficients = coefficients.rename({"Log(scale)": "Scale (not a ratio)"})
     return coefficients.set_axis([row_name(name) for name in coefficients.index])
+
+
+def _ratio_of(fitted: FittedCall) -> str:
+    """What the exponential of a coefficient is a ratio of."""
+    family = fitted.family
+    if fitted.fit.coefficients is None:
+        return ""
+    if family.is_censored:
+        return "hazards" if family.has_baseline_hazard else "times"
+    if family.fit_is_label:
+        return "cumulative odds" if family.is_ordered else "odds"
+    if family.link == "Identity":
+        return "geometric means" if _is_logged(fitted) else _NO_RATIO
+    return {"Logit": "odds", "Log": "means", "CLogLog": "hazards"}.get(family.link, _NO_RATIO)
+
+
+def _is_logged(fitted: FittedCall) -> bool:
+    """Whether a step of 1 in the response multiplies its column by e."""
+    transform = fitted.design.back_transform
+    if transform is None or fitted.design.response_is_column:
+        return False
+    y = fitted.y[:2]
+    with np.errstate(all="ignore"):
+        return np.allclose(transform.inverse(y + 1) / transform.inverse(y), np.e)
 
 
 def _estimate_and_error(coefficients: pd.DataFrame | None, term: str, exp: bool) -> list[str]:
@@ -502,14 +534,22 @@ def _penalised_figures(fitted: FittedCall) -> dict[str, float]:
     return figures
 
 
+def _shared_units(fits: list[FittedCall]) -> list[Units]:
+    """Those in which `compare` would judge the fits, or none if it would refuse them."""
+    try:
+        _check_same_footing(fits, None)
+        return _common_units(fits, back_transform=False)
+    except ConformalError:
+        return []
+
+
 def _held_out_crps(sources: dict[str, Source]) -> dict[str, float]:
     """Fits of one column are judged in that column's units, and any others each in their own."""
     names = [name for name, each in sources.items() if each.fitted.method.scores_held_out_rows]
     fits = [sources[name].fitted for name in names]
-    try:
-        _check_same_footing(fits, None)
-        groups = [dict(zip(names, _common_units(fits, back_transform=False), strict=True))]
-    except ConformalError:
+    if shared := _shared_units(fits):
+        groups = [dict(zip(names, shared, strict=True))]
+    else:
         groups = [{name: Units.of(sources[name].fitted)} for name in names]
     scores = dict.fromkeys(sources, np.nan)
     # The score has no level, so nothing that is said of some level's intervals applies.
@@ -522,7 +562,47 @@ def _held_out_crps(sources: dict[str, Source]) -> dict[str, float]:
     return scores
 
 
-def _table_notes(fits: dict[str, FittedCall]) -> str:
+def _likelihood_kind(fitted: FittedCall) -> str:
+    family = fitted.family
+    if family.is_censored and family.has_baseline_hazard:
+        return "Cox's partial likelihood"
+    return "a discrete likelihood" if family.discrete else "a continuous likelihood"
+
+
+def _figure_notes(fits: dict[str, FittedCall], figures: pd.DataFrame) -> list[str]:
+    """Say which of the printed figures are on different scales."""
+    is_shown = figures.reindex(list(_FIGURES)).notna()
+    with_aic, with_crps = (
+        [fitted for name, fitted in fits.items() if is_shown.loc[key, name]]
+        for key in ("aic", "held_out_crps")
+    )
+    notes = []
+    if len(kinds := sorted(set(map(_likelihood_kind, with_aic)))) > 1:
+        notes.append(f"AIC cannot be compared between {' and '.join(kinds)}.")
+    if len(measures := sorted(set(map(_measure, with_crps)))) > 1:
+        notes.append(
+            f"CRPS cannot be compared, since the fits measure a miss {' and '.join(measures)}."
+        )
+    elif len(with_crps) > 1 and not _shared_units(with_crps):
+        notes.append(
+            "CRPS cannot be compared, since the fits differ in their units, censoring or weights."
+        )
+    return notes
+
+
+def _ratio_notes(fits: dict[str, FittedCall], exp: bool) -> list[str]:
+    ratios = {name: _ratio_of(fitted) for name, fitted in fits.items()}
+    notes = [
+        f"Column {name} has exponentials of coefficients, which are not ratios on its scale."
+        for name, ratio in ratios.items()
+        if exp and ratio == _NO_RATIO
+    ]
+    if {"hazards", "times"} <= set(ratios.values()):
+        notes.append("Effects on hazards and on times run in opposite directions.")
+    return notes
+
+
+def _table_notes(fits: dict[str, FittedCall], figures: pd.DataFrame, exp: bool) -> str:
     notes = []
     for name, fitted in fits.items():
         if fitted.fit.coefficients is not None:
@@ -534,4 +614,4 @@ def _table_notes(fits: dict[str, FittedCall]) -> str:
         notes.append("The responses differ, so AIC and R² cannot be compared.")
     elif any(not np.array_equal(np.sort(each.fitting.y), responses) for each in others):
         notes.append("The fits were made on different rows, so their figures cannot be compared.")
-    return " ".join(notes)
+    return " ".join(notes + _figure_notes(fits, figures) + _ratio_notes(fits, exp))

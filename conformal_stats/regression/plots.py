@@ -8,7 +8,7 @@ import numpy as np
 from conformal_stats.core.ranks import miscoverage
 from conformal_stats.display import canvas
 from conformal_stats.display.checks import draw_scores
-from conformal_stats.errors import ConformalError, public
+from conformal_stats.errors import ConformalError, check_flags, public
 from conformal_stats.prediction.intervals import named_levels, warned_bounds
 from conformal_stats.prediction.predicting import CanPredict
 from conformal_stats.prediction.units import Units
@@ -75,6 +75,7 @@ class Plots(CanPredict):
         fitted = self._fitted
         alphas = list(named_levels(levels).values())
         check_column_name("by", by)
+        check_flags(back_transform=back_transform)
         if not isinstance(confidence, bool | np.bool_):
             raise ConformalError(
                 f"confidence={confidence!r} is not valid. Give True, and set its level in `levels`."

@@ -123,3 +123,32 @@ def test_rows_with_gaps_can_be_judged_by_refits():
     assert table["n"].tolist() == [300, 300]
     scores = interval_scores(RAW.predict(new, missing="refit"), new["y"])
     assert table["interval_score"].iloc[0] == pytest.approx(scores.mean())
+
+
+def test_a_table_tells_hazards_from_times():
+    tumours = r_data("MASS", "Melanoma")
+    cox = cs.conformal("Surv(time, status == 1) ~ sex + ulcer", tumours, "cox", seed=1)
+    weibull = cox.update(family="weibull")
+    table = cs.table([cox, weibull], exp=True)
+    assert table.table.loc["Ratio of"].tolist() == ["hazards", "times"]
+    assert "Log(scale)" not in str(table)
+    scale = table.estimates.loc["Scale (not a ratio)", "(2)"]
+    assert scale == pytest.approx(np.exp(weibull.params["Log(scale)"]))
+    assert "AIC cannot be compared between Cox's partial likelihood" in words(table)
+    assert "opposite directions" in words(cs.table([cox, weibull]))
+    assert "cannot" not in words(cs.table([weibull, cox.update(family="lognormal")], exp=True))
+
+
+def test_a_table_says_which_figures_are_on_different_scales():
+    data = DATA.assign(k=np.digitize(DATA["y"], DATA["y"].quantile([0.3, 0.7])))
+    ordinal = cs.conformal("k ~ x0", data, "ordinal", seed=1)
+    labels = words(cs.table([ordinal, ordinal.update(family="multinomial")]))
+    assert "CRPS cannot be compared" in labels
+    assert "AIC cannot" not in labels
+    counts = [cs.conformal("k ~ x0", data, family) for family in ("gaussian", "poisson")]
+    assert "a continuous likelihood and a discrete" in words(cs.table(counts))
+    assert "CRPS cannot be compared" in words(cs.table([RAW, RAW.update("x1 ~ x0")]))
+    ratios = cs.table([RAW, LOGGED, RAW.update(family="gamma")], exp=True)
+    assert ratios.table.loc["Ratio of"].tolist() == ["none", "geometric means", "means"]
+    assert "(1) has exponentials of coefficients, which are not ratios" in words(ratios)
+    assert "CRPS cannot" not in words(ratios)
