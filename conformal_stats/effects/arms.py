@@ -15,6 +15,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +81,7 @@ def arm_labels(data: pd.DataFrame, treatment: Hashable, treated: Any) -> tuple[A
         )
     if treated is None:
         treated = _evidently_treated(labels, treatment)
-    if np.ndim(treated) > 0 or treated not in labels:
+    if np.ndim(treated) > 0 or pd.isna(treated) or treated not in labels:
         raise ConformalError(
             f"treated={treated!r} is not a value of {treatment!r}. Use {listing(labels, 'or')}."
             + did_you_mean(treated, labels)
@@ -102,6 +103,33 @@ def _evidently_treated(labels: list[Any], treatment: Hashable) -> Any:
     raise ConformalError(
         f"It is not evident which arm of {treatment!r} was treated, and that sets the sign of "
         f"every effect. Give treated={labels[0]!r} or treated={labels[1]!r}."
+    )
+
+
+def arm_named(outcome: Any, labels: tuple[Any, Any]) -> int:
+    """The arm that a code, a role or a label stands for. They must not disagree."""
+    names = [{str(arm), POPULATIONS[arm], _spelled(labels[arm])} for arm in ARMS]
+    meant = [arm for arm in ARMS if _spelled(outcome) in names[arm]]
+    if len(meant) == 1:
+        return meant[0]
+    if not meant:
+        raise ConformalError(
+            f"outcome={outcome!r} is not valid. Use 'treated' or 'control', 1 or 0 for those, or "
+            f"an arm's label: {listing(labels, 'or')}."
+        )
+    labelled = [_spelled(label) for label in labels].index(_spelled(outcome))
+    control, treated = ARMS if _spelled(outcome) in POPULATIONS else POPULATIONS[:2]
+    raise ConformalError(
+        f"outcome={outcome!r} is ambiguous: it stands for the {POPULATIONS[1 - labelled]} arm, but "
+        f"is also the label of the {POPULATIONS[labelled]} arm. Use outcome={treated!r} for the "
+        f"arm labelled {labels[TREATED]!r}, or outcome={control!r} for {labels[CONTROL]!r}."
+    )
+
+
+def _spelled(value: Any) -> str:
+    """1, 1.0, True and "1" are all spelled alike."""
+    return (
+        repr(float(value)).removesuffix(".0") if isinstance(value, Real | np.bool_) else str(value)
     )
 
 

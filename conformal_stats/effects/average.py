@@ -18,6 +18,7 @@ Donner and Zou (2012), "Closed-form confidence intervals for functions of the no
 standard deviation", Statistical Methods in Medical Research 21.
 """
 
+import re
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from conformal_stats.arrays import Floats, Ints
 from conformal_stats.blocks import progress
 from conformal_stats.core.learners.glm import LinearFit
 from conformal_stats.core.linalg.basis import NEAR_ONE
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.effects.arms import (
     CONTROL,
     DIVISIONS,
@@ -51,6 +53,8 @@ _FEW_EVENTS = 10
 # Cross-fitting is repeated until its own noise is under this share of a standard error.
 _STEADY = 0.15
 _MOST_DIVISIONS = 40
+# A response of several columns has no way back to them, so only its text shows such a curve.
+_LOG_OR_ROOT = re.compile(r"\b(log\w*|sqrt)\(")
 
 # --------------------------------------------------------------------------------------------------
 # The mean of each potential outcome.
@@ -216,6 +220,48 @@ class Effect(NamedTuple):
     std_error: float
     lower: float
     upper: float
+
+
+def average_table(arms: Arms, alpha: Fraction, *, ratio: bool) -> PlottedTable:
+    """The mean effects, with what they are in the corner and on the axis of their plot."""
+    corner = arms.describe_contrast("/" if ratio else "-")
+    quantity = f"{arms.response} ({corner})"
+    if ratio and (unit := _unit_of_log(arms)):
+        assert arms.design.back_transform is not None
+        table = average_effects(arms, alpha)
+        ends = np.sort(np.exp(table[["lower", "upper"]].to_numpy() / unit), axis=1)
+        estimate = np.exp(table["estimate"] / unit)
+        std_error = estimate * table["std_error"] / abs(unit)
+        table = pd.DataFrame(
+            np.column_stack([estimate, std_error, ends]), table.index, table.columns
+        )
+        corner += ", geometric means"
+        quantity = f"{arms.design.back_transform.column} ({corner})"
+    else:
+        table = average_effects(arms, alpha, ratio=ratio)
+    kind = "ratios" if ratio else "contrasts"
+    return PlottedTable.of(kind, table.rename_axis(columns=corner), float(1 - alpha), quantity)
+
+
+def _unit_of_log(arms: Arms) -> float | None:
+    """The b of a response a + b log(y). None for one whose own means have a telling ratio."""
+    if arms.design.response_is_column or arms.family.discrete:
+        return None
+    if arms.design.back_transform is not None:
+        with np.errstate(invalid="ignore"):
+            steps = np.diff(arms.design.back_transform.forward([1, 2, 4, 8]))
+        if np.isfinite(steps).all() and steps.all():
+            if np.allclose(steps / steps[0], [1, 1, 1], rtol=1e-9, atol=0):
+                return float(steps[0] / np.log(2))
+            if np.allclose(steps / steps[0], [1, 2, 4], rtol=1e-9, atol=0):
+                return None
+    elif not _LOG_OR_ROOT.search(arms.response):
+        return None
+    raise ConformalError(
+        f"ratio=True would divide means of {arms.response}, which is no ratio of outcomes. Put "
+        "the outcome in one column, and make the response that column, for a ratio of means, or "
+        "its plain log, for one of geometric means."
+    )
 
 
 def average_effects(arms: Arms, alpha: Fraction, *, ratio: bool = False) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from conformal_stats.core.methods.base import Guarantee
 from conformal_stats.core.ranks import INTERVALS, miscoverage
 from conformal_stats.core.rules.robust import Ball
 from conformal_stats.data.frames import as_frame
+from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.display.shifts import draw_effects
 from conformal_stats.display.summary import Block, Summary, Table, percent
 from conformal_stats.effects.arms import (
@@ -26,11 +27,12 @@ from conformal_stats.effects.arms import (
     Intervals,
     KnownPropensity,
     Outcome,
+    arm_named,
     belongs,
     density_ratios,
     odds_against,
 )
-from conformal_stats.effects.average import average_effects
+from conformal_stats.effects.average import average_effects, average_table
 from conformal_stats.errors import ConformalError, check_choice, listing, public, warn
 from conformal_stats.fitting.fitted import call_from_state, call_state
 from conformal_stats.formula import caller_scope, has_censored_response
@@ -52,6 +54,9 @@ _HEAVY = 1 / 20
 # A summary says so from this share of an arm on, and `average` warns from the next.
 _SOME = 0.1
 _MOST = 0.5
+# Arms that stay this many standard deviations apart are not balanced: Stuart (2010), "Matching
+# methods for causal inference", Statistical Science 25.
+_UNBALANCED = 0.25
 
 
 def _lack_of_overlap(arms: Arms, least_share: float) -> str:
@@ -180,7 +185,7 @@ def _sizes(arms: Arms) -> pd.DataFrame:
 
 
 def _balance(arms: Arms) -> tuple[pd.DataFrame, str]:
-    """Compare the arms in each number and level, and name those that stay clearly apart."""
+    """Compare the arms in each number and level, and name those that stay apart."""
     names = list(dict.fromkeys([*arms.design.predictors, *arms.features.columns]))
     variables = encode(arms.reader, names, (arms.data, np.flatnonzero(arms.units.cases.complete)))
     plain = []
@@ -199,16 +204,22 @@ def _balance(arms: Arms) -> tuple[pd.DataFrame, str]:
         "weighted_difference": (weighted[TREATED].mean - weighted[CONTROL].mean) / unit,
     }
     mean_gaps, sd_gaps = clear_gaps(weighted[TREATED], weighted[CONTROL])
-    is_off = (mean_gaps | (sd_gaps & variables.numeric)) & (pooled_sd > unit / 2)
-    order = np.lexsort((-np.abs(columns["weighted_difference"]), ~is_off))
+    gaps = np.abs(columns["weighted_difference"])
+    is_off = mean_gaps | (sd_gaps & variables.numeric)
+    # Under a known propensity a gap may be chance. Learned weights are there to close it.
+    if not isinstance(arms.propensity, KnownPropensity):
+        is_off |= gaps > _UNBALANCED
+    is_off &= pooled_sd > unit / 2
+    order = np.lexsort((-gaps, ~is_off))
     table = pd.DataFrame(columns, variables.labels).take(order)
     if not is_off.any():
         return table, ""
     unbalanced = [names[owner] for owner in np.unique(variables.owners[is_off])]
     return table, (
-        f"After weighting, the arms still differ clearly in {listing(unbalanced)}, so the "
-        "propensity is wrong or the arms barely overlap. Try a `propensity` formula with curves "
-        "or interactions, or leave out the units that have no counterpart."
+        f"After weighting, the arms still differ in {listing(unbalanced)}, so the mean effects "
+        "lean on the model of the outcome. The propensity may be wrong, or a few units may weigh "
+        "too much. Try a `propensity` formula with curves or interactions, or leave out the units "
+        "that have no counterpart."
     )
 
 
@@ -351,7 +362,7 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         return self._arms.units.cases.series(odds / (1 + odds), "propensity")
 
     @public
-    def average(self, level: float = 0.95, *, ratio: bool = False) -> pd.DataFrame:
+    def average(self, level: float = 0.95, *, ratio: bool = False) -> PlottedTable:
         """Estimate the mean effect among all units, the treated and the controls.
 
         The estimates are doubly robust: they hold in large samples if either the model of the
@@ -361,11 +372,12 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         ----------
         level : float, default 0.95
         ratio : bool, default False
-            Give ratios of means, and not differences: risk ratios, for a binary outcome.
+            Give ratios of means, and not differences: risk ratios, for a binary outcome. For
+            ``log(y)`` they are ratios of geometric means of y. Other curves of y are refused.
 
         Returns
         -------
-        DataFrame
+        PlottedTable
             `estimate`, `std_error`, and the confidence limits `lower` and `upper`. For rare
             events these are score limits, and `std_error` is what their width implies.
 
@@ -385,16 +397,16 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         """
         if not isinstance(ratio, bool | np.bool_):
             raise ConformalError(f"ratio={ratio!r} is not valid. Give True or False.")
-        table = average_effects(self._arms, miscoverage(level), ratio=ratio)
+        table = average_table(self._arms, miscoverage(level), ratio=bool(ratio))
         if caution := _lack_of_overlap(self._arms, _MOST):
             warn(caution)
-        return table.rename_axis(columns=self._arms.describe_contrast("/" if ratio else "-"))
+        return table
 
     @public
     def counterfactual(
         self,
         newdata: Any,
-        outcome: int | str,
+        outcome: Hashable,
         population: str,
         level: float = 0.95,
         interval: str = "symmetric",
@@ -405,8 +417,8 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         ----------
         newdata : DataFrame or None
             Covariates; None for the study's own rows.
-        outcome : {0, 1} or str
-            The outcome without treatment, or with it; or the arm's label, if that is text.
+        outcome : {"treated", "control", 1, 0} or an arm's label
+            The outcome with treatment, or without. A 1 or 0 that labels the other arm is refused.
         population : {"treated", "control", "all"}
             Where the rows were drawn from.
         level : float, default 0.95
@@ -427,15 +439,11 @@ class TreatmentEffects(Stored, kind="treatment effects"):
         0     1.9    0.7    3.2
         """
         arms = self._arms
-        if isinstance(outcome, str) and outcome in arms.labels:
-            outcome = arms.labels.index(outcome)
-        if np.ndim(outcome) > 0 or outcome not in ARMS:
-            raise ConformalError(f"outcome={outcome!r} is not valid. Use 1 for treated, or 0.")
+        arm = arm_named(outcome, arms.labels)
         check_choice("population", population, POPULATIONS)
         if interval is not None:
             check_choice("interval", interval, INTERVALS)
         alpha = miscoverage(level)
-        arm = int(outcome)
         units = arms.units if newdata is None else arms.read(as_frame(newdata, "newdata"))
         intervals = Outcome(arms, units, arm, population, self._ball).intervals(alpha, interval)
         intervals.warn_if_unbounded(alpha)

@@ -227,7 +227,7 @@ def test_the_summary_shows_the_mean_effects_and_the_balance():
     assert summary.balance["weighted_difference"].abs().max() < 0.05
     assert "still differ" not in repr(summary)
     partly = cs.treatment_effects("y ~ x + z", data, "t", propensity="~ x", seed=1)
-    assert "still differ clearly in 'z'" in repr(partly.summary(0.8))
+    assert "still differ in 'z'" in repr(partly.summary(0.8))
     assert partly.summary(0.8).balance.index[0] == "z"
     assert "overlap:" not in repr(summary)
     assert [name for name, table in summary.tables.items() if "estimate" in table] == ["average"]
