@@ -15,6 +15,8 @@ from conformal_stats.display.summary import percent
 # The plots of a fit's diagnostics.
 
 _NAMED_ROWS = 3
+# The height of a name, as a share of its panel's.
+_LINE = 0.06
 _MOST_POINTS = 5000
 # This many of the most extreme rows are always drawn, by each measure.
 _EXTREME_ROWS = 200
@@ -60,22 +62,32 @@ def _draw_rows(ax: Any, x: Floats, y: Floats, names: pd.Index, *measures: Floats
     named = named[np.isfinite(x[named] + y[named])]
     ax.scatter(x[named], y[named], s=16, color=ORANGE, zorder=4)
     middle = np.mean(ax.get_xlim())
-    # Names go from the top down, and each keeps a line clear of a near one above it.
+    named = named[np.argsort(-y[named], kind="stable")]
     places = ax.transLimits.transform(np.column_stack([x[named], y[named]]))
-    taken: list[Floats] = []
-    for row, place in sorted(zip(named, places, strict=True), key=lambda pair: -pair[1][1]):
-        near = [other[1] - 0.06 for other in taken if abs(other[0] - place[0]) < 0.25]
-        taken.append(np.array([place[0], min([place[1], *near])]))
+    for row, place in zip(named, _kept_apart(places), strict=True):
         is_right = x[row] > middle
         ax.annotate(
             plain(names[row]),
             (x[row], y[row]),
-            taken[-1] + [-0.015 if is_right else 0.015, 0],
+            (place[0] + (-0.015 if is_right else 0.015), place[1]),
             textcoords="axes fraction",
             ha="right" if is_right else "left",
             va="center",
             fontsize="small",
+            bbox={"facecolor": ax.get_facecolor(), "alpha": 0.8, "linewidth": 0, "pad": 0.5},
         )
+
+
+def _kept_apart(places: Floats) -> Floats:
+    """Move names, given from the top down, a line clear of near ones and of the panel's foot."""
+    x, y = places.T.copy()
+    is_near = np.abs(x[:, None] - x) < 0.25
+    for name in range(len(y)):
+        y[name] = np.min(y[:name][is_near[name, :name]] - _LINE, initial=y[name])
+    for name in reversed(range(len(y))):
+        below = y[name + 1 :][is_near[name, name + 1 :]]
+        y[name] = np.max(below + _LINE, initial=max(y[name], _LINE * 0.6))
+    return np.column_stack([x, y])
 
 
 # --------------------------------------------------------------------------------------------------

@@ -266,10 +266,12 @@ def proportional_hazards(fitted: FittedCall) -> pd.DataFrame:
     z = basis.whiten(x)[:, 1:].T
     eta = _linear_predictor(fitted)[order]
     risks = np.exp(np.maximum(eta - eta.max(), -_RISK_RANGE))
-    sets = RiskSets(times, fitted.fitting.rows.roles["events"][order])
+    events = fitted.fitting.rows.roles["events"][order]
+    sets = RiskSets(times, events)
     totals = sets.sums(risks)
     means = sets.sums(z * risks) / totals
-    g = _kaplan_meier_before(sets, times)
+    # The curve is read just before each event.
+    g = kaplan_meier(times, events, np.nextafter(times[sets.event_rows], -np.inf))
     g -= g.mean()
 
     def information(weights: Floats) -> Floats:
@@ -298,8 +300,8 @@ def proportional_hazards(fitted: FittedCall) -> pd.DataFrame:
     return Test.table(tests).drop(columns="df_residual")
 
 
-def _kaplan_meier_before(sets: RiskSets, times: Floats) -> Floats:
-    """For each event, the chance of surviving to just before it."""
-    at_risk = len(times) - times.searchsorted(sets.times)
-    after = np.cumprod(1 - np.bincount(sets.ties) / at_risk)
-    return np.append(1.0, after)[sets.ties]
+def kaplan_meier(y: Floats, events: Floats, times: Floats) -> Floats:
+    """The chance of surviving past each of `times`."""
+    steps, deaths = np.unique(y[events > 0], return_counts=True)
+    at_risk = len(y) - np.sort(y).searchsorted(steps)
+    return np.append(1.0, np.cumprod(1 - deaths / at_risk))[steps.searchsorted(times, "right")]

@@ -20,6 +20,7 @@ from conformal_stats.formula.coding import GroupingCoder
 from conformal_stats.inference.converted import reported_estimates
 from conformal_stats.inference.diagnostics import concordance
 from conformal_stats.inference.estimates import Estimates, likelihood_of
+from conformal_stats.prediction.audit import describe_pvalue
 from conformal_stats.prediction.predicting import residuals_of
 
 # Beyond this dispersion, a 5% test rejects about 8% of true hypotheses.
@@ -252,12 +253,24 @@ def _dispersion(fitted: FittedCall, estimates: Estimates) -> str:
         return f"{text}, and the tests allow for it."
     text += f", where the {family.name} family assumes 1."
     pvalue = chdtrc(residuals.df, residuals.dispersion * residuals.df)
-    if not estimates.is_robust and residuals.dispersion > _HARMFUL_DISPERSION and pvalue < 0.01:
+    if estimates.is_robust:
+        return f"{text} These tests do not rest on that assumption."
+    if residuals.dispersion < 1 / _HARMFUL_DISPERSION and pvalue > 0.95:
+        return f"{text} So these tests err on the side of caution."
+    if residuals.dispersion <= _HARMFUL_DISPERSION:
+        return f"{text} That does the tests little harm."
+    if pvalue >= 0.05:
+        return f"{text} Chance can explain that ({describe_pvalue(pvalue)})."
+    if pvalue < 0.01:
         text += " So these tests are void, as their standard errors are too small"
-        if (quasi := f"quasi{family.name}") in FAMILIES:
-            text += f': use family="{quasi}"'
-        text += ". The conformal sets do not rest on that assumption."
-    return text
+    else:
+        text += (
+            f" Chance hardly explains that ({describe_pvalue(pvalue)}), so a term may be missing, "
+            "or the standard errors too small"
+        )
+    if (quasi := f"quasi{family.name}") in FAMILIES:
+        text += f': use family="{quasi}"'
+    return f"{text}. The conformal sets do not rest on that assumption."
 
 
 # --------------------------------------------------------------------------------------------------
@@ -350,17 +363,18 @@ def _thin_levels(fitted: FittedCall, coder: GroupingCoder, random: RandomEffects
         ]
     notes = []
     if (sizes == 1).any():
-        notes.append(f"Levels of {coder.name} with one row: {_some(coder, sizes == 1)}.")
+        notes.append(f"There is only one row in {_some(coder, sizes == 1)}.")
     slopes = pd.DataFrame(random.grouping.slopes(rows)).groupby(levels)
     is_flat = (slopes.max() == slopes.min()).reindex(range(len(sizes)), fill_value=False)
     for column, name in enumerate(coder.slope_names):
         is_blind = is_flat[column].to_numpy() & (sizes > 1)
         if name != "Intercept" and is_blind.any():
-            notes.append(
-                f"Levels of {coder.name} in which {name} never varies: {_some(coder, is_blind)}."
-            )
-    return [*notes, "Their effects lean on the other levels."] if notes else []
+            notes.append(f"The value of {name} never varies in {_some(coder, is_blind)}.")
+    return [*notes, "The effects there lean on the other levels."] if notes else []
 
 
 def _some(coder: GroupingCoder, marks: Floats) -> str:
-    return listing(coder.index[marks].tolist(), most=3)
+    """Count the marked levels and name them, so that no label reads as a count."""
+    labels = coder.index[marks].tolist()
+    count = "1 level" if len(labels) == 1 else f"each of {len(labels):,} levels"
+    return f"{count} of {coder.name} (labelled {listing(labels, most=3)})"

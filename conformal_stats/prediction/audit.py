@@ -162,10 +162,12 @@ class Line(NamedTuple):
                 f"in {self.moves}: it falls to {part}."
             )
         if self.moves:
-            return (
+            text = (
                 f"The scores change in {self.moves} along {self.variable!r} ({pvalue}), but no "
-                f"part is plainly short. Coverage is least, at {part}."
+                "part is plainly short."
             )
+            is_full = percent(self.coverage, 3) == percent(1.0, 3)
+            return text if is_full else f"{text} Coverage is least, at {part}."
         return f"The audit finds no predictor along which coverage is uneven ({pvalue})."
 
 

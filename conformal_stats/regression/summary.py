@@ -56,7 +56,7 @@ def summarise(fitted: FittedCall, alpha: Fraction, detail: bool = False) -> Summ
     if fitted.family.is_censored:
         opening |= censoring_lines(fitted, alpha)
     opening.setdefault("Guarantee", describe_guarantee(fitted, alpha))
-    checks = _checks(fitted, alpha)
+    checks = _checks(fitted, alpha, detail)
     # A check of one of the call's arguments takes that argument's line.
     findings = {label: text for check in checks for label, text in check.lines.items()}
     opening |= {label: findings.pop(label) for label in opening if label in findings}
@@ -66,7 +66,7 @@ def summarise(fitted: FittedCall, alpha: Fraction, detail: bool = False) -> Summ
     return Summary("Conformal fit", [opening, *model, findings, *details, *notices])
 
 
-def _checks(fitted: FittedCall, alpha: Fraction) -> list[SummaryCheck]:
+def _checks(fitted: FittedCall, alpha: Fraction, detail: bool) -> list[SummaryCheck]:
     if fitted.family.is_censored:
         hazards = [_hazards(fitted)] if has_test_of_hazards(fitted) else []
         return [_lower_bounds(fitted, alpha), *hazards]
@@ -77,7 +77,7 @@ def _checks(fitted: FittedCall, alpha: Fraction) -> list[SummaryCheck]:
     if fitted.call.weights is not None:
         checks.append(_along_weights(fitted, bounds, level, line))
     if fitted.design.labels is not None:
-        checks.append(_calibration(fitted))
+        checks.append(_calibration(fitted, detail))
     return [*checks, _dominant_rows(fitted)]
 
 
@@ -262,9 +262,13 @@ _AT_PREDICTED_EFFECTS = (
     "They are those at each level's predicted effects, as in lme4, and so lie too near 0 and 1 "
     "where levels are small. means() averages over the effects."
 )
+_REMEDY_OF_ODDS = (
+    'The odds may not be proportional: compare the fit with that of family="multinomial", which '
+    "does not assume so."
+)
 
 
-def _calibration(fitted: FittedCall) -> SummaryCheck:
+def _calibration(fitted: FittedCall, detail: bool) -> SummaryCheck:
     """Compare each label's share with its mean probability, in bins of that probability."""
     from scipy.special import chdtrc
 
@@ -291,13 +295,20 @@ def _calibration(fitted: FittedCall) -> SummaryCheck:
     has_failed = pvalue < _CALIBRATION_SIZE and gap > _LEAST_GAP
     if has_failed:
         text = f"Probabilities are off the observed shares by up to {gap:.2f} ({_p(pvalue)}). "
+        if fitted.family.name == "ordinal" and len(tables) > 2:
+            text += f"{_REMEDY_OF_ODDS} "
         text += _AT_PREDICTED_EFFECTS if is_mixed(fitted) else _REMEDY_OF_CENTRE
     elif pvalue < _CALIBRATION_SIZE:
         text = f"Probabilities are within {_LEAST_GAP} of the observed shares."
     else:
         text = f"Probabilities agree with the observed shares ({_p(pvalue)})."
     heading = f"{'Held-out' if judged.is_held_out else 'Fitted'} probabilities, and observed shares"
-    return SummaryCheck({"Calibration": text}, [Table("calibration", heading, table)], has_failed)
+    shown = Table("calibration", heading, table)
+    if has_failed and len(tables) > 1 and not detail:
+        worst = (table["observed"] - table["predicted"]).abs().idxmax()[0]
+        table = pd.concat({worst: tables[worst]} | tables, names=["label"])
+        shown = Table("calibration", f"{heading}, worst label first", table, len(tables[worst]))
+    return SummaryCheck({"Calibration": text}, [shown], has_failed)
 
 
 def _variances_of_gaps(judged: Chances, chances: Floats, has_label: Mask, bins: Ints) -> Floats:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conformal_stats.arrays import Floats, thinned
+from conformal_stats.arrays import thinned
 from conformal_stats.core.atoms.fixed import FixedAtoms
 from conformal_stats.display.curves import draw_against_kaplan_meier
 from conformal_stats.display.summary import Block, Table, number, percent
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source
+from conformal_stats.inference.diagnostics import kaplan_meier
 from conformal_stats.prediction.envelope import PredictedRows, plot_survival, survival_curves
 from conformal_stats.prediction.evaluation import GroupCodes
 from conformal_stats.prediction.intervals import warned_bounds
@@ -123,12 +124,6 @@ def plot_calibration(source: Source, ax: Any) -> Any:
         sample = everyone.take(members[thinned(len(members), _ROWS_AVERAGED)])
         times, chances = survival_curves(sample)
         events = cases.rows.roles["events"][members]
-        observed = _kaplan_meier(fitted.scored_y[members], events, times)
+        observed = kaplan_meier(fitted.scored_y[members], events, times)
         curves[f"fitted median {name}"] = times, chances.mean(axis=0), observed
     return draw_against_kaplan_meier(curves, fitted.response, ax)
-
-
-def _kaplan_meier(y: Floats, events: Floats, times: Floats) -> Floats:
-    from scipy.stats import CensoredData, ecdf
-
-    return ecdf(CensoredData.right_censored(y, events == 0)).sf.evaluate(times)

@@ -173,8 +173,8 @@ def test_the_summary_names_what_the_data_cannot_tell():
     assert "variance of 'Intercept' is estimated as 0" in words("y ~ (1 | h)", data)
     data = ROWS.assign(g=ROWS["g"].mask(ROWS.index == 0, 99), x=ROWS["x"].mask(ROWS["g"] == 3, 1))
     text = words("y ~ x + (x | g)", data)
-    assert "with one row: 99." in text
-    assert "in which x never varies: 3." in text
+    assert "only one row in 1 level of g (labelled 99)." in text
+    assert "x never varies in 1 level of g (labelled 3)." in text
     assert "cannot be told from the residual" in words("y ~ (1 | i)", ROWS.assign(i=ROWS.index))
     data = ROWS.assign(y=np.cos(ROWS["g"]) * (3 + ROWS["x"]) + 0.01 * (-1) ** ROWS.index.to_numpy())
     assert "perfectly correlated" in words(
