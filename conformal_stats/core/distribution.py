@@ -233,8 +233,8 @@ class Distribution:
             kind = kind or self.usual_kind
         return self.interval_at(self.rule.working_alpha(alpha), kind)
 
-    def interval_at(self, alpha: Tail, kind: str | None) -> Bounds:
-        """Intervals at a working α."""
+    def interval_at(self, alpha: Tail, kind: str | None, only: Side | None = None) -> Bounds:
+        """Intervals at a working α. If `only` one end is wanted, the other may be left open."""
         centre = self.atoms.centre
         fell_back = np.zeros(len(centre), dtype=bool)
         if kind is None and not self.about_fit and not isinstance(alpha, np.ndarray):
@@ -242,7 +242,7 @@ class Distribution:
             fell_back |= (count < rows_needed(alpha / 2)) & (count >= rows_needed(alpha))
         shape = INTERVALS[kind or self.usual_kind]
         ends = {}
-        for side in shape.sides:
+        for side in shape.sides if only is None else [only]:
             ends[side] = self._end(alpha / shape.tails, side, shape.sign(side))
             if fell_back.any():
                 ends[side] = np.where(fell_back, self._end(alpha, side, Sign(side)), ends[side])

@@ -41,6 +41,7 @@ def pack_frame(frame: pd.DataFrame) -> State:
         "names": _plain(frame.columns.tolist()),
         "columns": [_pack_array(column) for _, column in frame.items()],
         "index": _pack_index(frame.index),
+        "corner": _plain([frame.columns.name])[0],
     }
 
 
@@ -50,7 +51,7 @@ def unpack_frame(state: State) -> pd.DataFrame:
     columns = {i: _unpack_array(column) for i, column in enumerate(state["columns"])}
     frame = pd.DataFrame(columns, index=pd.RangeIndex(len(index)))
     # Set afterwards, since names and row labels may repeat.
-    frame.columns = pd.Index(state["names"], tupleize_cols=False)
+    frame.columns = pd.Index(state["names"], name=state.get("corner"), tupleize_cols=False)
     frame.index = index
     return frame
 

@@ -19,7 +19,7 @@ from conformal_stats.core.laws.labels import OrderedLaw, RankedLaw, entry
 from conformal_stats.core.learners.base import MAIN, Learner
 from conformal_stats.core.learners.fit import Fit
 from conformal_stats.core.maps import ScoreMap
-from conformal_stats.core.ranks import Tail
+from conformal_stats.core.ranks import Side, Tail
 from conformal_stats.core.request import BY_CLASS, Request
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score
@@ -116,7 +116,7 @@ class LabelDistribution(Distribution):
             pvalues[np.arange(len(pvalues)), self.anchor.astype(np.intp)] = 1.0
         return pvalues
 
-    def interval_at(self, alpha: Tail, kind: str | None) -> Bounds:
+    def interval_at(self, alpha: Tail, kind: str | None, only: Side | None = None) -> Bounds:
         if kind not in (None, self.usual_kind):
             raise ConformalError(
                 f"interval={kind!r} does not apply to these sets, which take each label by its own "

@@ -23,7 +23,7 @@ from conformal_stats.core.learners.survival import (
     weights_of_outcomes,
 )
 from conformal_stats.core.maps import ScoreMap
-from conformal_stats.core.ranks import Tail
+from conformal_stats.core.ranks import Side, Tail
 from conformal_stats.core.rows import Rows, Sample
 from conformal_stats.core.scores.base import Model, Score, draws_for
 from conformal_stats.errors import warn
@@ -46,8 +46,8 @@ class CensoredDistribution(Distribution):
     def usual_kind(self) -> str:
         return "lower-bound"
 
-    def interval_at(self, alpha: Tail, kind: str | None) -> Bounds:
-        bounds = super().interval_at(alpha, kind or self.usual_kind)
+    def interval_at(self, alpha: Tail, kind: str | None, only: Side | None = None) -> Bounds:
+        bounds = super().interval_at(alpha, kind or self.usual_kind, only)
         return replace(
             bounds,
             lower=np.minimum(bounds.lower, self.follow_up),
