@@ -31,6 +31,7 @@ from conformal_stats.core.learners.estimators import predict_mean, train
 from conformal_stats.core.learners.glm import LinearFit, fit_linear
 from conformal_stats.core.linalg.basis import NEAR_ONE
 from conformal_stats.core.methods.base import Calibration
+from conformal_stats.core.ranks import Side
 from conformal_stats.core.rows import Rows
 from conformal_stats.core.rules.robust import Ball, RobustRule, bisect
 from conformal_stats.data.columns import read_binary, read_column, read_labels
@@ -527,10 +528,6 @@ class Intervals:
         self.unbounded[rows] = part.unbounded
 
     @property
-    def excludes_zero(self) -> Mask:
-        return (self.lower > 0) | (self.upper < 0)
-
-    @property
     def columns(self) -> dict[str, Floats]:
         return {"fit": self.fit, "lower": self.lower, "upper": self.upper}
 
@@ -552,13 +549,15 @@ class Outcome:
         self.means = arms.means(units.cases.rows, arm)
         self.distribution = arms.distribution(units, arm, population, ball)
 
-    def intervals(self, alpha: Fraction | Floats, kind: str | None) -> Intervals:
-        """Intervals that miss at most `alpha`. An array is a working α for each unit."""
-        if isinstance(alpha, Fraction):
-            bounds = self.distribution.interval(alpha, kind)
-        else:
-            bounds = self.distribution.interval_at(alpha, kind)
+    def intervals(self, alpha: Fraction, kind: str | None) -> Intervals:
+        """Intervals that miss at most `alpha`."""
+        bounds = self.distribution.interval(alpha, kind)
         return Intervals(self.means, bounds.lower, bounds.upper, bounds.unbounded)
+
+    def end(self, working_alpha: Floats, side: Side) -> Floats:
+        """One end of each unit's symmetric interval."""
+        bounds = self.distribution.interval_at(working_alpha, "symmetric", only=side)
+        return bounds.lower if side is Side.LOWER else bounds.upper
 
 
 class Contrast:
@@ -572,7 +571,7 @@ class Contrast:
             arm: Outcome(arms, units, arm, population, ball) for arm in ARMS if arm != seen
         }
 
-    def intervals(self, alpha: Fraction | Floats, kind: str) -> Intervals:
+    def intervals(self, alpha: Fraction, kind: str) -> Intervals:
         """The missing outcomes share α equally."""
         share = alpha / len(self.missing)
 
@@ -583,15 +582,19 @@ class Contrast:
 
         return under(TREATED) - under(CONTROL)
 
-    def largest_radii(self, alpha: Fraction) -> Floats:
-        """For units whose intervals exclude 0, the largest radius at which each still does."""
+    def largest_radii(self, alpha: Fraction, side: Side) -> Floats:
+        """For units whose end on `side` keeps 0 out, the largest radius at which it still does."""
+        parts = len(self.missing)
+
+        def end(arm: int, alpha: Floats, side: Side) -> Floats:
+            return self.missing[arm].end(alpha / parts, side) if arm in self.missing else self.y
 
         def excludes_zero(working_alpha: Floats) -> Mask:
-            return self.intervals(working_alpha, "symmetric").excludes_zero
+            ends = end(TREATED, working_alpha, side) - end(CONTROL, working_alpha, Side(-side))
+            return side * ends < 0
 
         unconfounded = np.full(len(self.y), float(alpha))
         least, _ = bisect(excludes_zero, unconfounded, np.zeros(len(self.y)), steps=24)
-        parts = len(self.missing)
         radii = self.ball.distance(unconfounded / parts, least / parts * (1 + 1e-9))
         return np.maximum(radii, 0)
 
@@ -619,9 +622,13 @@ class Individuals:
     def largest_radii(self, alpha: Fraction) -> Floats:
         """0 for a unit whose interval holds 0 even without confounding."""
         unconfounded = replace(self, ball=replace(self.ball, rho=0.0))
-        picks = np.flatnonzero(unconfounded.effects(alpha, "symmetric").excludes_zero)
-        picked = replace(self, units=self.units.take(picks), seen=self.seen[picks], y=self.y[picks])
+        effects = unconfounded.effects(alpha, "symmetric")
         radii = np.zeros(len(self.y))
-        for rows, contrast in picked._contrasts():
-            radii[picks[rows]] = contrast.largest_radii(alpha)
+        for side, ends in ((Side.LOWER, effects.lower), (Side.UPPER, effects.upper)):
+            picks = np.flatnonzero(side * ends < 0)
+            picked = replace(
+                self, units=self.units.take(picks), seen=self.seen[picks], y=self.y[picks]
+            )
+            for rows, contrast in picked._contrasts():
+                radii[picks[rows]] = contrast.largest_radii(alpha, side)
         return radii

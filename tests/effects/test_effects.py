@@ -257,7 +257,7 @@ def test_mean_effects_are_drawn_with_their_limits(ratio):
     from matplotlib.figure import Figure
 
     table = cs.treatment_effects("y ~ x", DOUBLED, "t").average(0.9, ratio=ratio)
-    table = pickle.loads(pickle.dumps(table))
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(table)), table)
     ax = table.plot(Figure().subplots())
     assert_allclose(np.array(ax.collections[0].get_segments())[..., 0], ends(table))
     assert_allclose(ax.lines[-1].get_xdata(), table["estimate"])
