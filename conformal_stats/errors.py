@@ -100,7 +100,7 @@ def check_count(argument: str, value: Any) -> None:
 def check_flags(**flags: Any) -> None:
     """Python would take any text for True, even "no"."""
     for argument, value in flags.items():
-        if not isinstance(value, bool | np.bool_):
+        if not isinstance(value, bool | np.bool_ | Integral | None):
             raise ConformalError(f"{argument}={value!r} is not valid. Give True or False.")
 
 

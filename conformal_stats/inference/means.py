@@ -405,7 +405,6 @@ class Means(CanPredict):
         1      1.24       0.15   0.94   1.54
         """
         alpha = miscoverage(level)
-        check_flags(back_transform=back_transform)
         units = Units.of(self._fitted, back_transform)
         averager = Averager(self._fitted)
         model = averager.model
@@ -467,7 +466,7 @@ class Means(CanPredict):
         2 - 0         4.70       0.26   4.19   5.21     0.0
         """
         alpha = float(miscoverage(level))
-        check_flags(ratio=ratio, adjust=adjust, back_transform=back_transform)
+        check_flags(ratio=ratio, adjust=adjust)
         units = Units.of(self._fitted, back_transform)
         averager = Averager(self._fitted)
         model = averager.model
@@ -529,7 +528,6 @@ class Means(CanPredict):
         w             1.63       0.13   1.37   1.88     0.0
         """
         alpha = float(miscoverage(level))
-        check_flags(back_transform=back_transform)
         units = Units.of(self._fitted, back_transform)
         averager = Averager(self._fitted)
         model = averager.model

@@ -11,7 +11,7 @@ import pandas as pd
 from conformal_stats.arrays import Floats, Ints
 from conformal_stats.core.distribution import Bounds, Distribution, Ranks
 from conformal_stats.data.frames import as_numbers
-from conformal_stats.errors import ConformalError, did_you_mean, listing, warn
+from conformal_stats.errors import ConformalError, check_flags, did_you_mean, listing, warn
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.formula import BackTransform
 
@@ -33,6 +33,7 @@ class Units:
     @staticmethod
     def of(fitted: FittedCall, back_transform: bool = False) -> "Units":
         """The units in which a fit answers."""
+        check_flags(back_transform=back_transform)
         design = fitted.design
         if fitted.family.fit_is_label:
             return LabelUnits(fitted.response, design.labels)

@@ -240,7 +240,7 @@ class PenalisedFit(Fit):
     twins: Sequence[tuple[str, str]]
     scale: float = 1.0
     magnitude: float = 0.0
-    # No fit keeps its design until it is asked for more than predictions, since each fold has one.
+    # A fold's fit never keeps its design, and most others only once their covariance is asked for.
     _found: list[Optimum] = field(default_factory=list, init=False, repr=False)
 
     def eta(self, rows: Rows) -> Floats:
@@ -337,7 +337,7 @@ class PenalisedFit(Fit):
 
 
 def fit_penalised(
-    rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty]
+    rows: Rows, y: Floats, family: Family, penalties: Sequence[Penalty], *, is_main: bool = False
 ) -> PenalisedFit:
     """Fit a GLM, with everything chosen from these rows alone."""
     optimum = maximise(rows, y, family, penalties)
@@ -350,7 +350,7 @@ def fit_penalised(
         total_freedom += matrix.trace()
         freedom |= {name: matrix[term, term].trace() for name, term in each.grouping.terms.items()}
     sample = rows.x[thinned(len(y), 20)] - design.centre
-    return PenalisedFit(
+    fit = PenalisedFit(
         penalties=penalties,
         family=optimum.family,
         centre=design.centre,
@@ -364,6 +364,10 @@ def fit_penalised(
         twins=_twins(design.random),
         magnitude=float(np.mean(np.abs(sample) @ np.abs(slopes))),
     )
+    if is_main and optimum.marginal is not None:
+        # A marginal likelihood's maximum is too costly to find twice.
+        fit._found.append(optimum)
+    return fit
 
 
 def _twins(random: RandomDesign) -> list[tuple[str, str]]:
@@ -424,7 +428,7 @@ class Penalised(Learner):
 
     def fit(self, rows: Rows, y: Floats, key: int = MAIN) -> PenalisedFit:
         with one_blas_thread():
-            return fit_penalised(rows, y, self.family, self.request.penalties)
+            return fit_penalised(rows, y, self.family, self.request.penalties, is_main=key == MAIN)
 
     def cautions(self, fit: PenalisedFit, response: str) -> list[str]:
         cautions = [
