@@ -458,7 +458,7 @@ def test_a_rate_weights_its_rows_by_their_exposure():
     assert_allclose(fit.means(over=some.drop(columns="n"))["estimate"], rates.mean())
 
 
-@pytest.mark.parametrize("value", ["no", "bonferroni", None, 1])
+@pytest.mark.parametrize("value", ["no", "bonferroni", 0.5, [False]])
 @pytest.mark.parametrize(
     ("call", "first", "flag"),
     [
@@ -473,7 +473,7 @@ def test_a_rate_weights_its_rows_by_their_exposure():
     ],
 )
 def test_a_flag_is_true_or_false(call, first, flag, value):
-    with pytest.raises(cs.ConformalError, match=f"{flag}={value!r} .* Give True or False"):
+    with pytest.raises(cs.ConformalError, match=f"{flag}=.* Give True or False"):
         call(first, **{flag: value})
 
 
@@ -513,3 +513,9 @@ def test_a_table_is_written_as_a_summary_is_unless_pandas_is_given_arguments():
     plain = pd.DataFrame(table)
     assert table.to_markdown(index=False) == plain.to_markdown(index=False)
     assert table.to_latex(index=False) == plain.to_latex(index=False)
+
+
+def test_0_and_1_serve_as_flags():
+    assert_frame_equal(
+        FIT.contrasts("a", ratio=0, adjust=1), FIT.contrasts("a", ratio=False, adjust=True)
+    )
