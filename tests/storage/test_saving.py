@@ -65,6 +65,11 @@ def results():
         "study": cs.coverage_study(cs.designs.linear, {"a": "y ~ z"}, reps=2, seed=1),
         "comparison": cs.compare({"a": fit}),
         "summary": fit.summary(),
+        "robust errors": cs.conformal("y ~ x0", DATA, cov_type="HC3"),
+        "mixed counts": cs.conformal("y ~ x0 + (1 | c)", DATA, "poisson", seed=1),
+        "contrasts": fit.contrasts("g"),
+        "gaps": fit.distribution(NEW.assign(x1=NEW["x1"][::2]), missing="refit"),
+        "foreseen": cs.conformal("y ~ x0", DATA).homeostasis(NEW, level=0.8),
     }
 
 
@@ -84,7 +89,9 @@ def numbers(result, new):
 
 @pytest.fixture(scope="module")
 def made():
-    return results()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*calibrated on all rows")
+        return results()
 
 
 # By format, the stored results whose numbers the changelog lists as changed.
@@ -93,6 +100,7 @@ CHANGED = {
     1: {"fit", "cv+", *_SHIFTED},
     2: {*_SHIFTED, "weighted jackknife+", "rolling", "aci", "clusters", "auto", "ridge", "random"},
     3: {"panel", "rolling", "aci", "effects", "cox", "weibull"},
+    4: set(),
 }
 
 
@@ -103,7 +111,7 @@ def load(version):
 
 
 @pytest.mark.filterwarnings("ignore::conformal_stats.ConformalWarning")
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_format_opens(version):
     stored, _ = load(version)
     assert stored["results"].keys() == stored["numbers"].keys() != set()
@@ -122,6 +130,7 @@ def test_loading_says_what_has_changed():
     assert "two-part working law" in load(2)[1]
     assert "Forecasts now come" in load(2)[1]
     assert all("each arm on all its rows" in load(version)[1] for version in (1, 2, 3))
+    assert load(4)[1] == ""
 
 
 def test_loading_checks_the_stored_answers(monkeypatch):
