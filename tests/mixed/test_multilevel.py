@@ -50,6 +50,8 @@ def test_the_model_is_statsmodels_own_mixed_model(formula):
     assert len(model.predict(ROWS[:3])) == 3
 
 
+# Older scipy warns within that search for the referee.
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning:scipy.optimize")
 @pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("slopes", "free", "term"),
