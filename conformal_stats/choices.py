@@ -49,22 +49,22 @@ class Choice(Enum):
     DISCRETE = "counts and labels"
     CENSORED = "survival families"
     ACCELERATED_TIMES = "the Weibull and lognormal families"
-    NOT_BINOMIAL = "families but the binomial"
-    NOT_LEAST_SQUARES = "all but least squares"
-    NOT_LOG_LINK = "links but the log"
+    NOT_BINOMIAL = "families other than the binomial"
+    NOT_LEAST_SQUARES = "fits other than least squares"
+    NOT_LOG_LINK = "links other than the log"
 
     # The method.
     JACKKNIFE = '`method="jackknife+"`'
     FULL = '`method="full"`'
     ACI = '`method="aci"`'
     FORECASTING_METHOD = '`method="rolling"` or `"aci"`'
-    EXCHANGEABLE_METHOD = 'methods but `"rolling"` and `"aci"`'
-    SEVERAL_MODELS = 'methods but `"split"`'
+    EXCHANGEABLE_METHOD = 'methods other than `"rolling"` and `"aci"`'
+    SEVERAL_MODELS = 'methods other than `"split"`'
 
     # The score.
     CQR = '`score="cqr"`'
-    NOT_QUANTILE_SCORE = 'scores but `"quantile"`'
-    SCORE_OF_NUMBERS = 'scores but `"quantile"` and `"residual"`'
+    NOT_QUANTILE_SCORE = 'scores other than `"quantile"`'
+    SCORE_OF_NUMBERS = 'scores other than `"quantile"` and `"residual"`'
     AUTO_SCALE = '`scale="auto"`'
 
     # The formula.
@@ -95,7 +95,7 @@ class Choice(Enum):
     NO_COEFFICIENTS = "a fit without coefficients"
     SERIES_OF_THEIR_OWN = "several series"
     CENSORED_ROWS = "censored times"
-    PENALISED_FIT = "penalties but one Gaussian grouping"
+    PENALISED_FIT = "penalties other than one Gaussian grouping"
 
 
 # The choices of one call, each with the words for it in a message, such as "the gamma family".

@@ -113,8 +113,8 @@ class ConformalFit(BaseFit, Means, Plots, Checks):
 
     - A plain fit has all but `random_effects` and `variance_components`.
     - A mixed fit, with a term such as ``(1 | g)``, has those too.
-    - A survival fit has no `homeostasis`, `under_shift`, `monitor` or `total`, and only Cox's has
-      a `model`.
+    - A survival fit has no `audit`, `homeostasis`, `under_shift`, `monitor`, `total` or
+      `diagnostics`, and only Cox's has a `model`.
     - A fit with a `learner` has nothing that needs coefficients.
     - A fit with `time` is a `ForecastFit`.
 
