@@ -154,9 +154,14 @@ class PredictedRows:
 
     @cached_property
     def distribution(self) -> Distribution:
+        fitted = self.source.fitted
+        if self.cases.rows.width != len(fitted.design.names):
+            raise ConformalError(
+                "This distribution was stored when its fit's seasons had other levels, and it "
+                "holds no times. Ask the fit for it again."
+            )
         if self.held_out is None:
             return self.source.distribution(self.cases)
-        fitted = self.source.fitted
         picks = self.held_out[self.cases.complete]
         return fitted.calibration.distribution(None, fitted.rule, held_out=picks)
 

@@ -234,3 +234,11 @@ def test_a_fit_in_format_3_warns_only_of_what_touches_it(formula, arguments, wor
     with warnings.catch_warnings(record=True, action="always") as caught:
         storage.restore(3, kind, state)
     assert [words in str(each.message) for each in caught] == ([True] if words else [])
+
+
+def test_a_distribution_whose_columns_have_changed_opens_and_says_so():
+    _, (_, kind, state) = cs.conformal("y ~ x0 + g", DATA).distribution(NEW).__reduce__()
+    state["source"] = cs.conformal("y ~ x0", DATA)
+    loaded = storage.restore(3, kind, state)
+    with pytest.raises(cs.ConformalError, match="Ask the fit for it again"):
+        loaded.median()
