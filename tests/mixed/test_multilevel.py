@@ -50,8 +50,6 @@ def test_the_model_is_statsmodels_own_mixed_model(formula):
     assert len(model.predict(ROWS[:3])) == 3
 
 
-# Older scipy warns within that search for the referee.
-@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning:scipy.optimize")
 @pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("slopes", "free", "term"),
@@ -63,9 +61,9 @@ def test_the_model_is_statsmodels_own_mixed_model(formula):
     ],
 )
 def test_a_mixed_model_of_statsmodels_is_converted(slopes, free, term):
-    # statsmodels' default search stops short of the maximum, and Powell's ignores `free`.
+    # statsmodels' default search stops short of the maximum, and Powell's can run off it.
     model = smf.mixedlm("y ~ x", ROWS, slopes, groups=ROWS["g"])
-    result = model.fit(free=free, method="powell" if free is None else None)
+    result = model.fit(free=free, method="lbfgs")
     fit = cs.conformal(result, folds=2)
     assert f"y ~ x + {term}" in repr(fit)
     assert fit.model.llf > result.llf - 1e-6
