@@ -134,10 +134,24 @@ def with_dummies(rows: Rows, groupings: Sequence[Grouping]) -> Rows:
 # The names under which a request holds `by`, where that is not a column of groups.
 BY_FORMULA = "by=<formula>"
 BY_CLASS = "by=<response>"
-# The choice that it is to give an argument at all. "`by`" is that of by.
-_OF_ARGUMENTS = {choice.value.strip("`"): choice for choice in Choice} | {
-    BY_FORMULA: Choice.BY_FORMULA,
+# The choices that are made by giving an argument at all, whatever its value.
+_OF_ARGUMENTS = {
+    "bounds": Choice.BOUNDS,
+    "by": Choice.BY,
     BY_CLASS: Choice.BY_CLASS,
+    BY_FORMULA: Choice.BY_FORMULA,
+    "cluster": Choice.CLUSTER,
+    "cov_type": Choice.COV_TYPE,
+    "exposure": Choice.EXPOSURE,
+    "frequency": Choice.FREQUENCY,
+    "learner": Choice.LEARNER,
+    "penalty": Choice.PENALTY,
+    "sampling": Choice.SAMPLING,
+    "scale": Choice.SCALE,
+    "series": Choice.SERIES,
+    "time": Choice.TIME,
+    "trials": Choice.TRIALS,
+    "weights": Choice.WEIGHTS,
 }
 
 

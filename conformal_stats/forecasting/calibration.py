@@ -234,6 +234,12 @@ class ForecastRows(Rows):
         return self.of(super().with_roles(**changes), self.forecasts)
 
 
+NEED_OF_FUTURE_ROWS = (
+    "A fit with `time` needs `newdata`, with rows that lie in the future. For the next steps, use "
+    "fit.forecast(), and for its forecasts of past rows, fit.backtest()."
+)
+
+
 class RollingCalibration(Calibration):
     """The forecasts that were made from each past origin. The scored rows are the next ones."""
 
@@ -389,10 +395,7 @@ class RollingCalibration(Calibration):
         raise ConformalError("A fit with `time` ranks each forecast among the past ones.")
 
     def held_out(self, picks: Picks = EVERY_ROW) -> Atoms:
-        raise ConformalError(
-            "A fit with `time` needs `newdata`, with rows that lie in the future. For the next "
-            "steps, use fit.forecast(), and for its forecasts of past rows, fit.backtest()."
-        )
+        raise ConformalError(NEED_OF_FUTURE_ROWS)
 
     def extra_columns(self, rows: Rows | None) -> dict[str, Floats]:
         return {} if rows is None else {"horizon": self.horizons(rows)}

@@ -17,7 +17,7 @@ from conformal_stats.display.canvas import PlottedTable
 from conformal_stats.errors import ConformalError, listing
 from conformal_stats.fitting.fitted import FittedCall
 from conformal_stats.fitting.source import Source
-from conformal_stats.forecasting.calibration import RollingCalibration
+from conformal_stats.forecasting.calibration import NEED_OF_FUTURE_ROWS, RollingCalibration
 from conformal_stats.forecasting.rules import PastIntervals, RollingRule
 from conformal_stats.forecasting.scales import SETTLED
 from conformal_stats.forecasting.series import (
@@ -169,10 +169,7 @@ class ForecastSource(Source):
     """A fit with `time`. A row is forecast as it is read, while the rows before it are at hand."""
 
     has_held_out = False
-    need_of_rows = (
-        "A fit with `time` needs `newdata`, with rows that lie in the future. For the next "
-        "steps, use fit.forecast(), and for its forecasts of past rows, fit.backtest()."
-    )
+    need_of_rows = NEED_OF_FUTURE_ROWS
 
     def __init__(self, fitted: FittedCall) -> None:
         super().__init__(fitted)

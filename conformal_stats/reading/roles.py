@@ -100,10 +100,6 @@ class Role(ABC):
         return (self.column,)
 
     @property
-    def description(self) -> str:
-        return f"`{self.name}`"
-
-    @property
     def reserved(self) -> tuple[Hashable, ...]:
         """The columns that a dot in a formula leaves out."""
         return (self.column,) if self.is_reserved else ()
@@ -247,10 +243,6 @@ class Events(Role):
     @property
     def columns(self) -> tuple[Hashable, ...]:
         return self.design.response_columns
-
-    @property
-    def description(self) -> str:
-        return "a survival family"
 
 
 # --------------------------------------------------------------------------------------------------

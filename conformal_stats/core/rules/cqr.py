@@ -166,7 +166,6 @@ class QuantileRegression(Residual):
 
     name = "cqr"
     uses_weights = True
-    depends_on_level = True
 
     @property
     def follows_moves(self) -> bool:

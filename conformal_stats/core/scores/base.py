@@ -136,8 +136,6 @@ class Score(Part, ABC):
     uses_variance: ClassVar[bool] = True
     # Whether it is the response's place in the family's own law.
     uses_working_law: ClassVar[bool] = False
-    # Whether it is learned anew for each level, and so gives no whole distribution.
-    depends_on_level: ClassVar[bool] = False
     # Whether it places a discrete response within its step at random.
     needs_draws: ClassVar[bool] = False
 
